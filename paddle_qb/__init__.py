@@ -1,0 +1,15 @@
+"""Quantile balancing for mixture-of-experts training in PaddlePaddle."""
+
+from paddle_qb._lazy import lazy_exports
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Balancer": ".balance.balancer",
+    "QuantileRouter": ".balance.router",
+    "paused": ".balance.discovery",
+    "QuantileBalancingCallback": ".callbacks.balancing",
+    "MoEQuantileBalancingCallback": ".callbacks.balancing",
+}
+__all__ = list(_HOMES)
+__getattr__ = lazy_exports(__name__, _HOMES)

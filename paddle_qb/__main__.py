@@ -1,0 +1,3 @@
+from paddle_qb.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Choosing experts under a bias, and setting that bias from the counts."""

@@ -1,0 +1,1 @@
+"""Trainer hooks. They connect the packages below and compute nothing."""

@@ -1,0 +1,53 @@
+"""`paddle-qb`: arguments in, one call, text out.
+
+A command is a module with a one-line docstring, `add_arguments(parser)` and `run(arguments)`.
+It imports what it runs inside `run`, so that `--help` is quick and needs no Paddle.
+"""
+
+import argparse
+import importlib.util
+import sys
+from collections.abc import Sequence
+
+from paddle_qb import __version__
+from paddle_qb._lazy import how_to_get
+
+__all__ = ["main"]
+
+_COMMANDS = ("train", "report", "doctor", "stragglers", "plan")
+_USER_ERROR = 2
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return arguments.run(arguments) or 0
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except ModuleNotFoundError as error:
+        cause = how_to_get(error)
+        if cause is None:
+            raise
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    except ValueError as error:
+        cause = str(error)
+    print(f"paddle-qb {arguments.command}: {cause}", file=sys.stderr)
+    return _USER_ERROR
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="paddle-qb", description="Keep mixture-of-experts training balanced."
+    )
+    parser.add_argument("--version", action="version", version=f"paddle-qb {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name in _COMMANDS:
+        if not importlib.util.find_spec(f"{__name__}.{name}"):
+            continue
+        module = importlib.import_module(f"{__name__}.{name}")
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser

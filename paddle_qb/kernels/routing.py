@@ -1,0 +1,53 @@
+"""The shape of one routing problem, checked once."""
+
+import numbers
+from dataclasses import dataclass
+
+MAX_EXPERTS = 4096
+MAX_TOP_K = 64
+MAX_BINS = 65536
+MARGIN_BINS = 256
+DEFAULT_BINS = {"margin": MARGIN_BINS, "k3": 1000}
+
+
+@dataclass(frozen=True)
+class Routing:
+    num_experts: int
+    top_k: int
+    method: str = "margin"
+    num_bins: int = MARGIN_BINS
+    num_groups: int = 1
+    top_groups: int = 1
+
+    def __post_init__(self) -> None:
+        if self.method not in DEFAULT_BINS:
+            raise ValueError(f"method must be 'margin' or 'k3', not {self.method!r}")
+        self._require_within("num_experts", 2, MAX_EXPERTS)
+        self._require_within("top_k", 1, MAX_TOP_K)
+        self._require_within("num_bins", 1, MAX_BINS)
+        self._require_within("num_groups", 1, self.num_experts)
+        self._require_within("top_groups", 1, self.num_groups)
+        if self.top_k >= self.num_experts:
+            raise ValueError(f"top_k={self.top_k} must be below num_experts={self.num_experts}")
+        if self.num_experts % self.num_groups:
+            raise ValueError(
+                f"num_groups={self.num_groups} must divide num_experts={self.num_experts}"
+            )
+        allowed = self.top_groups * self.group_size
+        if allowed <= self.top_k:
+            raise ValueError(
+                f"top_groups={self.top_groups} of num_groups={self.num_groups} allows {allowed} "
+                f"experts, but top_k={self.top_k} needs {self.top_k + 1} to find a cutoff"
+            )
+        assert self.method != "margin" or self.num_bins == MARGIN_BINS
+
+    @property
+    def group_size(self) -> int:
+        return self.num_experts // self.num_groups
+
+    def _require_within(self, name: str, least: int, most: int) -> None:
+        value = getattr(self, name)
+        is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+        if not is_integer or not least <= value <= most:
+            raise ValueError(f"{name} must be an integer from {least} to {most}, not {value!r}")
+        object.__setattr__(self, name, int(value))
