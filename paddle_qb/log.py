@@ -1,0 +1,137 @@
+"""Rank-aware logging on the standard `logging` module, the same with or without a launcher."""
+
+import logging
+import numbers
+import os
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+__all__ = ["get_logger", "print_rank_0", "step_line"]
+
+_PACKAGE = "paddle_qb"
+_SECONDS_FOR_RANK_0 = 2.0
+
+_warned: set[str] = set()
+_times_forgotten = 0
+
+
+def rank() -> int:
+    """This process's global rank, known before Paddle is imported; 0 without a launcher."""
+    return int(os.environ.get("PADDLE_TRAINER_ID") or 0)
+
+
+def get_logger(role: str = _PACKAGE, *, all_ranks: bool = False) -> logging.Logger:
+    """A logger that prefixes time, rank and `role`. Only rank 0 speaks, unless `all_ranks`."""
+    package = logging.getLogger(_PACKAGE)
+    if not any(isinstance(handler, _Console) for handler in package.handlers):
+        package.addHandler(_Console())
+        package.setLevel(package.level or logging.INFO)
+    logger = package.getChild(f"{'all_ranks' if all_ranks else 'rank_0'}.{role}")
+    if not logger.filters:
+        logger.addFilter(_RankFilter(role, all_ranks))
+    return logger
+
+
+def print_rank_0(*values: object, **options: Any) -> None:
+    """`print`, flushed, on rank 0 only."""
+    if rank() == 0:
+        print(*values, **{**options, "flush": True})
+
+
+def step_line(step: int, metrics: Mapping[str, object]) -> str:
+    """A step's numbers as `step:3 - loss:1.2`. Values that are not one number are left out."""
+    shown = {name: _number_text(value) for name, value in metrics.items() if name != "step"}
+    return " - ".join([f"step:{step}", *(f"{name}:{text}" for name, text in shown.items() if text)])
+
+
+def warn_once(key: str, message: str, *, this_rank: bool = False) -> None:
+    """Warn once a job about `key`, or with `this_rank` once on each rank that it concerns."""
+    if key in _warned:
+        return
+    _warned.add(key)
+    if this_rank or _speaks_for_the_job(key):
+        get_logger(all_ranks=True).warning("%s", message)
+
+
+def forget_warnings() -> None:
+    """Let every warning appear again. For tests; in a job, every rank must call it."""
+    global _times_forgotten
+    _times_forgotten += 1
+    _warned.clear()
+
+
+def _speaks_for_the_job(key: str) -> bool:
+    """Rank 0 always does, since the launcher shows its output alone.
+
+    It may never meet the cause, though, as when that lies in another pipeline stage. So the other
+    ranks give it a moment, and then the first of them to ask the job's store speaks.
+    """
+    claim = f"{_PACKAGE}/warned/{_times_forgotten}/{key}"
+    try:
+        store = _job_store()
+        if store is None:  # Until the job is set up, all ranks run the same code.
+            return rank() == 0
+        deadline = time.monotonic() + _SECONDS_FOR_RANK_0
+        while rank() != 0 and store.add(claim, 0) == 0 and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return store.add(claim, 1) == 1 or rank() == 0
+    except (OSError, RuntimeError, ValueError):  # The store is gone: better twice than never.
+        return True
+
+
+def _job_store() -> Any:
+    distributed = sys.modules.get("paddle.distributed")
+    if distributed is None or not distributed.is_initialized() or distributed.get_world_size() < 2:
+        return None
+    return sys.modules["paddle"].base.core.create_or_get_global_tcp_store()
+
+
+def _number_text(value: Any) -> str | None:
+    if hasattr(value, "item") and all(size == 1 for size in value.shape):
+        value = value.item()
+    if isinstance(value, numbers.Integral):
+        return str(int(value))
+    return f"{float(value):.6g}" if isinstance(value, numbers.Real) else None
+
+
+class _RankFilter(logging.Filter):
+    def __init__(self, role: str, all_ranks: bool) -> None:
+        super().__init__()
+        self._role = role
+        self._all_ranks = all_ranks
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        record.rank, record.role = rank(), self._role
+        return self._all_ranks or rank() == 0
+
+
+class _Console(logging.Handler):
+    """Writes to whatever `sys.stderr` is now, and flushes: a killed rank keeps its last words."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        line = "[%(asctime)s] [rank %(rank)s] [%(role)s] %(levelname)s: %(message)s"
+        defaults = {"rank": rank(), "role": _PACKAGE}
+        self.setFormatter(logging.Formatter(line, "%Y-%m-%d %H:%M:%S", defaults=defaults))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            if _root_prints(record):
+                # Printing it here too would show it twice, so hand our prefixes on.
+                who = f"[rank {rank()}] [{getattr(record, 'role', _PACKAGE)}]"
+                record.msg, record.args = f"{who} {record.getMessage()}", None
+            else:
+                sys.stderr.write(self.format(record) + "\n")
+                sys.stderr.flush()
+        except Exception:
+            self.handleError(record)
+
+
+def _root_prints(record: logging.LogRecord) -> bool:
+    return logging.getLogger(_PACKAGE).propagate and any(
+        getattr(handler, "stream", None) in (sys.stderr, sys.stdout)
+        and record.levelno >= handler.level
+        for handler in logging.getLogger().handlers
+    )
