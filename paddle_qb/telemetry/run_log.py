@@ -1,0 +1,186 @@
+"""The run log: a folder of JSON-lines streams, each with one writer at a time.
+
+Every line stands alone, with its format version, so that a line cut by a crash loses only itself.
+"""
+
+import codecs
+import contextlib
+import io
+import json
+import math
+import os
+import re
+import time
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from paddle_qb.log import warn_once
+
+FORMAT = 1
+LONGEST_LINE = 2**26  # characters; the loads and bias of 92 x 896 experts take about 2**20
+
+_ENVELOPE = ("format", "attempt", "kind", "step", "stream")
+_LINES_TO_RECOGNISE_A_STREAM = 100
+_OUR_LINE = re.compile(
+    rf'\{{"format":{FORMAT},"attempt":(\d{{1,18}}),"kind":"(\w+)","step":(\d{{1,18}})[,}}]'
+)
+
+Record = dict[str, Any]
+
+
+class RunLogWriter:
+    """Appends records to `folder/<stream>.jsonl`. A disk that fails warns, and never raises.
+
+    Each writer is one attempt at the run. For readers, it replaces what earlier attempts wrote to
+    its stream from its own lowest step on.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], stream: str) -> None:
+        if not re.fullmatch(r"\w[\w.-]*", stream):
+            raise ValueError(f"a stream's name must be a plain file name, not {stream!r}")
+        if Path(folder).is_file():
+            raise ValueError(f"the run log needs a folder, but {folder} is a file")
+        self.path = Path(folder) / f"{stream}.jsonl"
+        self._attempt = time.time_ns() // 1000
+        self._file: io.FileIO | None = None
+
+    def append(self, kind: str, step: int, **fields: Any) -> None:
+        """Write one line. NumPy values become plain ones; NaN and infinities become null."""
+        if taken := [name for name in _ENVELOPE if name in fields]:
+            raise ValueError(f"the run log keeps these field names for itself: {taken}")
+        record = {"format": FORMAT, "attempt": self._attempt, "kind": kind, "step": int(step)}
+        try:
+            self._write(_json_line(record | fields))
+        except OSError as error:
+            self.close()
+            warn_once(
+                f"run log {self.path}",
+                f"cannot write the run log {self.path}: {error.strerror or error}. Training goes "
+                "on, and so will the log once it can be written.",
+                this_rank=True,
+            )
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            with contextlib.suppress(OSError):
+                file.close()
+
+    def _write(self, line: bytes) -> None:
+        if self._file is None:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = io.FileIO(self.path, "a+")
+            if _ends_mid_line(self._file):
+                line = b"\n" + line
+        while line:
+            line = line[self._file.write(line) :]
+
+
+def read_records(
+    folder: str | os.PathLike[str], kinds: Collection[str] | None = None
+) -> Iterator[Record]:
+    """The records of these kinds (or of all), stream by stream, in the order they were written.
+
+    Cut lines are skipped, and so are steps that a resume took back. Each record gains `stream`.
+    """
+    kinds = [kinds] if isinstance(kinds, str) else kinds
+    if not Path(folder).is_dir():
+        raise ValueError(f"{folder} is not a folder; a run log is the folder given as log_dir")
+    for path in sorted(path for path in Path(folder).glob("*.jsonl") if path.is_file()):
+        standing = _standing(list(_heads(path)))
+        wanted = {head.line for head in standing if kinds is None or head.kind in kinds}
+        for number, line in zip(range(max(wanted, default=-1) + 1), _lines(path), strict=False):
+            if number in wanted and (record := _parse(line)):
+                yield record | {"stream": path.stem}
+
+
+def _ends_mid_line(file: io.FileIO) -> bool:
+    size = os.fstat(file.fileno()).st_size
+    return size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+
+
+def _json_line(record: Record) -> bytes:
+    try:
+        text = json.dumps(record, separators=(",", ":"), allow_nan=False, default=_from_numpy)
+    except ValueError:
+        text = json.dumps(_without_nan(record), separators=(",", ":"), default=_from_numpy)
+    return text.encode() + b"\n"
+
+
+def _from_numpy(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"the run log cannot hold a {type(value).__name__}")
+    return value.tolist()
+
+
+def _without_nan(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _without_nan(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_nan(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class _Head(NamedTuple):
+    line: int
+    attempt: int
+    kind: str
+    step: int
+
+
+def _heads(path: Path) -> Iterator[_Head]:
+    """Where each record belongs, without parsing the megabytes that may follow its step."""
+    recognised = False
+    for number, line in enumerate(_lines(path)):
+        if (match := _OUR_LINE.match(line)) and line.count("{") == line.count("}"):
+            yield _Head(number, int(match[1]), match[2], int(match[3]))
+        elif (record := _parse(line)) and _is_ours(record, path):
+            yield _Head(number, record["attempt"], record["kind"], record["step"])
+        elif recognised or number < _LINES_TO_RECOGNISE_A_STREAM:
+            continue
+        else:
+            return
+        recognised = True
+
+
+def _is_ours(record: Record, path: Path) -> bool:
+    version = record.get("format")
+    if isinstance(version, int) and version > FORMAT:
+        raise ValueError(
+            f"{path} is a run log of format {version}, and this paddle-qb reads up to {FORMAT}: "
+            "upgrade it"
+        )
+    types = [type(record.get(name)) for name in ("attempt", "kind", "step")]
+    return version == FORMAT and types == [int, str, int]
+
+
+def _standing(heads: list[_Head]) -> list[_Head]:
+    """The records that no later attempt has taken back."""
+    first_steps: dict[int, int] = {}
+    for head in heads:
+        first_steps[head.attempt] = min(head.step, first_steps.get(head.attempt, head.step))
+    taken_back_from, lowest = {}, math.inf
+    for attempt, first_step in reversed(first_steps.items()):
+        taken_back_from[attempt], lowest = lowest, min(lowest, first_step)
+    return [head for head in heads if head.step < taken_back_from[head.attempt]]
+
+
+def _lines(path: Path) -> Iterator[str]:
+    with path.open("rb") as file:
+        utf_16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    with path.open(encoding="utf-16" if utf_16 else "utf-8-sig", errors="replace") as text:
+        while line := text.readline(LONGEST_LINE):
+            if len(line) == LONGEST_LINE:
+                raise ValueError(f"{path} has a line of over {LONGEST_LINE:,} characters")
+            yield line
+
+
+def _parse(line: str) -> Record | None:
+    try:
+        record = json.loads(line.strip("\0\ufeff"))  # Some file systems leave zeros after a crash.
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) else None
