@@ -1,0 +1,1 @@
+"""Detectors: from a table of timings to findings, in NumPy alone."""

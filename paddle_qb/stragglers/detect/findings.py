@@ -1,0 +1,126 @@
+"""What the detectors conclude."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+from paddle_qb.stragglers.detect.timings import Timings
+
+JSON_FORMAT = 1
+
+
+class Cause(str, Enum):
+    """A finding's likely cause. Members equal their strings, which are what JSON holds."""
+
+    THROTTLING = "throttling"
+    SLOW_COMPUTE = "slow compute"
+    DATA_LOADING = "host contention or data loading"
+    GARBAGE_COLLECTION = "garbage collection"
+    LINK_JITTER = "link jitter"
+    SLOW_LINK = "slow link or NIC"
+    ASYMMETRIC_TOPOLOGY = "asymmetric topology"
+    CORRUPTION = "corruption"
+    HEAVY_STAGE = "heavy stage"
+    UNEVEN_TOKENS = "uneven tokens"
+    UNEVEN_EXPERTS = "uneven experts"
+    UNKNOWN = "unknown"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One thing that holds the job up, or spoils it."""
+
+    cause: Cause
+    ranks: tuple[int, ...]
+    bad_worker: bool
+    """Whether the ranks themselves are at fault, rather than the work that they were given."""
+    first_step: int
+    recovered_step: int | None = None
+    """The first step that was normal again; None while the finding lasts."""
+    size: float | None
+    """How many times longer the work takes than it should; None where that has no meaning."""
+    evidence: str
+    host: str | None = None
+    """Set when several slow ranks share this host."""
+    stage: int | None = None
+    """Set when the finding is about a whole stage."""
+
+    @property
+    def subject(self) -> str:
+        if self.host is not None:
+            return f"host {self.host} ({name_ranks(self.ranks)})"
+        if self.stage is not None:
+            return f"stage {self.stage} ({name_ranks(self.ranks)})"
+        return name_ranks(self.ranks)
+
+    @property
+    def headline(self) -> str:
+        size = "" if self.size is None else f"{self.size:.2f}x slower "
+        end = "" if self.recovered_step is None else f", recovered at step {self.recovered_step}"
+        cause = "cause unknown" if self.cause is Cause.UNKNOWN else f"likely cause: {self.cause}"
+        return f"{self.subject}: {size}from step {self.first_step}{end}; {cause}"
+
+    def __str__(self) -> str:
+        return f"{self.headline}. {self.evidence}"
+
+    def to_json(self) -> dict[str, Any]:
+        size = _rounded(self.size)
+        return {**vars(self), "cause": self.cause.value, "ranks": list(self.ranks), "size": size}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnosis:
+    """All that is known of a job's stragglers. The empty one is no verdict."""
+
+    findings: tuple[Finding, ...] = ()
+    change_points: tuple[int, ...] = ()
+    """The steps at which a slowdown began, changed or ended, in order."""
+    slowdown: float | None = None
+    """The job's time over its time without the findings; None if unknown."""
+    speed: Mapping[int, float | None] = field(default_factory=dict)
+    """By rank, at the last step: 1 when it keeps up with its peers on the same work, 0.5 when it
+    takes twice as long, None if unknown."""
+    notes: tuple[str, ...] = ()
+    """What could not be judged, and why."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """More keys for the JSON, such as a trace's shares of the slowdown."""
+    timings: Timings | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def slow_ranks(self) -> list[int]:
+        """The bad workers, with those that have since recovered."""
+        return sorted({rank for one in self.findings if one.bad_worker for rank in one.ranks})
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format": JSON_FORMAT,
+            "slow_ranks": self.slow_ranks,
+            "change_points": list(self.change_points),
+            "slowdown": _rounded(self.slowdown),
+            "findings": [finding.to_json() for finding in self.findings],
+            "notes": list(self.notes),
+            **self.details,
+        }
+
+
+def name_ranks(ranks: Iterable[int], *, most: int = 8) -> str:
+    """Like "rank 3" or "ranks 0-7, 12", cut short after `most` runs."""
+    ordered = sorted(ranks)
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and rank == runs[-1][-1] + 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    text = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs[:most])
+    left_out = sum(map(len, runs[most:]))
+    more = f" and {left_out} more" if left_out else ""
+    return f"rank {text}" if len(ordered) == 1 else f"ranks {text}{more}"
+
+
+def _rounded(value: float | None) -> float | None:
+    return None if value is None else round(float(value), 4)

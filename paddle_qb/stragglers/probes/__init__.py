@@ -1,0 +1,1 @@
+"""Probes: what each rank measures while it trains."""
