@@ -16,7 +16,8 @@
 //             key = clip((bits(|distance|) >> 21) - ((127 - 20) << 2), 0, 127)
 //             bin = chosen ? 127 - key : 128 + key
 //   k3        low = min(bias) - 1, high = max(bias) + 1
-//             bin = trunc(clip((first_out - score - low) / (high - low) * bins, 0, bins - 1))
+//             bin = trunc(clip((first_out - score - low) / (high - low) * bins, 0, bins - 1)),
+//             or 0 where a bias of no finite range makes that NaN
 //
 // A row is bad if a biased score is NaN or +inf, or fewer than k+1 allowed ones are finite. Bad and
 // masked rows get experts (t * top_k + j) % experts, and add to neither `histogram` nor `load`.

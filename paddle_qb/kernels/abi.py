@@ -1,0 +1,72 @@
+"""csrc/qb.h as ctypes sees it. Nothing here needs Paddle."""
+
+import ctypes
+from pathlib import Path
+
+from paddle_qb.kernels.routing import Routing
+
+ABI_VERSION = 1
+METHODS = {"margin": 0, "k3": 1}
+DTYPES = {"float32": 0, "bfloat16": 1, "float16": 2}
+INSTRUCTION_SETS = {"portable": 1, "AVX2": 2, "AVX-512": 3}
+
+_POINTERS = "scores bias mask jitter_step indices histogram load bad_rows workspace stream"
+_INTEGERS = "experts top_k groups top_groups bins method dtype device threads instruction_set"
+
+
+class KernelError(RuntimeError):
+    """A native kernel is missing, refused its arguments, could not launch or answered wrongly."""
+
+
+class RouteArgs(ctypes.Structure):
+    """QbRouteArgs. Pointers are set as integer addresses, and None is null."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in _POINTERS.split()),
+        ("tokens", ctypes.c_int64),
+        *((name, ctypes.c_int32) for name in _INTEGERS.split()),
+    )
+
+    @classmethod
+    def of(cls, routing: Routing, dtype: str, **fields: int | None) -> "RouteArgs":
+        return cls(
+            experts=routing.num_experts,
+            top_k=routing.top_k,
+            groups=routing.num_groups,
+            top_groups=routing.top_groups,
+            bins=routing.num_bins,
+            method=METHODS[routing.method],
+            dtype=DTYPES[dtype],
+            **fields,
+        )
+
+
+class Library:
+    """One shared library that exports the ABI."""
+
+    def __init__(self, path: str | Path) -> None:
+        try:
+            self._exports = ctypes.CDLL(str(path))
+            version = self._exports.qb_abi_version()
+        except (OSError, AttributeError) as error:
+            raise KernelError(f"cannot load {error}") from None
+        if version != ABI_VERSION:
+            raise KernelError(
+                f"{path} has ABI version {version}, not {ABI_VERSION}: reinstall paddle-qb"
+            )
+        self._exports.qb_route.argtypes = [ctypes.POINTER(RouteArgs)]
+        self._exports.qb_workspace_bytes.argtypes = [ctypes.POINTER(RouteArgs)]
+        self._exports.qb_workspace_bytes.restype = ctypes.c_int64
+        self._exports.qb_error_text.restype = ctypes.c_char_p
+
+    def workspace_bytes(self, args: RouteArgs) -> int:
+        return self._exports.qb_workspace_bytes(args)
+
+    def route(self, args: RouteArgs) -> None:
+        if code := self._exports.qb_route(args):
+            raise KernelError(self._exports.qb_error_text(code).decode())
+
+    def instruction_sets(self) -> list[str]:
+        """Those that the CPU library can run on this machine, the best last."""
+        has = self._exports.qb_has_instruction_set
+        return [name for name, code in INSTRUCTION_SETS.items() if has(code)]
