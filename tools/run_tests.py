@@ -1,0 +1,132 @@
+"""Run the tests, each file under the launch that test_configs.yaml gives it.
+
+python tools/run_tests.py                                  everything
+python tools/run_tests.py tests/multi_card/hybrid          folders, files or FILE::TEST
+python tools/run_tests.py tests/multi_card -- -k replay    pytest's arguments follow `--`
+"""
+
+import argparse
+import signal
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from tests.support.configs import CONFIG, entry_of, read_entries
+from tests.support.launch import launch
+from tests.support.rank_events import read_events
+from tests.support.verdict import Verdict, judge
+
+
+def parse_arguments(argv):
+    ours, pytest_args = argv, []
+    if "--" in argv:
+        ours, pytest_args = argv[: argv.index("--")], argv[argv.index("--") + 1 :]
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("paths", nargs="*", metavar="PATH")
+    parser.add_argument("--config", type=Path, default=CONFIG)
+    parser.add_argument("--jobs", type=int, default=2, help="single-card entries run at a time")
+    parser.add_argument("--verbose", "-v", action="store_true", help="show what rank 0 printed")
+    return parser.parse_args(ours, argparse.Namespace(pytest_args=pytest_args))
+
+
+def find_tests(paths):
+    """(file, what to hand pytest) for each test file that the paths name."""
+    for path in paths:
+        name, separator, test = str(path).partition("::")
+        place = Path(name).resolve()
+        if not place.exists():
+            raise ValueError(f"{name} does not exist")
+        for file in sorted(place.rglob("*.py")) if place.is_dir() else [place]:
+            if file == place or file.match("test_*.py") or file.match("*_test.py"):
+                yield file, f"{file}{separator}{test}"
+
+
+def assign(paths, config):
+    """Each entry's tests, in the config's order, and the files that have no entry."""
+    root, entries = config.resolve().parent, read_entries(config)
+    tests = {entry: [] for entry in [*entries, None]}
+    for file, test in dict.fromkeys(find_tests(paths or [root / "tests"])):
+        tests[entry_of(file, entries, root)].append(test)
+    return {entry: tests[entry] for entry in entries if tests[entry]}, tests[None]
+
+
+def run_entry(entry, tests, options, stop):
+    started = time.monotonic()
+    with tempfile.TemporaryDirectory(prefix="qb-") as folder:
+        result = launch(
+            *["-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "tests.support.rank_events"],
+            *["--tb=short", f"--events-folder={folder}"],
+            f"--override-ini=faulthandler_timeout={entry.timeout / 2}",  # shows where it hangs
+            *(["--exitfirst"] if entry.ranks > 1 else []),  # after a failure, ranks are out of step
+            *options.pytest_args,
+            *tests,
+            ranks=entry.ranks,
+            timeout=entry.timeout,
+            cwd=options.config.resolve().parent,
+            check=False,
+            stop=stop,
+        )
+        verdict = judge(result, [read_events(Path(folder), rank) for rank in range(entry.ranks)])
+    where = f"{entry.ranks} ranks on {result.backend}" if result.backend else "one process"
+    heading = f"{entry.name} ({where}, {time.monotonic() - started:.0f} s): {tally([verdict])}"
+    shown = [heading, *(result.logs[:1] if options.verbose else []), *verdict.failures]
+    return verdict, "\n".join(shown)
+
+
+def run_entries(tests_by_entry, options):
+    """Yield the verdicts. Several ranks fill the machine, so those launches run one at a time."""
+    stop = threading.Event()
+    singles = [entry for entry in tests_by_entry if entry.ranks == 1]
+    launches = [entry for entry in tests_by_entry if entry.ranks > 1]
+    for entries, jobs in [(singles, options.jobs), (launches, 1)]:
+        with ThreadPoolExecutor(jobs) as pool:
+            try:
+                runs = [
+                    pool.submit(run_entry, e, tests_by_entry[e], options, stop) for e in entries
+                ]
+                for run in as_completed(runs):
+                    verdict, report = run.result()
+                    print(report, flush=True)
+                    yield verdict
+            except BaseException:
+                stop.set()
+                pool.shutdown(cancel_futures=True)
+                raise
+
+
+def tally(verdicts):
+    skipped = sum(verdict.skipped for verdict in verdicts)
+    passed = sum(verdict.passed for verdict in verdicts)
+    failed = sum(len(verdict.failures) for verdict in verdicts)
+    return f"{skipped} skipped, " * bool(skipped) + f"{passed} passed, {failed} failed"
+
+
+def main(argv):
+    options = parse_arguments(argv)
+    tests_by_entry, orphans = assign(options.paths, options.config)
+    problems = [f"FAILED: {file} has no entry in {options.config.name}" for file in orphans]
+    verdicts = list(run_entries(tests_by_entry, options))
+    if not problems and not any(verdict.passed or verdict.failures for verdict in verdicts):
+        problems.append("FAILED: no test ran")
+    verdicts.append(Verdict(passed=0, skipped=0, failures=problems))
+    # The last line is always 'N passed, N failed'.
+    print(*problems, tally(verdicts).replace(" skipped, ", " skipped\n"), sep="\n")
+    return int(any(verdict.failures for verdict in verdicts))
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        sys.exit(130)
