@@ -1,5 +1,6 @@
 """Rank-aware logging on the standard `logging` module, the same with or without a launcher."""
 
+import functools
 import logging
 import numbers
 import os
@@ -24,11 +25,7 @@ def rank() -> int:
 
 def get_logger(role: str = _PACKAGE, *, all_ranks: bool = False) -> logging.Logger:
     """A logger that prefixes time, rank and `role`. Only rank 0 speaks, unless `all_ranks`."""
-    package = logging.getLogger(_PACKAGE)
-    if not any(isinstance(handler, _Console) for handler in package.handlers):
-        package.addHandler(_Console())
-        package.setLevel(package.level or logging.INFO)
-    logger = package.getChild(f"{'all_ranks' if all_ranks else 'rank_0'}.{role}")
+    logger = _package_logger().getChild(f"{'all_ranks' if all_ranks else 'rank_0'}.{role}")
     if not logger.filters:
         logger.addFilter(_RankFilter(role, all_ranks))
     return logger
@@ -60,6 +57,15 @@ def forget_warnings() -> None:
     global _times_forgotten
     _times_forgotten += 1
     _warned.clear()
+
+
+@functools.cache
+def _package_logger() -> logging.Logger:
+    logger = logging.getLogger(_PACKAGE)
+    if not logger.handlers:
+        logger.addHandler(_Console())
+    logger.setLevel(logger.level or logging.INFO)
+    return logger
 
 
 def _speaks_for_the_job(key: str) -> bool:
@@ -118,20 +124,21 @@ class _Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            if _root_prints(record):
-                # Printing it here too would show it twice, so hand our prefixes on.
-                who = f"[rank {rank()}] [{getattr(record, 'role', _PACKAGE)}]"
-                record.msg, record.args = f"{who} {record.getMessage()}", None
-            else:
-                sys.stderr.write(self.format(record) + "\n")
-                sys.stderr.flush()
+            sys.stderr.write(self.format(record) + "\n")
+            sys.stderr.flush()
         except Exception:
             self.handleError(record)
+        # Importing Paddle gives the root logger a console, which would print the record again.
+        record.shown_by_paddle_qb = True
+        for handler in logging.getLogger().handlers:
+            if _is_console(handler):
+                handler.addFilter(_not_yet_shown)
 
 
-def _root_prints(record: logging.LogRecord) -> bool:
-    return logging.getLogger(_PACKAGE).propagate and any(
-        getattr(handler, "stream", None) in (sys.stderr, sys.stdout)
-        and record.levelno >= handler.level
-        for handler in logging.getLogger().handlers
-    )
+def _is_console(handler: logging.Handler) -> bool:
+    consoles = (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__)
+    return isinstance(handler, logging.StreamHandler) and handler.stream in consoles
+
+
+def _not_yet_shown(record: logging.LogRecord) -> bool:
+    return not hasattr(record, "shown_by_paddle_qb")

@@ -3,7 +3,6 @@
 Every line stands alone, with its format version, so that a line cut by a crash loses only itself.
 """
 
-import codecs
 import contextlib
 import io
 import json
@@ -15,6 +14,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from paddle_qb._files import encoding_of
 from paddle_qb.log import warn_once
 
 FORMAT = 1
@@ -170,8 +170,8 @@ def _standing(heads: list[_Head]) -> list[_Head]:
 
 def _lines(path: Path) -> Iterator[str]:
     with path.open("rb") as file:
-        utf_16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    with path.open(encoding="utf-16" if utf_16 else "utf-8-sig", errors="replace") as text:
+        encoding = encoding_of(file.read(4))
+    with path.open(encoding=encoding, errors="replace") as text:
         while line := text.readline(LONGEST_LINE):
             if len(line) == LONGEST_LINE:
                 raise ValueError(f"{path} has a line of over {LONGEST_LINE:,} characters")

@@ -1,0 +1,110 @@
+"""Metrics reduced over the ranks, with one gather of objects: two collectives."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import paddle.distributed as dist
+from paddle.distributed import collective
+from paddle.distributed.communication.group import Group
+
+from paddle_qb.parallel.groups import hybrid_group, token_groups
+from paddle_qb.telemetry.reduce import (
+    Metric,
+    as_metrics,
+    check_alike,
+    check_reductions,
+    reduce_gathered,
+)
+
+_FIRST_GROUP_ID = 1 << 20  # far above those that Paddle hands out
+
+
+class _Offer(NamedTuple):
+    """One rank's part. A mistake travels too: raised at once, it would leave the others waiting."""
+
+    metrics: dict[str, Metric]
+    reductions: dict[str, str]
+    mistake: str | None = None
+
+
+def reduce_metrics(
+    metrics: Mapping[str, Any],
+    reductions: Mapping[str, str] | None = None,
+    group: Group | None = None,
+) -> dict[str, float]:
+    """`reduce_gathered` over `group`, or by default over the ranks that hold different tokens.
+
+    Every rank of the group, or by default of this pipeline stage, must call it. All get the same
+    result, or the same ValueError.
+    """
+    groups = [each.group for each in token_groups(group=group)]
+    if not groups:
+        return reduce_gathered([metrics], reductions)
+    peers = _span(groups)
+    offers = _gather(_offer(metrics, reductions or {}), _group_holding(peers, groups))
+    _check_agreement(offers)
+    return reduce_gathered([offers[peer].metrics for peer in peers], reductions)
+
+
+def _offer(metrics: Mapping[str, Any], reductions: Mapping[str, str]) -> _Offer:
+    try:
+        check_reductions(reductions)
+        return _Offer(as_metrics(metrics), dict(reductions))
+    except ValueError as error:
+        return _Offer({}, {}, str(error))
+
+
+def _gather(offer: _Offer, group: Group) -> dict[int, _Offer]:
+    gathered: list[_Offer] = []
+    dist.all_gather_object(gathered, offer, group)
+    return dict(zip(group.ranks, gathered, strict=True))
+
+
+def _check_agreement(offers: Mapping[int, _Offer]) -> None:
+    for rank, offer in offers.items():
+        if offer.mistake:
+            raise ValueError(f"on rank {rank}, {offer.mistake}")
+    check_alike({rank: offer.metrics for rank, offer in offers.items()})
+    disputed = [
+        key
+        for key in next(iter(offers.values())).metrics
+        if len({offer.reductions.get(key, "mean") for offer in offers.values()}) > 1
+    ]
+    if disputed:
+        raise ValueError(f"the reductions of {disputed} differ between ranks")
+
+
+def _span(groups: list[Group]) -> tuple[int, ...]:
+    """The ranks that moves along these groups reach. Ranks form a grid, so the offsets add up."""
+    me = dist.get_rank()
+    ranks = [me]
+    for group in groups:
+        ranks = [rank + other - me for rank in ranks for other in group.ranks]
+    return tuple(sorted(ranks))
+
+
+def _group_holding(peers: tuple[int, ...], groups: list[Group]) -> Group:
+    """One group with all of `peers`, and with no rank of another pipeline stage."""
+    if len(groups) == 1:
+        return groups[0]
+    hybrid = hybrid_group()
+    if hybrid.get_pipe_parallel_world_size() == 1:
+        return dist.get_group()
+    if hybrid.get_sharding_parallel_world_size() == 1:
+        return hybrid.get_dp_sep_parallel_group()
+    return _own_group(peers)
+
+
+@functools.cache
+def _own_group(ranks: tuple[int, ...]) -> Group:
+    """Under pipelining fleet has no group over sharding and another axis, so this makes one.
+
+    Often only the last stage has metrics. The group takes an id of its own, since the next in
+    Paddle's sequence would put this stage out of step with the others for every later group.
+    """
+    collective._set_custom_gid(_FIRST_GROUP_ID + ranks[0])
+    try:
+        return dist.new_group(list(ranks))
+    finally:
+        collective._set_custom_gid(None)

@@ -1,0 +1,135 @@
+"""The balancing callback's run log: who writes it, and when the device is read."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import paddle
+
+from paddle_qb.balance.stats import StepStats
+from paddle_qb.log import rank, warn_once
+from paddle_qb.parallel.groups import TokenGroup, hybrid_group
+from paddle_qb.telemetry.balance_stream import BalanceStream
+from paddle_qb.telemetry.reduce import as_number
+from paddle_qb.telemetry.run_log import RunLogWriter
+
+
+class BalanceLog:
+    """Holds each step on the device, and reads and writes them all at every `every`-th step.
+
+    Every rank may call it. One rank of each pipeline stage writes, and the others do nothing.
+    """
+
+    def __init__(
+        self, folder: str | os.PathLike[str], *, every: int, groups: Sequence[TokenGroup]
+    ) -> None:
+        if every < 1:
+            raise ValueError(f"the steps between log writes must be at least 1, but are {every}")
+        self._folder = folder
+        self._every = every
+        self._is_writer, self._place = _place_in_job(groups)
+        self._held_stats: list[tuple[int, StepStats]] = []
+        self._held_metrics: list[tuple[int, dict[str, Any]]] = []
+        self._last_step: int | None = None
+        self._last_metrics_step = 0
+        self._stream: BalanceStream | None = None
+        self._metrics_writer = self._new_writer("metrics")
+
+    def record(self, step: int, stats: StepStats) -> None:
+        if not self._is_writer:
+            return
+        if self._last_step is not None and step <= self._last_step:
+            self._end_stream()  # A loop that goes back to a checkpoint is a resume too.
+        before = step - 1 if self._last_step is None else self._last_step
+        self._last_step = step
+        if stats.names:
+            self._held_stats.append((step, stats))
+        if step // self._every > before // self._every:
+            self._read_stats(last_is_log_step=True)
+            self._write_metrics()
+
+    def record_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """Numbers or tensors of one element, such as the loss, as the writing rank has them."""
+        if not self._is_writer:
+            return
+        if step < self._last_metrics_step:
+            self._end_metrics()
+        self._last_metrics_step = step
+        self._held_metrics.append((step, {str(k): _kept(value) for k, value in metrics.items()}))
+        if step % self._every == 0:
+            self._write_metrics()
+
+    def flush(self) -> None:
+        """Write all that is held, which waits for the device."""
+        self._read_stats(last_is_log_step=False)
+        self._write_metrics()
+        if self._stream:
+            self._stream.write_balance()
+
+    def close(self) -> None:
+        self._end_stream()
+        self._end_metrics()
+
+    def _new_writer(self, name: str) -> RunLogWriter:
+        return RunLogWriter(self._folder, f"{name}-{self._place['stage']}")
+
+    def _end_stream(self) -> None:
+        self._read_stats(last_is_log_step=False)
+        if self._stream:
+            self._stream.close()
+        self._stream = self._last_step = None
+
+    def _end_metrics(self) -> None:
+        self._write_metrics()
+        self._metrics_writer.close()
+        self._metrics_writer = self._new_writer("metrics")
+
+    def _read_stats(self, *, last_is_log_step: bool) -> None:
+        held, self._held_stats = self._held_stats, []
+        for step, stats in held:
+            if self._stream and self._stream.names != stats.names:
+                self._stream.close()
+                self._stream = None
+            self._stream = self._stream or BalanceStream(
+                self._new_writer("balance"), stats, every=self._every, place=self._place
+            )
+            self._stream.add(step, stats, is_log_step=last_is_log_step and step == held[-1][0])
+
+    def _write_metrics(self) -> None:
+        held, self._held_metrics = self._held_metrics, []
+        for step, metrics in held:
+            if values := _numbers(metrics):
+                self._metrics_writer.append("metrics", step, values=values)
+
+
+def _place_in_job(groups: Sequence[TokenGroup]) -> tuple[bool, dict[str, int]]:
+    """Whether this rank writes, and what a reader must know of the job's layout."""
+    hybrid = hybrid_group()
+    if hybrid is None:
+        # The job may have stages of its own making, so each group's first rank writes as one.
+        is_first = all(each.group.rank == 0 for each in groups)
+        return is_first, {"stage": rank(), "stages": 0, "expert_parallel": 1}
+    expert_parallel = getattr(hybrid, "get_expert_parallel_world_size", lambda: 1)()
+    return 0 in hybrid.get_pipe_parallel_group().ranks, {
+        "stage": hybrid.get_stage_id(),
+        "stages": hybrid.get_pipe_parallel_world_size(),
+        "expert_parallel": expert_parallel,
+    }
+
+
+def _kept(value: Any) -> Any:
+    """A copy, since trainers zero their loss in place, and without the graph behind it."""
+    if isinstance(value, paddle.Tensor):
+        return value.detach().clone()
+    return value.copy() if hasattr(value, "copy") else value
+
+
+def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
+    numbers = {}
+    for name, value in metrics.items():
+        try:
+            if value is not None:
+                numbers[name] = as_number(value)
+        except ValueError as error:
+            warn_once(f"metric {name}", f"the run log leaves out {name!r}: {error}", this_rank=True)
+    return numbers

@@ -1,0 +1,153 @@
+"""One pipeline stage's steps as `balance` and `loads` records. It reads each step it is given."""
+
+import math
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from paddle_qb.telemetry.run_log import RunLogWriter
+from paddle_qb.telemetry.watch import IdleWatch, SpikeWatch
+
+if TYPE_CHECKING:
+    from paddle_qb.balance.stats import StepStats
+
+# Loads and bias take about 14 bytes an expert, so this holds them to about 1 KB a step.
+_EXPERTS_A_STEP = 64
+_LOADS_PER_DOUBLING = 4
+_INTERVALS_TO_REGAIN_A_SPIKE = 4
+_FEWEST_STEPS_TO_REGAIN_A_SPIKE = 100
+
+
+class BalanceStream:
+    """`first` is the first step's stats, and `place` goes into every record."""
+
+    def __init__(
+        self, writer: RunLogWriter, first: "StepStats", *, every: int, place: dict[str, int]
+    ) -> None:
+        experts = [len(load) for load in first.load]
+        self.names = first.names
+        self._writer = writer
+        self._place = place
+        self._every = every
+        self._longest_interval = sum(experts) // _EXPERTS_A_STEP
+        refill = _INTERVALS_TO_REGAIN_A_SPIKE * self._longest_interval
+        self._spikes = SpikeWatch(len(experts), max(refill, _FEWEST_STEPS_TO_REGAIN_A_SPIKE))
+        self._idle = IdleWatch(experts)
+        self._window = _Window(len(experts))
+        self._first_step: int | None = None
+        self._last: tuple[int, StepStats] | None = None
+        self._last_full_loads = 0
+        self._layers_written: set[int] = set()  # those whose loads of the last step are in the log
+        self._layers_after_spike: set[int] = set()
+
+    def add(self, step: int, stats: "StepStats", *, is_log_step: bool) -> None:
+        has_tokens = stats.tokens > 0
+        max_vio = np.where(has_tokens, stats.max_vio, np.nan)
+        spikes = self._spikes.see(max_vio)
+        spiking = {spike.layer for spike in spikes if spike.keep_loads}
+        self._write_loads(spiking, "spike")  # of the step before
+
+        self._idle.see(step, stats.load, stats.idle_experts > 0, has_tokens)
+        self._window.add(stats, max_vio)
+        self._window.spikes += [
+            [self.names[layer], step, round(max_vio[layer], 4), round(usual, 4)]
+            for layer, usual, _ in spikes
+        ]
+        self._last, self._layers_written = (step, stats), set()
+        is_first = self._first_step is None
+        if is_first:
+            self._first_step = step
+        if is_first or is_log_step:
+            self.write_balance()
+            if is_first or self._loads_are_due(step):
+                self._write_all_loads(step)
+        self._write_loads(spiking | self._layers_after_spike, "spike")
+        self._layers_after_spike = spiking
+
+    def close(self) -> None:
+        if self._last is not None:
+            self.write_balance()
+            self._write_all_loads(self._last[0])
+        self._writer.close()
+
+    def write_balance(self) -> None:
+        """Write the last step's numbers, and what has happened since the record before."""
+        if self._last is None or not self._window.steps:
+            return
+        step, stats = self._last
+        window, self._window = self._window, _Window(len(self.names))
+        self._writer.append(
+            "balance",
+            step,
+            **self._place,
+            layers=self.names,
+            tokens=stats.tokens,
+            max_vio=np.where(stats.tokens > 0, stats.max_vio, np.nan).round(4),
+            idle_experts=stats.idle_experts,
+            gain=stats.gain.round(3),
+            bias_change=[float(f"{change:.3g}") for change in stats.bias_change],
+            steps=window.steps,
+            peak_max_vio=window.peak_max_vio.round(4),
+            bad_rows=window.bad_rows,
+            updates=window.updates,
+            skipped=window.skipped,
+            spikes=window.spikes,
+        )
+
+    def _loads_are_due(self, step: int) -> bool:
+        """At every log step at first, then ever more rarely, as far as the model's size asks."""
+        interval = self._every
+        while 2 * interval <= min(step // _LOADS_PER_DOUBLING, self._longest_interval):
+            interval *= 2
+        return step // interval > self._last_full_loads // interval
+
+    def _write_all_loads(self, step: int) -> None:
+        self._last_full_loads = step
+        self._write_loads(range(len(self.names)), "interval")
+
+    def _write_loads(self, wanted: Collection[int], why: str) -> None:
+        layers = sorted(set(wanted) - self._layers_written)
+        if self._last is None or not layers:
+            return
+        step, stats = self._last
+        self._layers_written.update(layers)
+        self._writer.append(
+            "loads",
+            step,
+            **self._place,
+            why=why,
+            layers=[self.names[layer] for layer in layers],
+            load=[stats.load[layer] for layer in layers],
+            bias=[_shortened(stats.bias[layer]) for layer in layers],
+            idle_since=[self._idle.idle_since(layer) for layer in layers],
+            watched_from=self._first_step,
+        )
+
+
+class _Window:
+    """The steps since the last `balance` record."""
+
+    def __init__(self, layers: int) -> None:
+        self.steps = 0
+        self.peak_max_vio = np.full(layers, np.nan)
+        self.bad_rows = np.zeros(layers, np.int64)
+        self.updates = np.zeros(layers, np.int64)
+        self.skipped = np.zeros(layers, np.int64)
+        self.spikes: list[list[Any]] = []
+
+    def add(self, stats: "StepStats", max_vio: np.ndarray) -> None:
+        self.steps += 1
+        self.peak_max_vio = np.fmax(self.peak_max_vio, max_vio)
+        self.bad_rows += stats.bad_rows
+        self.updates += stats.updated
+        self.skipped += stats.skipped
+
+
+def _shortened(bias: np.ndarray) -> np.ndarray:
+    """Four or five digits of the experts' differences, whatever their scale and common offset."""
+    bias = bias.astype(np.float64)
+    spread = float(np.ptp(bias))
+    if not 0 < spread < math.inf:
+        return bias
+    return bias.round(4 - math.floor(math.log10(spread)))

@@ -1,0 +1,101 @@
+"""Each rank's metrics as one set, the same in any order of the ranks."""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+Metric = float | tuple[float, float]
+
+_RANKS_NAMED = 8
+
+
+def reduce_gathered(
+    per_rank_dicts: Sequence[Mapping[str, Any]], reductions: Mapping[str, str] | None = None
+) -> dict[str, float]:
+    """Average each key, unless `reductions` names it `"min"`, `"max"` or `"sum"`.
+
+    A `(sum, count)` pair always gives total sum / total count, or NaN if nothing was counted.
+    NaN on any rank gives NaN. Values are numbers, or tensors or arrays of one element.
+    """
+    reductions = reductions or {}
+    check_reductions(reductions)
+    per_rank = [as_metrics(metrics) for metrics in per_rank_dicts]
+    check_alike(dict(enumerate(per_rank)))
+    return {
+        key: _reduce([metrics[key] for metrics in per_rank], reductions.get(key, "mean"))
+        for key in (per_rank[0] if per_rank else ())
+    }
+
+
+def as_number(value: Any) -> float:
+    """Integers stay integers, so that their sums are exact."""
+    if hasattr(value, "item") and hasattr(value, "shape"):
+        if math.prod(value.shape) != 1:
+            raise ValueError(f"it must be one number, but has shape {list(value.shape)}")
+        value = value.item()
+    if not isinstance(value, numbers.Real):
+        raise ValueError(f"it must be a number, but is a {type(value).__name__}")
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
+def as_metrics(metrics: Mapping[str, Any]) -> dict[str, Metric]:
+    if not isinstance(metrics, Mapping):
+        raise ValueError(f"metrics must be a dict, but are a {type(metrics).__name__}")
+    plain: dict[str, Metric] = {}
+    for key, value in metrics.items():
+        try:
+            is_pair = isinstance(value, tuple | list) and len(value) == 2
+            plain[key] = (as_number(value[0]), as_number(value[1])) if is_pair else as_number(value)
+        except ValueError as error:
+            raise ValueError(f"metric {key!r}: {error}") from None
+    return plain
+
+
+def check_reductions(reductions: Mapping[str, str]) -> None:
+    if unknown := {key: how for key, how in reductions.items() if str(how) not in _REDUCTIONS}:
+        raise ValueError(f"unknown reductions {unknown}; choose from {', '.join(_REDUCTIONS)}")
+
+
+def check_alike(by_rank: Mapping[int, Mapping[str, Metric]]) -> None:
+    """All ranks must have the same keys, and pairs for the same of them."""
+    problems = []
+    for key in sorted({key for metrics in by_rank.values() for key in metrics}, key=str):
+        missing = [rank for rank, metrics in by_rank.items() if key not in metrics]
+        paired = [rank for rank, metrics in by_rank.items() if isinstance(metrics.get(key), tuple)]
+        if missing:
+            problems.append(f"{key!r} is missing on {_name_ranks(missing)}")
+        elif 0 < len(paired) < len(by_rank):
+            problems.append(f"{key!r} is a (sum, count) pair only on {_name_ranks(paired)}")
+    if problems:
+        raise ValueError(f"metrics differ between ranks: {'; '.join(problems)}")
+
+
+def _name_ranks(ranks: Sequence[int]) -> str:
+    more = f" and {len(ranks) - _RANKS_NAMED} more" if len(ranks) > _RANKS_NAMED else ""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_RANKS_NAMED]))}{more}"
+
+
+def _reduce(values: list[Any], how: str) -> float:
+    if isinstance(values[0], tuple):
+        total, count = (_sum(column) for column in zip(*values, strict=True))
+        return total / count if count else math.nan
+    # Python's min and max keep or drop a NaN according to where it stands.
+    return math.nan if any(value != value for value in values) else _REDUCTIONS[how](values)
+
+
+def _sum(values: Sequence[float]) -> float:
+    if all(isinstance(value, int) for value in values):
+        return sum(values)
+    try:
+        return math.fsum(values)  # exact, so the order cannot matter
+    except (OverflowError, ValueError):
+        return sum(sorted(values))
+
+
+_REDUCTIONS: dict[str, Callable[[Sequence[float]], float]] = {
+    "mean": lambda values: _sum(values) / len(values),
+    "min": min,
+    "max": max,
+    "sum": _sum,
+}

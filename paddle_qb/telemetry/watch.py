@@ -1,0 +1,82 @@
+"""What one step does not show by itself: spikes, and how long experts have been idle."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+_STEPS_OF_HISTORY = 15
+_FEWEST_STEPS_OF_HISTORY = 3
+_SPIKE_RATIO = 2.0
+_SPIKE_RISE = 0.2  # so that 0.01 to 0.03 is no spike
+_WORSE = 1.5
+_SPIKES_KEPT_AT_ONCE = 8  # for each layer
+_BUSY = np.iinfo(np.int64).max
+
+
+class Spike(NamedTuple):
+    layer: int
+    usual: float
+    keep_loads: bool
+
+
+class SpikeWatch:
+    """Finds sudden rises of MaxVio over each layer's recent median.
+
+    A run that spikes all the time must not fill the disk, so loads are kept on an allowance that
+    regains one spike a layer in `refill_steps`. A layer's worst spike by far is always kept.
+    """
+
+    def __init__(self, layers: int, refill_steps: int) -> None:
+        self._history: deque[np.ndarray] = deque(maxlen=_STEPS_OF_HISTORY)
+        self._high_before = np.zeros(layers)
+        self._worst_kept = np.zeros(layers)
+        self._full_allowance = self._allowance = float(_SPIKES_KEPT_AT_ONCE * layers)
+        self._refill = layers / refill_steps
+
+    def see(self, max_vio: np.ndarray) -> list[Spike]:
+        """The spikes that begin, or grow much worse, in this step. NaN stands for no tokens."""
+        self._allowance = min(self._allowance + self._refill, self._full_allowance)
+        usual = self._usual(len(max_vio))
+        self._history.append(max_vio)
+        is_high = max_vio > np.maximum(_SPIKE_RATIO * usual, usual + _SPIKE_RISE)
+        layers = np.flatnonzero(is_high & (max_vio > _WORSE * self._high_before))
+        self._high_before = np.where(is_high, max_vio, 0)
+        return [Spike(int(i), float(usual[i]), self._afford(i, max_vio[i])) for i in layers]
+
+    def _usual(self, layers: int) -> np.ndarray:
+        if not self._history:
+            return np.full(layers, np.nan)
+        ordered = np.sort(np.array(self._history), axis=0)  # NaN goes last
+        known = np.count_nonzero(~np.isnan(ordered), axis=0)
+        median = ordered[known // 2, np.arange(layers)]
+        return np.where(known >= _FEWEST_STEPS_OF_HISTORY, median, np.nan)
+
+    def _afford(self, layer: int, max_vio: float) -> bool:
+        if self._allowance < 1 and max_vio <= _WORSE * self._worst_kept[layer]:
+            return False
+        self._allowance = max(self._allowance - 1, 0)
+        self._worst_kept[layer] = max(self._worst_kept[layer], max_vio)
+        return True
+
+
+class IdleWatch:
+    """Since which step each expert has gone without a token."""
+
+    def __init__(self, experts: Sequence[int]) -> None:
+        self._since = [np.full(count, _BUSY) for count in experts]
+        self._has_idle = np.zeros(len(experts), bool)
+
+    def see(
+        self, step: int, loads: Sequence[np.ndarray], has_idle: np.ndarray, has_tokens: np.ndarray
+    ) -> None:
+        for layer in np.flatnonzero(has_tokens & (has_idle | self._has_idle)):
+            since = np.minimum(self._since[layer], step)
+            self._since[layer] = np.where(loads[layer] == 0, since, _BUSY)
+            self._has_idle[layer] = has_idle[layer]
+
+    def idle_since(self, layer: int) -> list[list[int]]:
+        """[expert, step] for each idle expert."""
+        experts = np.flatnonzero(self._since[layer] != _BUSY)
+        return np.column_stack([experts, self._since[layer][experts]]).tolist()
