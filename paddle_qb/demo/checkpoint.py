@@ -1,0 +1,84 @@
+"""A checkpoint is one .npz file: named arrays and a JSON header, with checksums and no pickle."""
+
+import dataclasses
+import io
+import json
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from paddle_qb._files import write_whole
+from paddle_qb.demo.config import Config, checked_settings
+
+FORMAT = 1
+_HEADER = "header.json"
+
+
+class DamagedCheckpoint(ValueError):
+    """Cut short or changed since it was written. An older one may serve."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int  # steps done
+    config: Config
+    text_digest: str
+    held_out_loss: float
+    arrays: dict[str, np.ndarray]
+
+    def array(self, name: str, shape: Sequence[int]) -> np.ndarray:
+        if name not in self.arrays or self.arrays[name].shape != tuple(shape):
+            raise ValueError(f"the checkpoint of step {self.step} has no {name} of shape {shape}")
+        return self.arrays[name]
+
+
+def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    header = {
+        "format": FORMAT,
+        "step": checkpoint.step,
+        "config": dataclasses.asdict(checkpoint.config),
+        "text_digest": checkpoint.text_digest,
+        "held_out_loss": checkpoint.held_out_loss,
+        "arrays": len(checkpoint.arrays),  # no checksum covers the zip's table of contents
+    }
+    with write_whole(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        # A bare ZipInfo carries no time of day, so equal runs write equal bytes.
+        archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(header, indent=1))
+        for name, array in checkpoint.arrays.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    content = path.read_bytes()  # an unreadable file is an OSError, not damage
+    try:
+        members = _unpack(content)
+        header = json.loads(members.pop(_HEADER))
+        if header["format"] == FORMAT:
+            return _parse(header, members)
+    except Exception as error:  # zipfile, json and NumPy raise a dozen kinds between them
+        raise DamagedCheckpoint(f"{path} is cut short or damaged ({error})") from None
+    raise ValueError(f"{path} has format {header['format']}, but this paddle-qb reads {FORMAT}")
+
+
+def _unpack(content: bytes) -> dict[str, bytes]:
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        if sum(member.file_size for member in archive.infolist()) > len(content):
+            raise ValueError("it claims more bytes than it has")
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def _parse(header: dict, members: dict[str, bytes]) -> Checkpoint:
+    arrays = {
+        name.removesuffix(".npy"): np.load(io.BytesIO(member), allow_pickle=False)
+        for name, member in members.items()
+    }
+    if len(arrays) != header["arrays"]:
+        raise ValueError("arrays are missing")
+    config = Config(**checked_settings(header["config"]))
+    return Checkpoint(
+        int(header["step"]), config, header["text_digest"], float(header["held_out_loss"]), arrays
+    )

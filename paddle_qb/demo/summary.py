@@ -1,0 +1,56 @@
+"""How a run ended, in words."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from paddle_qb.demo.checkpoint import Checkpoint
+
+_STARVED_SHARE = 0.1  # of the mean load
+
+
+def max_vio(load: np.ndarray) -> np.ndarray:
+    """The busiest expert's load over the mean load, minus one. Experts are the last axis."""
+    return load.max(-1) / load.mean(-1) - 1
+
+
+def summary(run: Checkpoint, other: Checkpoint | None = None) -> str:
+    """A table with a row for each run, and for two runs a sentence on how they differ."""
+    runs = [run] if other is None else [other, run]
+    header = ["balance", "steps", "MaxVio", "starved experts", "held-out loss"]
+    lines = _aligned([header, *map(_row, runs)])
+    lines.append(
+        f"Over the last {len(run.arrays['recent_loads'])} steps, the busiest expert of a layer "
+        + ", and ".join(
+            f"had {1 + _mean_max_vio(each):.2f} times the mean load {_rule(each)}" for each in runs
+        )
+        + "."
+    )
+    if other is not None and other.text_digest != run.text_digest:
+        lines.append("The two runs read different texts, so their losses cannot be compared.")
+    return "\n".join(lines)
+
+
+def _row(run: Checkpoint) -> list[str]:
+    load_LE = run.arrays["recent_loads"].sum(0)
+    starved = load_LE < _STARVED_SHARE * load_LE.mean(-1, keepdims=True)
+    return [
+        run.config.balance,
+        str(run.step),
+        f"{_mean_max_vio(run):.2f}",
+        f"{starved.sum()} of {starved.size}",
+        f"{run.held_out_loss:.3f}",
+    ]
+
+
+def _mean_max_vio(run: Checkpoint) -> float:
+    return float(max_vio(run.arrays["recent_loads"]).mean())
+
+
+def _rule(run: Checkpoint) -> str:
+    return "without balancing" if run.config.balance == "none" else f"with {run.config.balance}"
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
