@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import paddle
 
+from paddle_qb.balance._ops import take
+
 
 class Position(NamedTuple):
     """Where a running count first passes its target. All are int64 `[layers, experts]`."""
@@ -55,10 +57,7 @@ def locate(counts: paddle.Tensor, target: paddle.Tensor) -> Position:
     running = counts.cumsum(-1)
     passed = paddle.searchsorted(running, target.unsqueeze(-1), right=True)
     at = paddle.minimum(passed, paddle.full([], counts.shape[-1] - 1, "int64"))
-    inside, through = (
-        paddle.take_along_axis(tensor, at, -1, broadcast=False).squeeze(-1)
-        for tensor in (counts, running)
-    )
+    inside, through = (take(tensor, at).squeeze(-1) for tensor in (counts, running))
     return Position(at.squeeze(-1), through - inside, inside)
 
 

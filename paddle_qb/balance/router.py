@@ -5,6 +5,7 @@ from typing import Any
 import paddle
 import paddle.nn.functional as F
 
+from paddle_qb.balance._ops import take
 from paddle_qb.balance.balancer import Balancer, as_mask
 
 _TINY = 1e-20
@@ -71,7 +72,7 @@ class QuantileRouter(paddle.nn.Layer):
                 hidden = _zero_where_masked(hidden, mask)
             scores = SCORES[self.score](F.linear(hidden, self.gate.weight.astype("float32")))
             indices = self.balancer(scores, mask)
-            weights = self._weigh(paddle.take_along_axis(scores, indices, -1, broadcast=False))
+            weights = self._weigh(take(scores, indices))
             return (weights if mask is None else _zero_where_masked(weights, mask)), indices
 
     def _weigh(self, chosen_scores: paddle.Tensor) -> paddle.Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import paddle
 
 from paddle_qb.balance import k3, margin, quantile
+from paddle_qb.balance._ops import flags
 from paddle_qb.balance.balancer import Balancer
 from paddle_qb.balance.stats import StackStats
 
@@ -32,7 +33,7 @@ class Stack:
         tallies = [
             self._sent(load),
             self._sent(bad_rows),
-            _flags([frozen or balancer.frozen for balancer in self._balancers]),
+            flags([frozen or balancer.frozen for balancer in self._balancers]),
             skipped.expand([len(self._names), 1]),
         ]
         return [self._sent(quantile.coarse_counts(self._histograms)), paddle.concat(tallies, -1)]
@@ -101,11 +102,5 @@ class Stack:
     def _sent(self, counts: paddle.Tensor) -> paddle.Tensor:
         if not any(self._repeats):
             return counts
-        is_sent = _flags([not repeat for repeat in self._repeats])
+        is_sent = flags([not repeat for repeat in self._repeats])
         return counts * is_sent.reshape([-1] + [1] * (counts.ndim - 1))
-
-
-def _flags(values: list[bool]) -> paddle.Tensor:
-    """int64 `[len(values), 1]`, made on the device: an upload would wait for it."""
-    no, yes = paddle.zeros([1], "int64"), paddle.ones([1], "int64")
-    return paddle.stack([yes if value else no for value in values])

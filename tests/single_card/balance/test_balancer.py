@@ -1,0 +1,127 @@
+import copy
+
+import numpy as np
+import paddle
+import pytest
+from paddle.amp.auto_cast import amp_initialize
+
+import paddle_qb as qb
+from tests.support import reference
+from tests.support.balancing import counted, state_bytes, step
+from tests.support.scores import Gate
+
+
+@pytest.mark.parametrize(
+    ("experts", "top_k", "options", "named"),
+    [
+        (8, 8, {}, "top_k"),
+        (8, 0, {}, "top_k"),
+        (8, 2.0, {}, "top_k"),
+        (128, 65, {}, "top_k"),
+        (4097, 8, {}, "num_experts"),
+        (8, 2, {"num_groups": 3}, "num_groups"),
+        (8, 2, {"num_groups": 4, "top_groups": 1}, "top_groups"),
+        (8, 2, {"num_groups": 2, "top_groups": 3}, "top_groups"),
+        (8, 2, {"method": "sign"}, "method"),
+        (8, 2, {"num_bins": 100}, "num_bins"),
+        (8, 2, {"method": "k3", "num_bins": 0}, "num_bins"),
+    ],
+)
+def test_b12_impossible_routing_is_refused_by_name(experts, top_k, options, named):
+    with pytest.raises(ValueError, match=named):
+        qb.Balancer(experts, top_k, **options)
+
+
+@pytest.mark.parametrize(
+    ("scores", "cause"),
+    [
+        (paddle.rand([8, 7]), "num_experts=8"),
+        (paddle.ones([2, 8], "int64"), "floating point"),
+        (np.ones([2, 8], "f4"), "paddle.Tensor"),
+    ],
+)
+def test_wrong_scores_are_refused(scores, cause):
+    with pytest.raises(ValueError, match=cause):
+        qb.Balancer(8, 2)(scores)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "float64"])
+@pytest.mark.parametrize(("experts", "top_k"), [(3, 2), (257, 8), (896, 16)])
+def test_b13_odd_sizes_views_and_dtypes_match_the_reference(experts, top_k, dtype):
+    gate, balancer = Gate(experts), qb.Balancer(experts, top_k)
+    balancer.bias.set_value(gate.logits(1)[0] / 10)
+    view = paddle.to_tensor(gate.scores(21).T.copy()).astype(dtype).transpose([1, 0])
+    routed = reference.Routed(balancer(view).numpy(), *(each.numpy() for each in balancer.counts))
+    expected = reference.route(view.numpy(), balancer.bias.numpy(), balancer.routing)
+    reference.assert_same(routed, expected)
+
+
+def test_b14_negative_scores_stay_in_the_chosen_groups():
+    scores = paddle.to_tensor([[-9.0, -1, -8, -7, -3, -2, -4, -5]])
+    assert qb.Balancer(8, 3, num_groups=2, top_groups=1)(scores).tolist() == [[5, 4, 6]]
+
+
+@pytest.mark.parametrize("leading", [[], [5], [2, 3], [2, 0]])
+def test_leading_axes_are_kept_and_ties_go_to_the_lower_index(leading):
+    indices = qb.Balancer(8, 3)(paddle.ones([*leading, 8]), paddle.ones(leading, "bool"))
+    assert (indices.shape, indices.dtype) == ([*leading, 3], paddle.int64)
+    assert (indices.numpy() == [0, 1, 2]).all()
+
+
+@pytest.mark.parametrize(
+    "cast",
+    [
+        lambda model: model.to(dtype="bfloat16"),
+        lambda model: model.to(device=paddle.get_device(), dtype="float16"),
+        lambda model: model.bfloat16(),
+        lambda model: amp_initialize([model], "bfloat16", None),
+    ],
+    ids=["to", "to a device", "bfloat16", "O2"],
+)
+def test_b4_casting_the_model_leaves_bias_and_counts(cast):
+    router = qb.QuantileRouter(16, 8, 2)
+    balancer = router.balancer
+    balancer.bias.set_value(np.linspace(6.817, 7.063, 8, dtype="f4"))
+    router(paddle.randn([300, 16]))
+    before, histogram = state_bytes(balancer), balancer.counts.histogram.numpy()
+    cast(paddle.nn.Sequential(router))
+    assert router.gate.weight.dtype != paddle.float32
+    assert state_bytes(balancer) == before
+    np.testing.assert_array_equal(balancer.counts.histogram.numpy(), histogram, strict=True)
+    router(paddle.randn([300, 16]))
+    assert step(router).tokens[0] == 600
+
+
+def test_the_state_has_no_counts_and_nothing_without_an_axis():
+    for method in ("margin", "k3"):
+        balancer = qb.Balancer(8, 2, method=method)
+        shapes = {name: buffer.shape for name, buffer in balancer.named_buffers()}
+        assert shapes == {"bias": [8], "gain": [1], "last_error": [8], "steps": [1]}
+        assert list(balancer.state_dict()) == list(shapes)
+
+
+def test_a_copy_counts_for_itself():
+    balancer = qb.Balancer(8, 2)
+    twin = copy.deepcopy(balancer)
+    twin(paddle.rand([5, 8]))
+    assert (counted(balancer), counted(twin)) == (0, 5)
+
+
+def test_sixteen_bit_scores_warn_once(our_warnings):
+    balancer = qb.Balancer(8, 2)
+    for _ in range(2):
+        balancer(paddle.rand([4, 8]).astype("bfloat16"))
+    (warning,) = our_warnings()
+    assert "16-bit" in warning
+
+
+def test_jitter_is_for_training_and_changes_with_the_step():
+    balancer, ties = qb.Balancer(8, 1, jitter=True), paddle.full([200, 8], 0.5)
+    first = balancer(ties).numpy()
+    assert len(np.unique(first)) == 8
+    np.testing.assert_array_equal(balancer(ties), first)
+    balancer.frozen = True
+    step(balancer)
+    assert (balancer(ties).numpy() != first).mean() > 0.5
+    balancer.eval()
+    assert not balancer(ties).numpy().any()

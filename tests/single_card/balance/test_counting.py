@@ -1,0 +1,114 @@
+"""Each real training token counts once, and nothing else does."""
+
+import contextlib
+
+import numpy as np
+import paddle
+import pytest
+from paddle.distributed.fleet.utils import recompute
+
+import paddle_qb as qb
+from paddle_qb.balance import balancer as balancer_module
+from tests.support.balancing import bias_bytes, counted, step
+from tests.support.scores import Gate
+
+both_methods = pytest.mark.parametrize("method", ["margin", "k3"])
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("jitter", [False, True])
+def test_b1_recompute_counts_once_and_chooses_the_same(reentrant, jitter):
+    router, choices = qb.QuantileRouter(16, 8, 2, jitter=jitter), []
+
+    def block(hidden):
+        weights, indices = router(hidden)
+        choices.append(indices.numpy())
+        return weights * hidden[:, :2]
+
+    hidden = paddle.randn([64, 16])
+    hidden.stop_gradient = False
+    recompute(block, hidden, use_reentrant=reentrant, preserve_rng_state=False).sum().backward()
+    first, again = choices
+    np.testing.assert_array_equal(first, again)
+    assert counted(router.balancer) == 64
+
+
+@pytest.mark.parametrize("context", [paddle.no_grad, contextlib.nullcontext])
+def test_b2_evaluation_is_not_counted(context):
+    router = qb.QuantileRouter(16, 8, 2)
+    router(paddle.randn([64, 16]))
+    router.eval()
+    with context():
+        router(paddle.randn([32, 16]))
+    router.train()
+    router(paddle.randn([64, 16]))
+    assert counted(router.balancer) == 128
+
+
+def test_paused_nests_and_ends_with_its_block():
+    router, hidden = qb.QuantileRouter(16, 8, 2), paddle.randn([10, 16])
+    with pytest.raises(KeyError), qb.paused(router):
+        with qb.paused([router]):
+            _, while_paused = router(hidden)
+        router(hidden)
+        raise KeyError
+    assert counted(router.balancer) == 0
+    np.testing.assert_array_equal(router(hidden)[1], while_paused)
+    assert counted(router.balancer) == 10
+
+
+@both_methods
+@pytest.mark.parametrize("dtype", ["bool", "int64", "float32"])
+def test_b3_padding_is_as_if_absent(method, dtype):
+    scores, real = Gate(8).scores(8), np.arange(8) % 2 == 0
+    padded, plain = (qb.Balancer(8, 2, method=method) for _ in range(2))
+    indices = padded(paddle.to_tensor(scores), paddle.to_tensor(real.astype(dtype))).numpy()
+    np.testing.assert_array_equal(indices[real], plain(paddle.to_tensor(scores[real])))
+    np.testing.assert_array_equal(indices[~real], [[2, 3], [6, 7], [2, 3], [6, 7]])
+    np.testing.assert_array_equal(padded.counts.histogram, plain.counts.histogram)
+    assert step([padded, plain]).tokens.tolist() == [4, 4]
+    assert bias_bytes(padded) == bias_bytes(plain)
+
+
+@pytest.mark.parametrize("shape", [[8, 8], [8, 1], [1, 8], [1], [], [2, 4]])
+def test_b3_a_mask_of_another_shape_is_refused(shape):
+    with pytest.raises(ValueError, match="mask has shape"):
+        qb.Balancer(8, 2)(paddle.rand([8, 8]), paddle.ones(shape, "bool"))
+
+
+@both_methods
+def test_b6_bad_rows_are_routed_reported_and_left_out(method):
+    good = Gate(8).scores(100)
+    bad = np.array([[np.nan] * 8, [-np.inf] * 8, [np.inf] + [0] * 7, [1, 1] + [-np.inf] * 6], "f4")
+    spoilt, clean = (qb.Balancer(8, 2, method=method) for _ in range(2))
+    indices = spoilt(paddle.to_tensor(np.concatenate([bad, good]))).numpy()
+    assert spoilt(paddle.zeros([0, 8])).shape == [0, 2]
+    clean(paddle.to_tensor(good))
+    stats = step([spoilt, clean])
+    np.testing.assert_array_equal(indices[:4], [[0, 1], [2, 3], [4, 5], [6, 7]])
+    assert (stats.bad_rows.tolist(), stats.tokens.tolist()) == ([4, 0], [100, 100])
+    assert bias_bytes(spoilt) == bias_bytes(clean)
+
+
+def test_b11_a_missing_callback_is_one_warning(our_warnings):
+    balancer, scores = qb.Balancer(4, 1), paddle.rand([1, 4])
+    for _ in range(balancer_module.CALLS_BEFORE_REMINDER + 5):
+        balancer(scores)
+    (warning,) = our_warnings()
+    assert "QuantileBalancingCallback" in warning
+
+
+@pytest.mark.parametrize(("registered", "cause"), [(False, "never been updated"), (True, "full")])
+def test_b11_counting_stops_before_int32_is_full(monkeypatch, our_warnings, registered, cause):
+    assert np.iinfo(np.int32).max >= balancer_module.MAX_ROWS
+    monkeypatch.setattr(balancer_module, "MAX_ROWS", 100)
+    balancer, scores = qb.Balancer(4, 1), paddle.rand([40, 4])
+    if registered:
+        step(balancer)
+    for _ in range(5):
+        balancer(scores)
+    (warning,) = our_warnings()
+    assert cause in warning
+    assert step(balancer).tokens[0] == 80
+    balancer(scores)
+    assert counted(balancer) == 40
