@@ -149,11 +149,16 @@ class Balancer(paddle.nn.Layer):
             self._rows += rows
         return not is_full
 
-    # The end of a step goes through these three, so that a host's router can keep its own forms.
+    # The end of a step goes through these four, so that a host's router can keep its own forms.
 
     def _bin_range(self) -> paddle.Tensor:
         """`[2]`: the ends of the `k3` histogram."""
         return k3.bin_range(self.bias)
+
+    @staticmethod
+    def _shifted(biases: paddle.Tensor) -> paddle.Tensor:
+        """New biases `[layers, experts]`, to each row of which a host may add a constant."""
+        return biases
 
     def _set_bias(self, bias: paddle.Tensor) -> None:
         paddle.assign(bias, self.bias)

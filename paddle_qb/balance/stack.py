@@ -58,6 +58,7 @@ class Stack:
         updated = (self._tokens.max(-1, keepdim=True) > 0) & (frozen + skipped == 0)
         old = self._read_state()
         proposed = self._estimate(old, quantile.refine(self._coarse_position, fine, self._target))
+        proposed = proposed._replace(bias=self._balancers[0]._shifted(proposed.bias))
         new = margin.State(
             *(
                 paddle.where(updated.expand(after.shape), after, before)

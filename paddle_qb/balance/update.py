@@ -58,9 +58,9 @@ def _stacks(balancers: Mapping[str, Balancer], groups: list[TokenGroup]) -> list
     # Where only some layers are sequence-parallel, the first mp rank speaks for the others.
     is_silent = any(each.name == "mp" and each.group.rank > 0 for each in groups)
     repeats = {name for name, each in balancers.items() if is_silent and not each.sequence_parallel}
-    alike: dict[Routing, dict[str, Balancer]] = defaultdict(dict)
+    alike: dict[tuple[type, Routing], dict[str, Balancer]] = defaultdict(dict)
     for name, balancer in balancers.items():
-        alike[balancer.routing][name] = balancer
+        alike[type(balancer), balancer.routing][name] = balancer
     return [Stack(layers, repeats) for layers in alike.values()]
 
 

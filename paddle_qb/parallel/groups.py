@@ -36,7 +36,7 @@ def token_groups(
     other layers.
     """
     if group is not None:
-        if not group.is_member():
+        if dist.get_rank() not in group.ranks:
             raise ValueError(f"rank {dist.get_rank()} is not in group={group.ranks}")
         groups = [TokenGroup("given", group, "it was passed as group=")]
     elif dist.get_world_size() == 1:
