@@ -16,10 +16,13 @@ class Counts(NamedTuple):
     load: paddle.Tensor  # [experts], how often each was chosen
     bad_rows: paddle.Tensor  # [1]
 
+    @staticmethod
+    def shapes(routing: Routing) -> tuple[list[int], ...]:
+        return [routing.num_experts, routing.num_bins], [routing.num_experts], [1]
+
     @classmethod
     def zeros(cls, routing: Routing) -> Counts:
-        shapes = [routing.num_experts, routing.num_bins], [routing.num_experts], [1]
-        return cls(*(paddle.zeros(shape, "int32") for shape in shapes))
+        return cls(*(paddle.zeros(shape, "int32") for shape in cls.shapes(routing)))
 
     def clear(self) -> None:
         for tensor in self:

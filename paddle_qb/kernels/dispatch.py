@@ -1,12 +1,30 @@
-"""Routes through the native kernel where it has proved itself, and through plain ops elsewhere."""
+"""Routes through the native kernel where it has proved itself, and through plain ops elsewhere.
+
+Both give the same integers and neither is collective, so each rank chooses by itself.
+"""
 
 from __future__ import annotations
 
+import functools
+import os
+
 import paddle
 
-from paddle_qb.kernels import plain
+from paddle_qb.kernels import native, plain
+from paddle_qb.kernels.abi import KernelError
 from paddle_qb.kernels.counts import Counts
+from paddle_qb.kernels.proof import prove
 from paddle_qb.kernels.routing import Routing
+from paddle_qb.log import warn_once
+
+_SWITCH = "PADDLE_QB_KERNEL"
+_UNPROVED = (
+    "a kernel cannot be checked while a CUDA graph is being captured; "
+    "run one step before capturing it"
+)
+
+# By routing, dtype and device: what is wrong with the kernel, or None once it has passed.
+_faults: dict[tuple[Routing, paddle.dtype, str], str | None] = {}
 
 
 def route(
@@ -19,12 +37,112 @@ def route(
     jitter_step: paddle.Tensor | None = None,  # int64 [1]
 ) -> paddle.Tensor:  # int64 [T, k]
     """Each token's experts, as csrc/qb.h defines them. Adds to `counts` in place."""
-    if scores.shape[0] == 0:
-        return paddle.empty([0, routing.top_k], "int64")
-    with paddle.no_grad():
+    place, tokens, experts = scores.place, scores.shape[0], routing.num_experts
+    if tokens == 0:
+        return paddle._C_ops.empty([0, routing.top_k], paddle.int64, place)
+    if scores.dtype not in native.DTYPE_NAMES:
+        scores = scores.detach().astype("float32")
+    scores = _input("scores", scores, scores.dtype, [tokens, experts], place)
+    bias = _input("bias", bias, paddle.float32, [experts], place)
+    if mask is not None:
+        mask = _input("mask", mask, paddle.bool, [tokens], place)
+    if jitter_step is not None:
+        jitter_step = _input("jitter_step", jitter_step, paddle.int64, [1], place)
+    if counts is not None:
+        _check_counts(counts, routing, place)
+    if _why_plain(routing, scores.dtype, place) is None:
+        return native.route(scores, bias, routing, mask, counts, jitter_step)
+    with plain.exactly_on(place):
         return plain.route(scores, bias, routing, mask, counts, jitter_step)
 
 
 def describe(routing: Routing, dtype: paddle.dtype | str, place: paddle.base.core.Place) -> str:
-    """Which kernel routes such scores, in a few words."""
-    return "plain ops"
+    """Which kernel routes such scores, in a few words. It has proved itself when this returns."""
+    sample = paddle.to_tensor(0, place=place)  # Its place has one type, however `place` was spelt.
+    by_name = {name: each for each, name in native.DTYPE_NAMES.items()}
+    dtype = dtype if dtype in native.DTYPE_NAMES else by_name.get(dtype, paddle.float32)
+    if reason := _why_plain(routing, dtype, sample.place):
+        return f"plain ops ({reason})"
+    if not sample.place.is_cpu_place():
+        return "native CUDA"
+    best, threads = native.library_for(sample.place).instruction_sets()[-1], native.thread_count()
+    return f"native CPU ({best}, {'1 thread' if threads == 1 else f'up to {threads} threads'})"
+
+
+def _why_plain(routing: Routing, dtype: paddle.dtype, place: paddle.base.core.Place) -> str | None:
+    """None if the native kernel is to run."""
+    forced = _parse_switch(os.environ.get(_SWITCH, ""))
+    if forced == "plain":
+        return f"{_SWITCH}=plain"
+    key = routing, dtype, str(place)
+    if key not in _faults:
+        if paddle.base.core.is_cuda_graph_capturing():
+            if forced == "native":
+                return None
+            warn_once("kernel in capture", f"This graph will route with plain ops: {_UNPROVED}.")
+            return _UNPROVED
+        _faults[key] = _find_fault(routing, dtype, place)
+    if fault := _faults[key]:
+        if forced == "native":
+            raise ValueError(f"{_SWITCH}=native, but {fault}")
+        warn_once(
+            f"kernel on {place}",
+            f"Routing with plain ops, which give the same results more slowly: {fault}.",
+            this_rank=True,
+        )
+    return fault
+
+
+def _find_fault(routing: Routing, dtype: paddle.dtype, place: paddle.base.core.Place) -> str | None:
+    try:
+        prove(routing, dtype, place)
+    except KernelError as error:
+        return str(error)
+    return None
+
+
+@functools.cache
+def _parse_switch(setting: str) -> str:
+    choice = setting.strip().lower()
+    if choice not in ("", "native", "plain"):
+        raise ValueError(f"{_SWITCH} must be 'native', 'plain' or unset, not {setting!r}")
+    return choice
+
+
+# A kernel sees only addresses, so whatever is not checked here would be a memory fault there.
+
+
+def _input(
+    name: str,
+    tensor: paddle.Tensor,
+    dtype: paddle.dtype,
+    shape: list[int],
+    place: paddle.base.core.Place,
+) -> paddle.Tensor:
+    """`tensor`, contiguous and on `place`."""
+    _check(name, tensor, dtype, shape)
+    if not tensor.place._equals(place):
+        tensor = tensor._copy_to(place, True)
+    # `contiguous` may rewrite its own tensor, which must not cut the caller's view from its base.
+    return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
+
+
+def _check_counts(counts: Counts, routing: Routing, place: paddle.base.core.Place) -> None:
+    for name, tensor, shape in zip(Counts._fields, counts, Counts.shapes(routing), strict=True):
+        _check(name, tensor, paddle.int32, shape)
+        assert tensor.is_contiguous()
+        if not tensor.place._equals(place):
+            raise ValueError(
+                f"scores are on {place}, but the Balancer is on {tensor.place}: move it with .to()"
+            )
+
+
+def _check(name: str, tensor: paddle.Tensor, dtype: paddle.dtype, shape: list[int]) -> None:
+    if tensor.dtype != dtype or tensor.shape != shape:
+        raise ValueError(
+            f"{name} must be {dtype} of shape {shape}, not {tensor.dtype} of shape {tensor.shape}"
+        )
+    if not tensor.is_dense():
+        raise ValueError(f"{name} must be a dense local tensor, not a distributed or sparse one")
+    if not tensor._is_initialized():
+        raise ValueError(f"{name} holds no memory: it was released, or offloaded and not restored")

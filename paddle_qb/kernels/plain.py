@@ -5,7 +5,9 @@ No shape depends on the data and nothing is read back, so there is no host sync.
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
 
 import paddle
 
@@ -15,6 +17,22 @@ from paddle_qb.kernels.routing import MARGIN_BINS, Routing
 _SIDE = MARGIN_BINS // 2
 _FIRST_KEY = (127 - 20) << 2
 _JITTER_STRIDE = 0x61C88647
+
+
+@contextlib.contextmanager
+def exactly_on(place: paddle.base.core.Place) -> Iterator[None]:
+    """New tensors go to `place`; gradients, AMP and the check for NaN and inf are off."""
+    # Not `auto_cast(enable=False)`, which leaves AMP's global dtype changed.
+    tracer = paddle.base.framework._dygraph_tracer()
+    amp_level, flags = tracer._amp_level, paddle.get_flags("FLAGS_check_nan_inf")
+    tracer._amp_level = paddle.base.core.AmpLevel.O0
+    paddle.set_flags(dict.fromkeys(flags, False))
+    try:
+        with paddle.no_grad(), paddle.base.framework._dygraph_place_guard(place):
+            yield
+    finally:
+        tracer._amp_level = amp_level
+        paddle.set_flags(flags)
 
 
 def route(
@@ -30,12 +48,13 @@ def route(
     if jitter_step is not None:
         scores = scores * _jitter_factors(jitter_step, *scores.shape)
     # With no -0 in the bias there is none in the sum, which a radix sort would put below +0.
-    biased = scores + _fill(bias, bias == 0, 0)
+    # (On the CPU, `==` has a tolerance.)
+    biased = scores + _fill(bias, bias.abs() <= 0, 0)
     is_number = biased < math.inf
     biased = _fill(biased, ~is_number, 0)
     eligible, gap = _choose_groups(biased, routing)
     order = paddle.argsort(eligible, axis=1, descending=True, stable=True)[:, : k + 1].contiguous()
-    best = paddle.take_along_axis(eligible, order, axis=1)
+    best = paddle.index_sample(eligible, order)
     indices, first_out = order[:, :k].contiguous(), best[:, k:]
 
     real = paddle.ones([len(scores), 1], "bool") if mask is None else mask.unsqueeze(1)
@@ -62,7 +81,7 @@ def _choose_groups(biased: paddle.Tensor, routing: Routing) -> tuple[paddle.Tens
     strength = paddle.sort(grouped, axis=2, descending=True)[:, :, :2].sum(axis=2)
     order = paddle.argsort(strength, axis=1, descending=True, stable=True)
     weakest = order[:, routing.top_groups - 1 : routing.top_groups].contiguous()
-    last = paddle.take_along_axis(strength, weakest, axis=1)
+    last = paddle.index_sample(strength, weakest)
     gap = _fill((last - strength) * 0.5, strength >= last, 0)
     excluded = paddle.argsort(order, axis=1) >= routing.top_groups
     eligible = _fill(grouped, excluded.unsqueeze(2).expand(grouped.shape), -math.inf)
@@ -81,7 +100,8 @@ def _margin_bins(
 
     passed_over = _SIDE + key(paddle.maximum(best[:, -2:-1] - biased, gap))
     chosen = _SIDE - 1 - key(best[:, :-1] - best[:, -1:])
-    return paddle.put_along_axis(passed_over, indices, chosen, axis=1, broadcast=False)
+    # The public `put_along_axis` reads the indices back to check them.
+    return paddle._C_ops.put_along_axis(passed_over, indices, chosen, 1, "assign", True)
 
 
 def _k3_bins(needed_bias: paddle.Tensor, bias: paddle.Tensor, num_bins: int) -> paddle.Tensor:

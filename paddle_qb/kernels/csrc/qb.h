@@ -9,7 +9,8 @@
 //   biased    score + bias
 //   groups    A group's strength is the sum of its two best biased scores (the best, in a group of
 //             one). The `top_groups` strongest are allowed, ties going to the lower group. With
-//             `last` the weakest allowed strength, gap = last > strength ? (last - strength) / 2 : 0.
+//             `last` the weakest allowed strength, gap = last > strength ? (last - strength) / 2 :
+//             0.
 //   indices   the `top_k` best allowed experts, best first, ties (-0 == +0) to the lower index.
 //             `last_in` is the k-th best allowed biased score, `first_out` the (k+1)-th.
 //   margin    distance = chosen ? biased - first_out : max(last_in - biased, gap)

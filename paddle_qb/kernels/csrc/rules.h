@@ -67,7 +67,8 @@ QB_RULE float group_gap(float last, float strength) {
 QB_RULE int margin_key(float distance) {
   const int key =
       static_cast<int>((bits_of(distance) & 0x7fffffffu) >> kMarginKeyShift) - kMarginFirstKey;
-  return key < 0 ? 0 : key < kMarginSide ? key : kMarginSide - 1;
+  const int capped = key < kMarginSide - 1 ? key : kMarginSide - 1;
+  return capped > 0 ? capped : 0;
 }
 
 QB_RULE int margin_bin_chosen(float biased, float first_out) {

@@ -1,0 +1,67 @@
+// What the threads of one call share, whatever their instruction set.
+#pragma once
+#include <algorithm>
+#include <atomic>
+#include <cfloat>
+#include <cmath>
+#include <cstddef>
+#include <memory>
+#include <new>
+#include <vector>
+
+#include "../rules.h"
+
+namespace qb {
+
+constexpr int kCacheLine = 64;
+// Threads take tokens a tile at a time, and count a tile's bins together.
+constexpr int kTileTokens = 64;
+
+// Uninitialised memory that starts on a cache line.
+template <typename T>
+class Buffer {
+ public:
+  explicit Buffer(size_t size)
+      : data_(static_cast<T*>(::operator new(size * sizeof(T), std::align_val_t{kCacheLine}))) {}
+  Buffer(size_t size, T value) : Buffer(size) { std::fill_n(get(), size, value); }
+  T* get() const { return data_.get(); }
+  T& operator[](size_t index) const { return get()[index]; }
+
+ private:
+  struct Free {
+    void operator()(T* data) const { ::operator delete(data, std::align_val_t{kCacheLine}); }
+  };
+  std::unique_ptr<T, Free> data_;
+};
+
+// Where one thread counts: all null, or as in QbRouteArgs.
+struct Counters {
+  int32_t *histogram, *load, *bad_rows;
+};
+
+class Tiles {
+ public:
+  // The first token of a tile that no thread has yet; it may lie past the last token.
+  int64_t claim() { return next_.fetch_add(kTileTokens, std::memory_order_relaxed); }
+
+ private:
+  alignas(kCacheLine) std::atomic<int64_t> next_{0};
+};
+
+// Routes tiles until none is left. If it throws std::bad_alloc, it has claimed none.
+using RouteTiles = void(const QbRouteArgs& args, Tiles& tiles, Counters counters);
+RouteTiles route_tiles_portable, route_tiles_avx2, route_tiles_avx512;
+
+}  // namespace qb
+
+// Code between these two may use the named features. Standard headers stay outside, so that no
+// inline function that is shared with the other instruction sets does.
+#define QB_PRAGMA(text) _Pragma(#text)
+#ifdef __clang__
+#define QB_BEGIN_TARGET(features) \
+  QB_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define QB_END_TARGET QB_PRAGMA(clang attribute pop)
+#else
+#define QB_BEGIN_TARGET(features) QB_PRAGMA(GCC push_options) QB_PRAGMA(GCC target(features))
+#define QB_END_TARGET QB_PRAGMA(GCC pop_options)
+#endif

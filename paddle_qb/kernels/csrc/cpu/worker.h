@@ -1,0 +1,126 @@
+// One thread's share of a call: tiles of tokens, each routed in small batches and then counted.
+
+// clang-format off
+#include "scores.h"
+#include "top_k.h"
+#include "groups.h"
+#include "histogram.h"
+// clang-format on
+
+// A token on its way through the stages.
+struct Row {
+  Row(const QbRouteArgs& args, int length)
+      : top_k(args.top_k, length),
+        groups(args),
+        scores(length),
+        biased(length + kWidth, -INFINITY),
+        eligible(length + kWidth, -INFINITY),
+        gaps(length + kWidth, 0) {}
+
+  TopK top_k;
+  GroupChooser groups;
+  Buffer<float> scores, biased, eligible, gaps;
+  int64_t token;
+};
+
+class Worker {
+ public:
+  Worker(const QbRouteArgs& args, Counters counters)
+      : args_(args),
+        counters_(counters),
+        grouped_(args.top_groups < args.groups),
+        reader_(args),
+        histogram_(args) {
+    const int length = round_up(args.experts, piles_for(args.top_k));
+    const int batch = std::min<int64_t>(std::clamp(kBatchScores / length, 1, 8), args.tokens);
+    rows_.reserve(batch);
+    for (int i = 0; i < batch; ++i) rows_.push_back(Row(args, length));
+  }
+
+  void run(Tiles& tiles) {
+    for (int64_t first = tiles.claim(); first < args_.tokens;) {
+      route_tile(first, tile_end(first));
+      first = std::min(tiles.claim(), args_.tokens);
+      if (counters_.histogram) {
+        histogram_.count(counters_.histogram, reader_.row(first), reader_.row(tile_end(first)));
+      }
+    }
+  }
+
+ private:
+  // A batch's rows should stay in the first cache.
+  static constexpr int kBatchScores = 2048;
+
+  int64_t tile_end(int64_t first) const { return std::min(first + kTileTokens, args_.tokens); }
+
+  void route_tile(int64_t token, int64_t end) {
+    while (token < end) {
+      Row *const first = rows_.data(), *last = first;
+      for (; token < end && last < first + rows_.size(); ++token) last += read(token, *last);
+      if (grouped_) {
+        for (Row* row = first; row < last; ++row) row->groups.weigh(row->biased.get());
+        for (Row* row = first; row < last; ++row) row->groups.choose();
+        for (Row* row = first; row < last; ++row) {
+          row->groups.apply(row->biased.get(), row->eligible.get(), row->gaps.get());
+        }
+      }
+      for (Row* row = first; row < last; ++row) row->top_k.find_floor(eligible(*row));
+      for (Row* row = first; row < last; ++row) row->top_k.collect(eligible(*row));
+      for (Row* row = first; row < last; ++row) row->top_k.fetch(eligible(*row));
+      for (Row* row = first; row < last; ++row) row->top_k.rank(eligible(*row));
+      for (Row* row = first; row < last; ++row) finish(*row);
+    }
+  }
+
+  const float* eligible(const Row& row) const {
+    return grouped_ ? row.eligible.get() : row.biased.get();
+  }
+
+  // False if the token is masked or bad, and so needs nothing more.
+  bool read(int64_t token, Row& row) {
+    if (args_.mask && !args_.mask[token]) {
+      spread(token);
+      return false;
+    }
+    row.token = token;
+    float* scores = args_.method == QB_K3 ? row.scores.get() : nullptr;
+    const bool good = reader_.read(token, scores, row.biased.get());
+    if (!good) reject(token);
+    return good;
+  }
+
+  void finish(const Row& row) {
+    const int32_t* best = row.top_k.best();
+    if (!best) return reject(row.token);
+    const int top_k = args_.top_k;
+    int64_t* indices = args_.indices + row.token * top_k;
+    for (int i = 0; i < top_k; ++i) indices[i] = best[i];
+    if (!counters_.histogram) return;
+    for (int i = 0; i < top_k; ++i) ++counters_.load[best[i]];
+    if (args_.method == QB_K3) {
+      histogram_.add_k3(row.scores.get(), row.biased[best[top_k]]);
+    } else {
+      histogram_.add_margin(row.biased.get(), grouped_ ? row.gaps.get() : nullptr, best, top_k);
+    }
+  }
+
+  void reject(int64_t token) {
+    spread(token);
+    if (counters_.bad_rows) ++*counters_.bad_rows;
+  }
+
+  void spread(int64_t token) {
+    int64_t expert = round_robin(token, 0, args_.top_k, args_.experts);
+    for (int i = 0; i < args_.top_k; ++i) {
+      args_.indices[token * args_.top_k + i] = expert;
+      if (++expert == args_.experts) expert = 0;
+    }
+  }
+
+  const QbRouteArgs& args_;
+  const Counters counters_;
+  const bool grouped_;
+  ScoreReader reader_;
+  TileHistogram histogram_;
+  std::vector<Row> rows_;
+};
