@@ -8,8 +8,9 @@ import paddle
 def take(values: paddle.Tensor, indices: paddle.Tensor) -> paddle.Tensor:
     """`take_along_axis` on the last axis, whose own check of the indices is a host sync."""
     rows = math.prod(indices.shape[:-1])
-    flat = (each.reshape([rows, each.shape[-1]]) for each in (values, indices))
-    return paddle.index_sample(*flat).reshape(indices.shape)
+    starts = paddle.arange(rows, dtype="int64").reshape([*indices.shape[:-1], 1])
+    places = starts * paddle.full([], values.shape[-1], "int64") + indices
+    return paddle.gather(values.flatten(), places.flatten()).reshape(indices.shape)
 
 
 def flags(values: list[bool]) -> paddle.Tensor:

@@ -35,9 +35,7 @@ def coarse_counts(histograms: Sequence[paddle.Tensor]) -> paddle.Tensor:
     """`[experts, bins]` for each layer -> int64 `[layers, experts, coarse bins]`."""
     experts, bins = histograms[0].shape
     shape = [experts, -1, fine_bins(bins)]
-    # One rank's counts fit int32, however they are added up.
-    sums = [histogram.reshape(shape).sum(-1, dtype=histogram.dtype) for histogram in histograms]
-    return paddle.stack(sums).astype("int64")
+    return paddle.stack([each.reshape(shape).sum(-1, dtype="int64") for each in histograms])
 
 
 def fine_counts(histograms: Sequence[paddle.Tensor], coarse: Position) -> paddle.Tensor:

@@ -1,6 +1,6 @@
 """Sums across the ranks that see different tokens."""
 
-import math
+import itertools
 from collections.abc import Sequence
 
 import paddle
@@ -18,12 +18,16 @@ def sum_over(tensor: paddle.Tensor, groups: Sequence[TokenGroup]) -> None:
 def sum_together(
     tensors: Sequence[paddle.Tensor], groups: Sequence[TokenGroup]
 ) -> list[paddle.Tensor]:
-    """The sums of several int64 tensors, which travel as one message."""
+    """The sums of several int64 tensors, which travel as one message and may be overwritten."""
     # float32 is inexact above 2^24, and int32 overflows.
     assert all(tensor.dtype == paddle.int64 for tensor in tensors)
     if not groups:
         return list(tensors)
-    message = paddle.concat([tensor.flatten() for tensor in tensors])
+    flat = [tensor.flatten() for tensor in tensors]
+    message = paddle.concat(flat) if len(flat) > 1 else flat[0]
     sum_over(message, groups)
-    parts = message.split([math.prod(tensor.shape) for tensor in tensors])
-    return [part.reshape(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+    ends = itertools.accumulate(each.shape[0] for each in flat)
+    return [
+        message[end - part.shape[0] : end].reshape(tensor.shape)  # views, where split would copy
+        for tensor, part, end in zip(tensors, flat, ends, strict=True)
+    ]
