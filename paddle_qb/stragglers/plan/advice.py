@@ -1,0 +1,87 @@
+"""Ranks the remedies by the time that each would save over the rest of the run, less its cost."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from paddle_qb.stragglers.detect.findings import Cause, Diagnosis, name_ranks
+from paddle_qb.stragglers.plan import options
+from paddle_qb.stragglers.plan.options import MODEL_ERROR, Option, RuledOut
+from paddle_qb.stragglers.plan.situation import Assumptions, Situation
+
+JSON_FORMAT = 1
+
+_PLANNERS = (options.replanning, options.reshaping, options.reducing_around, options.evicting)
+_NOTHING = Option("nothing", "Do nothing", saves=0.0)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """An option, priced in seconds over the rest of the run."""
+
+    option: Option
+    step_seconds: float
+    saved_seconds: float
+    cost_seconds: float
+
+    @property
+    def net_seconds(self) -> float:
+        return self.saved_seconds - self.cost_seconds
+
+    def to_json(self) -> dict[str, Any]:
+        figures = ("step_seconds", "saved_seconds", "cost_seconds", "net_seconds")
+        return {
+            **{name: value for name, value in vars(self.option).items() if name != "saves"},
+            **{name: round(float(getattr(self, name)), 6) for name in figures},
+        }
+
+
+@dataclass(frozen=True)
+class Advice:
+    situation: Situation
+    choices: list[Choice]
+    """Best first. Doing nothing is always among them."""
+    ruled_out: list[RuledOut]
+    notes: list[str]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format": JSON_FORMAT,
+            "best": self.choices[0].option.remedy,
+            "step_seconds": round(self.situation.step_seconds, 6),
+            "slow_ranks": self.situation.diagnosis.slow_ranks,
+            "remedies": [choice.to_json() for choice in self.choices],
+            "ruled_out": dict(self.ruled_out),
+            "assumptions": asdict(self.situation.assumed),
+            "notes": self.notes,
+        }
+
+
+def advise(diagnosis: Diagnosis, assumptions: Assumptions) -> Advice:
+    situation = Situation(diagnosis, assumptions)
+    verdicts = [verdict for planner in _PLANNERS for verdict in planner(situation)]
+    open_to_us = [_NOTHING, *(verdict for verdict in verdicts if isinstance(verdict, Option))]
+    choices = [_priced(option, situation) for option in open_to_us]
+    # The sort is stable, so doing nothing wins a tie.
+    choices.sort(key=lambda choice: (not choice.option.required, -choice.net_seconds))
+    ruled_out = [verdict for verdict in verdicts if isinstance(verdict, RuledOut)]
+    return Advice(situation, choices, ruled_out, [*diagnosis.notes, *_notes(situation)])
+
+
+def _priced(option: Option, situation: Situation) -> Choice:
+    step, assumed = situation.step_seconds, situation.assumed
+    trusted = 0.0 if 0 < option.saves < MODEL_ERROR * step else option.saves
+    cost = assumed.restart_seconds * option.restarts
+    return Choice(option, step - option.saves, trusted * assumed.remaining_steps, cost)
+
+
+def _notes(situation: Situation) -> Iterator[str]:
+    if situation.interleaved:
+        yield "The pipeline is interleaved, and is planned as if it were not."
+    for finding in situation.with_cause(Cause.GARBAGE_COLLECTION):
+        yield (
+            f"No remedy here shortens the garbage collection on {name_ranks(finding.ranks)}: "
+            "call gc.disable(), and gc.collect() at the same step on all ranks."
+        )
+    if situation.with_cause(Cause.UNEVEN_TOKENS, Cause.UNEVEN_EXPERTS):
+        yield "Uneven tokens or experts call for packing or balancing, not for these remedies."

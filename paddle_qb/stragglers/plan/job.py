@@ -1,0 +1,141 @@
+"""What the planners know of a job: who does what, and how fast."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    """One rank's memory, in any one unit."""
+
+    limit: float
+    layer: float
+    """A layer's weights, gradients and optimizer state."""
+    activations: float
+    """What a layer keeps of one micro-batch until its backward pass."""
+
+    def __post_init__(self) -> None:
+        if not (0 < self.limit < math.inf and self.layer > 0 and self.activations >= 0):
+            raise ValueError(f"memory needs a positive limit and layer size: {self}")
+
+    @classmethod
+    def if_given(
+        cls, limit: float | None, layer: float | None, activations: float
+    ) -> "Memory | None":
+        if limit is None and layer is None and not activations:
+            return None
+        if limit is None or layer is None:
+            raise ValueError("give both the memory limit and a layer's memory, or neither")
+        return cls(limit=limit, layer=layer, activations=activations)
+
+    def max_layers(self, stages: int) -> np.ndarray:
+        """For each stage, which under 1F1B holds one micro-batch more than the next."""
+        per_layer = self.layer + self.activations * np.arange(stages, 0, -1)
+        return np.floor(self.limit / per_layer + 1e-9).astype(np.int64)
+
+    def max_in_flight(self, layers: Sequence[int], micro_batches: int) -> list[int]:
+        if self.activations == 0:
+            return [micro_batches] * len(layers)
+        room = [(self.limit / count - self.layer) / self.activations for count in layers]
+        return [math.floor(min(fits + 1e-9, micro_batches)) for fits in room]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Job:
+    """Replicas of a pipeline, whose stages each run on one tensor-parallel group."""
+
+    ranks: np.ndarray
+    """[replicas, stages, tensor-parallel ranks]."""
+    slowness: Mapping[int, float]
+    """By rank: 2 if it takes twice as long as it should. Ranks left out are healthy."""
+    hosts: Mapping[int, str | None]
+    """By rank. A tensor-parallel group never leaves its host, or an unknown host its members."""
+    stage_seconds: np.ndarray
+    """[stages]: a healthy group's forward and backward pass over one micro-batch."""
+    layers: Sequence[int]
+    """[stages]. Layers are alike; what else a stage does, such as the loss, stays with it."""
+    micro_batches: int
+    """In the global batch."""
+    memory: Memory | None = None
+    forward_share: float = 1 / 3
+    deals_evenly: bool = False
+    """True where the loop cannot give replicas different counts, as in a host's Trainer."""
+
+    def __post_init__(self) -> None:
+        if self.micro_batches < self.replicas:
+            raise ValueError(
+                f"{self.micro_batches} micro-batches are too few for {self.replicas} replicas"
+            )
+        if len(self.layers) != self.stages or min(self.layers) < 1:
+            raise ValueError(
+                f"layers must give each of {self.stages} stages at least 1: {list(self.layers)}"
+            )
+
+    @property
+    def even_share(self) -> int:
+        """The most micro-batches that a replica has when they are dealt evenly."""
+        return math.ceil(self.micro_batches / self.replicas)
+
+    @property
+    def replicas(self) -> int:
+        return self.ranks.shape[0]
+
+    @property
+    def stages(self) -> int:
+        return self.ranks.shape[1]
+
+    def group_slowness(self, groups: np.ndarray) -> np.ndarray:
+        """ranks [..., tensor-parallel ranks] -> [...]: a group keeps its slowest member's pace."""
+        each = [self.slowness.get(rank, 1.0) for rank in groups.ravel().tolist()]
+        return np.reshape(each, groups.shape).max(axis=-1)
+
+    def most_for_one(self, pace: np.ndarray) -> int:
+        """A bound on what the best deal gives one replica, from the groups' slowness."""
+        if self.deals_evenly:
+            return self.even_share
+        within_an_even_step = math.ceil((self.even_share + self.stages) * pace.max() / pace.min())
+        return min(within_an_even_step, self.micro_batches - self.replicas + 1)
+
+    def seconds_with(self, layers: np.ndarray) -> np.ndarray:
+        """layers [..., stages] -> what `stage_seconds` would then be [..., stages]."""
+        per_layer = (self.stage_seconds / self.layers).min()
+        return self.stage_seconds + (layers - self.layers) * per_layer
+
+
+def replica_grid(stages: Sequence[int], tied: Iterable[Sequence[int]]) -> np.ndarray:
+    """Each rank's stage -> ranks [replicas, stages, ranks of a stage].
+
+    `tied` are the groups that meet in every pass, so that they must be in one replica.
+    """
+    leader = list(range(len(stages)))
+
+    def leader_of(rank: int) -> int:
+        while leader[rank] != rank:
+            rank = leader[rank]
+        return rank
+
+    for group in tied:
+        first, *others = sorted(map(leader_of, group))
+        for other in others:
+            leader[other] = first
+    replicas: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for rank, stage in enumerate(stages):
+        replicas[leader_of(rank)][stage].append(rank)
+    grid = [[replica[stage] for stage in sorted(set(stages))] for replica in replicas.values()]
+    if len({len(group) for replica in grid for group in replica}) > 1:
+        raise ValueError("a plan needs replicas of one size, but some ranks are missing")
+    return np.array(grid)
+
+
+def even_split(total: int, parts: int) -> list[int]:
+    """As `PipelineLayer` splits by default: the last parts take what is left over."""
+    return [total // parts + (part >= parts - total % parts) for part in range(parts)]
+
+
+def lower_median(values: np.ndarray) -> float:
+    """What is normal among peers. Of two, that is the quicker."""
+    return float(np.quantile(values, 0.5, method="lower"))

@@ -1,0 +1,194 @@
+"""Chooses a schedule that absorbs slow links, after PipeMorph (NSDI 2026).
+
+More warm-up passes ahead of a slow link give its transfers time to arrive. The search settles
+the warm-up counts first, and then reorders single passes and transfers.
+"""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from paddle_qb.stragglers.plan.pipeline import BACKWARDS, FORWARDS, PASSES, Kind, Operation
+from paddle_qb.stragglers.plan.schedule import (
+    Orders,
+    Schedule,
+    StageTimes,
+    alternating,
+    graph_of,
+    one_f_one_b,
+    predict,
+)
+
+_BUDGET = 250_000  # operations replayed in each phase: about a second, and the same on any machine
+_MOST_MOVES = 3000
+_TEMPERATURE = 0.02  # a move that costs this share of the step is at first taken one time in e
+_WORTHWHILE = 0.999  # an irregular order must beat the regular one by more than rounding
+
+
+def plan_schedule(
+    times: StageTimes, micro_batches: int, *, max_in_flight: int | Sequence[int], overlap: bool
+) -> Schedule:
+    """The quickest schedule found in which no stage holds more than `max_in_flight` micro-batches.
+
+    Wherever 1F1B fits that limit, the result is no slower than 1F1B.
+    """
+    stages = times.stages
+    limits = (
+        list(max_in_flight) if isinstance(max_in_flight, Sequence) else [max_in_flight] * stages
+    )
+    if len(limits) != stages or not all(isinstance(n, int) and n >= 1 for n in limits):
+        raise ValueError(
+            f"max_in_flight must be a whole number from 1, or {stages} of them: {max_in_flight}"
+        )
+    if micro_batches < 1:
+        raise ValueError(f"micro_batches must be at least 1: {micro_batches}")
+    # What a later stage holds, all earlier ones hold too.
+    limits = list(accumulate((min(limit, micro_batches) for limit in limits), min))
+    search = _Search(times, micro_batches, limits, overlap)
+    best = search.best_warm_ups()
+    usual = predict(one_f_one_b(stages, micro_batches), times, overlap=overlap)
+    if all(held <= limit for held, limit in zip(usual.in_flight, limits, strict=True)):
+        best = _quicker(usual, best)
+    return _quicker(best, search.reorder(best))
+
+
+def _quicker(simple: Schedule, other: Schedule) -> Schedule:
+    return other if other.seconds < simple.seconds * _WORTHWHILE else simple
+
+
+class _Search:
+    """Every micro-batch makes the same journey, down the stages and back, of passes and transfers.
+
+    A schedule is searched as one list of legs of that journey for the whole pipeline. Each stage
+    follows its part of the list, so that no two can wait for each other.
+    """
+
+    def __init__(self, times: StageTimes, micro_batches: int, limits: list[int], overlap: bool):
+        self.times, self.micro_batches = times, micro_batches
+        self.limits, self.overlap = limits, overlap
+        self.journey = _journey(times.stages)
+        self.leg_of = {op: leg for leg, members in enumerate(self.journey) for op in members}
+        self.tries = max(8, _BUDGET // (len(self.leg_of) * micro_batches))
+
+    def best_warm_ups(self) -> Schedule:
+        """A descent from 1F1B's counts, and from those that would hide every delay."""
+        usual = range(self.times.stages - 1, -1, -1)
+        queue = [self._within_limits(counts) for counts in (usual, _ample_warm_ups(self.times))]
+        tried: dict[tuple[int, ...], Schedule] = {}
+        best = queue[0]
+        while queue and len(tried) < self.tries:
+            counts = queue.pop(0)
+            if counts not in tried:
+                tried[counts] = self._with_warm_ups(counts)
+                if len(tried) == 1:
+                    queue += self._near(counts)
+                elif tried[counts].seconds < tried[best].seconds * _WORTHWHILE:
+                    best, queue = counts, list(self._near(counts))
+        return tried[best]
+
+    def reorder(self, start: Schedule) -> Schedule:
+        """Simulated annealing, in which a move puts one leg off past its next few neighbours."""
+        rng, moves = random.Random(0), min(self.tries, _MOST_MOVES)
+        legs = self._legs(start.orders, overlap=self.overlap, late=False)
+        best = current = start
+        for move in range(moves):
+            changed = self._feasible(self._put_off(legs, rng))
+            schedule = self._predict(changed)
+            heat = _TEMPERATURE * (1 - move / moves) * start.seconds
+            if schedule.seconds <= current.seconds + heat * rng.expovariate(1):
+                legs, current = changed, schedule
+                best = min(best, current, key=lambda one: one.seconds)
+        return best
+
+    def _near(self, counts: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+        for change in (+1, -1):
+            for stage in range(len(counts)):
+                for changed in (range(stage + 1), [stage]):
+                    yield self._within_limits(
+                        [count + change * (s in changed) for s, count in enumerate(counts)]
+                    )
+
+    def _within_limits(self, counts: Sequence[int]) -> tuple[int, ...]:
+        pairs = zip(counts, self.limits, strict=True)
+        return tuple(accumulate((max(0, min(count, limit - 1)) for count, limit in pairs), min))
+
+    def _with_warm_ups(self, counts: tuple[int, ...]) -> Schedule:
+        orders = alternating(counts, self.micro_batches)
+        if self.overlap:
+            return predict(orders, self.times, overlap=True)
+        # Blocking transfers need a place that suits both ends.
+        placed = (self._legs(orders, overlap=True, late=late) for late in (True, False))
+        return min(map(self._predict, placed), key=lambda schedule: schedule.seconds)
+
+    def _legs(self, orders: Orders, *, overlap: bool, late: bool) -> list[int]:
+        """The legs by start time. With `late`, a transfer stands just before the pass it feeds."""
+        operations, graph = graph_of(orders, overlap=overlap)
+        durations = [self.times.of(op) for op in operations]
+        ends = graph.ends(durations)
+        starts: list[list[float]] = [[] for _ in self.journey]
+        for op, *_ in graph.meetings:
+            starts[self.leg_of[operations[op]]].append(ends[op] - durations[op])
+        if late:
+            starts = [starts[leg + len(ops) - 1] for leg, ops in enumerate(self.journey)]
+        timed = sorted((start, leg) for leg, times in enumerate(starts) for start in times)
+        return self._feasible([leg for _, leg in timed])
+
+    def _put_off(self, legs: list[int], rng: random.Random) -> list[int]:
+        source = rng.randrange(len(legs))
+        while not (stages := self._occupied(legs[source])):
+            source = rng.randrange(len(legs))
+        target, to_pass = source, rng.choice((1, 1, 1, 2, 3))
+        while to_pass and target < len(legs) - 1:
+            target += 1
+            to_pass -= legs[target] != legs[source] and bool(stages & self._occupied(legs[target]))
+        return [*legs[:source], *legs[source + 1 : target + 1], legs[source], *legs[target + 1 :]]
+
+    def _occupied(self, leg: int) -> set[int]:
+        """The stages whose compute stream the leg takes up."""
+        return {op.stage for op in self.journey[leg] if op.kind in PASSES or not self.overlap}
+
+    def _feasible(self, legs: list[int]) -> list[int]:
+        """The same legs, each held back until its micro-batch has arrived and has room."""
+        done = [0] * len(self.journey)
+
+        def can_run(leg: int) -> bool:
+            kind, stage, *_ = self.journey[leg][0]
+            if kind is Kind.FORWARD and done[leg] - done[-1 - leg] >= self.limits[stage]:
+                return False
+            return leg == 0 or done[leg] < done[leg - 1]
+
+        ordered: list[int] = []
+        held: list[int] = []
+        for leg in legs:
+            held.append(leg)
+            while (ready := next(filter(can_run, held), None)) is not None:
+                held.remove(ready)
+                ordered.append(ready)
+                done[ready] += 1
+        return ordered
+
+    def _predict(self, legs: list[int]) -> Schedule:
+        orders: list[list[Kind]] = [[] for _ in range(self.times.stages)]
+        for leg in legs:
+            for operation in self.journey[leg]:
+                orders[operation.stage].append(operation.kind)
+        return predict(tuple(map(tuple, orders)), self.times, overlap=self.overlap)
+
+
+def _journey(stages: int) -> list[list[Operation]]:
+    """A micro-batch's legs: each is a pass, or the two ends of a transfer."""
+    legs = []
+    for way in (FORWARDS, BACKWARDS):
+        for stage in range(stages)[:: way.hop]:
+            legs.append([Operation(way.compute, stage)])
+            if 0 <= stage + way.hop < stages:
+                legs.append([Operation(way.send, stage), Operation(way.recv, stage + way.hop)])
+    return legs
+
+
+def _ample_warm_ups(times: StageTimes) -> list[int]:
+    """A stage leads the next by as many micro-batches as fit into the round trip between them."""
+    work = [sum(pair) for pair in zip(times.forward, times.backward, strict=True)]
+    leads = [1 + math.ceil(2 * delay / max(work)) for delay in times.link_delays]
+    return [sum(leads[stage:]) for stage in range(times.stages)]

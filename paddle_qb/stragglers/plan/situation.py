@@ -1,0 +1,149 @@
+"""Turns a diagnosis, and assumptions about what it cannot know, into a job to plan for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from paddle_qb.stragglers.detect.findings import Cause, Diagnosis, Finding
+from paddle_qb.stragglers.detect.timings import PIPELINE, Layout, Timings
+from paddle_qb.stragglers.plan.job import Job, Memory, even_split, lower_median, replica_grid
+from paddle_qb.stragglers.plan.replan import as_it_is
+
+LINK_CAUSES = (Cause.SLOW_LINK, Cause.LINK_JITTER, Cause.ASYMMETRIC_TOPOLOGY)
+_LAYERS_A_STAGE = 8
+_MICRO_BATCHES_A_REPLICA = 8
+_RECENT_STEPS = 50
+_FREE_AXES = ("dp", "sharding")  # their ranks meet once a step, and the others' in every pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assumptions:
+    """The flags of `paddle-qb plan`. What is None is measured where it can be, or else guessed."""
+
+    remaining_steps: int = 10_000
+    restart_seconds: float = 600.0
+    spares: int = 0
+    host_trainer: bool = False
+    tensor_parallel: int = 1
+    micro_batches: int | None = None
+    layers: Sequence[int] | None = None
+    link_delays: Sequence[float] | None = None
+    all_reduce_seconds: float | None = None
+    max_in_flight: int | None = None
+    memory: Memory | None = None
+
+
+class Situation:
+    """A job as it runs at the last step measured."""
+
+    def __init__(self, diagnosis: Diagnosis, assumptions: Assumptions):
+        timings = diagnosis.timings
+        if timings is None or not (timings.seconds > 0).any():
+            raise ValueError("there are no timings to plan from")
+        self.diagnosis = diagnosis
+        self.lasting = [one for one in diagnosis.findings if one.recovered_step is None]
+        self._traced = diagnosis.details.get("replay", {})
+        ranks = _rank_grid(timings.layout, assumptions.tensor_parallel)
+        self.assumed = self._filled_in(assumptions, timings, *ranks.shape[:2])
+        assert self.assumed.micro_batches and self.assumed.layers
+        slowness = self._slowness()
+        self.job = Job(
+            ranks=ranks,
+            slowness=slowness,
+            hosts=dict(zip(timings.ranks.tolist(), timings.layout.hosts, strict=True)),
+            stage_seconds=_healthy_work(timings, slowness)
+            * len(ranks)
+            / self.assumed.micro_batches,
+            layers=self.assumed.layers,
+            micro_batches=self.assumed.micro_batches,
+            memory=assumptions.memory,
+            forward_share=self._traced.get("forward_share", Job.forward_share),
+            deals_evenly=assumptions.host_trainer,
+        )
+
+    @property
+    def interleaved(self) -> bool:
+        return self._traced.get("chunks", 1) > 1
+
+    @cached_property
+    def pass_seconds(self) -> float:
+        """The part of a step that re-planning changes: forward and backward passes."""
+        return as_it_is(self.job).seconds
+
+    @cached_property
+    def step_seconds(self) -> float:
+        modelled = self.pass_seconds + (self.assumed.all_reduce_seconds or 0)
+        return max(modelled, self._traced.get("traced_seconds", 0))
+
+    def with_cause(self, *causes: Cause) -> list[Finding]:
+        return [finding for finding in self.lasting if finding.cause in causes]
+
+    def _slowness(self) -> dict[int, float]:
+        """Only what grows with a rank's work: less work shortens no link and no collection."""
+        fixed = (*LINK_CAUSES, Cause.GARBAGE_COLLECTION, Cause.CORRUPTION)
+        named = (one for one in self.lasting if one.bad_worker and one.cause not in fixed)
+        speeds = {rank: self.diagnosis.speed.get(rank) for one in named for rank in one.ranks}
+        return {rank: 1 / speed for rank, speed in speeds.items() if speed and speed < 1}
+
+    def _filled_in(
+        self, given: Assumptions, timings: Timings, replicas: int, stages: int
+    ) -> Assumptions:
+        layers = given.layers or [_LAYERS_A_STAGE * stages]
+        delays = given.link_delays or self._traced.get("link_delays", [0.0] * (stages - 1))
+        if len(delays) != stages - 1:
+            raise ValueError(f"{stages} stages have {stages - 1} link delays, not {len(delays)}")
+        all_reduce = given.all_reduce_seconds
+        if all_reduce is None:
+            all_reduce = self._traced.get("all_reduce_seconds") or _all_reduce_seconds(timings)
+        return replace(
+            given,
+            micro_batches=given.micro_batches
+            or self._traced.get("micro_batches", _MICRO_BATCHES_A_REPLICA * replicas),
+            layers=even_split(layers[0], stages) if len(layers) == 1 else layers,
+            link_delays=delays,
+            all_reduce_seconds=all_reduce,
+            max_in_flight=given.max_in_flight or (None if given.memory else stages),
+        )
+
+
+def _rank_grid(layout: Layout, tensor_parallel: int) -> np.ndarray:
+    stages = list(layout.stages().values())
+    if len(sizes := {len(columns) for columns in stages}) > 1:
+        raise ValueError(f"a plan needs stages of one size, not of {sorted(sizes)} ranks")
+    if layout.groups and (PIPELINE in layout.groups or len(stages) == 1):
+        axes = [axis for axis in layout.groups if axis not in _FREE_AXES]
+        tied = [group.tolist() for axis in axes for group in layout.members(axis)]
+        return layout.ranks[replica_grid(layout.stage.tolist(), tied)]
+    if len(stages[0]) % tensor_parallel:
+        raise ValueError(
+            f"a stage's {len(stages[0])} ranks make no tensor-parallel groups of {tensor_parallel}"
+        )
+    # In Paddle's default order, a stage's ranks count up through each replica in turn.
+    return layout.ranks[np.reshape(stages, (len(stages), -1, tensor_parallel))].swapaxes(0, 1)
+
+
+def _healthy_work(timings: Timings, slowness: dict[int, float]) -> np.ndarray:
+    """[stages]: the seconds of a step's own work on a healthy rank, lately."""
+    work = []
+    for stage, columns in timings.layout.stages().items():
+        pace = [slowness.get(rank, 1.0) for rank in timings.ranks[columns].tolist()]
+        seconds = timings.seconds[:, columns] / pace
+        recent = seconds[(seconds > 0).any(axis=1)][-_RECENT_STEPS:]
+        if not len(recent):
+            raise ValueError(f"stage {stage} has no timings to plan from")
+        work.append(lower_median(recent[recent > 0]))
+    return np.array(work)
+
+
+def _all_reduce_seconds(timings: Timings) -> float | None:
+    """The last rank to arrive waits for nobody, so a group's shortest wait is the transfer."""
+    axes = [axis for axis in _FREE_AXES if axis in timings.waits and axis in timings.layout.groups]
+    total = 0.0
+    for axis in axes:
+        waits = timings.waits[axis][-_RECENT_STEPS:]
+        shortest = np.array([waits[:, group].min(axis=1) for group in timings.layout.members(axis)])
+        if (shortest > 0).any():
+            total += lower_median(shortest[shortest > 0])
+    return total or None

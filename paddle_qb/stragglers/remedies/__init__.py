@@ -1,0 +1,10 @@
+"""Act on a straggler: one function a remedy. All are opt-in, and none changes the gradient."""
+
+from paddle_qb._lazy import lazy_exports
+
+_HOMES = {
+    "replan": ".dealing",
+    "reshape_schedule": ".scheduling",
+}
+__all__ = list(_HOMES)
+__getattr__ = lazy_exports(__name__, _HOMES)

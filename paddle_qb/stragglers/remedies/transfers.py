@@ -1,0 +1,185 @@
+"""Moves activations and gradients between pipeline stages, on the compute stream or beside it."""
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import paddle
+import paddle.distributed as dist
+
+from paddle_qb.stragglers.plan.pipeline import BACKWARDS, FORWARDS, Kind
+from paddle_qb.stragglers.plan.schedule import Schedule
+
+Tensors = paddle.Tensor | tuple[paddle.Tensor, ...]
+
+
+class Blocking:
+    """The engine's own transfers."""
+
+    def __init__(self, engine: Any):
+        self._p2p, self._batched = engine._p2p_helper, engine._use_batch_p2p_comm
+
+    def recv_forward(self) -> Tensors:
+        return self._p2p.recv_forward(False, batch_p2p_comm=self._batched)
+
+    def send_forward(self, outputs: Tensors) -> None:
+        self._p2p.send_forward(outputs, False, batch_p2p_comm=self._batched)
+
+    def recv_backward(self) -> Tensors:
+        return self._p2p.recv_backward(False, batch_p2p_comm=self._batched)
+
+    def send_backward(self, gradients: Tensors) -> None:
+        self._p2p.send_backward(gradients, False, batch_p2p_comm=self._batched)
+
+    def finish(self) -> None:
+        pass
+
+
+class Overlapped(Blocking):
+    """One step's transfers, with receives posted ahead and sends left to finish by themselves.
+
+    The first activations still go the engine's way, which tells the receiver their shapes.
+    """
+
+    def __init__(self, engine: Any, schedule: Schedule):
+        super().__init__(engine)
+        self._lanes = open_lanes(engine._hcg)
+        # No more than the first stage holds can be on their way anywhere.
+        self._window = schedule.in_flight[0]
+        self._unposted = schedule.micro_batches - 1
+        self._incoming: _Form | None = None
+        self._outgoing: _Form | None = None
+
+    def recv_forward(self) -> Tensors:
+        lane = self._lanes[Kind.FORWARD_RECV]
+        inputs = lane.take() if self._incoming else super().recv_forward()
+        self._incoming = self._incoming or _Form.of(inputs)
+        while self._unposted and len(lane.pending) < self._window:
+            lane.post(self._incoming.empty())
+            self._unposted -= 1
+        return inputs
+
+    def send_forward(self, outputs: Tensors) -> None:
+        form = _Form.of(outputs)
+        if self._outgoing is None:
+            super().send_forward(outputs)
+            self._outgoing = form
+        elif form == self._outgoing:
+            self._send(Kind.FORWARD_SEND, outputs)
+        else:
+            raise ValueError(
+                "overlap needs a step's micro-batches to be of one shape, but this stage gave "
+                f"{self._outgoing} and then {form}"
+            )
+        self._lanes[Kind.BACKWARD_RECV].post(form.of_gradients().empty())
+
+    def recv_backward(self) -> Tensors:
+        return self._lanes[Kind.BACKWARD_RECV].take()
+
+    def send_backward(self, gradients: Tensors) -> None:
+        self._send(Kind.BACKWARD_SEND, gradients)
+
+    def finish(self) -> None:
+        for lane in self._lanes.values():
+            while lane.pending:
+                lane.take()
+
+    def _send(self, kind: Kind, tensors: Tensors) -> None:
+        lane = self._lanes[kind]
+        # An alias keeps the data alive when the engine releases its output.
+        lane.post(tuple(tensor.detach().contiguous() for tensor in _each(tensors)))
+        if len(lane.pending) > self._window:
+            lane.take()
+
+
+class _Lane:
+    """One end of one direction of a link. It has its own group, so nothing queues behind others."""
+
+    def __init__(self, group: Any, peer: int, sends: bool):
+        self._group, self._peer, self._sends = group, peer, sends
+        # NCCL gives each group a stream. Gloo blocks its caller, so there a thread does the waiting.
+        self._thread = ThreadPoolExecutor(1) if dist.get_backend(group) == "GLOO" else None
+        self.pending: deque[tuple[Tensors, list[Callable[[], Any]]]] = deque()
+
+    def post(self, tensors: Tensors) -> None:
+        self.pending.append((tensors, [self._start(tensor) for tensor in _each(tensors)]))
+
+    def take(self) -> Tensors:
+        """The oldest transfer's tensors, once it is done."""
+        tensors, waits = self.pending.popleft()
+        for wait in waits:
+            wait()
+        return tensors
+
+    def _start(self, tensor: paddle.Tensor) -> Callable[[], Any]:
+        transfer = dist.isend if self._sends else dist.irecv
+        start = functools.partial(transfer, tensor, self._peer, self._group)
+        if self._thread is None:
+            return start().wait
+        return self._thread.submit(lambda: start().wait()).result
+
+
+@functools.cache
+def open_lanes(hybrid: Any) -> dict[Kind, _Lane]:
+    """This rank's lanes. The first call makes groups, and so must be made by every rank."""
+    lanes, me = {}, dist.get_rank()
+    for pipeline in hybrid.topology().get_comm_list("pipe"):
+        for link, way in itertools.product(itertools.pairwise(pipeline), (FORWARDS, BACKWARDS)):
+            group = dist.new_group(list(link))
+            if me in link:
+                sender, receiver = link[:: way.hop]
+                sends = me == sender
+                lane = _Lane(group, receiver if sends else sender, sends)
+                # NCCL connects on first use and blocks until both ends come, so let that be now.
+                lane.post(paddle.zeros([1]))
+                lane.take()
+                lanes[way.send if sends else way.recv] = lane
+    return lanes
+
+
+class _Spec(NamedTuple):
+    shape: list[int]
+    dtype: Any
+    stop_gradient: bool
+    key: str | None  # the engine's name for a tensor that came from a dict
+
+    def empty(self) -> paddle.Tensor:
+        tensor = paddle.empty(self.shape, self.dtype)
+        tensor.stop_gradient = self.stop_gradient
+        if self.key is not None:
+            tensor.key = self.key
+        return tensor
+
+
+class _Form(NamedTuple):
+    """All that a receiver must know to make room for a transfer."""
+
+    specs: list[_Spec]
+    is_tuple: bool
+
+    @classmethod
+    def of(cls, tensors: Tensors) -> "_Form":
+        specs = [
+            _Spec(list(t.shape), t.dtype, t.stop_gradient, getattr(t, "key", None))
+            for t in _each(tensors)
+        ]
+        return cls(specs, isinstance(tensors, tuple))
+
+    def of_gradients(self) -> "_Form":
+        needed = [spec for spec in self.specs if not spec.stop_gradient]
+        specs = [spec._replace(stop_gradient=True, key=None) for spec in needed]
+        return _Form(specs, self.is_tuple)
+
+    def empty(self) -> Tensors:
+        tensors = tuple(spec.empty() for spec in self.specs)
+        return tensors if self.is_tuple else tensors[0]
+
+    def __str__(self) -> str:
+        return ", ".join(f"{spec.dtype} {spec.shape}" for spec in self.specs)
+
+
+def _each(tensors: Tensors) -> tuple[paddle.Tensor, ...]:
+    return tensors if isinstance(tensors, tuple) else (tensors,)

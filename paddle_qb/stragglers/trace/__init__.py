@@ -1,0 +1,1 @@
+"""Per-operation traces: reading them, and replaying them with other durations. NumPy only."""
