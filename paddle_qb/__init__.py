@@ -8,8 +8,13 @@ _HOMES = {
     "Balancer": ".balance.balancer",
     "QuantileRouter": ".balance.router",
     "paused": ".balance.discovery",
+    "record_routes": ".balance.replay_recording",
+    "replay_routes": ".balance.replay",
     "QuantileBalancingCallback": ".callbacks.balancing",
     "MoEQuantileBalancingCallback": ".callbacks.balancing",
+    "attach": ".hosts.attachment",
+    "detach": ".hosts.attachment",
+    "install": ".callbacks.install",
 }
 __all__ = list(_HOMES)
 __getattr__ = lazy_exports(__name__, _HOMES)

@@ -7,10 +7,12 @@ from typing import Any
 from paddle.distributed.communication.group import Group
 
 from paddle_qb.balance.balancer import Balancer
-from paddle_qb.balance.discovery import Model, named_balancers
+from paddle_qb.balance.discovery import Model
 from paddle_qb.balance.stats import StepStats
 from paddle_qb.balance.update import groups_to_sum, update_biases
 from paddle_qb.callbacks.hooks import TrainerHooks
+from paddle_qb.hosts import estimator_state, routers, trainer
+from paddle_qb.hosts.watch import BiasWatch
 from paddle_qb.log import warn_once
 from paddle_qb.parallel.groups import hybrid_group
 from paddle_qb.telemetry.balance_log import BalanceLog
@@ -45,6 +47,7 @@ class QuantileBalancingCallback(TrainerHooks):
         self._log_every = log_every
         self._log: BalanceLog | None = None
         self._step: int | None = None
+        self._watch = BiasWatch()
 
     def step(
         self,
@@ -61,14 +64,93 @@ class QuantileBalancingCallback(TrainerHooks):
             step: this step's number, from 1. By default it goes on from the model's checkpoint.
             metrics: numbers or tensors for the run log, such as `{"loss": loss}`.
         """
-        balancers = self._claim(model)
+        return self._update(self._claim(model), scaler, step, metrics=metrics)
+
+    def save_state(self, model: Model, folder: str | Path) -> None:
+        """Save what attached routers keep besides their bias. A Trainer does this by itself."""
+        estimator_state.save(routers.of_hosts(self._claim(model)), Path(folder))
+
+    def load_state(self, model: Model, folder: str | Path) -> None:
+        """Load what `save_state` saved, if anything, after the model's own checkpoint."""
+        hosted = routers.of_hosts(self._claim(model))
+        estimator_state.load(hosted, Path(folder))
+        routers.begin_training(hosted)
+        self._step = None
+
+    def close(self) -> None:
+        """Write what the run log still holds. A Trainer does this when training ends."""
+        self._watch.report()
+        if self._log:
+            self._log.close()
+            self._log = None
+
+    def on_train_begin(
+        self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
+    ) -> None:
+        caller = trainer.calling_trainer()
+        if caller and self in trainer.callbacks_of(caller.trainer):
+            trainer.refuse_other_writers(caller.trainer, self)
+            trainer.put_first(caller.trainer, self)
+        balancers = self._claim(kwargs["model"])
+        groups_to_sum(balancers, self._group)  # fail before the first step
+        hosted = routers.of_hosts(balancers)
+        routers.follow_optimizer(hosted, kwargs.get("optimizer"))
+        routers.begin_training(hosted)
+        if args is not None and getattr(state, "global_step", 0):
+            estimator_state.load(hosted, trainer.resumed_folder(caller, args, state))
+
+    def on_optimizer_end(
+        self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
+    ) -> None:
+        if kwargs.get("model") is None:  # PaddleFleet's callback allows this
+            return
+        balancers = self._claim(kwargs["model"])
+        routers.follow_optimizer(routers.of_hosts(balancers), kwargs.get("optimizer"))
+        finished = getattr(state, "global_step", None)
+        step = None if finished is None else finished + 1
+        frozen = getattr(args, "freeze_training", False)
+        self._update(balancers, kwargs.get("scaler"), step, frozen=frozen)
+
+    def on_log(
+        self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
+    ) -> None:
+        logs = kwargs.get("logs") or {}
+        if self._log:
+            self._log.record_metrics(state.global_step, trainer.learning_metrics(logs))
+        if "loss" in logs and self.stats is not None:
+            logs.update(trainer.reported_metrics(self.stats))
+            self._watch.report()
+
+    def on_save(
+        self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
+    ) -> None:
+        self.save_state(kwargs["model"], trainer.checkpoint_folder(args, state))
+        if self._log:
+            self._log.flush()
+
+    def on_train_end(
+        self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
+    ) -> None:
+        self.close()
+
+    def _update(
+        self,
+        balancers: Mapping[str, Balancer],
+        scaler: Any,
+        step: int | None,
+        *,
+        frozen: bool = False,
+        metrics: Mapping[str, Any] | None = None,
+    ) -> StepStats:
         self._step = self._next_step(balancers) if step is None else step
-        self.stats = update_biases(
-            balancers,
-            group=self._group,
-            skipped=getattr(scaler, "_cache_found_inf", False),
-            frozen=self._freeze_at_step is not None and self._step > self._freeze_at_step,
-        )
+        is_past = self._freeze_at_step is not None and self._step > self._freeze_at_step
+        with routers.updating(routers.of_hosts(balancers), self._watch):
+            self.stats = update_biases(
+                balancers,
+                group=self._group,
+                skipped=getattr(scaler, "_cache_found_inf", False),
+                frozen=frozen or is_past,
+            )
         if self._log_dir is not None and self._log is None:
             groups = groups_to_sum(balancers, self._group)
             self._log = BalanceLog(self._log_dir, every=self._log_every, groups=groups)
@@ -78,31 +160,8 @@ class QuantileBalancingCallback(TrainerHooks):
             self._log.record(self._step, self.stats)
         return self.stats
 
-    def close(self) -> None:
-        """Write what the run log still holds. A Trainer does this when training ends."""
-        if self._log:
-            self._log.close()
-            self._log = None
-
-    def on_train_begin(
-        self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
-    ) -> None:
-        groups_to_sum(self._claim(kwargs["model"]), self._group)  # fail before the first step
-
-    def on_optimizer_end(
-        self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
-    ) -> None:
-        finished = getattr(state, "global_step", None)
-        step = None if finished is None else finished + 1
-        self.step(kwargs["model"], kwargs.get("scaler"), step=step)
-
-    def on_train_end(
-        self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
-    ) -> None:
-        self.close()
-
     def _claim(self, model: Model) -> dict[str, Balancer]:
-        balancers = named_balancers(model)
+        balancers = routers.find_balancers(model)
         for balancer in balancers.values():
             balancer._has_callback = True
         hybrid = hybrid_group()

@@ -1,0 +1,1 @@
+"""All that knows PaddleFleet's and PaddleFormers' attribute names."""

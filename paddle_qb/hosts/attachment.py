@@ -1,0 +1,86 @@
+"""Putting our kernel behind a host's routers, and taking it away again."""
+
+from collections.abc import Mapping
+
+import paddle
+
+from paddle_qb.balance.discovery import ATTACHED, Model, named_layers
+from paddle_qb.hosts import fleet, formers
+from paddle_qb.hosts.balancer import BIAS
+from paddle_qb.hosts.patches import patch, unpatch
+from paddle_qb.hosts.stages import from_each_stage
+
+_Attachable = fleet.FleetBalancer | formers.FormersBalancer
+
+_NOTHING_FOUND = (
+    f"found no router to attach to. Looked for layers with an {BIAS} and either "
+    "_call_topk_method (PaddleFleet, with topk_method 'quantile_balancing' or 'noaux_tc'), or "
+    "get_topk_indices or _topk_noaux_tc (PaddleFormers' DeepSeek-V3 and GLM-4-MoE gates). For a "
+    "gate of your own, use paddle_qb.Balancer"
+)
+
+
+def attach(model: Model, *, method: str = "margin", num_bins: int | None = None) -> list[str]:
+    """Choose and count with our kernel in a PaddleFleet or PaddleFormers model.
+
+    Returns the names of the routers taken. Their bias stays where it is, and the state dict keeps
+    its keys. Under pipeline parallelism every stage must call this, and may get no names.
+
+    Args:
+        method: the estimator, `"margin"` or `"k3"`.
+        num_bins: the size of `k3`'s histogram; by default the router's own, or 1000.
+    """
+    layers = dict(named_layers(model))
+    # All are built before any is hooked, so that a refusal leaves the model as it was.
+    balancers = {
+        name: _balancer_for(name, layers, method, num_bins)
+        for name, layer in layers.items()
+        if fleet.is_router(layer) or formers.is_gate(layer)
+    }
+    if not any(from_each_stage(len(balancers))):
+        raise ValueError(_NOTHING_FOUND)
+    for layer in layers.values():
+        unpatch(layer)
+    for name, balancer in balancers.items():
+        patch(layers[name], ATTACHED, balancer)
+        balancer.hook(_ancestors(name, layers))
+    fleet.fit_bin_ranges(balancers.values())
+    return [name or type(layers[name]).__name__ for name in balancers]
+
+
+def detach(model: Model) -> list[str]:
+    """Give the routers back to the host, with the bias that they have now. Returns their names."""
+    names = []
+    for name, layer in named_layers(model):
+        if (balancer := vars(layer).get(ATTACHED)) is not None:
+            names.append(name or type(layer).__name__)
+            fleet.fit_bin_ranges([balancer])
+        unpatch(layer)
+    return names
+
+
+def _balancer_for(
+    name: str, layers: Mapping[str, paddle.nn.Layer], method: str, num_bins: int | None
+) -> _Attachable:
+    router = layers[name]
+    balancer: _Attachable
+    try:
+        if fleet.is_router(router):
+            balancer = fleet.FleetBalancer(router, method=method, num_bins=num_bins)
+        else:
+            ancestors = _ancestors(name, layers)
+            balancer = formers.FormersBalancer(router, ancestors, method=method, num_bins=num_bins)
+    except ValueError as error:
+        raise ValueError(f"cannot attach to {name or type(router).__name__}: {error}") from None
+    earlier = vars(router).get(ATTACHED)
+    if earlier is None:
+        return balancer
+    balancer.frozen = earlier._frozen
+    return earlier if earlier.routing == balancer.routing else balancer
+
+
+def _ancestors(name: str, layers: Mapping[str, paddle.nn.Layer]) -> list[paddle.nn.Layer]:
+    """Innermost first."""
+    parts = name.split(".") if name else []
+    prefixes = (".".join(parts[:depth]) for depth in reversed(range(len(parts))))
+    return [layers[prefix] for prefix in prefixes if prefix in layers]

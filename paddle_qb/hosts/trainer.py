@@ -1,0 +1,109 @@
+"""The Trainer of PaddleFormers, and PaddleFleet's descendant of it."""
+
+import importlib
+import inspect
+import math
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from paddle_qb.balance.stats import StepStats
+from paddle_qb.hosts.stages import from_each_stage
+
+_HOSTS = ("paddleformers", "paddlefleet")
+_SIGN_RULE = "MoECorrectionBiasAdjustCallback"
+_BIAS_WRITERS = {_SIGN_RULE, "MoEQuantileBalancingCallback", "QuantileBalancingCallback"}
+
+
+class Caller(NamedTuple):
+    trainer: Any
+    resume_from_checkpoint: str | bool | None
+
+
+def calling_trainer() -> Caller | None:
+    """The Trainer whose hook is running. It tells a callback neither this nor what it resumed."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_varnames[:1] != ("self",):
+            continue
+        owner = frame.f_locals.get("self")
+        if "callback_handler" in getattr(owner, "__dict__", {}):
+            return Caller(owner, frame.f_locals.get("resume_from_checkpoint"))
+    return None
+
+
+def callbacks_of(trainer: Any) -> list[Any]:
+    if not hasattr(getattr(trainer, "callback_handler", None), "callbacks"):
+        raise ValueError(
+            f"expected a PaddleFormers or PaddleFleet Trainer, not {type(trainer).__name__}; in "
+            "a loop of your own, use paddle_qb.attach(model) and a QuantileBalancingCallback"
+        )
+    return list(trainer.callback_handler.callbacks)
+
+
+def put_first(trainer: Any, callback: Any, *, without: Iterable[Any] = ()) -> None:
+    """Reporters see only the keys that earlier callbacks have added to a log."""
+    dropped = {id(each) for each in (callback, *without)}
+    kept = [each for each in callbacks_of(trainer) if id(each) not in dropped]
+    # A new list, since the handler may be in the middle of the old one.
+    trainer.callback_handler.callbacks = [callback, *kept]
+
+
+def bias_writers(trainer: Any) -> list[Any]:
+    return [each for each in callbacks_of(trainer) if _class_names(each) & _BIAS_WRITERS]
+
+
+def has_rate_zero(writer: Any) -> bool:
+    """This is how the hosts freeze the bias, as in DPO."""
+    return _SIGN_RULE in _class_names(writer) and getattr(writer, "update_lr", None) == 0
+
+
+def refuse_other_writers(trainer: Any, callback: Any) -> None:
+    for writer in bias_writers(trainer):
+        if writer is not callback:
+            raise ValueError(
+                f"{type(writer).__module__}.{type(writer).__name__} is also registered, and "
+                "writes the same bias. Remove it, or call paddle_qb.install(trainer) after "
+                "adding the other callbacks."
+            )
+
+
+def default_callback_lists() -> list[list[Any]]:
+    """What each new Trainer copies its first callbacks from, for the hosts that are in use."""
+    hosts = [host for host in _HOSTS if f"{host}.trainer" in sys.modules]
+    if not hosts:
+        raise ValueError("neither paddleformers.trainer nor paddlefleet.trainer has been imported")
+    return [importlib.import_module(f"{host}.trainer.trainer").DEFAULT_CALLBACKS for host in hosts]
+
+
+def checkpoint_folder(args: Any, state: Any) -> Path:
+    return Path(args.output_dir, f"checkpoint-{state.global_step}")
+
+
+def resumed_folder(caller: Caller | None, args: Any, state: Any) -> Path:
+    given = caller.resume_from_checkpoint if caller else None
+    return Path(given) if isinstance(given, str | Path) else checkpoint_folder(args, state)
+
+
+def reported_metrics(stats: StepStats) -> dict[str, float]:
+    """The worst of any layer in any stage, as only rank 0 reports. Every rank must call this."""
+    seen = [load for load in stats.load if load.any()]
+    here = (
+        float(stats.max_vio.max(initial=0)),
+        max((int(load.max()) for load in seen), default=0),
+        min((int(load.min()) for load in seen), default=math.inf),
+    )
+    max_vio, busiest, idlest = zip(*from_each_stage(here), strict=True)
+    if not any(busiest):
+        return {}
+    return {"moe_max_vio": max(max_vio), "moe_max_load": max(busiest), "moe_min_load": min(idlest)}
+
+
+def learning_metrics(logs: Mapping[str, Any]) -> dict[str, Any]:
+    """The part of a Trainer's log that belongs beside the balance, in our run log."""
+    return {name: value for name, value in logs.items() if name.endswith("loss")}
+
+
+def _class_names(callback: Any) -> set[str]:
+    return {each.__name__ for each in type(callback).__mro__}

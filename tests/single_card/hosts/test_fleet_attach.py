@@ -1,0 +1,224 @@
+"""Our kernel behind PaddleFleet's routers."""
+
+import copy
+from unittest import mock
+
+import numpy as np
+import paddle
+import pytest
+from paddle.distributed.fleet.utils import recompute
+
+import paddle_qb as qb
+from paddle_qb.balance.discovery import named_balancers
+from tests.support.balancing import counted, state_bytes, step
+from tests.support.fleet_router import (
+    EXPERTS,
+    RANGE_FORMS,
+    RouterBeforeMasks,
+    StandInRouter,
+    bias_of,
+    hidden_states,
+    hosts_callback,
+    make_router,
+    max_vio,
+    set_bias,
+)
+
+GROUPED = {"topk_method": "noaux_tc", "n_group": 4, "topk_group": 2}
+fused_or_not = pytest.mark.parametrize("fused", [False, True])
+either_topk_method = pytest.mark.parametrize("topk_method", ["quantile_balancing", "noaux_tc"])
+
+
+def balancer_of(router):
+    (balancer,) = named_balancers(router).values()
+    return balancer
+
+
+def ids_with_padding(real, padding):
+    return paddle.to_tensor([[5] * real + [0] * padding])
+
+
+@fused_or_not
+@pytest.mark.parametrize("two_d", [False, True])
+def test_k3_gives_the_hosts_own_routes_counts_and_bias(fused, two_d):
+    settings = {"moe_topk_fusion": fused, "gpt_model_use_experimental_version": two_d}
+    ours, theirs = (make_router(qb_n_bins=300, **settings) for _ in range(2))
+    qb.attach(ours, method="k3")
+    for router in ours, theirs:
+        qb.QuantileBalancingCallback().on_train_begin(model=router)
+    for seed in range(4):
+        inputs = hidden_states(128, seed), ids_with_padding(100, 28)
+        (_, weights, indices, *_), (_, their_weights, their_indices, *_) = (
+            router(*inputs) for router in (ours, theirs)
+        )
+        np.testing.assert_array_equal(indices, their_indices)
+        assert (indices.numpy()[100:] == -1).all()
+        np.testing.assert_allclose(weights, their_weights, atol=1e-7)
+        np.testing.assert_array_equal(balancer_of(ours).counts.histogram, theirs.qb_histogram)
+        np.testing.assert_array_equal(balancer_of(ours).counts.load, theirs.expert_usage)
+        step(ours)
+        hosts_callback(theirs).on_optimizer_end(model=theirs)
+        np.testing.assert_allclose(bias_of(ours), bias_of(theirs), atol=1e-6)
+
+
+@fused_or_not
+@either_topk_method
+def test_it_balances_and_the_gate_gets_the_hosts_gradient(fused, topk_method):
+    ours, theirs = (make_router(topk_method=topk_method, moe_topk_fusion=fused) for _ in range(2))
+    qb.attach(ours)
+    hidden = hidden_states(1024)
+    for router in ours, theirs:
+        router(hidden)[1][:, 0].sum().backward()
+    np.testing.assert_allclose(ours.weight.grad, theirs.weight.grad, rtol=1e-4, atol=1e-5)
+    assert max_vio(ours, hidden) > 0.5
+    for _ in range(6):
+        step(ours)
+        ours(hidden)
+    assert max_vio(ours, hidden) < 0.05
+
+
+@fused_or_not
+@either_topk_method
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_b1_recompute_counts_once(fused, topk_method, reentrant):
+    router = make_router(topk_method=topk_method, moe_topk_fusion=fused)
+    qb.attach(router)
+    weights = recompute(lambda x: router(x)[1], hidden_states(64), use_reentrant=reentrant)
+    weights.sum().backward()
+    assert counted(balancer_of(router)) == 64
+
+
+def test_b2_evaluation_and_paused_passes_are_not_counted():
+    router = make_router()
+    qb.attach(router)
+    router(hidden_states(64))
+    router.eval()
+    router(hidden_states(32))
+    router.train()
+    with qb.paused(router):
+        router(hidden_states(16))
+    router(hidden_states(64))
+    assert step(router).tokens.tolist() == [128]
+    assert not router.expert_usage.numpy().any()
+
+
+def test_padding_is_found_in_versions_that_pass_no_mask():
+    router = make_router(stand_in=RouterBeforeMasks, topk_method="noaux_tc")
+    qb.attach(router)
+    indices = router(hidden_states(16), ids_with_padding(10, 6))[2]
+    assert counted(balancer_of(router)) == 10
+    assert (indices.numpy()[10:] == -1).all()
+
+
+@pytest.mark.parametrize("range_form", RANGE_FORMS)
+def test_h1_the_range_follows_a_bias_near_seven(range_form):
+    router, hidden = make_router(stand_in=StandInRouter, range_form=range_form), hidden_states()
+    set_bias(router, np.full(EXPERTS, 7))
+    qb.attach(router, method="k3")
+    for _ in range(4):
+        bias = bias_of(router)
+        assert np.asarray(router.qb_bin_min) == pytest.approx(bias.min() - 1)
+        assert np.asarray(router.qb_bin_max) == pytest.approx(bias.max() + 1)
+        router(hidden)
+        step(router)
+    assert max_vio(router, hidden) < 0.2
+
+
+def test_h3_the_balance_passes_from_the_host_to_us_and_back():
+    hidden, saved = hidden_states(2048), None
+    for is_ours in False, True, False:
+        router = make_router()
+        if is_ours:
+            qb.attach(router)
+        if saved:
+            assert router.set_state_dict(saved) == ([], [])
+        callback = qb.QuantileBalancingCallback() if is_ours else hosts_callback(router)
+        for _ in range(8):
+            router(hidden)
+            callback.on_optimizer_end(model=router)
+            assert not saved or max_vio(router, hidden) < 0.05
+        saved = {key: value.numpy() for key, value in router.state_dict().items()}
+
+
+def test_attach_changes_only_instances_and_detach_undoes_it():
+    model = paddle.nn.LayerList(
+        [make_router(moe_n_hash_layers=1), make_router(moe_topk_fusion=True), make_router()]
+    )
+    config, state = model[1].config, state_bytes(model)
+    attributes = [dict(vars(each)) for each in (*model, type(model[1]))]
+    assert qb.attach(model) == qb.attach(model, method="k3") == ["1", "2"]
+    assert state_bytes(model) == state and len(model.sublayers()) == 3
+    assert config.moe_topk_fusion and model[1].config.hidden_size == config.hidden_size
+
+    assert qb.detach(model) == ["1", "2"] and qb.detach(model) == []
+    assert [dict(vars(each)) for each in (*model, type(model[1]))] == attributes
+    model[1](hidden_states(10))
+    assert model[1].qb_histogram.numpy().sum() == 10 * EXPERTS
+
+
+def test_attaching_again_keeps_what_was_counted():
+    router = make_router()
+    qb.attach(router)
+    router(hidden_states(10))
+    qb.attach(router)
+    router(hidden_states(5))
+    assert step(router).tokens.tolist() == [15]
+
+
+def test_a_copy_of_the_model_has_its_own_bias_and_counts():
+    router = make_router(moe_topk_fusion=True)
+    qb.attach(router)
+    twin = copy.deepcopy(router)
+    twin(hidden_states(10))
+    assert (counted(balancer_of(router)), counted(balancer_of(twin))) == (0, 10)
+    step(twin)
+    assert bias_of(twin).any() and not bias_of(router).any()
+
+
+def test_finding_no_router_is_an_error_that_says_what_was_looked_for():
+    with pytest.raises(ValueError, match=r"e_score_correction_bias.*get_topk_indices"):
+        qb.attach(paddle.nn.Linear(2, 2))
+
+
+def test_a_refusal_names_the_router_and_leaves_the_model_alone():
+    model = paddle.nn.LayerList([make_router(), make_router()])
+    model[1].e_score_correction_bias = model[1].e_score_correction_bias.astype("bfloat16")
+    with pytest.raises(ValueError, match=r"cannot attach to 1: .*bfloat16"):
+        qb.attach(model)
+    assert not named_balancers(model)
+
+
+def test_a_router_whose_k_changed_is_refused():
+    router = make_router()
+    qb.attach(router)
+    router.num_experts_per_tok = 3
+    with pytest.raises(ValueError, match="attach again"):
+        router(hidden_states())
+
+
+def test_a_frozen_bias_that_the_host_misroutes_with_is_served_as_trained():
+    ours, theirs = make_router(**GROUPED), make_router(**GROUPED)
+    for router in ours, theirs:
+        set_bias(router, np.linspace(-0.9, -0.5, EXPERTS))
+    qb.attach(ours)
+    hidden = hidden_states()
+    assert (ours(hidden)[2] != theirs(hidden)[2]).any()
+    ours.weight.stop_gradient = True
+    np.testing.assert_array_equal(ours(hidden)[2], theirs(hidden)[2])
+    step(ours)
+    np.testing.assert_array_equal(bias_of(ours), bias_of(theirs))
+
+
+@pytest.mark.parametrize("attached", [False, True])
+def test_a_step_reads_nothing_from_the_device(attached):
+    model = paddle.nn.LayerList([make_router(), make_router(**GROUPED)])
+    callback = qb.QuantileBalancingCallback()
+    if attached:
+        qb.attach(model)
+    reads = ("numpy", "item", "tolist", "__bool__", "__float__", "__int__")
+    for _ in range(2):
+        for router in model:
+            router(hidden_states())
+        with mock.patch.multiple(paddle.Tensor, **dict.fromkeys(reads, lambda *_: pytest.fail())):
+            callback.step(model)
+    assert callback.stats.updated.all()

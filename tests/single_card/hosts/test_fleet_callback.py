@@ -1,0 +1,153 @@
+"""Our callback on PaddleFleet routers that are left as they are."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_qb as qb
+from tests.support.fleet_router import (
+    EXPERTS,
+    RANGE_FORMS,
+    StandInRouter,
+    bias_of,
+    hidden_states,
+    hosts_callback,
+    make_router,
+    max_vio,
+    set_bias,
+)
+
+
+def range_of(router):
+    return np.asarray(router.qb_bin_min).item(), np.asarray(router.qb_bin_max).item()
+
+
+@pytest.mark.parametrize("range_form", RANGE_FORMS)
+@pytest.mark.parametrize(("bins", "two_d"), [(1000, False), (97, True), (1, False)])
+def test_it_leaves_a_router_as_the_hosts_callback_would(range_form, bins, two_d):
+    settings = {"qb_n_bins": bins, "gpt_model_use_experimental_version": two_d}
+    ours, theirs = (
+        make_router(stand_in=StandInRouter, range_form=range_form, **settings) for _ in range(2)
+    )
+    address = ours.e_score_correction_bias.data_ptr()
+    for step in range(3):
+        for router in ours, theirs:
+            router(hidden_states(100, seed=step))
+            router(hidden_states(31, seed=10 + step))
+        qb.MoEQuantileBalancingCallback().on_optimizer_end(None, None, None, model=ours)
+        hosts_callback(theirs).on_optimizer_end(None, None, None, model=theirs)
+
+        np.testing.assert_allclose(bias_of(ours), bias_of(theirs), atol=1e-6)
+        np.testing.assert_allclose(range_of(ours), range_of(theirs), atol=1e-6)
+        assert not ours.qb_histogram.numpy().any() and not ours.expert_usage.numpy().any()
+    assert type(ours.qb_bin_min) is type(theirs.qb_bin_min)
+    assert np.shape(ours.qb_bin_max) == np.shape(theirs.qb_bin_max)
+    assert ours.e_score_correction_bias.shape == theirs.e_score_correction_bias.shape
+    assert ours.e_score_correction_bias.data_ptr() == address
+    assert list(ours.state_dict()) == list(theirs.state_dict())
+
+
+@pytest.mark.parametrize("ends", [(-1.0, 1.0), (-0.25, 3.0), (0.0, 0.0)])
+def test_it_reads_the_histogram_in_the_routers_own_range(ends):
+    ours, theirs = make_router(), make_router()
+    for router in ours, theirs:
+        router.qb_bin_min.fill_(ends[0])
+        router.qb_bin_max.fill_(ends[1])
+        router(hidden_states())
+    stats = qb.MoEQuantileBalancingCallback().step(ours)
+    hosts_callback(theirs).on_optimizer_end(model=theirs)
+    np.testing.assert_allclose(bias_of(ours), bias_of(theirs), atol=1e-6)
+    assert stats.tokens.tolist() == [256] and stats.updated.all()
+
+
+def test_hash_layers_are_skipped_and_an_idle_layer_keeps_its_bias():
+    model = paddle.nn.LayerList([make_router(moe_n_hash_layers=1), make_router(), make_router()])
+    model[1](hidden_states())
+    stats = qb.MoEQuantileBalancingCallback().step(model)
+    assert stats.names == ["1", "2"]
+    assert bias_of(model[1]).any() and not bias_of(model[2]).any()
+
+
+def test_a_call_without_a_model_does_nothing():
+    callback = qb.MoEQuantileBalancingCallback()
+    callback.on_optimizer_end(args=None, state=None, control=None)
+    assert callback.stats is None
+
+
+def imported_router(range_form):
+    """A balanced bias near 7, as DeepSeek-V3's, with the bin range that a new router has."""
+    trained, hidden = make_router(), hidden_states(2048)
+    for _ in range(10):
+        trained(hidden)
+        qb.MoEQuantileBalancingCallback().step(trained)
+    router = make_router(stand_in=StandInRouter, range_form=range_form)
+    set_bias(router, bias_of(trained) + 7)
+    assert max_vio(router, hidden) < 0.05
+    return router, hidden
+
+
+@pytest.mark.parametrize("range_form", RANGE_FORMS)
+def test_h1_the_range_is_mended_when_training_begins(range_form):
+    router, hidden = imported_router(range_form)
+    callback = qb.MoEQuantileBalancingCallback()
+    callback.on_train_begin(model=router)
+    assert range_of(router) == pytest.approx((bias_of(router).min() - 1, bias_of(router).max() + 1))
+    router(hidden)
+    assert callback.step(router).updated.all()
+    assert max_vio(router, hidden) < 0.05
+
+
+def test_h1_counts_from_a_range_that_was_never_mended_are_dropped():
+    router, hidden = imported_router("0-D buffers")
+    callback = qb.MoEQuantileBalancingCallback()
+    for is_updated in False, True:
+        router(hidden)
+        assert callback.step(router).updated.tolist() == [is_updated]
+        assert max_vio(router, hidden) < 0.05
+
+
+def test_h1_the_hosts_callback_does_lose_the_balance():
+    router, hidden = imported_router("0-D buffers")
+    router(hidden)
+    hosts_callback(router).on_optimizer_end(model=router)
+    assert max_vio(router, hidden) > 0.5
+
+
+@pytest.mark.parametrize("attached", [False, True])
+@pytest.mark.parametrize("cause", ["freeze_training", "stop_gradient", "lr_ratio", "overflow"])
+def test_what_the_host_would_freeze_stays_frozen(attached, cause):
+    router = make_router()
+    set_bias(router, np.arange(EXPERTS) / 100)
+    before = bias_of(router)
+    if attached:
+        qb.attach(router)
+    router.weight.stop_gradient = cause == "stop_gradient"
+    inner = paddle.optimizer.AdamW(parameters=router.parameters())
+    inner._lr_ratio = lambda _: float(cause != "lr_ratio")  # the argument is refused on a CPU
+    router(hidden_states())
+    callback = qb.MoEQuantileBalancingCallback()
+    callback.on_optimizer_end(
+        SimpleNamespace(freeze_training=cause == "freeze_training"),
+        model=router,
+        optimizer=SimpleNamespace(_inner_opt=inner),
+        scaler=SimpleNamespace(_cache_found_inf=cause == "overflow"),
+    )
+    np.testing.assert_array_equal(bias_of(router), before)
+    assert callback.stats.tokens.tolist() == [256]
+    assert not router.qb_histogram.numpy().any() and not router.expert_usage.numpy().any()
+
+
+@pytest.mark.parametrize(("moves", "warnings"), [(1, 0), (4, 1)])
+def test_a_bias_that_keeps_moving_is_a_warning(moves, warnings, our_warnings):
+    model = paddle.nn.LayerDict({"calm": make_router(), "restless": make_router()})
+    callback = qb.QuantileBalancingCallback()
+    for step in range(6):
+        for router in model.values():
+            router(hidden_states(32))
+        callback.step(model)
+        if step < moves:
+            set_bias(model["restless"], bias_of(model["restless"]) + np.eye(EXPERTS)[0] / 1000)
+    callback.close()
+    assert ["bias of restless" in warning for warning in our_warnings()] == [True] * warnings

@@ -1,0 +1,219 @@
+"""A stand-in for PaddleFleet's router and callback, or the real ones where they import.
+
+It has the router's attributes, seams and guards: counting only while grad is enabled, a fused
+branch that bypasses the top-k methods, groups masked with 0, and -1 for padding.
+"""
+
+import importlib.util
+from types import SimpleNamespace
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+
+IS_REAL = importlib.util.find_spec("paddlefleet") is not None
+HIDDEN, EXPERTS, TOP_K = 16, 8, 2
+RANGE_FORMS = {
+    "floats": float,
+    "0-D buffers": lambda end: paddle.full([], end),
+    "[1] buffers": lambda end: paddle.full([1], end),
+}
+_DEFAULTS = {
+    "hidden_size": HIDDEN,
+    "n_routed_experts": EXPERTS,
+    "num_experts_per_tok": TOP_K,
+    "topk_method": "quantile_balancing",
+    "scoring_func": "sigmoid",
+    "norm_topk_prob": True,
+    "n_group": 1,
+    "topk_group": 1,
+    "qb_n_bins": 1000,
+    "pad_token_id": 0,
+    "moe_topk_fusion": False,
+    "moe_n_hash_layers": 0,
+    "actual_vocab_size": 16,
+    "moe_router_load_balancing_type": "none",
+    "router_aux_loss_coef": 0.0,
+    "gpt_model_use_experimental_version": False,  # makes the bias [1, E]
+    "sequence_parallel": False,
+    "expert_model_parallel_size": 1,
+}
+
+
+class StandInRouter(paddle.nn.Layer):
+    def __init__(self, config):
+        super().__init__()
+        self.config = config
+        self.topk_method = config.topk_method
+        self.num_experts = experts = config.n_routed_experts
+        self.num_experts_per_tok = config.num_experts_per_tok
+        self.n_group, self.topk_group = config.n_group, config.topk_group
+        self.weight = self.create_parameter([experts, config.hidden_size])
+        shape = [1, experts] if config.gpt_model_use_experimental_version else [experts]
+        self.register_buffer("e_score_correction_bias", paddle.zeros(shape))
+        self.expert_usage = paddle.zeros([experts], "int64")
+        if self.topk_method == "quantile_balancing":
+            self.qb_n_bins = config.qb_n_bins
+            self.qb_histogram = paddle.zeros([experts, self.qb_n_bins], "int32")
+            self.register_buffer("qb_bin_min", paddle.full([], -1.0))
+            self.register_buffer("qb_bin_max", paddle.full([], 1.0))
+
+    def set_layer_number(self, number):
+        if number < self.config.moe_n_hash_layers:
+            del self.e_score_correction_bias, self.expert_usage
+
+    def forward(self, hidden, input_ids=None):
+        gates = F.sigmoid(hidden.reshape([-1, hidden.shape[-1]]) @ self.weight.T)
+        valid = None
+        if input_ids is not None:
+            valid = (input_ids != self.config.pad_token_id).reshape([-1, 1])
+            gates = gates * valid.astype("float32")
+        sizes = self.num_experts_per_tok, self.n_group, self.topk_group
+        if self.config.moe_topk_fusion:
+            weights, indices = _select(self, gates, *sizes)
+            self._count_if_grad(gates, valid)
+        else:
+            weights, indices = self._choose_eagerly(gates, sizes, valid)
+        chosen = F.one_hot(indices, self.num_experts).sum(1)
+        if valid is not None:
+            chosen = chosen * valid.astype("float32")
+            indices = indices.masked_fill(~valid, -1)
+        if paddle.is_grad_enabled():
+            self.expert_usage += chosen.sum(0).astype("int64")
+        return None, weights / (weights.sum(-1, keepdim=True) + 1e-20), indices
+
+    def _choose_eagerly(self, gates, sizes, valid):
+        return self._call_topk_method(self.topk_method, gates, *sizes, valid_mask=valid)
+
+    def _call_topk_method(self, method, gates, k, n_group=None, topk_group=None, valid_mask=None):
+        self._count_if_grad(gates, valid_mask)
+        return self._topk_noaux_tc(gates, k, n_group, topk_group)
+
+    def _topk_noaux_tc(self, scores, k, n_group, topk_group):
+        return _select(self, scores, k, n_group, topk_group)
+
+    def _count_if_grad(self, gates, valid):
+        if self.topk_method == "quantile_balancing" and paddle.is_grad_enabled():
+            biased = gates + self.e_score_correction_bias
+            self._accumulate_qb_histogram(gates, biased, self.num_experts_per_tok, valid)
+
+    def _accumulate_qb_histogram(self, raw_scores, biased_scores, k, valid_mask=None, alpha=None):
+        cutoff = np.sort(biased_scores.numpy(), -1)[:, -k - 1, None]
+        low, width = map(np.float32, _bin_range(self))
+        place = (cutoff - raw_scores.numpy() - low) / width * np.float32(self.qb_n_bins)
+        bins = place.astype(np.int64).clip(0, self.qb_n_bins - 1)
+        if valid_mask is not None:
+            bins = bins[valid_mask.numpy().ravel()]
+        counts = [np.bincount(column, minlength=self.qb_n_bins) for column in bins.T]
+        self.qb_histogram = self.qb_histogram + paddle.to_tensor(np.array(counts, np.int32))
+
+
+class RouterBeforeMasks(StandInRouter):
+    """Versions without quantile balancing do not tell their top-k methods about padding."""
+
+    def _choose_eagerly(self, gates, sizes, valid):
+        return self._call_topk_method(self.topk_method, gates, *sizes)
+
+    def _call_topk_method(self, method, gates, k, n_group=None, topk_group=None):
+        return self._topk_noaux_tc(gates, k, n_group, topk_group)
+
+
+class MoEQuantileBalancingCallback:
+    """The host's update, on one rank, one expert at a time."""
+
+    def on_optimizer_end(self, args=None, state=None, control=None, *, model):
+        for router in model.sublayers(include_self=True):
+            if hasattr(router, "expert_usage") and router.qb_histogram.numpy().any():
+                self._update(router)
+
+    def _update(self, router):
+        low, width = _bin_range(router)
+        places = [self._place(router, counts) for counts in router.qb_histogram.numpy()]
+        bias = (low + np.array(places) * width / router.qb_n_bins).astype(np.float32)
+        bias -= bias.mean()
+        set_bias(router, bias)
+        for name, end in ("qb_bin_min", bias.min() - 1.0), ("qb_bin_max", bias.max() + 1.0):
+            if isinstance(getattr(router, name), paddle.Tensor):
+                getattr(router, name).fill_(float(end))
+            else:
+                setattr(router, name, float(end))
+        router.qb_histogram.zero_()
+        router.expert_usage.zero_()
+
+    def _place(self, router, counts):
+        share = max(1, int(counts.sum()) * router.num_experts_per_tok // router.num_experts)
+        before = 0
+        for index, count in enumerate(counts):
+            if before + count > share or index == len(counts) - 1:
+                return index + min((share - before) / max(count, 1), 1)
+            before += count
+        raise AssertionError("a histogram has at least one bin")
+
+
+def _select(router, scores, k, n_group, topk_group):
+    biased = (scores + router.e_score_correction_bias).numpy()
+    if n_group > 1:
+        strength = np.sort(biased.reshape(len(biased), n_group, -1), -1)[..., -2:].sum(-1)
+        allowed = np.argsort(-strength, -1, kind="stable").argsort(-1) < topk_group
+        biased = biased * allowed.repeat(router.num_experts // n_group, -1)
+    indices = paddle.to_tensor(np.argsort(-biased, -1, kind="stable")[:, :k])
+    return paddle.take_along_axis(scores, indices, 1), indices
+
+
+def _bin_range(router):
+    low, high = (np.asarray(end).item() for end in (router.qb_bin_min, router.qb_bin_max))
+    return low, high - low if high - low >= 1e-8 else 2.0
+
+
+def make_router(*, seed=0, range_form=None, stand_in=None, **settings):
+    """A router whose experts differ in popularity. `stand_in` insists on that class."""
+    settings = _DEFAULTS | settings
+    if IS_REAL and stand_in is None:
+        from paddlefleet.transformer.moe.moe_router import TopKRouter
+        from paddlefleet.transformer.transformer_config import TransformerConfig
+
+        config = TransformerConfig(num_hidden_layers=1, hidden_size=HIDDEN, num_attention_heads=1)
+        vars(config).update(settings)
+        router = TopKRouter(config)
+    else:
+        router = (stand_in or StandInRouter)(SimpleNamespace(**settings))
+    router.set_layer_number(0)
+    weight = np.random.default_rng(seed).standard_normal(router.weight.shape) / HIDDEN**0.5
+    router.weight.set_value(weight.astype(np.float32))
+    if range_form:
+        del router.qb_bin_min, router.qb_bin_max
+        for name, end in ("qb_bin_min", -1.0), ("qb_bin_max", 1.0):
+            setattr(router, name, RANGE_FORMS[range_form](end))
+    return router
+
+
+def hosts_callback(router):
+    if isinstance(router, StandInRouter):
+        return MoEQuantileBalancingCallback()
+    from paddlefleet.transformer.moe import qb_callback
+
+    return qb_callback.MoEQuantileBalancingCallback()
+
+
+def hidden_states(tokens=256, seed=0):
+    """`[1, tokens, HIDDEN]`, with a common direction that unbalances the experts."""
+    values = np.random.default_rng(seed).standard_normal((1, tokens, HIDDEN)) + 0.7
+    return paddle.to_tensor(values.astype(np.float32), stop_gradient=False)
+
+
+def bias_of(router):
+    return router.e_score_correction_bias.numpy().ravel()
+
+
+def set_bias(router, values):
+    bias = router.e_score_correction_bias
+    bias.set_value(np.asarray(values, np.float32).reshape(bias.shape))
+
+
+def max_vio(router, hidden):
+    with paddle.no_grad():
+        was_training = router.training
+        router.eval()
+        load = np.bincount(router(hidden)[2].numpy().ravel(), minlength=router.num_experts)
+        router.training = was_training
+    return load.max() / load.mean() - 1
