@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 Level = Literal["good", "note", "warn", "bad"]
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444")
+_COLOURS = ("#e69f00", "#0072b2", "#cc79a7", "#009e73", "#56b4e9", "#d55e00", "#444444")
 _LONGEST_LABEL = 40
 
 

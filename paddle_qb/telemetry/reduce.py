@@ -87,10 +87,11 @@ def _reduce(values: list[Any], how: str) -> float:
 def _sum(values: Sequence[float]) -> float:
     if all(isinstance(value, int) for value in values):
         return sum(values)
+    ordered = sorted(values)  # Where a sum overflows depends on the order.
     try:
-        return math.fsum(values)  # exact, so the order cannot matter
+        return math.fsum(ordered)
     except (OverflowError, ValueError):
-        return sum(sorted(values))
+        return sum(ordered)
 
 
 _REDUCTIONS: dict[str, Callable[[Sequence[float]], float]] = {

@@ -147,14 +147,13 @@ def _heads(path: Path) -> Iterator[_Head]:
 
 
 def _is_ours(record: Record, path: Path) -> bool:
-    version = record.get("format")
-    if isinstance(version, int) and version > FORMAT:
+    version, *rest = (record.get(name) for name in ("format", "attempt", "kind", "step"))
+    if type(version) is int and version > FORMAT and "kind" in record:
         raise ValueError(
             f"{path} is a run log of format {version}, and this paddle-qb reads up to {FORMAT}: "
             "upgrade it"
         )
-    types = [type(record.get(name)) for name in ("attempt", "kind", "step")]
-    return version == FORMAT and types == [int, str, int]
+    return version == FORMAT and list(map(type, rest)) == [int, str, int]
 
 
 def _standing(heads: list[_Head]) -> list[_Head]:

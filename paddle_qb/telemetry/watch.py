@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-_STEPS_OF_HISTORY = 15
+_STEPS_OF_HISTORY = 40
 _FEWEST_STEPS_OF_HISTORY = 3
-_SPIKE_RATIO = 2.0
-_SPIKE_RISE = 0.2  # so that 0.01 to 0.03 is no spike
+_SMALLEST_RISE = 0.2  # so that 0.01 to 0.03 is no spike
+_TIMES_THE_SPREAD = 5  # so that the noise of a small batch is none either
 _WORSE = 1.5
 _SPIKES_KEPT_AT_ONCE = 8  # for each layer
 _BUSY = np.iinfo(np.int64).max
@@ -22,7 +22,7 @@ class Spike(NamedTuple):
 
 
 class SpikeWatch:
-    """Finds sudden rises of MaxVio over each layer's recent median.
+    """Finds steps whose MaxVio is over 2 to 4 times the layer's recent median, by its noise.
 
     A run that spikes all the time must not fill the disk, so loads are kept on an allowance that
     regains one spike a layer in `refill_steps`. A layer's worst spike by far is always kept.
@@ -38,20 +38,21 @@ class SpikeWatch:
     def see(self, max_vio: np.ndarray) -> list[Spike]:
         """The spikes that begin, or grow much worse, in this step. NaN stands for no tokens."""
         self._allowance = min(self._allowance + self._refill, self._full_allowance)
-        usual = self._usual(len(max_vio))
+        low, usual, high = self._quartiles(len(max_vio))
         self._history.append(max_vio)
-        is_high = max_vio > np.maximum(_SPIKE_RATIO * usual, usual + _SPIKE_RISE)
+        limit = np.clip(usual + _TIMES_THE_SPREAD * (high - low), 2 * usual, 4 * usual)
+        is_high = max_vio > np.maximum(limit, usual + _SMALLEST_RISE)
         layers = np.flatnonzero(is_high & (max_vio > _WORSE * self._high_before))
         self._high_before = np.where(is_high, max_vio, 0)
         return [Spike(int(i), float(usual[i]), self._afford(i, max_vio[i])) for i in layers]
 
-    def _usual(self, layers: int) -> np.ndarray:
+    def _quartiles(self, layers: int) -> np.ndarray:
         if not self._history:
-            return np.full(layers, np.nan)
+            return np.full((3, layers), np.nan)
         ordered = np.sort(np.array(self._history), axis=0)  # NaN goes last
         known = np.count_nonzero(~np.isnan(ordered), axis=0)
-        median = ordered[known // 2, np.arange(layers)]
-        return np.where(known >= _FEWEST_STEPS_OF_HISTORY, median, np.nan)
+        quartiles = ordered[np.outer([1, 2, 3], known - 1) // 4, np.arange(layers)]
+        return np.where(known >= _FEWEST_STEPS_OF_HISTORY, quartiles, np.nan)
 
     def _afford(self, layer: int, max_vio: float) -> bool:
         if self._allowance < 1 and max_vio <= _WORSE * self._worst_kept[layer]:

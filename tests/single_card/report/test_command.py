@@ -1,0 +1,119 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from paddle_qb.cli import main
+from paddle_qb.report import write_report
+from paddle_qb.report.layer_data import layer_data
+from paddle_qb.report.reading import read_run
+from paddle_qb.telemetry.run_log import RunLogWriter
+from tests.support.run_logs import EVEN, UNEVEN, write_run
+
+FORMAT_1 = Path(__file__).parents[2] / "fixtures" / "format_1" / "run"
+
+
+def first_layer(page):
+    data = re.search(r'id="layer-data">(.*?)</script>', page.read_text(encoding="utf-8"))[1]
+    return json.loads(data)["runs"][0]["layers"][0]
+
+
+def test_every_release_opens_a_log_of_format_1(tmp_path):
+    """Never write this fixture again. A new format gets a new one beside it."""
+    words = write_report(FORMAT_1, tmp_path / "report.html")
+    assert "Dead in 1: expert 7 (since step 12)" in words
+    assert "most in step 25" in words
+    assert "damaged" not in words
+    run = read_run(FORMAT_1, "run")
+    assert run.steps.tolist() == [1, 10, 20, 30, 31, 40, 50]
+    assert run.metrics["loss"][0].tolist() == list(range(1, 51))
+    assert run.layers[0].snapshots[-1].load.sum() == 2 * 512
+
+
+@pytest.mark.slow
+def test_it_needs_no_paddle_and_holds_plotly_once(tmp_path):
+    script = (
+        "import sys; sys.modules['paddle'] = None; from paddle_qb.cli import main; exit(main())"
+    )
+    other = write_run(tmp_path / "other", lambda _: {"a": EVEN})
+    page = tmp_path / "new" / "page.html"
+    command = [sys.executable, "-c", script, "report", FORMAT_1, other, "-o", page]
+    run = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "other: Balanced since step 1." in run.stdout
+    assert page.read_text(encoding="utf-8").count("* plotly.js v") == 1
+
+
+@pytest.mark.slow
+def test_without_plotly_it_says_what_to_install(tmp_path):
+    script = (
+        "import sys; sys.modules['plotly'] = None; from paddle_qb.cli import main; exit(main())"
+    )
+    command = [sys.executable, "-c", script, "report", FORMAT_1, "-o", tmp_path / "page.html"]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert (run.returncode, "pip install plotly" in run.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["absent"], "absent is not a folder"),
+        (["runs/a/balance-0.jsonl"], "is not a folder"),
+        (["runs"], "no run log itself, but runs/a does"),
+        (["."], "give the callback a log_dir"),
+        (["runs/a", "-o", "runs/a/balance-0.jsonl"], "ends in .html"),
+        (["runs/a", "--expert-parallel", "3"], "3 ranks do not divide the 8 experts"),
+        (["runs/a", "--expert-parallel", "0"], "at least 2"),
+    ],
+)
+def test_mistakes_get_one_line_and_no_page(tmp_path, monkeypatch, capsys, arguments, cause):
+    monkeypatch.chdir(tmp_path)
+    write_run(tmp_path / "runs" / "a", lambda _: {"a": EVEN}, [1])
+    assert main(["report", *arguments]) == 2
+    assert cause in capsys.readouterr().err
+    assert not (tmp_path / "report.html").exists()
+
+
+@pytest.mark.slow
+def test_runs_of_one_name_are_told_apart_and_names_cannot_drive_the_terminal(tmp_path):
+    runs = [write_run(tmp_path / name / "log", lambda _: {"\x1b[2J": EVEN}, [1]) for name in "ab"]
+    words = write_report([*runs, runs[0]], tmp_path / "page.html")
+    assert re.findall(r"^\S+", words, re.MULTILINE) == ["a/log:", "b/log:"]
+    assert r"worst layer is \x1b[2J" in words
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("logged", "asked", "shares"),
+    [(2, None, [1.625, 0.375]), (1, None, [2.5, 0.75, 0.5, 0.25]), (4, 2, [1.625, 0.375])],
+)
+def test_the_load_on_expert_parallel_ranks(tmp_path, logged, asked, shares):
+    write_run(tmp_path, lambda _: {"a": UNEVEN}, [1], expert_parallel=logged)
+    write_report(tmp_path, tmp_path / "page.html", expert_parallel=asked)
+    assert first_layer(tmp_path / "page.html")["rankShares"] == shares
+
+
+@pytest.mark.slow
+def test_a_log_of_metrics_alone_or_of_no_tokens_gets_a_page(tmp_path):
+    RunLogWriter(tmp_path / "a", "metrics-1").append("metrics", 1, values={"loss": 2})
+    write_run(tmp_path / "b", lambda _: {"a": [0] * 8, "b": [0] * 3})
+    words = write_report([tmp_path / "a", tmp_path / "b"], tmp_path / "page.html")
+    assert "a: No balance records" in words
+    assert "b: No verdict on balance" in words
+
+
+@pytest.mark.slow
+def test_heat_maps_shrink_to_the_budget_and_keep_the_ends_and_the_spike(tmp_path):
+    random = np.random.default_rng(0)
+
+    def loads_at(step):
+        return {"a": random.poisson(1000, 256) + 5000 * np.eye(256, dtype=int)[0] * (step == 777)}
+
+    run = read_run(write_run(tmp_path, loads_at, range(1, 2001)), "run")
+    assert len(json.dumps(layer_data([run], 10**6))) > 40_000
+    data = layer_data([run], 20_000)
+    assert 10_000 < len(json.dumps(data["runs"])) <= 20_000
+    assert {1, 776, 777, 778, 2000} <= set(data["runs"][0]["layers"][0]["maps"]["steps"])

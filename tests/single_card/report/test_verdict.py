@@ -1,0 +1,113 @@
+import math
+
+import numpy as np
+
+from paddle_qb.report.reading import read_run
+from paddle_qb.report.verdict import verdict
+from paddle_qb.telemetry.run_log import RunLogWriter
+from tests.support.run_logs import EVEN, UNEVEN, stats_of, write_run
+
+
+def said(folder):
+    return [f"{level}: {text}" for level, text in verdict(read_run(folder, "run"))]
+
+
+def with_idle(*experts):
+    return [0 if expert in experts else 1000 for expert in range(8)]
+
+
+def test_a_run_that_settles_is_balanced_despite_a_spike(tmp_path):
+    write_run(tmp_path, lambda step: {"a": UNEVEN if step < 25 or step == 70 else EVEN})
+    words = said(tmp_path)
+    assert words[0] == "good: Balanced since step 30."
+    assert words[2:] == [
+        "good: No expert is dead.",
+        "note: MaxVio spiked in 1 step, most in step 70: from 0.00 to 3.00 in a.",
+    ]
+
+
+def test_the_worst_layer_and_since_when(tmp_path):
+    write_run(tmp_path, lambda step: {"fine": EVEN, "worst": UNEVEN if step > 55 else EVEN})
+    headline, detail, *_ = said(tmp_path)
+    assert headline == "bad: Unbalanced since step 60, in 1 of 2 layers."
+    assert "worst layer is worst" in detail
+    assert "4.00 times its share (MaxVio 3.00). The mean of all layers is 1.50" in detail
+
+
+def test_a_collapse_in_the_last_steps_is_dated_there(tmp_path):
+    write_run(tmp_path, lambda step: {"a": UNEVEN if step > 965 else EVEN}, range(1, 1001))
+    assert said(tmp_path)[0] == "bad: Unbalanced since step 970, in 1 of 1 layer."
+
+
+def test_the_noise_of_a_tiny_batch_is_not_called_unbalanced(tmp_path):
+    random = np.random.default_rng(0)
+    write_run(tmp_path, lambda _: {"a": random.poisson(6, 64)})
+    assert said(tmp_path)[0] == "good: Balanced since step 1."
+
+
+def test_dead_experts_are_dated_to_the_step_across_a_resume(tmp_path):
+    def loads_at(step):
+        idle = [5] * (step >= 33) + [2] * (step >= 77 or step < 20) + [1] * (step >= 98)
+        return {"a": EVEN, "b": with_idle(*idle)}
+
+    write_run(tmp_path, loads_at, range(1, 66))
+    write_run(tmp_path, loads_at, range(51, 101))
+    words = said(tmp_path)
+    assert words[0] == "bad: 2 dead experts in 1 layer, the first since step 33."
+    assert "bad: Dead in b: expert 5 (since step 33), 2 (since step 77)." in words
+    assert "good: No expert is dead." not in words
+
+
+def test_a_layer_without_tokens_is_unknown_not_balanced_or_dead(tmp_path):
+    write_run(tmp_path, lambda _: {"a": [0] * 8})
+    assert said(tmp_path) == [
+        "warn: No verdict on balance: no layer has counted a token lately.",
+        "warn: No token was counted lately in a.",
+    ]
+
+
+def test_trouble_is_named_with_its_step(tmp_path):
+    def stats_at(step):
+        skipped, bad_rows = step in (12, 13), 4 * (step == 47)
+        return stats_of({"a": EVEN}, bad_rows=bad_rows, skipped=skipped, updated=step < 60)
+
+    write_run(tmp_path, stats_at, loss_at=lambda step: math.nan if step >= 88 else 2, stages=3)
+    RunLogWriter(tmp_path, "extra").append("balance", 1, layers=None)
+    words = "\n".join(said(tmp_path))
+    assert words.startswith("bad: loss has not been finite since step 88.")
+    for expected in (
+        "4 rows of scores could not be counted",
+        "first in a by step 50",
+        "skipped the update in 2 steps",
+        "not updated the bias lately in any layer",
+        "no log of pipeline stages 1, 2.",
+        "1 damaged record.",
+    ):
+        assert expected in words
+
+
+def test_stages_that_name_their_layers_alike_stay_apart(tmp_path):
+    write_run(tmp_path, lambda _: {"0": EVEN, "first": EVEN}, stage=0, stages=2)
+    write_run(tmp_path, lambda _: {"0": UNEVEN}, stage=1, stages=2)
+    layers = read_run(tmp_path, "run").layers
+    expected = {"stage 0: 0": 0, "first": 0, "stage 1: 0": 3}
+    assert {layer.name: layer.late_max_vio for layer in layers} == expected
+
+
+def test_a_layer_moved_by_a_resume_with_fewer_stages_is_one_layer(tmp_path):
+    write_run(tmp_path, lambda _: {"a": EVEN}, stage=0, stages=2)
+    write_run(tmp_path, lambda _: {"b": UNEVEN}, stage=1, stages=2)
+    write_run(tmp_path, lambda _: {"a": EVEN, "b": EVEN}, range(31, 51), stages=1)
+    run = read_run(tmp_path, "run")
+    assert [layer.name for layer in run.layers] == ["a", "b"]
+    assert run.steps.tolist() == [1, 10, 20, 30, 31, 40, 50]
+    assert run.table("max_vio")[1].tolist() == [3, 3, 3, 3, 0, 0, 0]
+    assert not run.missing_stages
+
+
+def test_a_long_run_is_read_in_bounded_memory_and_keeps_its_ends(tmp_path):
+    stats = stats_of({"a": EVEN})
+    write_run(tmp_path, lambda _: stats, range(1, 1001), every=1)
+    steps = [snapshot.step for snapshot in read_run(tmp_path, "run").layers[0].snapshots]
+    assert (steps[0], steps[-1]) == (1, 1000)
+    assert 200 <= len(steps) <= 401

@@ -1,0 +1,153 @@
+import numpy as np
+import paddle
+import pytest
+
+import paddle_qb as qb
+from paddle_qb.telemetry import read_records
+from paddle_qb.telemetry.balance_log import BalanceLog
+from tests.support.run_logs import EVEN, UNEVEN, stats_of, write_run
+
+HOST_READS = ("numpy", "item", "tolist", "cpu", "__float__", "__int__", "__bool__", "__array__")
+
+
+def column(folder, kind, field):
+    return {record["step"]: record[field] for record in read_records(folder, kind)}
+
+
+def loads_kept(folder, layer):
+    return [step for step, layers in column(folder, "loads", "layers").items() if layer in layers]
+
+
+def test_the_callback_logs_what_its_stats_say(tmp_path):
+    paddle.seed(0)
+    model = paddle.nn.LayerList([qb.Balancer(8, 2), qb.Balancer(5, 1, method="k3")])
+    callback, stats = qb.QuantileBalancingCallback(log_dir=tmp_path, log_every=3), {}
+    for step in range(1, 8):
+        model[0](paddle.rand([4096, 8]))
+        model[1](paddle.rand([4096, 5]))
+        stats[step] = callback.step(model, metrics={"loss": paddle.to_tensor(8.0 - step)})
+    callback.close()
+    assert column(tmp_path, "balance", "steps") == {1: 1, 3: 2, 6: 3, 7: 1}
+    for record in read_records(tmp_path, "balance"):
+        for field in ("tokens", "max_vio", "idle_experts", "gain", "bias_change"):
+            expected = getattr(stats[record["step"]], field)
+            np.testing.assert_allclose(record[field], expected, rtol=6e-3, atol=1e-4)
+    *_, last = read_records(tmp_path, "loads")
+    assert last["load"] == [load.tolist() for load in stats[7].load]
+    np.testing.assert_allclose(last["bias"][1], stats[7].bias[1], atol=1e-5)
+    assert column(tmp_path, "metrics", "values") == {n: {"loss": 8 - n} for n in range(1, 8)}
+
+
+def test_the_device_is_read_at_log_steps_only(tmp_path, monkeypatch):
+    balancer, steps = qb.Balancer(8, 2), []
+    for _ in range(12):
+        balancer(paddle.rand([16, 8]))
+        steps.append((qb.QuantileBalancingCallback().step(balancer), paddle.rand([])))
+    read_at = set()
+
+    def watched(real):
+        return lambda *args, **options: (read_at.add(step), real(*args, **options))[1]
+
+    for name in HOST_READS:
+        monkeypatch.setattr(paddle.Tensor, name, watched(getattr(paddle.Tensor, name)))
+    log = BalanceLog(tmp_path, every=5, groups=[])
+    for step, (stats, loss) in enumerate(steps, 1):
+        log.record_metrics(step, {"loss": loss})
+        log.record(step, stats)
+    assert read_at == {5, 10}
+    log.close()
+
+
+def test_a_held_loss_survives_the_trainers_zeroing_it(tmp_path, our_warnings):
+    log, loss = BalanceLog(tmp_path, every=10, groups=[]), paddle.to_tensor(2.5)
+    log.record_metrics(1, {"loss": loss, "absent": None, "text": "words"})
+    loss.zero_()
+    log.close()
+    assert column(tmp_path, "metrics", "values") == {1: {"loss": 2.5}}
+    assert our_warnings() == ["the run log leaves out 'text': it must be a number, but is a str"]
+
+
+def test_a_loop_that_goes_back_to_a_checkpoint_counts_steps_once(tmp_path):
+    log = BalanceLog(tmp_path, every=10, groups=[])
+    for load, steps in ((UNEVEN, range(1, 36)), (EVEN, range(21, 31))):
+        for step in steps:
+            log.record_metrics(step, {"loss": load[0]})
+            log.record(step, stats_of({"a": load}))
+    log.close()
+    assert column(tmp_path, "balance", "max_vio") == {1: [3], 10: [3], 20: [3], 21: [0], 30: [0]}
+    losses = [record["values"]["loss"] for record in read_records(tmp_path, "metrics")]
+    assert losses == [4000] * 20 + [1000] * 10
+
+
+def test_a_full_disk_warns_and_training_goes_on(tmp_path, our_warnings):
+    (tmp_path / "balance-0.jsonl").symlink_to("/dev/full")
+    balancer, callback = qb.Balancer(8, 2), qb.QuantileBalancingCallback(log_dir=tmp_path)
+    for _ in range(21):
+        balancer(paddle.rand([16, 8]))
+        assert callback.step(balancer).updated.all()
+    callback.close()
+    assert sum("No space left on device" in warning for warning in our_warnings()) == 1
+
+
+def test_events_between_log_steps_are_added_up(tmp_path):
+    def stats_at(step):
+        return stats_of(
+            {"a": EVEN, "b": [0] * 8}, bad_rows=7 * (step in (3, 4)), skipped=step == 15
+        )
+
+    write_run(tmp_path, stats_at, range(1, 21))
+    assert column(tmp_path, "balance", "bad_rows") == {1: [0, 0], 10: [14, 14], 20: [0, 0]}
+    assert column(tmp_path, "balance", "skipped")[20] == [1, 1]
+    assert column(tmp_path, "balance", "updates")[20] == [9, 9]
+    assert column(tmp_path, "balance", "max_vio")[20] == [0, None]
+
+
+@pytest.mark.parametrize("at", [14, 19, 20, 21])
+def test_a_spike_keeps_its_layers_loads_and_bias_before_at_and_after(tmp_path, at):
+    def stats_at(step):
+        return stats_of({"calm": EVEN, "wild": UNEVEN if step == at else EVEN}, bias=[step] * 8)
+
+    write_run(tmp_path, stats_at, range(1, 31))
+    assert loads_kept(tmp_path, "calm") == [1, 10, 20, 30]
+    assert loads_kept(tmp_path, "wild") == sorted({1, 10, 20, 30, at - 1, at, at + 1})
+    assert column(tmp_path, "loads", "load")[at][-1] == UNEVEN
+    assert column(tmp_path, "loads", "bias")[at - 1][-1] == [at - 1] * 8
+    log_step = -(-at // 10) * 10
+    assert column(tmp_path, "balance", "spikes")[log_step] == [["wild", at, 3, 0]]
+    assert column(tmp_path, "balance", "peak_max_vio")[log_step] == [0, 3]
+
+
+def test_noise_is_no_spike_and_a_lasting_rise_is_one(tmp_path):
+    random = np.random.default_rng(0)
+
+    def loads_at(step):
+        return {"a": random.poisson(40, 8) if step < 250 else UNEVEN}
+
+    write_run(tmp_path, loads_at, range(1, 301))
+    spikes = column(tmp_path, "balance", "spikes").values()
+    assert [spike[1] for each in spikes for spike in each] == [250]
+
+
+def test_endless_spikes_are_all_listed_but_only_some_and_the_worst_keep_loads(tmp_path):
+    def loads_at(step):
+        return {"a": [8000] + [0] * 7 if step == 495 else UNEVEN if step % 10 == 5 else EVEN}
+
+    write_run(tmp_path, loads_at, range(1, 501))
+    assert sum(map(len, column(tmp_path, "balance", "spikes").values())) == 50
+    kept = [step for step in loads_kept(tmp_path, "a") if step % 10 == 5]
+    assert 8 <= len(kept) <= 14
+    assert kept[-1] == 495
+
+
+def test_a_large_models_loads_are_kept_ever_more_rarely(tmp_path):
+    stats = stats_of({"a": [10] * 4096})
+    write_run(tmp_path, lambda _: stats, range(1, 401))
+    expected = [1, *range(10, 80, 10), *range(80, 160, 20), *range(160, 401, 40)]
+    assert loads_kept(tmp_path, "a") == expected
+
+
+def test_the_bias_keeps_its_differences_at_any_scale(tmp_path):
+    for bias in (7 + np.arange(8) * 1e-3, np.arange(8) * 1.234e-9):
+        write_run(tmp_path, lambda _, bias=bias: stats_of({"a": EVEN}, bias=bias), [1])
+        (logged,) = column(tmp_path, "loads", "bias")[1]
+        np.testing.assert_allclose(logged, np.float32(bias), atol=np.ptp(bias) * 1e-4, rtol=0)

@@ -1,0 +1,113 @@
+"""Size, time and memory of `paddle-qb report` on a very large run.
+
+The loads are simulated, but the log comes from the real writer with its default settings.
+"""
+
+import argparse
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paddle_qb.telemetry.balance_stream import BalanceStream
+from paddle_qb.telemetry.run_log import RunLogWriter
+
+LOG_EVERY = 10
+TOKENS = 1 << 22
+TOP_K = 16
+POOL = 211  # different sets of loads; a prime, so that the logged steps meet all of them
+SPIKE_EVERY = 4999
+
+
+class Model:
+    """Noisy loads and drifting biases, which compress badly, with spikes and dead experts."""
+
+    def __init__(self, layers: int, experts: int, steps: int) -> None:
+        self.random = np.random.default_rng(0)
+        self.names = [f"model.layers.{index}.mlp.gate.balancer" for index in range(layers)]
+        self.shape = (layers, experts)
+        self.steps = steps
+        self.drift = self.random.normal(0, 0.05, (2, *self.shape))
+        self.pool = [self._loads(0.03) for _ in range(POOL)]
+
+    def loads(self, step: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.pool[step % POOL] if step % SPIKE_EVERY > 1 else self._loads(0.3)
+
+    def _loads(self, noise: float) -> tuple[np.ndarray, np.ndarray]:
+        shares = np.exp(noise * self.random.standard_normal(self.shape, np.float32))
+        load = (shares * TOKENS * TOP_K / self.shape[1]).astype(np.int32)
+        load[-1, :3] = 0
+        return load, load.max(axis=1) / load.mean(axis=1) - 1
+
+
+class Stats:
+    """What the writer reads of `StepStats`."""
+
+    def __init__(self, model: Model, step: int) -> None:
+        layers = len(model.names)
+        self._model, self._step = model, step
+        self.names = model.names
+        self.load, self.max_vio = model.loads(step)
+        self.tokens = np.full(layers, TOKENS)
+        self.idle_experts = 3 * (np.arange(layers) == layers - 1)
+        self.gain, self.bias_change = model.random.uniform(0.1, 1, (2, layers)) * [[1], [1e-3]]
+        self.bad_rows = self.skipped = np.zeros(layers, int)
+        self.updated = np.ones(layers, bool)
+
+    @cached_property
+    def bias(self) -> np.ndarray:
+        start, drift = self._model.drift
+        noise = self._model.random.normal(0, 0.005, self._model.shape)
+        return start + drift * self._step / self._model.steps + noise
+
+
+def write_log(folder: Path, model: Model) -> None:
+    place = {"stage": 0, "stages": 1, "expert_parallel": 32}
+    first: Any = Stats(model, 1)
+    stream = BalanceStream(RunLogWriter(folder, "balance-0"), first, every=LOG_EVERY, place=place)
+    metrics = RunLogWriter(folder, "metrics-0")
+    for step in range(1, model.steps + 1):
+        stats: Any = Stats(model, step)
+        stream.add(step, stats, is_log_step=step % LOG_EVERY == 0)
+        loss = 1.5 + 10 * step**-0.3 + model.random.normal(0, 0.02)
+        metrics.append("metrics", step, values={"loss": loss})
+    stream.close()
+    metrics.close()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=92)
+    parser.add_argument("--experts", type=int, default=896)
+    parser.add_argument("--steps", type=int, default=100_000)
+    parser.add_argument("--keep", type=Path, help="keep the log and the page here, for reuse")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        run = (arguments.keep or Path(scratch)) / "large"
+        page = run.with_suffix(".html")
+        if not run.exists():
+            write_log(run, Model(arguments.layers, arguments.experts, arguments.steps))
+        start = time.perf_counter()
+        command = [sys.executable, "-m", "paddle_qb", "report", run, "-o", page]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        seconds = time.perf_counter() - start
+        memory = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
+        log = sum(path.stat().st_size for path in run.iterdir())
+        print(
+            "| Layers x experts x steps | Log | Page | Time | Peak memory |\n|---|---|---|---|---|"
+        )
+        print(
+            f"| {arguments.layers} x {arguments.experts} x {arguments.steps:,} "
+            f"| {log / 1e6:.0f} MB "
+            f"| {page.stat().st_size / 1e6:.1f} MB | {seconds:.0f} s | {memory / 1e6:.0f} MB |"
+        )
+
+
+if __name__ == "__main__":
+    main()
