@@ -9,6 +9,7 @@ from typing import Any
 import paddle
 
 from paddle_qb.balance import k3
+from paddle_qb.balance.backward import in_backward
 from paddle_qb.kernels.counts import Counts
 from paddle_qb.kernels.dispatch import route
 from paddle_qb.kernels.routing import DEFAULT_BINS, MARGIN_BINS, Routing
@@ -122,8 +123,6 @@ class Balancer(paddle.nn.Layer):
         )
 
     def _is_counting(self) -> bool:
-        # Recompute runs a layer again inside backward. Whether grad is enabled tells nothing:
-        # the non-reentrant kind has it on in both passes.
         return self.training and not self._pauses and not in_backward()
 
     def _admit(self, rows: int) -> bool:
@@ -172,10 +171,6 @@ class Balancer(paddle.nn.Layer):
         if device is not None:
             super()._apply(move, device, None, *args)
             self.counts = Counts(*(tensor._copy_to(device, True) for tensor in self.counts))
-
-
-def in_backward() -> bool:
-    return paddle.base.core.eager._is_run_in_backward()
 
 
 def as_mask(mask: paddle.Tensor, shape: list[int]) -> paddle.Tensor:
