@@ -26,7 +26,7 @@ format: .venv/with-lint
 	$(BIN)/clang-format -i $(CXX_FILES)
 
 clean:
-	rm -rf .venv build dist *.egg-info paddle_qb/kernels/*.so
+	rm -rf .venv build dist *.egg-info paddle_qb/kernels/libqb_*
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

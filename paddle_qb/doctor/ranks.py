@@ -1,0 +1,92 @@
+"""Which groups a launch would sum its counts over, and a trial of that sum."""
+
+import math
+import re
+
+import paddle
+import paddle.distributed as dist
+from paddle.distributed import fleet
+
+from paddle_qb.parallel.collectives import sum_over
+from paddle_qb.parallel.groups import TokenGroup, hybrid_group, token_groups
+
+_WORLD_AXES = ("dp", "sharding", "mp", "pp", "sep")
+_NESTED_AXES = ("cp", "ep", "moe_sharding")
+# Under its default order fleet ignores ep, and hangs on cp.
+_EXPERT_ORDER = ["sharding", "moe_sharding", "pp", "sep", "cp", "dp", "ep", "mp"]
+
+_NEVER_SUMMED = {
+    "mp": ("model", "its ranks route the same tokens, unless the input is sequence-parallel"),
+    "cp": ("context", "it lies inside sharding, so each token would count twice or more"),
+    "ep": ("expert", "it regroups ranks whose tokens are counted already"),
+    "pp": ("pipe", "stages hold different layers"),
+}
+_TRIAL_COUNT = 2**40 + 1  # exact in neither float32 nor int32
+
+
+def read_layout(text: str) -> dict[str, int]:
+    """`mp=2,sharding=4` as fleet's degrees, checked against the size of the launch."""
+    axes = (*_WORLD_AXES, *_NESTED_AXES)
+    layout = dict.fromkeys(axes, 1)
+    for part in text.split(","):
+        found = re.fullmatch(r"\s*(\w+?)(?:_degree)?\s*=\s*([1-9][0-9]{0,6})\s*", part)
+        if not found or found[1] not in axes:
+            raise ValueError(f"--layout takes AXIS=SIZE for {', '.join(axes)}, not {part!r}")
+        layout[found[1]] = int(found[2])
+    ranks = math.prod(layout[axis] for axis in _WORLD_AXES)
+    if ranks != dist.get_world_size():
+        raise ValueError(
+            f"--layout needs {ranks} ranks, but there are {dist.get_world_size()}: "
+            "start it under paddle.distributed.launch, as you would your job"
+        )
+    if any(layout[axis] > 1 for axis in _NESTED_AXES) and not _fits_expert_groups(layout):
+        raise ValueError(
+            "with cp, ep or moe_sharding, fleet needs dp = sep = 1, ep > 1, "
+            "ep x moe_sharding = sharding x mp, and cp and moe_sharding that divide sharding"
+        )
+    return layout
+
+
+def start(layout: dict[str, int] | None) -> None:
+    if layout and not hybrid_group():
+        configs: dict[str, object] = {f"{axis}_degree": layout[axis] for axis in _WORLD_AXES}
+        if layout["ep"] > 1:
+            configs |= {f"{axis}_degree": layout[axis] for axis in _NESTED_AXES}
+            configs["order"] = _EXPERT_ORDER
+        strategy = fleet.DistributedStrategy()
+        strategy.hybrid_configs = configs
+        fleet.init(is_collective=True, strategy=strategy)
+    elif not dist.is_initialized():
+        dist.init_parallel_env()
+
+
+def summed_groups(*, sequence_parallel: bool) -> tuple[list[str], bool]:
+    """This rank's lines, and whether the trial sum was exact."""
+    groups = token_groups(sequence_parallel=sequence_parallel)
+    lines = [f"rank {dist.get_rank()} of {dist.get_world_size()}:"]
+    lines += [f"  summed: {each.name} {list(each.group.ranks)}: {each.reason}" for each in groups]
+    lines += _other_groups(groups)
+    trial = paddle.full([1], _TRIAL_COUNT, "int64")
+    sum_over(trial, groups)
+    shards = math.prod(each.group.nranks for each in groups)
+    is_exact = trial.item() == shards * _TRIAL_COUNT
+    lines.append(f"  a trial sum over {shards} ranks was {'exact' if is_exact else 'WRONG'}")
+    return lines, is_exact
+
+
+def _other_groups(summed: list[TokenGroup]) -> list[str]:
+    lines = []
+    for name, (axis, reason) in _NEVER_SUMMED.items():
+        getter = getattr(hybrid_group(), f"get_{axis}_parallel_group", None)
+        group = getter() if getter else None
+        if group and group.nranks > 1 and all(each.name != name for each in summed):
+            lines.append(f"  not summed: {name} {list(group.ranks)}: {reason}")
+    return lines
+
+
+def _fits_expert_groups(layout: dict[str, int]) -> bool:
+    return (
+        layout["dp"] == layout["sep"] == 1 < layout["ep"]
+        and layout["ep"] * layout["moe_sharding"] == layout["sharding"] * layout["mp"]
+        and layout["sharding"] % layout["cp"] == layout["sharding"] % layout["moe_sharding"] == 0
+    )
