@@ -12,6 +12,7 @@ _HOMES = {
     "replay_routes": ".balance.replay",
     "QuantileBalancingCallback": ".callbacks.balancing",
     "MoEQuantileBalancingCallback": ".callbacks.balancing",
+    "StragglerCallback": ".callbacks.stragglers",
     "attach": ".hosts.attachment",
     "detach": ".hosts.attachment",
     "install": ".callbacks.install",

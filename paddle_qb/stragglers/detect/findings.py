@@ -95,6 +95,20 @@ class Diagnosis:
         """The bad workers, with those that have since recovered."""
         return sorted({rank for one in self.findings if one.bad_worker for rank in one.ranks})
 
+    @property
+    def verdict(self) -> str:
+        """The outcome in a sentence or two."""
+        if self.slowdown is None and not self.findings:
+            return "No verdict: there is too little to compare."
+        if not self.findings:
+            return "No stragglers."
+        who = (
+            f"At fault: {name_ranks(self.slow_ranks)}." if self.slow_ranks else "No worker is bad."
+        )
+        if self.slowdown is None or self.slowdown < 1.005:
+            return who
+        return f"{who} The job takes {self.slowdown:.2f}x as long as it could."
+
     def to_json(self) -> dict[str, Any]:
         return {
             "format": JSON_FORMAT,

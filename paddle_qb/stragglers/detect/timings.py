@@ -1,12 +1,16 @@
 """What was measured: one row a step, one column a rank. NaN always means "not measured"."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
 PIPELINE = "pp"
 """The axis whose groups are chains, in order of stage, rather than collectives."""
+MOST_CELLS = 50_000_000
+"""The largest table that a file may hold, in steps x ranks."""
+SIGNALS = ("seconds", "tokens", "expert_load", "data", "gc", "gpu_clock", "throttle")
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,11 +27,19 @@ class Layout:
 
     def stages(self) -> dict[int, np.ndarray]:
         """The columns of each stage."""
-        return _columns_by_label(self.stage)
+        return self._stages
 
     def members(self, axis: str) -> list[np.ndarray]:
         """The columns of each group on `axis`."""
-        return list(_columns_by_label(self.groups[axis]).values())
+        return self._members[axis]
+
+    @cached_property
+    def _stages(self) -> dict[int, np.ndarray]:
+        return _columns_by_label(self.stage)
+
+    @cached_property
+    def _members(self) -> dict[str, list[np.ndarray]]:
+        return {axis: [*_columns_by_label(labels).values()] for axis, labels in self.groups.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +68,37 @@ class Timings:
     @property
     def ranks(self) -> np.ndarray:
         return self.layout.ranks
+
+    @property
+    def signals(self) -> dict[str, np.ndarray]:
+        """The arrays that are there, but for the waits."""
+        return {name: table for name in SIGNALS if (table := getattr(self, name)) is not None}
+
+    def rows(self, which: slice | np.ndarray) -> "Timings":
+        signals = {name: table[which] for name, table in self.signals.items()}
+        waits = {axis: table[which] for axis, table in self.waits.items()}
+        return Timings(self.steps[which], self.layout, waits=waits, **signals)
+
+
+def concatenate(parts: Sequence[Timings]) -> Timings:
+    """Parts of one layout, in order of their steps."""
+
+    def joined(tables: list[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+        names = dict.fromkeys(name for some in tables for name in some)
+        return {name: np.concatenate(_filled(name, tables, parts)) for name in names}
+
+    steps = np.concatenate([part.steps for part in parts])
+    waits = joined([part.waits for part in parts])
+    return Timings(steps, parts[0].layout, waits=waits, **joined([part.signals for part in parts]))
+
+
+def _filled(
+    name: str, tables: list[Mapping[str, np.ndarray]], parts: Sequence[Timings]
+) -> list[np.ndarray]:
+    return [
+        some[name] if name in some else np.full_like(part.seconds, np.nan)
+        for some, part in zip(tables, parts, strict=True)
+    ]
 
 
 def _columns_by_label(labels: np.ndarray) -> dict[int, np.ndarray]:

@@ -1,0 +1,154 @@
+"""The callback that finds stragglers while a job trains."""
+
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+
+from paddle_qb.callbacks.balancing import QuantileBalancingCallback
+from paddle_qb.callbacks.hooks import TrainerHooks
+from paddle_qb.stragglers.detect.findings import Diagnosis
+from paddle_qb.stragglers.detect.phases import DATA
+from paddle_qb.stragglers.probes.exchange import from_rank_0
+from paddle_qb.stragglers.probes.recorder import Recorder
+from paddle_qb.stragglers.watch import SHORTEST_INTERVAL, Watch
+
+Listener = Callable[[int, Diagnosis], object]
+
+
+class StragglerCallback(TrainerHooks):
+    """Give it to a Trainer, or call `step` in your own loop. Every rank must run it.
+
+    Args:
+        log_dir: keep the timings in this run folder, for `paddle-qb stragglers` and `report`.
+        balancing: the balancing callback, whose stats tell each rank's tokens and expert load.
+        local_experts: the experts that live on this rank, if fleet's `ep` group does not tell.
+        every: the steps between two gathers, each of which waits for the device. By default, as
+            few as keep their cost near 0.2% of the time.
+        check_every: the steps between two checks for corruption; None for no checks.
+
+    Attributes:
+        diagnosis: the findings that still last and each rank's speed, as of the last gather. It is
+            the same on every rank.
+    """
+
+    def __init__(
+        self,
+        *,
+        log_dir: str | Path | None = None,
+        balancing: QuantileBalancingCallback | None = None,
+        local_experts: Sequence[int] | None = None,
+        every: int | None = None,
+        check_every: int | None = 500,
+    ) -> None:
+        for name, steps in (("every", every), ("check_every", check_every)):
+            if steps is not None and not (isinstance(steps, int) and steps >= 1):
+                raise ValueError(f"{name} must be a whole number of steps or None, not {steps!r}")
+        self.diagnosis = Diagnosis()
+        self._watch = Watch(log_dir)
+        self._balancing = balancing
+        self._local_experts = local_experts
+        self._every = every
+        self._interval = every or SHORTEST_INTERVAL
+        self._check_every = check_every
+        self._listeners: list[Listener] = []
+        self._recorder: Recorder | None = None
+        self._step = 0
+        self._batch_tokens: int | None = None
+
+    def step(
+        self,
+        model: paddle.nn.Layer,
+        *,
+        step: int | None = None,
+        tokens: float | paddle.Tensor | None = None,
+    ) -> Diagnosis | None:
+        """Call it last in each step. It returns the new `diagnosis` if it gathered, or else None.
+
+        The first call only starts the probes.
+
+        Args:
+            step: this step's number. By default it counts from 1, so pass it if you may resume.
+            tokens: how many this rank worked on in the step.
+        """
+        self._step = self._step + 1 if step is None else step
+        recorder, gathered = self._recorder, False
+        if recorder is None:
+            recorder = self._recorder = Recorder(model, self._local_experts)
+        else:
+            stats = self._balancing.stats if self._balancing else None
+            recorder.end_step(self._step, tokens, stats)
+            check = self._is_check(self._step)
+            if gathered := check or recorder.steps_held >= self._interval:
+                self._gather(recorder, check=check)
+                for listener in self._listeners:
+                    listener(self._step, self.diagnosis)
+                recorder.stopwatch.restart()
+        recorder.check_is_due = self._is_check(self._step + 1)
+        return self.diagnosis if gathered else None
+
+    def subscribe(self, listener: Listener) -> None:
+        """Call `listener(step, diagnosis)` after each gather of `step`. It may run collectives."""
+        self._listeners.append(listener)
+
+    def close(self) -> None:
+        """Gather the last steps and remove the probes. A Trainer does this when training ends."""
+        recorder, self._recorder = self._recorder, None
+        if recorder is not None:
+            recorder.close()
+            failing = sys.exc_info()[0] is not None  # Then the other ranks may never come.
+            if recorder.steps_held and not failing:
+                self._gather(recorder, check=False)
+        self._watch.close()
+
+    def on_load_data_end(
+        self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
+    ) -> None:
+        if self._recorder:
+            self._recorder.passes.begin_forward()
+        inputs = kwargs.get("inputs")
+        if isinstance(inputs, Mapping) and hasattr(inputs.get("input_ids"), "shape"):
+            self._batch_tokens = (self._batch_tokens or 0) + math.prod(inputs["input_ids"].shape)
+
+    def on_substep_end(
+        self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
+    ) -> None:
+        if self._recorder:
+            self._recorder.stopwatch.switch(DATA)
+
+    def on_step_end(
+        self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
+    ) -> None:
+        tokens, self._batch_tokens = self._batch_tokens, None
+        self.step(kwargs["model"], step=getattr(state, "global_step", None), tokens=tokens)
+
+    def on_log(
+        self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
+    ) -> None:
+        """Logging, saving and evaluating come between two steps, and belong to neither."""
+        if self._recorder and self._batch_tokens is None:
+            self._recorder.stopwatch.restart()
+
+    on_save = on_save_hf = on_evaluate = on_log
+
+    def on_train_end(
+        self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
+    ) -> None:
+        self.close()
+
+    def _is_check(self, step: int) -> bool:
+        return self._check_every is not None and step % self._check_every == 0
+
+    def _gather(self, recorder: Recorder, *, check: bool) -> None:
+        """Rank 0 judges for all: two kinds of CPU could round their way to two verdicts."""
+        timings = recorder.gather()
+        checks = recorder.gather_checks() if check else {}
+        verdict = self._watch.judge(timings, checks) if dist.get_rank() == 0 else self.diagnosis
+        news = None if verdict == self.diagnosis else verdict
+        interval, news = from_rank_0(self._watch.interval, news)
+        self._interval = self._every or interval
+        self.diagnosis = news or self.diagnosis

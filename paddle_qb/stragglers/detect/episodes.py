@@ -1,0 +1,163 @@
+"""Finds the stretches in which a series stays high.
+
+A series is the logarithm of a time over what it should be. A cheap screen picks the suspects, the
+change-point filter cuts each into levels, and a test against the real noise decides.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from paddle_qb.stragglers.detect import robust
+from paddle_qb.stragglers.detect.chance import NoiseModel
+from paddle_qb.stragglers.detect.change_points import segment
+
+FEWEST_STEPS = 3
+HICCUP = 6
+"""So many slow steps in a row are no finding yet, unless the whole run is hardly longer."""
+SMALLEST = 0.06
+"""Healthy machines differ by a few percent; the smallest slowdown of interest is 10%."""
+
+_RAISED = 0.045
+_SLACK = 0.025
+_NOTABLE_SHIFT = 0.15
+
+
+@dataclass(frozen=True)
+class Episode:
+    """Rows `start` to `stop` of one column."""
+
+    column: int
+    start: int
+    stop: int
+    level: float
+    last_level: float
+    shifts: tuple[int, ...] = ()
+    """The rows inside it at which its level changed notably."""
+    pauses: tuple[int, ...] = ()
+    """The slow rows, if only some are."""
+
+    @property
+    def slow_rows(self) -> np.ndarray:
+        return np.array(self.pauses) if self.pauses else np.arange(self.start, self.stop)
+
+
+class _Level(NamedTuple):
+    start: int
+    stop: int
+    value: float
+    samples: int
+
+
+def find_episodes(excess: np.ndarray) -> list[Episode]:
+    """The episodes of each column of `excess` [S,N], but for those that are only warm-up."""
+    if len(excess) < FEWEST_STEPS:
+        return []
+    shortest = min(max(len(excess) // 2, FEWEST_STEPS), HICCUP + 1)
+    own_noise = robust.noise(excess)
+    usual_noise = float(np.fmax(robust.typical(own_noise), 0.005))
+    suspects = _screen(excess, usual_noise, shortest)
+    if not len(suspects):
+        return []
+    noise = np.fmax(own_noise[suspects] / 1.3, usual_noise)
+    judge = _Judge(NoiseModel(excess), _static_limit(excess), shortest)
+    episodes = []
+    edges = segment(excess[:, suspects], np.maximum(noise, 0.01))
+    for column, its_edges, its_noise in zip(suspects.tolist(), edges, noise, strict=True):
+        episodes += judge.episodes(column, excess[:, column], its_edges, its_noise / usual_noise)
+    return episodes
+
+
+def _screen(excess: np.ndarray, noise: float, shortest: int) -> np.ndarray:
+    """The columns whose mean is high over some window, of any width."""
+    reach = max(3 * noise, 2 * SMALLEST)
+    values = np.clip(excess - _SLACK, -reach, reach)
+    sums = np.zeros((len(excess) + 1, excess.shape[1]), np.float32)
+    np.cumsum(np.where(values == values, values, 0), axis=0, out=sums[1:])
+    suspect = np.zeros(excess.shape[1], bool)
+    for doublings in range(int(np.log2(len(excess) / shortest)) + 2):
+        width = min(shortest << doublings, len(excess))
+        needed = max(3 * noise * width**0.5, 0.15)
+        suspect |= (sums[width:] - sums[:-width]).max(axis=0) > needed
+    return np.flatnonzero(suspect)
+
+
+def _static_limit(excess: np.ndarray) -> float:
+    """How far above the rest a healthy column may lie for the whole run."""
+    count = excess.shape[1]
+    if count < 8:
+        return 1.1 * SMALLEST
+    widest = robust.spread(robust.median(excess, axis=0)) * (np.sqrt(2 * np.log(count)) + 1)
+    return float(np.clip(widest, 1.1 * SMALLEST, 0.08 if count < 32 else 0.14))
+
+
+@dataclass(frozen=True)
+class _Judge:
+    noise: NoiseModel
+    static_limit: float
+    shortest: int
+
+    def episodes(
+        self, column: int, series: np.ndarray, edges: list[int], noisiness: float
+    ) -> list[Episode]:
+        levels = [_level(series, start, stop) for start, stop in pairwise(edges)]
+        normal = self._normal(levels)
+        base, least = (0.0, self.static_limit) if normal is None else (normal, normal + SMALLEST)
+        least = max(least, _RAISED)
+        slack = least - SMALLEST + _SLACK
+        found = []
+        for run in self._raised_runs(levels, max(base, 0) + _RAISED):
+            start, stop = run[0].start, run[-1].stop
+            lasts = np.count_nonzero(series[stop:] == series[stop:]) < self.shortest
+            telling = _level(series, start if lasts else _past_warm_up(start, len(series)), stop)
+            if telling.samples >= self.shortest and telling.value >= least:
+                values = series[telling.start : stop]
+                if self.noise.rules_out_chance((values - slack) / noisiness):
+                    whole = telling._replace(start=start, stop=len(series) if lasts else stop)
+                    found.append(self._episode(column, whole, run))
+        return found
+
+    def _normal(self, levels: list[_Level]) -> float | None:
+        """The column's own healthy level, if it has been at one and at another."""
+        lasting = [level for level in levels if level.samples >= self.shortest]
+        healthy = [level for level in lasting if abs(level.value) < _RAISED]
+        if len(lasting) < 2 or not healthy:
+            return None
+        return max(healthy, key=lambda level: level.samples).value
+
+    def _raised_runs(self, levels: list[_Level], threshold: float) -> list[list[_Level]]:
+        """Raised levels in a row. A brief dip does not part two that last."""
+        runs: list[list[_Level]] = []
+        for level in (level for level in levels if level.value > threshold):
+            if runs and level.start == runs[-1][-1].stop:
+                runs[-1].append(level)
+            else:
+                runs.append([level])
+        joined: list[list[_Level]] = []
+        for run in (run for run in runs if run[-1].stop - run[0].start >= self.shortest):
+            if joined and run[0].start - joined[-1][-1].stop < self.shortest:
+                joined[-1] += run
+            else:
+                joined.append(run)
+        return joined
+
+    def _episode(self, column: int, whole: _Level, run: list[_Level]) -> Episode:
+        lasting = [level for level in run if level.samples >= self.shortest] or [whole]
+        shifts = tuple(
+            after.start
+            for before, after in pairwise(lasting)
+            if abs(after.value - before.value) > _NOTABLE_SHIFT
+        )
+        return Episode(column, whole.start, whole.stop, whole.value, lasting[-1].value, shifts)
+
+
+def _level(series: np.ndarray, start: int, stop: int) -> _Level:
+    values = series[start:stop]
+    return _Level(start, stop, robust.typical(values), int((values == values).sum()))
+
+
+def _past_warm_up(start: int, steps: int) -> int:
+    """What is slow from the very start, and soon over, is a first compilation or a cold cache."""
+    return min(max(steps // 10, 10), 50) if start <= 1 else start

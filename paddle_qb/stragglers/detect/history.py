@@ -1,0 +1,96 @@
+"""Compares each stage with its own past, which shows what peers cannot: that most slowed."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from paddle_qb.stragglers.detect import robust
+from paddle_qb.stragglers.detect.case import Case, gather_coinciding, on_columns
+from paddle_qb.stragglers.detect.causes import explain
+from paddle_qb.stragglers.detect.episodes import HICCUP, SMALLEST, Episode, find_episodes
+from paddle_qb.stragglers.detect.findings import Cause
+from paddle_qb.stragglers.detect.peers import Comparison
+
+_STEPS_OF_HISTORY = 200
+
+
+def slow_stages(comparison: Comparison) -> list[Case]:
+    """All ranks that slow together are nobody's fault; if some did not, the rest are to blame."""
+    series = comparison.of_stages(comparison.cost)
+    for load in comparison.loads:
+        series -= load.doubt(_since_the_start(comparison.of_stages(load.amount)))
+    rises = [
+        Case(episodes=(episode,), cause=Cause.UNKNOWN, evidence="")
+        for episode in rises_over_the_past(series)
+    ]
+    cases: list[Case] = []
+    for together in gather_coinciding(rises):
+        cases += _blame(comparison, [case.episodes[0] for case in together])
+    return cases
+
+
+def rises_over_the_past(series: np.ndarray) -> list[Episode]:
+    """The episodes in which a column of logarithms [S,N] lies above where it lay before."""
+    episodes = []
+    for episode in find_episodes(_since_the_start(series)):
+        column = series[:, episode.column]
+        past = robust.typical(column[_rows_before(episode, episodes)])
+        rise = robust.typical(column[episode.start : episode.stop]) - past
+        if episode.start >= HICCUP - 1 and rise > 1.2 * SMALLEST:
+            last = episode.last_level + rise - episode.level
+            episodes.append(replace(episode, level=rise, last_level=last))
+    return episodes
+
+
+def _since_the_start(series: np.ndarray) -> np.ndarray:
+    """Over the first steps' level, or that of the next few if warm-up made the first ones high."""
+    width = min(max(len(series) // 4, HICCUP - 1), 16)
+    starts = range(0, min(max(len(series) // 2, 1), 3 * width), width)
+    blocks = np.stack([robust.median(series[row : row + width], axis=0) for row in starts])
+    lowest = np.fmin.reduce(blocks, axis=0)
+    return series - robust.median(np.where(blocks < lowest + SMALLEST, blocks, np.nan), axis=0)
+
+
+def _rows_before(episode: Episode, earlier: list[Episode]) -> np.ndarray:
+    normal = np.ones(episode.start, bool)
+    for other in earlier:
+        if other.column == episode.column:
+            normal[other.start : other.stop] = False
+    return np.flatnonzero(normal)[-_STEPS_OF_HISTORY:]
+
+
+def _blame(comparison: Comparison, rises: list[Episode]) -> list[Case]:
+    """`rises` are by stage, and coincide."""
+    timings = comparison.timings
+    rise = max(rises, key=lambda episode: episode.level)
+    during, before = np.arange(rise.start, rise.stop), _rows_before(rise, [])
+    change = robust.median(comparison.cost[during], 0) - robust.median(comparison.cost[before], 0)
+    stages = list(comparison.stages.values())
+    suspects = np.concatenate([stages[episode.column] for episode in rises])
+    rose = suspects[change[suspects] > rise.level / 2]
+    if not len(rose):
+        return []
+    if _some_kept_their_pace(comparison.cost[during], change, rise.level):
+        named = comparison.slow[during].mean(axis=0) > 0.5
+        return [
+            _one_rank(comparison, replace(rise, column=column, level=float(change[column])), before)
+            for column in rose[~named[rose]].tolist()
+        ]
+    everyone = np.flatnonzero(change == change)
+    cause, why = explain(timings, np.ix_(during, rose), np.ix_(before, rose))
+    evidence = f"All ranks slowed down together, so no one of them is to blame. {why}"
+    return [Case(episodes=on_columns(rise, everyone), cause=cause, evidence=evidence)]
+
+
+def _some_kept_their_pace(cost: np.ndarray, change: np.ndarray, rise: float) -> bool:
+    """Beyond what noise would make of the luckiest rank."""
+    error = 1.8 * robust.typical(robust.noise(cost)) / len(cost) ** 0.5
+    luck = error * (np.sqrt(2 * np.log(len(change))) + 1)
+    return bool((change < min(rise / 3, rise - luck, SMALLEST)).any())
+
+
+def _one_rank(comparison: Comparison, episode: Episode, before: np.ndarray) -> Case:
+    slow, normal = (np.ix_(rows, [episode.column]) for rows in (episode.slow_rows, before))
+    cause, why = explain(comparison.timings, slow, normal)
+    evidence = f"Its own work takes longer than it did, while other ranks kept their pace. {why}"
+    return Case(episodes=(episode,), cause=cause, evidence=evidence, bad_worker=True)

@@ -1,0 +1,1 @@
+"""Timings on disk: the run log, and CSV as people save it."""

@@ -1,0 +1,57 @@
+"""Where this rank stands in the job, and where all do."""
+
+import socket
+from typing import Any
+
+import numpy as np
+import paddle.distributed as dist
+
+from paddle_qb.parallel.groups import hybrid_group
+from paddle_qb.stragglers.detect.timings import PIPELINE, Layout
+from paddle_qb.stragglers.probes.exchange import gather_objects
+
+_GETTERS = {
+    "dp": "get_data_parallel_group",
+    "sharding": "get_sharding_parallel_group",
+    "mp": "get_model_parallel_group",
+    PIPELINE: "get_pipe_parallel_group",
+    "sep": "get_sep_parallel_group",
+    "cp": "get_context_parallel_group",
+    "ep": "get_expert_parallel_group",
+    "moe_sharding": "get_moe_sharding_parallel_group",
+}
+
+
+def groups_by_axis() -> dict[str, Any]:
+    """This rank's groups of more than one. Without `fleet.init` the world is data-parallel."""
+    if dist.get_world_size() == 1:
+        return {}
+    if not dist.is_initialized():
+        raise ValueError(
+            f"this job has {dist.get_world_size()} ranks but no process group: "
+            "call paddle.distributed.init_parallel_env() or fleet.init() first"
+        )
+    if (hybrid := hybrid_group()) is None:
+        return {"dp": dist.get_group()}
+    groups = {axis: _group(hybrid, getter) for axis, getter in _GETTERS.items()}
+    return {axis: group for axis, group in groups.items() if group and group.nranks > 1}
+
+
+def stage() -> int:
+    hybrid = hybrid_group()
+    return hybrid.get_stage_id() if hybrid else 0
+
+
+def gather_layout(groups: dict[str, Any]) -> Layout:
+    """A collective."""
+    mine = stage(), socket.gethostname(), {axis: min(group.ranks) for axis, group in groups.items()}
+    stages, hosts, labels = zip(*gather_objects(mine), strict=True)
+    by_axis = {axis: np.array([each[axis] for each in labels]) for axis in groups}
+    return Layout(np.arange(len(hosts)), np.array(stages), hosts, by_axis)
+
+
+def _group(hybrid: Any, getter: str) -> Any:
+    try:
+        return getattr(hybrid, getter)()
+    except (AttributeError, AssertionError):  # Fleet's two ways to say that an axis is absent.
+        return None
