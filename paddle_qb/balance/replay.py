@@ -1,0 +1,122 @@
+"""Training on the experts that were chosen at rollout."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import paddle
+
+from paddle_qb.balance.backward import in_backward
+from paddle_qb.balance.balancer import Balancer
+from paddle_qb.balance.discovery import Model
+from paddle_qb.balance.replay_hook import cued
+from paddle_qb.balance.replay_routes import NO_ROUTE, Routes, routers_of
+
+MicroBatches = paddle.Tensor | Sequence[paddle.Tensor]
+
+
+@contextmanager
+def replay_routes(
+    model: Model,
+    routes: MicroBatches,
+    *,
+    mask: MicroBatches | None = None,
+    layers: Sequence[int] | None = None,
+) -> Iterator[Replay]:
+    """Make the model's routers choose as `routes [tokens, layers, k]` says.
+
+    Weights come from today's scores. Tokens count in the loads, but do not move the bias. Those
+    whose row is all -1, and a last one that has no row, are routed afresh. Backward may run inside
+    the block or after it.
+
+    Args:
+        routes: one tensor, or a list with one for each micro-batch, in the order of their forward
+            passes. Each may have a batch axis in front.
+        mask: `[tokens]`, true for a real token; needed where the routers are given none.
+        layers: for each of the model's routers, its layer in `routes`: for a pipeline stage.
+    """
+    balancers = routers_of(model)
+    routes = _as_list(routes)
+    masks = [None] * len(routes) if mask is None else _as_list(mask)
+    if len(masks) != len(routes):
+        raise ValueError(f"there are {len(routes)} micro-batches of routes, but {len(masks)} masks")
+    micro_batches = [Routes(*pair, balancers, layers) for pair in zip(routes, masks, strict=True)]
+    replay = Replay(balancers, micro_batches)
+    with cued(balancers.values(), replay._play) as calls:
+        yield replay
+    for name, balancer in balancers.items():
+        if calls[balancer] < len(routes):
+            raise ValueError(
+                f"{name} ran {calls[balancer]} times, but there are {len(routes)} micro-batches of "
+                "routes. To leave a router out, pass a list of the other layers as the model"
+            )
+
+
+class Replay:
+    """How far the routers have drifted from the routes. One entry a router, for this rank."""
+
+    def __init__(self, balancers: Mapping[str, Balancer], micro_batches: list[Routes]) -> None:
+        self.names = list(balancers)
+        self._numbers = {balancer: n for n, balancer in enumerate(balancers.values())}
+        self._micro_batches = micro_batches
+        self._tallies = [paddle.zeros([2], "int64") for _ in balancers]  # replayed, changed
+
+    @property
+    def tokens(self) -> np.ndarray:
+        """The real tokens that had a route."""
+        return paddle.stack(self._tallies).numpy()[:, 0]
+
+    @property
+    def changed(self) -> np.ndarray:
+        """The share of `tokens` that would now choose another set of experts; 0 without tokens."""
+        tokens, changed = paddle.stack(self._tallies).numpy().T
+        return changed / tokens.clip(min=1)
+
+    def _play(
+        self, balancer: Balancer, call: int, scores: paddle.Tensor, mask: paddle.Tensor | None
+    ) -> paddle.Tensor:
+        router, tokens = self._numbers[balancer], scores.shape[0]
+        if call >= len(self._micro_batches):
+            raise ValueError(
+                f"{self.names[router]} has used all {call} micro-batches of routes, and runs "
+                "again: pass a list with routes for each of its calls"
+            )
+        ids, real = self._micro_batches[call].for_call(router, tokens, mask)
+        fresh = _choose_uncounted(balancer, scores, real)
+        if not tokens:
+            return fresh
+        replayed = real & (ids[:, 0] != NO_ROUTE)
+        indices = paddle.where(replayed.unsqueeze(1).expand(ids.shape), ids, fresh)
+        # The few tokens without a route stay out of the histogram too: alone, they would set the
+        # bias from the ends of sequences.
+        if balancer._admit(tokens):
+            _add_to_load(balancer.counts.load, indices, real)
+        if not in_backward():
+            changed = ~(indices.unsqueeze(2) == fresh.unsqueeze(1)).any(2).all(1)
+            self._tallies[router] += paddle.stack([_count(replayed), _count(changed)])
+        return indices
+
+
+def _choose_uncounted(
+    balancer: Balancer, scores: paddle.Tensor, mask: paddle.Tensor
+) -> paddle.Tensor:
+    balancer._pauses += 1
+    try:
+        return balancer._select(scores, mask)
+    finally:
+        balancer._pauses -= 1
+
+
+def _add_to_load(load: paddle.Tensor, indices: paddle.Tensor, real: paddle.Tensor) -> None:
+    ones = real.astype(load.dtype).unsqueeze(1).expand(indices.shape).flatten()
+    load.add_(paddle.scatter_nd_add(paddle.zeros_like(load), indices.reshape([-1, 1]), ones))
+
+
+def _count(flags: paddle.Tensor) -> paddle.Tensor:
+    return flags.astype("int64").sum()
+
+
+def _as_list(tensors: MicroBatches) -> list[paddle.Tensor]:
+    return list(tensors) if isinstance(tensors, list | tuple) else [tensors]

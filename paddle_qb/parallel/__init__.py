@@ -1,0 +1,12 @@
+"""Which ranks see which tokens."""
+
+from paddle_qb._lazy import lazy_exports
+
+_HOMES = {
+    "pack": ".packing",
+    "Packed": ".packing",
+    "PackingPlan": ".packing",
+    "unpack": ".unpacking",
+}
+__all__ = list(_HOMES)
+__getattr__ = lazy_exports(__name__, _HOMES)

@@ -1,0 +1,36 @@
+"""Context parallelism as fleet has set it up."""
+
+from paddle.distributed.communication.group import Group
+
+from paddle_qb.parallel.groups import hybrid_group
+from paddle_qb.parallel.layouts import is_integer
+
+
+def cp_group() -> Group | None:
+    """Only fleet's expert-parallel topology has one."""
+    hybrid = hybrid_group()
+    has_cp = hasattr(hybrid, "get_context_parallel_group")
+    return hybrid.get_context_parallel_group() if has_cp else None
+
+
+def cp_size_and_rank(size: int | None, rank: int | None) -> tuple[int, int]:
+    """What was given, and fleet's for the rest."""
+    hybrid, group = hybrid_group(), cp_group()
+    if size is None:
+        if hybrid and hybrid.get_sep_parallel_world_size() > 1:
+            raise ValueError(
+                "fleet's sep axis splits sequences in a way of the model's choosing: "
+                "pass cp_size, cp_rank and layout"
+            )
+        size = group.nranks if group else 1
+    if not is_integer(size) or size < 1:
+        raise ValueError(f"cp_size must be a positive integer, not {size!r}")
+    if rank is None and size == 1:
+        rank = 0
+    if rank is None:
+        if group is None or group.nranks != size:
+            raise ValueError(f"fleet has no context-parallel group of {size}: pass cp_rank")
+        rank = group.rank
+    if not is_integer(rank) or not 0 <= rank < size:
+        raise ValueError(f"cp_rank must be from 0 to {size - 1} with cp_size={size}, not {rank!r}")
+    return int(size), int(rank)

@@ -1,0 +1,204 @@
+"""This context-parallel rank's share of a packed (THD) batch."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import paddle
+
+from paddle_qb.parallel.fleet_defaults import cp_size_and_rank
+from paddle_qb.parallel.groups import model_parallel_size
+from paddle_qb.parallel.layouts import Layout, ranges, starts
+from paddle_qb.parallel.row_moves import RowMove, upload
+
+Sequences = Sequence[paddle.Tensor] | paddle.Tensor
+Lengths = Sequence[int] | np.ndarray | paddle.Tensor
+
+# -1 in uint8 sets every bit, which is how replay marks a token without a route.
+_PAD_RANGES = {paddle.bool: (0, 1), paddle.uint8: (-1, 255)} | {
+    getattr(paddle, f"int{bits}"): (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+    for bits in (8, 16, 32, 64)
+}
+
+
+def pack(
+    sequences: Sequences,
+    *,
+    cp_size: int | None = None,
+    cp_rank: int | None = None,
+    tp_size: int | None = None,
+    layout: str = "zigzag",
+    pad_value: float = 0,
+    multiple: int = 1,
+    shift: bool = False,
+    lengths: Lengths | None = None,
+) -> Packed:
+    """This rank's share of `sequences`, each `[length, ...]`, or of one tensor cut at `lengths`.
+
+    The options are those of `PackingPlan` and of its `pack`. The batch's other tensors can use
+    the result's `plan`.
+    """
+    if lengths is None:
+        if isinstance(sequences, paddle.Tensor):
+            raise ValueError("sequences is one tensor: pass a list of them, or lengths= as well")
+        lengths = row_counts(sequences, "sequences")
+    plan = PackingPlan(
+        lengths, cp_size=cp_size, cp_rank=cp_rank, tp_size=tp_size, layout=layout, multiple=multiple
+    )
+    return plan.pack(sequences, pad_value=pad_value, shift=shift)
+
+
+class PackingPlan:
+    """How sequences of these lengths are padded and cut. It serves all tensors of a batch.
+
+    Args:
+        cp_size, cp_rank, tp_size: fleet's by default. Each rank's rows divide by `tp_size`.
+        layout: `"zigzag"` gives rank r chunks r and 2cp-1-r of each sequence, `"dual_chunk"` those
+            of the whole packed axis, and `"contiguous"` one slice of that axis.
+        multiple: pad the total, over all ranks, to a multiple of this as well.
+    """
+
+    def __init__(
+        self,
+        lengths: Lengths,
+        *,
+        cp_size: int | None = None,
+        cp_rank: int | None = None,
+        tp_size: int | None = None,
+        layout: str = "zigzag",
+        multiple: int = 1,
+    ) -> None:
+        self.cp_size, self.cp_rank = cp_size_and_rank(cp_size, cp_rank)
+        tp_size = model_parallel_size() if tp_size is None else tp_size
+        self._layout = Layout(layout, _as_lengths(lengths), self.cp_size, tp_size, multiple)
+        self._chunks = self._layout.chunks(self.cp_rank)
+        self._moves: dict[tuple[bytes, bool], RowMove] = {}
+
+    def pack(
+        self,
+        sequences: Sequences,
+        *,
+        pad_value: float = 0,
+        shift: bool = False,
+        allow_short: bool = False,
+    ) -> Packed:
+        """Cut a list of `[length, ...]` tensors, or one that holds them end to end.
+
+        Args:
+            shift: give each token its successor's row, and mask each sequence's last: labels.
+            allow_short: a sequence may lack its last row, as the routes of a rollout do.
+        """
+        pieces = [sequences] if isinstance(sequences, paddle.Tensor) else sequences
+        sizes = self._sequence_sizes(row_counts(pieces, "sequences"), allow_short)
+        move = self._move(sizes, bool(shift))
+        return Packed(move(pieces, _as_pad_value(pad_value, pieces[0].dtype)), self, move)
+
+    def _sequence_sizes(self, given: np.ndarray, allow_short: bool) -> np.ndarray:
+        lengths = self._layout.lengths
+        shortest = (lengths - 1).clip(0) if allow_short else lengths
+        if len(given) == len(lengths):
+            for n in np.flatnonzero((given < shortest) | (given > lengths)):
+                raise ValueError(f"sequence {n} has {given[n]} rows, but length {lengths[n]}")
+            return given
+        if len(given) > 1:
+            raise ValueError(f"there are {len(given)} sequences, but {len(lengths)} lengths")
+        if given[0] not in (lengths.sum(), shortest.sum()):
+            raise ValueError(f"sequences has {given[0]} rows, but lengths sum to {lengths.sum()}")
+        return lengths if given[0] == lengths.sum() else shortest
+
+    def _move(self, sizes: np.ndarray, shift: bool) -> RowMove:
+        key = sizes.tobytes(), shift
+        if key not in self._moves:
+            chunks = self._chunks
+            start = starts(sizes)[chunks.sequence] + chunks.first + shift
+            count = chunks.tokens(sizes - shift)
+            self._moves[key] = RowMove(start, count, chunks.rows - count, int(sizes.sum()))
+        return self._moves[key]
+
+    def _position_ids(self) -> np.ndarray:
+        positions = ranges(self._chunks.first, self._chunks.rows)
+        positions[self._move(self._layout.lengths, False).padded_rows] = 0
+        return positions
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """One rank's share. All but `values` is made on first use, on the same device."""
+
+    values: paddle.Tensor  # [rows, ...], with as many rows on every rank
+    plan: PackingPlan
+    _move: RowMove
+
+    @cached_property
+    def mask(self) -> paddle.Tensor:
+        """bool `[rows]`: false where `values` holds the pad value."""
+        mask = np.ones(len(self.values), bool)
+        mask[self._move.padded_rows] = False
+        return upload(mask, self.values.place)
+
+    @cached_property
+    def position_ids(self) -> paddle.Tensor:
+        """int64 `[rows]`: each token's place in its sequence; 0 for padding."""
+        return upload(self.plan._position_ids(), self.values.place)
+
+    @cached_property
+    def cu_seqlens(self) -> paddle.Tensor:
+        """int32 `[sequences + 1]`: the running sum of the lengths, over all ranks."""
+        return self._running_sum(self.plan._layout.lengths)
+
+    @cached_property
+    def cu_seqlens_padded(self) -> paddle.Tensor:
+        """As `cu_seqlens`, with the padding."""
+        return self._running_sum(self.plan._layout.padded)
+
+    def _running_sum(self, lengths: np.ndarray) -> paddle.Tensor:
+        return upload(np.append(0, lengths.cumsum()).astype("int32"), self.values.place)
+
+
+def row_counts(tensors: Sequence[paddle.Tensor], name: str) -> np.ndarray:
+    """The first axis of each tensor, once they are seen to agree in all else."""
+    if not isinstance(tensors, list | tuple) or not tensors:
+        raise ValueError(f"{name} must be a list of at least one tensor")
+    sizes, first = [], None
+    for n, tensor in enumerate(tensors):
+        if not isinstance(tensor, paddle.Tensor):
+            raise ValueError(f"{name}[{n}] must be a paddle.Tensor, not {type(tensor).__name__}")
+        shape, place = tensor.shape, tensor.place
+        first = first or (shape[1:], tensor.dtype, place)
+        if not shape:
+            raise ValueError(f"{name}[{n}] has no axes, but must be [length, ...]")
+        if shape[1:] != first[0] or tensor.dtype != first[1] or not place._equals(first[2]):
+            raise ValueError(
+                f"{name}[{n}] is {_describe(tensor)}, but {name}[0] is {_describe(tensors[0])}: "
+                "only the first axis may differ"
+            )
+        sizes.append(shape[0])
+    return np.array(sizes, np.int64)
+
+
+def _describe(tensor: paddle.Tensor) -> str:
+    return f"{tensor.dtype} {list(tensor.shape)} on {tensor.place}"
+
+
+def _as_lengths(lengths: Lengths) -> np.ndarray:
+    array = np.asarray(lengths)
+    if array.ndim != 1 or not array.size or array.dtype.kind not in "iu":
+        raise ValueError("lengths must be a list of at least one integer")
+    if array.min() < 0 or array.max() >= 2**31:
+        raise ValueError(f"lengths must be from 0 to 2^31 - 1, not {array.min()} to {array.max()}")
+    return array.astype(np.int64)
+
+
+def _as_pad_value(value: float, dtype: paddle.dtype) -> float:
+    if not isinstance(value, numbers.Real):
+        raise ValueError(f"pad_value must be a number, not {value!r}")
+    if dtype not in _PAD_RANGES:
+        return float(value)
+    least, most = _PAD_RANGES[dtype]
+    if not least <= value <= most or value != int(value):
+        raise ValueError(f"pad_value={value} does not fit in {dtype}")
+    return int(value) % 256 if dtype == paddle.uint8 else int(value)

@@ -1,0 +1,93 @@
+"""Whole sequences, from the context-parallel ranks' shares."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle.distributed.communication.group import Group
+
+from paddle_qb.parallel.fleet_defaults import cp_group
+from paddle_qb.parallel.layouts import Chunks, Layout, starts
+from paddle_qb.parallel.packing import PackingPlan, row_counts
+from paddle_qb.parallel.row_moves import RowMove, split, viewed_as
+
+# Collectives lack int16 and the 8-bit floats, so narrow types travel as these.
+_ON_THE_WIRE = {1: paddle.uint8, 2: paddle.float16}
+
+
+def unpack(
+    values: paddle.Tensor | Sequence[paddle.Tensor],
+    plan: PackingPlan,
+    *,
+    group: Group | None = None,
+    sum_gradients: bool = False,
+    flat: bool = False,
+) -> list[paddle.Tensor] | paddle.Tensor:
+    """The inverse of `pack`: each sequence as `[length, ...]`, without padding.
+
+    Args:
+        values: a list of every rank's `[rows, ...]`, or this rank's alone. The others' are then
+            gathered over `group`, by default fleet's context-parallel group.
+        sum_gradients: set this if the group's ranks compute different losses from the result. By
+            default they are taken to compute the same one, which must count once.
+        flat: return one tensor that holds the sequences end to end.
+    """
+    if not isinstance(plan, PackingPlan):
+        raise ValueError(f"plan must be the `plan` of a pack, not {type(plan).__name__}")
+    layout = plan._layout
+    is_own_share = isinstance(values, paddle.Tensor)
+    shares = [values] if is_own_share else values
+    rows = layout.total // plan.cp_size
+    for size in row_counts(shares, "values"):
+        if size != rows:
+            raise ValueError(f"values have {size} rows, but the plan gives each rank {rows}")
+    if is_own_share and plan.cp_size > 1:
+        shares = [_AllGather.apply(values, _checked_group(group, plan), sum_gradients)]
+    elif len(shares) != plan.cp_size:
+        raise ValueError(f"values holds {len(shares)} ranks' shares, but cp_size={plan.cp_size}")
+    tokens = _restoring_move(layout)(shares)
+    return tokens if flat else split(tokens, layout.lengths.tolist())
+
+
+def _restoring_move(layout: Layout) -> RowMove:
+    by_rank = [layout.chunks(rank) for rank in range(layout.cp_size)]
+    chunks = Chunks(*map(np.concatenate, zip(*by_rank, strict=True)))
+    order = np.lexsort([chunks.first, chunks.sequence])
+    count = chunks.tokens(layout.lengths)[order]
+    return RowMove(starts(chunks.rows)[order], count, np.zeros_like(count), layout.total)
+
+
+def _checked_group(group: Group | None, plan: PackingPlan) -> Group:
+    group = group or cp_group()
+    if group is None:
+        raise ValueError(
+            f"cp_size={plan.cp_size}, but fleet has no context-parallel group: "
+            "pass group=, or a list of every rank's values"
+        )
+    if (group.rank, group.nranks) != (plan.cp_rank, plan.cp_size):
+        raise ValueError(
+            f"the plan is for rank {plan.cp_rank} of {plan.cp_size}, "
+            f"but this is rank {group.rank} of {group.nranks} in the group"
+        )
+    return group
+
+
+class _AllGather(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, share: paddle.Tensor, group: Group, sum_gradients: bool) -> paddle.Tensor:
+        ctx.group, ctx.sum_gradients, ctx.rows = group, sum_gradients, len(share)
+        shape = [group.nranks * len(share), *share.shape[1:]]
+        if 0 in shape:
+            return paddle.empty(shape, share.dtype)
+        shares: list[paddle.Tensor] = []
+        wire_dtype = _ON_THE_WIRE.get(share.element_size(), share.dtype)
+        dist.all_gather(shares, viewed_as(wire_dtype, share.detach().contiguous()), group=group)
+        return viewed_as(share.dtype, paddle.concat(shares))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: paddle.Tensor) -> paddle.Tensor:
+        if ctx.sum_gradients and gradient.size:
+            dist.all_reduce(gradient, group=ctx.group)
+        return split(gradient.detach(), [ctx.rows] * ctx.group.nranks)[ctx.group.rank]

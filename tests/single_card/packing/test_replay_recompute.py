@@ -1,0 +1,151 @@
+import contextlib
+import gc
+import pickle
+import weakref
+
+import numpy as np
+import paddle
+import pytest
+from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
+from paddle.distributed.fleet.utils import recompute
+
+import paddle_qb as qb
+from tests.single_card.packing.moe import Block, Moe, loads, random_routes, tokens
+from tests.support.balancing import step
+
+both_kinds = pytest.mark.parametrize("reentrant", [True, False])
+# The same tokens with other routes, as two rollouts of one answer are: nothing but the order of
+# the calls tells these micro-batches apart.
+ROUTES = [random_routes(6, seed=seed) for seed in range(3)]
+
+
+def forward(model, **options):
+    hidden = tokens(6)
+    for block in model.blocks:
+        hidden = recompute(block, hidden, **options) if options else block(hidden)
+    return hidden.square().sum()
+
+
+def replaying(model, routes):
+    return contextlib.nullcontext() if routes is None else qb.replay_routes(model, routes)
+
+
+def assert_gradients_as_without_recompute(model, all_routes):
+    """Micro-batch n has weight n + 1, so that swapped routes show."""
+    plain = Moe()
+    for n, routes in enumerate(all_routes):
+        with replaying(plain, routes):
+            (forward(plain) * (n + 1)).backward()
+    np.testing.assert_allclose(model.gradients(), plain.gradients(), rtol=1e-4, atol=1e-4)
+
+
+@both_kinds
+@pytest.mark.parametrize("order", [[0, 1, 2], [2, 1, 0], [1, 2, 0]])
+def test_backward_may_come_in_any_order_and_tokens_count_once(reentrant, order):
+    model = Moe()
+    with qb.replay_routes(model, ROUTES) as replay:
+        losses = [forward(model, use_reentrant=reentrant) * (n + 1) for n in range(3)]
+        for n in order:
+            losses[n].backward()
+    assert_gradients_as_without_recompute(model, ROUTES)
+    assert replay.tokens.tolist() == [18, 18]
+    np.testing.assert_array_equal(step(model).load, loads(paddle.concat(ROUTES).numpy()))
+
+
+@both_kinds
+def test_backward_after_the_block_among_passes_that_are_not_replayed(reentrant):
+    model, losses = Moe(), []
+    all_routes = [None, ROUTES[0], None, ROUTES[1]]
+    for n, routes in enumerate(all_routes):
+        with replaying(model, routes):
+            losses.append(forward(model, use_reentrant=reentrant) * (n + 1))
+    with qb.replay_routes(model, ROUTES[2]):
+        paddle.add_n(losses).backward()
+        with paddle.no_grad():
+            forward(model)
+    assert_gradients_as_without_recompute(model, all_routes)
+
+
+@both_kinds
+def test_an_interleaved_schedule(reentrant):
+    """Each block is a virtual stage. F01 is the forward of chunk 0 on micro-batch 1."""
+    model, inputs, outputs = Moe(), {}, {}
+    with qb.replay_routes(model, ROUTES):
+        for action in "F00 F01 F10 F11 B10 F02 B11 F12 B00 B01 B12 B02".split():  # noqa: SIM905
+            chunk, n = int(action[1]), int(action[2])
+            if action[0] == "F":
+                hidden = inputs[chunk, n] = outputs[0, n].detach() if chunk else tokens(6)
+                hidden.stop_gradient = False
+                outputs[chunk, n] = recompute(model.blocks[chunk], hidden, use_reentrant=reentrant)
+            elif chunk:
+                (outputs[1, n].square().sum() * (n + 1)).backward()
+            else:
+                outputs[0, n].backward(inputs[1, n].grad)
+    assert_gradients_as_without_recompute(model, ROUTES)
+
+
+def test_nested_recompute():
+    model = Moe()
+
+    def whole(hidden):
+        return model.blocks[1](recompute(model.blocks[0], hidden))
+
+    with qb.replay_routes(model, ROUTES):
+        losses = [recompute(whole, tokens(6)).square().sum() * (n + 1) for n in range(3)]
+    paddle.add_n(losses).backward()
+    assert_gradients_as_without_recompute(model, ROUTES)
+
+
+@both_kinds
+def test_one_router_used_twice_in_a_recomputed_layer(reentrant):
+    def gradient(run):
+        block = Block()
+        with qb.replay_routes(block, ROUTES[:2], layers=[0]):
+            loss = run(lambda hidden: block(block(hidden)), tokens(6)).square().sum()
+        loss.backward()
+        return block.router.gate.weight.grad.numpy()
+
+    recomputed = gradient(lambda layer, hidden: recompute(layer, hidden, use_reentrant=reentrant))
+    np.testing.assert_allclose(recomputed, gradient(lambda layer, x: layer(x)), rtol=1e-5)
+
+
+@both_kinds
+def test_without_the_random_state_one_micro_batch_in_flight_works_and_two_are_refused(reentrant):
+    model, options = Moe(), {"use_reentrant": reentrant, "preserve_rng_state": False}
+    all_routes = [ROUTES[0], None, ROUTES[1]]
+    for n, routes in enumerate(all_routes):
+        with replaying(model, routes):
+            loss = forward(model, **options) * (n + 1)
+        loss.backward()
+    assert_gradients_as_without_recompute(model, all_routes)
+
+    with qb.replay_routes(model, ROUTES[:2]):
+        losses = [forward(model, **options) for _ in range(2)]
+    with pytest.raises((ValueError, OSError), match="set preserve_rng_state=True"):
+        losses[0].backward()
+
+
+@both_kinds
+def test_recording_leaves_out_the_second_pass(reentrant):
+    model = Moe()
+    with qb.record_routes(model) as recording:
+        forward(model, use_reentrant=reentrant).backward()
+    assert recording.routes.shape == [6, 2, 3]
+
+
+def test_routes_are_let_go_with_their_graph():
+    model, replays = Moe(), []
+    for routes in ROUTES:
+        with qb.replay_routes(model, routes) as replay:
+            forward(model, use_reentrant=True).backward()
+        replays.append(weakref.ref(replay))
+    gc.collect()
+    assert [each() for each in replays[:-1]] == [None, None]
+
+
+def test_a_saved_random_state_holds_nothing_of_ours():
+    model = Moe()
+    with qb.replay_routes(model, ROUTES[0]):
+        saved = pickle.dumps(get_rng_state_tracker().get_states_tracker())
+        forward(model)
+    assert b"paddle_qb" not in saved and type(pickle.loads(saved)) is dict
