@@ -9,11 +9,11 @@ constexpr int kCountThreads = 1024;
 
 // One lane counts one expert, so in this layout no two lanes of a warp ever meet in a bank.
 struct Tile {
-  static constexpr int kOtherRows = 2;
+  static constexpr int kOtherRows = 2;  // the load, and the spare
   static __host__ __device__ int words(int bins) { return (bins + kOtherRows) * kLanes; }
 
   int32_t* load;      // [32 experts]
-  int32_t* counters;  // [bins + 1, 32 experts]; the last row takes what is not for this tile
+  int32_t* counters;  // [bins + 1, 32 experts]; the spare row takes other windows' bins
   int first_expert, first_bin, bins;
 };
 
@@ -29,8 +29,9 @@ struct Batch {
     load_scores(chunk, offsets, scores);
     if (!chunk.jitter_step) return;
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i)
+    for (int i = 0; i < kBatch; ++i) {
       scores[i] = jittered(scores[i], cutoffs[i].jitter_seed, expert);
+    }
   }
 
   Cutoff cutoffs[kBatch];
@@ -42,7 +43,7 @@ QB_DEVICE int margin_bin(float biased, const Cutoff& cutoff, float gap, bool is_
   const float distance = cutoff.last_in - biased;
   const float behind = gap == kAllowed ? distance : fmaxf(distance, gap);
   const int key = margin_key(is_chosen ? biased - cutoff.first_out : behind);
-  return key ^ (is_chosen ? kMarginSide - 1 : kMarginSide);
+  return key ^ (is_chosen ? kMarginSide - 1 : kMarginSide);  // 127 - key, or 128 + key
 }
 
 template <QbMethod kMethod, bool kExcludesGroups>
@@ -50,7 +51,7 @@ QB_DEVICE void count_rows(const Chunk& chunk, const Tile& tile, int expert) {
   const float bias = chunk.bias[expert];
   const BinRange range = kMethod == QB_K3 ? *chunk.bin_range : BinRange{};
   const uint32_t group = expert / chunk.group_size;
-  const int warp = blockIdx.x * warps_in_block() + warp_in_block();
+  const int warp = warp_in_block() * gridDim.x + blockIdx.x;  // shares out the last round evenly
   const int stride = gridDim.x * warps_in_block() * kBatch;
   int32_t* column = tile.counters + lane();
   int load = 0;
@@ -77,14 +78,14 @@ QB_DEVICE void count_rows(const Chunk& chunk, const Tile& tile, int expert) {
 }
 
 // The histogram has each expert's bins side by side, so the lanes of a flush read down a column.
-// Turning row `bin` by `bin` places first spreads every column over all the banks.
-QB_DEVICE int turned(int bin, int column) { return bin * kLanes + (column ^ (bin % kLanes)); }
+// Shuffling each row in its own way first spreads every column over all the banks.
+QB_DEVICE int shuffled(int bin, int column) { return bin * kLanes + (column ^ (bin % kLanes)); }
 
-QB_DEVICE void turn_rows(const Tile& tile) {
+QB_DEVICE void shuffle_rows(const Tile& tile) {
   for (int bin = warp_in_block(); bin < tile.bins; bin += warps_in_block()) {
     const int32_t count = tile.counters[bin * kLanes + lane()];
     __syncwarp();  // another lane is about to write here
-    tile.counters[turned(bin, lane())] = count;
+    tile.counters[shuffled(bin, lane())] = count;
   }
 }
 
@@ -94,7 +95,7 @@ QB_DEVICE void flush(const Chunk& chunk, const Tile& tile) {
     int32_t* bins = chunk.histogram + (tile.first_expert + column) * chunk.bins + tile.first_bin;
 #pragma unroll 4
     for (int bin = lane(); bin < tile.bins; bin += kLanes) {
-      const int32_t count = tile.counters[turned(bin, column)];
+      const int32_t count = tile.counters[shuffled(bin, column)];
       if (count) atomicAdd(&bins[bin], count);
     }
   }
@@ -115,8 +116,8 @@ __global__ void __launch_bounds__(kCountThreads) count_bins(const Chunk chunk, i
   const int expert = first_expert + lane();
   if (expert < chunk.experts) count_rows<kMethod, kExcludesGroups>(chunk, tile, expert);
   __syncthreads();  // every row is counted
-  turn_rows(tile);
-  __syncthreads();  // every row is turned
+  shuffle_rows(tile);
+  __syncthreads();  // every row is shuffled
   flush(chunk, tile);
 }
 

@@ -11,7 +11,8 @@ constexpr int32_t kBadWorkspace = kFirstLibraryError;
 constexpr int32_t kFirstCudaError = 1000;
 
 constexpr int kMostChunkRows = 1 << 17;
-constexpr int kMostRowBytesInAll = 8 << 20;
+static_assert(int64_t{kMostChunkRows} * QB_MAX_EXPERTS <= INT32_MAX, "offsets are 32 bits");
+constexpr int kMostChunkBytes = 8 << 20;  // of workspace
 constexpr int kWordBytes = sizeof(int32_t);
 constexpr int kSharedWithoutAsking = 48 << 10;
 constexpr int kSharedReservedPerBlock = 1 << 10;
@@ -24,7 +25,7 @@ int workspace_row_bytes(const QbRouteArgs& args) {
 }
 
 int chunk_rows(const QbRouteArgs& args) {
-  const int most = std::min(kMostChunkRows, kMostRowBytesInAll / workspace_row_bytes(args));
+  const int most = std::min(kMostChunkRows, kMostChunkBytes / workspace_row_bytes(args));
   return static_cast<int>(std::min<int64_t>(args.tokens, most));
 }
 
@@ -79,7 +80,7 @@ auto* count_kernel(const Chunk& chunk) {
 }
 
 struct Device {
-  int multiprocessors, shared_limit;
+  int multiprocessors, shared_limit, thread_limit;
 };
 
 cudaError_t launch_count(const Chunk& chunk, const Device& device) {
@@ -100,14 +101,17 @@ cudaError_t launch_count(const Chunk& chunk, const Device& device) {
     if (auto error = cudaFuncSetAttribute(kernel, attribute, device.shared_limit)) return error;
   }
   const dim3 grid(slices, tiles, windows);
-  return launch(kernel, grid, kCountThreads / blocks_each, shared_bytes, chunk, window);
+  const int threads = std::min(kCountThreads / blocks_each, device.thread_limit);
+  return launch(kernel, grid, threads, shared_bytes, chunk, window);
 }
 
 cudaError_t describe(int index, Device* device) {
-  const auto count = cudaDevAttrMultiProcessorCount,
-             limit = cudaDevAttrMaxSharedMemoryPerBlockOptin;
-  if (auto error = cudaDeviceGetAttribute(&device->multiprocessors, count, index)) return error;
-  return cudaDeviceGetAttribute(&device->shared_limit, limit, index);
+  const auto ask = [&](int* to, cudaDeviceAttr what) {
+    return cudaDeviceGetAttribute(to, what, index);
+  };
+  if (auto error = ask(&device->multiprocessors, cudaDevAttrMultiProcessorCount)) return error;
+  if (auto error = ask(&device->thread_limit, cudaDevAttrMaxThreadsPerBlock)) return error;
+  return ask(&device->shared_limit, cudaDevAttrMaxSharedMemoryPerBlockOptin);
 }
 
 // The stream runs the chunks in order, so they can all use the same workspace.

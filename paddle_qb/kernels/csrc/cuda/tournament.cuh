@@ -61,7 +61,7 @@ class Tournament {
   }
 
  private:
-  // Neighbouring lanes start at different quarters of a line, and so read different banks.
+  // Neighbouring lanes start at different places in their heats, and so read different banks.
   static QB_DEVICE Key leader_of(const Key* heat) {
     constexpr int kQuads = kLanes / 4;
     Key leader = kAbsent;

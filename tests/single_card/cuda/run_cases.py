@@ -1,0 +1,51 @@
+"""`run_cases.py LIBRARY SUITE...` checks an emulated library in a process of its own."""
+
+import sys
+from dataclasses import replace
+
+from paddle_qb.kernels.abi import Library
+from tests.single_card.cuda.emulated import Gpu
+from tests.support import cases
+from tests.support.cases import Case, routing_of
+from tests.support.host_library import route_case
+from tests.support.reference import assert_same
+
+
+def every_branch():
+    """A few small cases that between them reach every line of the kernels."""
+    yield Case(routing_of((40, 3, 4, 2)), "not_finite", tokens=261, masked=True)
+    yield Case(routing_of((300, 33, 1, 1), "k3", 700), "ties", 5, "float16", jitter_step=1)
+    yield Case(routing_of((1056, 2, 33, 2), "k3", 9), "skewed", 3, "bfloat16")
+
+
+def every_shape(kinds, max_scores):
+    yield from cases.sweep(kinds=kinds, max_scores=max_scores)
+
+
+def few_bins(case):
+    """ThreadSanitizer's time goes on clearing and flushing bins, and every bin is treated alike."""
+    bins = case.routing.num_bins if case.routing.method == "margin" else 37
+    return replace(case, routing=replace(case.routing, num_bins=bins))
+
+
+# name: (cases, threads a block). ThreadSanitizer's cost grows as the square of the threads.
+SUITES = {
+    "branches": (every_branch(), 128),
+    "whole blocks": (every_branch(), 1024),
+    "addresses": (every_shape(["ties", "not_finite", "wide", "wild_bias"], 10_000), 256),
+    "races": (map(few_bins, every_shape(["skewed"], 1000)), 128),
+}
+
+
+def main(path, *suites):
+    library, gpu = Library(path), Gpu.of(path)
+    gpu.shared_limit = 64 << 10
+    for suite in suites:
+        suite_cases, gpu.thread_limit = SUITES[suite]
+        for case in suite_cases:
+            print(case, flush=True)
+            assert_same(route_case(library, case), case.expected())
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,147 @@
+"""tools/gpu_check.py with the emulator for a GPU: all but the frameworks' own CUDA calls."""
+
+import importlib
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from paddle_qb.kernels import toolchain
+from tests.single_card.cuda.emulated import SOURCES
+from tests.support.cases import Case, routing_of
+
+TOOLS = SOURCES.parents[2] / "tools"
+STREAM = 0x1230
+
+
+def test_without_a_gpu_it_says_so_in_one_line(tmp_path):
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, TOOLS / "gpu_check.py"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr.startswith("gpu_check: no GPU: ")
+    assert done.stderr.count("\n") == 1
+
+
+@pytest.fixture
+def tool(monkeypatch):
+    monkeypatch.syspath_prepend(TOOLS)
+    tool = importlib.import_module("gpu_check")
+    monkeypatch.setattr(tool, "require_a_gpu", lambda: None)
+    return tool
+
+
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.slow) for name in ("paddle", "torch")])
+def framework(request, tool, monkeypatch, library_path, gpu):
+    """The real framework on CPU tensors, and the tool cut down to a few small cases."""
+    pytest.importorskip(request.param)
+
+    class OnTheCpu(tool.FRAMEWORKS[request.param]):
+        def use_gpu(self):
+            return True
+
+        def gpu(self):
+            return "Emulated GPU", (9, 0)
+
+        def stream(self):
+            return STREAM
+
+        def synchronize(self):
+            pass
+
+        def capture(self, call):
+            return call
+
+    for name in list(tool.FRAMEWORKS):
+        monkeypatch.setitem(tool.FRAMEWORKS, name, OnTheCpu)
+    if request.param == "paddle":
+        importlib.import_module("paddle").set_device("cpu")
+    some = list(tool.few_cases())[:40:3]
+    assert {case.dtype for case in some} == {"float32", "bfloat16", "float16"}
+    cuts = {"all_cases": lambda: some, "few_cases": lambda: some[:2], "CALLS": 1, "ROUNDS": 1}
+    for name, value in cuts.items():
+        monkeypatch.setattr(tool, name, value)
+    monkeypatch.setattr(toolchain, "build_cuda", lambda folder, architectures: library_path)
+    gpu.thread_limit = 64
+    return OnTheCpu()
+
+
+@pytest.fixture
+def sanitizer(tmp_path, monkeypatch):
+    """A compute-sanitizer that notes its arguments, and finds an error under the tool $FAULTY."""
+    script = tmp_path / "compute-sanitizer"
+    script.write_text(
+        f'#!/bin/sh\necho "$@" >> {tmp_path}/calls\n'
+        '[ "$2" != "$FAULTY" ] || { echo "1 hazard"; exit 1; }\n'
+    )
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    return tmp_path / "calls"
+
+
+def test_it_checks_sanitizes_and_prints_the_table(tool, framework, sanitizer, gpu, capsys):
+    assert tool.main(["--tokens", "8"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[:6] == [
+        f"Emulated GPU (compute capability 9.0), {framework.name}",
+        "Results: 14 cases give the reference's integers",
+        "CUDA graph: a captured call counts once at each replay",
+        *("memcheck: clean", "racecheck: clean", "synccheck: clean"),
+    ]
+    table = [line for line in lines if line.startswith("|")]
+    assert len(table) == 2 + 8
+    assert {line.count("|") for line in table} == {14}
+    assert table[-1].startswith("| 896, 16 | skewed | ")
+    assert gpu.launch_stream == STREAM
+
+    watched = sanitizer.read_text().splitlines()[0].split("gpu_check.py ")[1]
+    assert tool.main(watched.split()) == 0
+    assert capsys.readouterr().out == "Results: 2 cases give the reference's integers\n"
+
+
+def test_a_sanitizers_finding_fails_the_run(tool, framework, sanitizer, monkeypatch, capsys):
+    monkeypatch.setenv("FAULTY", "racecheck")
+    assert tool.main(["--tokens", "1"]) == 1
+    assert "racecheck: FAILED: exit status 1\n1 hazard" in capsys.readouterr().out
+
+
+def test_a_wrong_answer_fails_the_run_and_is_not_timed(
+    tool, framework, sanitizer, monkeypatch, capsys
+):
+    monkeypatch.setattr(tool.Call, "__call__", lambda call: None)
+    assert tool.main([]) == 1
+    output = capsys.readouterr().out
+    assert "Results: FAILED: Case(" in output
+    assert "CUDA graph: FAILED" in output
+    assert "Microseconds" not in output
+
+
+def test_the_plain_ops_do_the_whole_job(framework):
+    case = Case(routing_of((64, 8, 8, 4), "k3"))
+    given, counts = case.inputs(), framework.upload(np.zeros((64, 1000), np.int32))
+    scores, bias = framework.upload(given.scores), framework.upload(given.bias)
+    indices = framework.plain_ops(scores, bias, case.routing, counts)
+    np.testing.assert_array_equal(framework.download(indices), case.expected().indices)
+    assert (framework.download(counts).sum(1) == case.tokens).all()
+
+
+def test_without_nvcc_it_says_so_in_one_line(tool, monkeypatch, capsys):
+    class WithAGpu:
+        name = "Paddle"
+
+        def gpu(self):
+            return "A GPU", (9, 0)
+
+    monkeypatch.setattr(tool, "first_with_a_gpu", lambda names: ("paddle", WithAGpu()))
+    monkeypatch.setenv("CUDACXX", "/nowhere/nvcc")
+    assert tool.main([]) == 2
+    assert capsys.readouterr().err == "gpu_check: no nvcc was found\n"
+
+
+def test_without_a_framework_it_says_so_in_one_line(tool, monkeypatch, capsys):
+    for name in tool.FRAMEWORKS:
+        monkeypatch.setitem(sys.modules, name, None)
+    assert tool.main([]) == 2
+    assert capsys.readouterr().err.endswith("no CUDA build of paddle or torch can use it\n")
