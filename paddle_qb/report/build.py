@@ -13,7 +13,7 @@ from paddle_qb.report.page import Verdict, render
 from paddle_qb.report.reading import read_run
 from paddle_qb.report.run import Run
 from paddle_qb.report.section import Section, Statement
-from paddle_qb.report.verdict import verdict
+from paddle_qb.report.verdict import verdict, with_worst_first
 
 _Path = str | os.PathLike[str]
 
@@ -91,7 +91,8 @@ def _verdict(run: Run, sections: list[Section]) -> Verdict:
         raise ValueError(_why_empty(run))
     statements = [each for section in sections for each in section.verdict]
     statements = verdict(run) + statements if run.layers else statements + verdict(run)
-    return Verdict(run.name, statements or [Statement("note", "No balance records in this log.")])
+    nothing = [Statement("note", "No balance records in this log.")]
+    return Verdict(run.name, with_worst_first(statements) or nothing)
 
 
 def _why_empty(run: Run) -> str:

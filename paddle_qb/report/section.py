@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 Level = Literal["good", "note", "warn", "bad"]
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = ("#e69f00", "#0072b2", "#cc79a7", "#009e73", "#56b4e9", "#d55e00", "#444444")
+_COLOURS = ("#0072b2", "#e69f00", "#cc79a7", "#009e73", "#56b4e9", "#d55e00", "#444444")
 _LONGEST_LABEL = 40
 
 

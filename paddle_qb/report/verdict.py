@@ -24,10 +24,7 @@ def verdict(run: Run) -> list[Statement]:
 
 def with_worst_first(statements: list[Statement]) -> list[Statement]:
     """A page must not open in green over dead experts or a loss of NaN."""
-    worst = next((each for each in statements if each.level == "bad"), None)
-    if worst is None or statements[0].level == "bad":
-        return statements
-    return [worst, *(each for each in statements if each is not worst)]
+    return sorted(statements, key=lambda statement: statement.level != "bad")
 
 
 def worst_layer(run: Run) -> Layer | None:

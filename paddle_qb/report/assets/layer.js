@@ -40,7 +40,8 @@ function heatMap({ steps, spikeColumns }, trace) {
       margin: { t: 22 },
       annotations: spikeColumns.map((column) => ({ ...mark, x: column })),
     },
-    height: 340,
+    // A pixel for each expert, or a single dead one would not show.
+    height: Math.min(Math.max(trace.z.length + 80, 340), 1200),
   };
 }
 
@@ -154,7 +155,7 @@ function chartsOf(name) {
   );
   const mapped = shown.filter(({ layer }) => layer.maps);
   const lines = (field) => shown.map((each) => line(each, field));
-  const fromZero = () => ({ rangemode: "tozero" });
+  const fromZero = () => ({ rangemode: "tozero", tickformat: "~g" });
   return Promise.all([
     ...mapped.map(loadMap),
     ...mapped.map(biasMap),
