@@ -13,6 +13,7 @@ from paddle_qb.balance.backward import in_backward
 from paddle_qb.kernels.counts import Counts
 from paddle_qb.kernels.dispatch import route
 from paddle_qb.kernels.routing import DEFAULT_BINS, MARGIN_BINS, Routing
+from paddle_qb.kernels.tracing import untraced
 from paddle_qb.log import warn_once
 
 # No counter gains more than one a row.
@@ -80,6 +81,13 @@ class Balancer(paddle.nn.Layer):
 
     def forward(self, scores: paddle.Tensor, mask: paddle.Tensor | None = None) -> paddle.Tensor:
         """`scores [..., experts]` and `mask [...]`, true for a real token -> `[..., top_k]`."""
+        return self._choose(scores, mask)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in vars(self.routing).items())
+
+    @untraced
+    def _choose(self, scores: paddle.Tensor, mask: paddle.Tensor | None) -> paddle.Tensor:
         self._check_scores(scores)
         *leading, experts = scores.shape
         rows = scores.detach().reshape([math.prod(leading), experts])
@@ -87,9 +95,6 @@ class Balancer(paddle.nn.Layer):
             mask = as_mask(mask, leading).reshape([rows.shape[0]])
         indices = self._selector(self, rows, mask) if self._selector else self._select(rows, mask)
         return indices.reshape([*leading, self.routing.top_k])
-
-    def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in vars(self.routing).items())
 
     def _check_scores(self, scores: paddle.Tensor) -> None:
         experts = self.routing.num_experts
@@ -110,6 +115,7 @@ class Balancer(paddle.nn.Layer):
         """`scores [tokens, experts]` -> `[tokens, top_k]`, counted if this pass counts."""
         return self._route(scores, mask, counted=self._admit(scores.shape[0]))
 
+    @untraced
     def _route(
         self, scores: paddle.Tensor, mask: paddle.Tensor | None, *, counted: bool
     ) -> paddle.Tensor:

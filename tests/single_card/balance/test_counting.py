@@ -1,6 +1,7 @@
 """Each real training token counts once, and nothing else does."""
 
 import contextlib
+import functools
 
 import numpy as np
 import paddle
@@ -15,22 +16,53 @@ from tests.support.scores import Gate
 both_methods = pytest.mark.parametrize("method", ["margin", "k3"])
 
 
-@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize(
+    "reentrant", [(True, True, True), (False, False, False), (False, False, True)], ids=str
+)
 @pytest.mark.parametrize("jitter", [False, True])
 def test_b1_recompute_counts_once_and_chooses_the_same(reentrant, jitter):
-    router, choices = qb.QuantileRouter(16, 8, 2, jitter=jitter), []
+    choices = {qb.QuantileRouter(16, 8, 2, jitter=jitter): [] for _ in reentrant}
 
-    def block(hidden):
+    def block(router, hidden):
         weights, indices = router(hidden)
-        choices.append(indices.numpy())
-        return weights * hidden[:, :2]
+        choices[router].append(indices.numpy())
+        return hidden * weights.sum(-1, keepdim=True)
 
-    hidden = paddle.randn([64, 16])
-    hidden.stop_gradient = False
-    recompute(block, hidden, use_reentrant=reentrant, preserve_rng_state=False).sum().backward()
-    first, again = choices
-    np.testing.assert_array_equal(first, again)
-    assert counted(router.balancer) == 64
+    for micro_batch in (1, 2):
+        hidden = paddle.randn([64, 16])
+        hidden.stop_gradient = False
+        for router, kind in zip(choices, reentrant, strict=True):
+            layer = functools.partial(block, router)
+            hidden = recompute(layer, hidden, use_reentrant=kind, preserve_rng_state=False)
+        hidden.sum().backward()
+        for router, chosen in choices.items():
+            assert len(chosen) == 2 * micro_batch
+            np.testing.assert_array_equal(*chosen[-2:])
+            assert counted(router.balancer) == 64 * micro_batch
+
+
+def test_a_failed_backward_pass_does_not_stop_the_counting():
+    def fail(_):
+        raise MemoryError
+
+    router = qb.QuantileRouter(16, 8, 2)
+    weights, _ = router(paddle.randn([64, 16]))
+    weights.register_hook(fail)
+    with pytest.raises(Exception, match="MemoryError"):
+        weights.sum().backward()
+    router(paddle.randn([64, 16]))
+    assert counted(router.balancer) == 128
+
+
+@pytest.mark.slow
+def test_to_static_counts_every_call():
+    router = paddle.jit.to_static(qb.QuantileRouter(16, 8, 2))
+    for _ in range(3):
+        router(paddle.randn([64, 16]))[0].sum().backward()
+    assert counted(router.balancer) == router.balancer._rows == 192
+    assert router.gate.weight.grad.numpy().any()
+    with pytest.raises(ValueError, match="full_graph=False"):
+        paddle.jit.to_static(qb.Balancer(8, 2), full_graph=True)(paddle.rand([4, 8]))
 
 
 @pytest.mark.parametrize("context", [paddle.no_grad, contextlib.nullcontext])
