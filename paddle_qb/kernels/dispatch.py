@@ -123,8 +123,8 @@ def _input(
     _check(name, tensor, dtype, shape)
     if not tensor.place._equals(place):
         tensor = tensor._copy_to(place, True)
-    # `contiguous` may rewrite its own tensor, which must not cut the caller's view from its base.
-    return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
+    # By itself `contiguous` works in place, and would cut the caller's view from its base.
+    return tensor if tensor.is_contiguous() else tensor.detach().clone().contiguous()
 
 
 def _check_counts(counts: Counts, routing: Routing, place: paddle.base.core.Place) -> None:
@@ -138,11 +138,11 @@ def _check_counts(counts: Counts, routing: Routing, place: paddle.base.core.Plac
 
 
 def _check(name: str, tensor: paddle.Tensor, dtype: paddle.dtype, shape: list[int]) -> None:
-    if tensor.dtype != dtype or tensor.shape != shape:
-        raise ValueError(
-            f"{name} must be {dtype} of shape {shape}, not {tensor.dtype} of shape {tensor.shape}"
-        )
     if not tensor.is_dense():
         raise ValueError(f"{name} must be a dense local tensor, not a distributed or sparse one")
     if not tensor._is_initialized():
         raise ValueError(f"{name} holds no memory: it was released, or offloaded and not restored")
+    if tensor.dtype != dtype or tensor.shape != shape:
+        raise ValueError(
+            f"{name} must be {dtype} of shape {shape}, not {tensor.dtype} of shape {tensor.shape}"
+        )

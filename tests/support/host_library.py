@@ -1,4 +1,4 @@
-"""Runs a case through a library whose memory is the host's: the CPU's, or CUDA's on the emulator."""
+"""Runs a case through a library that works on host memory: the CPU's, or CUDA's emulated."""
 
 import numpy as np
 

@@ -1,9 +1,8 @@
 // The CPU library's side of the ABI: chooses an instruction set and shares the tokens out.
 #include <cfenv>
 #include <list>
-#include <system_error>
-#include <thread>
 
+#include "helper.h"
 #include "job.h"
 
 namespace qb {
@@ -39,7 +38,7 @@ RouteTiles* kernel_for(int instruction_set) {
 }
 
 // Libraries built with -ffast-math leave the process flushing denormals to zero, which would change
-// the ties. New threads inherit this state.
+// the ties. The pool's threads start under this guard, and keep the state that they inherit.
 class IeeeArithmetic {
  public:
   IeeeArithmetic() {
@@ -52,55 +51,12 @@ class IeeeArithmetic {
   std::fenv_t callers_;
 };
 
-void add(int32_t* __restrict to, const int32_t* __restrict from, size_t size) {
-  for (size_t i = 0; i < size; ++i) to[i] += from[i];
-}
-
-// A thread that lives for one call, so that there is no pool for a fork to break. It counts by
-// itself, and sums of integers do not depend on which thread took which tile.
-class Helper {
- public:
-  Helper(const QbRouteArgs& args, Tiles& tiles, RouteTiles* kernel)
-      : args_(args),
-        cells_(args.histogram ? size_t(args.experts) * args.bins : 0),
-        counts_(cells_ + args.experts + 1),
-        thread_([this, &tiles, kernel] { work(tiles, kernel); }) {}
-
-  ~Helper() {
-    thread_.join();
-    if (!cells_) return;
-    const Counters mine = counters();
-    add(args_.histogram, mine.histogram, cells_);
-    add(args_.load, mine.load, args_.experts);
-    add(args_.bad_rows, mine.bad_rows, 1);
-  }
-
- private:
-  Counters counters() const {
-    if (!cells_) return {};
-    return {&counts_[0], &counts_[cells_], &counts_[cells_ + args_.experts]};
-  }
-
-  void work(Tiles& tiles, RouteTiles* kernel) {
-    std::fill_n(counts_.get(), cells_ + args_.experts + 1, 0);
-    try {
-      kernel(args_, tiles, counters());
-    } catch (const std::bad_alloc&) {  // The other threads take its tiles.
-    }
-  }
-
-  const QbRouteArgs& args_;
-  const size_t cells_;
-  Buffer<int32_t> counts_;
-  std::thread thread_;
-};
-
-// A thread must repay its start, and the clearing and adding of a histogram of its own.
-int64_t threads_worth_starting(const QbRouteArgs& args) {
+// A thread must repay its waking, and the clearing and adding of a histogram of its own.
+int threads_worth_using(const QbRouteArgs& args) {
   constexpr int64_t kLeastScores = 1 << 17, kMostCells = 1 << 23;
   if (args.histogram && int64_t{args.experts} * args.bins > kMostCells) return 1;
   const int64_t least_tokens = std::max<int64_t>(kLeastScores / args.experts, args.bins);
-  return std::min<int64_t>(args.threads, args.tokens / least_tokens);
+  return std::min<int64_t>(std::max(args.threads, 1), args.tokens / least_tokens);
 }
 
 void route(const QbRouteArgs& args, RouteTiles* kernel) {
@@ -108,8 +64,9 @@ void route(const QbRouteArgs& args, RouteTiles* kernel) {
   Tiles tiles;
   std::list<Helper> helpers;
   try {
-    for (int i = 1; i < threads_worth_starting(args); ++i)
-      helpers.emplace_back(args, tiles, kernel);
+    const int wanted = threads_worth_using(args) - 1;
+    if (wanted > 0) Pool::of_this_process().grow_to(wanted);
+    for (int i = 0; i < wanted; ++i) helpers.emplace_back(args, tiles, kernel);
   } catch (const std::exception&) {  // Out of threads or of memory: fewer will do.
   }
   kernel(args, tiles, {args.histogram, args.load, args.bad_rows});

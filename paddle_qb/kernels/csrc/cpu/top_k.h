@@ -9,18 +9,25 @@ Ints sort_keys(Floats values) {
   return bits < 0 ? -(bits & INT32_MAX) : bits;
 }
 
+// In each lane, how many of the keys from `first` to `end` exceed `bar`.
+Ints count_above(const int32_t* first, const int32_t* end, Ints bar) {
+  Ints count = {};
+  for (; first < end; first += kWidth) {
+    for (int i = 0; i < kWidth; ++i) count = count_greater(count, splat(first[i]), bar);
+  }
+  return count;
+}
+
 // For the vector of keys at `first`, how many of `count` keys beat each; the earlier wins a tie.
 // `keys` holds whole vectors, padded with -inf's.
 Ints ranks_of(const int32_t* keys, int first, int count) {
-  const Ints mine = load<Ints>(keys + first);
+  const Ints mine = load<Ints>(keys + first), just_below = mine - 1;
   Ints ranks = {};
-  for (int other = 0; other < count; other += kWidth) {
-    const Ints ahead = lanes() + (first - other);
-    for (int i = 0; i < kWidth; ++i) {
-      ranks = count_greater(ranks, splat(keys[other + i]), ahead > i ? mine - 1 : mine);
-    }
+  for (int i = 0; i < kWidth; ++i) {
+    ranks = count_greater(ranks, splat(keys[first + i]), lanes() > i ? just_below : mine);
   }
-  return ranks;
+  return ranks + count_above(keys, keys + first, just_below) +
+         count_above(keys + first + kWidth, keys + count, mine);
 }
 
 // Enough piles that the best k+1 experts seldom share one.
@@ -44,13 +51,7 @@ class TopK {
     }
     Floats floor = splat(-FLT_MAX);
     for (int pile = 0; pile < piles; pile += kWidth) {
-      const Ints just_below = load<Ints>(keys_ + pile) - 1;
-      Ints reach = {};
-      for (int other = 0; other < piles; other += kWidth) {
-        for (int i = 0; i < kWidth; ++i) {
-          reach = count_greater(reach, splat(keys_[other + i]), just_below);
-        }
-      }
+      const Ints reach = count_above(keys_, keys_ + piles, load<Ints>(keys_ + pile) - 1);
       floor = reach >= wanted_ ? max(floor, load<Floats>(values_ + pile)) : floor;
     }
     floor_ = largest(floor);

@@ -1,0 +1,193 @@
+"""A kernel proves itself at first use, and training goes on without one that cannot."""
+
+import dataclasses
+import pickle
+
+import numpy as np
+import paddle
+import pytest
+from paddle.amp.auto_cast import amp_global_state
+
+from paddle_qb.kernels import dispatch, native, plain, toolchain
+from paddle_qb.kernels.abi import DTYPES
+from paddle_qb.kernels.routing import Routing
+from tests.single_card.kernels.on_paddle import (
+    WatchedLibrary,
+    count_twice,
+    refuse_to_launch,
+    route_case,
+)
+from tests.support import cases
+from tests.support.reference import assert_same
+
+pytestmark = pytest.mark.usefixtures("first_use")
+
+CASE = cases.Case(Routing(12, 2, num_groups=3, top_groups=2), "not_finite", 20, "bfloat16")
+PROOF = [77] * 3
+FAULTS = {
+    "miscounts": count_twice,
+    "ignores the mask": lambda args: setattr(args, "mask", None),
+    "ignores jitter": lambda args: setattr(args, "jitter_step", None),
+    "ignores groups": lambda args: setattr(args, "top_groups", args.groups),
+    "misreads the dtype": lambda args: setattr(args, "dtype", DTYPES["float16"]),
+    "drops the last row": lambda args: setattr(args, "tokens", args.tokens - 1),
+}
+
+
+@pytest.fixture
+def install(monkeypatch):
+    def install_library(spoil=None):
+        library = WatchedLibrary(spoil)
+        monkeypatch.setattr(native, "_load", lambda device: library)
+        return library
+
+    return install_library
+
+
+def describe():
+    return dispatch.describe(CASE.routing, CASE.dtype, paddle.CPUPlace())
+
+
+def assert_routes_rightly(case=CASE):
+    assert_same(route_case(case), case.expected())
+
+
+def test_each_combination_is_proved_once_and_in_silence(install, our_warnings):
+    library = install()
+    others = {"dtype": "float32"}, {"routing": Routing(12, 2)}, {"routing": Routing(12, 2, "k3")}
+    for case in [CASE, *(dataclasses.replace(CASE, **change) for change in others)]:
+        assert_routes_rightly(case)
+        assert_routes_rightly(case)
+    assert library.calls == [*PROOF, 20, 20] * 4
+    assert describe().startswith(f"native CPU ({library.instruction_sets()[-1]}, ")
+    assert our_warnings() == []
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_wrong_kernel_never_sees_real_tokens(install, our_warnings, fault):
+    library = install(FAULTS[fault])
+    assert_routes_rightly()
+    assert_routes_rightly()
+    assert library.calls == PROOF
+    (warning,) = our_warnings()
+    assert "plain ops" in warning and "failed its check" in warning and "num_experts=12" in warning
+    assert describe().startswith("plain ops (the kernel failed its check")
+
+
+def test_a_kernel_that_cannot_launch_gives_one_warning_for_all_shapes(install, our_warnings):
+    install(refuse_to_launch)
+    assert_routes_rightly()
+    assert_routes_rightly(cases.Case(Routing(5, 1)))
+    (warning,) = our_warnings()
+    assert "lacks that instruction set" in warning
+
+
+def test_a_kernel_that_was_not_built_says_why_and_how_to_get_it(
+    monkeypatch, tmp_path, our_warnings
+):
+    monkeypatch.setattr(toolchain, "library_path", lambda device: tmp_path / "absent.so")
+    monkeypatch.setattr(toolchain, "build_record", lambda device: {"error": "no compiler"})
+    monkeypatch.setattr(native, "_load", native._load.__wrapped__)
+    assert_routes_rightly()
+    (warning,) = our_warnings()
+    assert "CPU kernel was not built (no compiler)" in warning
+    assert toolchain.REBUILD_COMMAND in warning
+    with pytest.raises(RuntimeError, match=r"CUDA kernel was not built .* nvcc on PATH"):
+        native._load("cuda")
+
+
+def test_plain_can_be_forced(install, monkeypatch, our_warnings):
+    library = install()
+    monkeypatch.setenv("PADDLE_QB_KERNEL", "plain")
+    assert_routes_rightly()
+    assert (library.calls, our_warnings()) == ([], [])
+    assert describe() == "plain ops (PADDLE_QB_KERNEL=plain)"
+
+
+def test_forcing_native_turns_the_fallback_into_an_error(install, monkeypatch):
+    install(count_twice)
+    monkeypatch.setenv("PADDLE_QB_KERNEL", "native")
+    with pytest.raises(ValueError, match=r"PADDLE_QB_KERNEL=native, but .* `histogram` differ"):
+        route_case(CASE)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("PADDLE_QB_KERNEL", "fast"), ("PADDLE_QB_THREADS", "0"), ("PADDLE_QB_THREADS", "two")],
+)
+def test_a_bad_setting_is_refused_by_name(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match=f"{name} must be .* not '{value}'"):
+        route_case(CASE)
+
+
+def test_the_ranks_of_one_machine_share_its_cores(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(32), raising=False)
+    for ranks, threads in [(1, 8), (8, 4), (64, 1)]:
+        monkeypatch.setenv("PADDLE_LOCAL_SIZE", str(ranks))
+        assert native._thread_count.__wrapped__("") == threads
+
+
+def test_the_proof_waits_for_the_end_of_graph_capture(install, monkeypatch, our_warnings):
+    library = install()
+    with monkeypatch.context() as patch:
+        patch.setattr(paddle.base.core, "is_cuda_graph_capturing", lambda: True)
+        assert_routes_rightly()
+        assert library.calls == []
+    (warning,) = our_warnings()
+    assert "run one step before capturing" in warning
+    assert_routes_rightly()
+    monkeypatch.setattr(paddle.base.core, "is_cuda_graph_capturing", lambda: True)
+    assert_routes_rightly()
+    assert library.calls == [*PROOF, 20, 20]
+
+
+def test_a_forced_kernel_is_captured_unproved(install, monkeypatch):
+    library = install()
+    monkeypatch.setenv("PADDLE_QB_KERNEL", "native")
+    monkeypatch.setattr(paddle.base.core, "is_cuda_graph_capturing", lambda: True)
+    assert_routes_rightly()
+    assert library.calls == [20]
+
+
+def test_the_proof_leaves_random_states_alone(install):
+    def draws_after(action):
+        paddle.seed(1)
+        np.random.seed(1)
+        action()
+        return paddle.rand([4]).tolist(), pickle.dumps(np.random.get_state())
+
+    library = install()
+    assert draws_after(describe) == draws_after(lambda: None)
+    assert library.calls == PROOF
+
+
+def test_amp_is_off_for_plain_ops_and_comes_back(monkeypatch):
+    """`auto_cast` does nothing on a CPU, so this sets what it would set on a GPU."""
+    tracer, levels = paddle.base.framework._dygraph_tracer(), paddle.base.core.AmpLevel
+    real_route, seen = plain.route, []
+
+    def watched_route(*arguments):
+        seen.append(tracer._amp_level)
+        return real_route(*arguments)
+
+    monkeypatch.setattr(plain, "route", watched_route)
+    monkeypatch.setattr(amp_global_state(), "amp_dtype", "bfloat16")
+    monkeypatch.setattr(tracer, "_amp_dtype", "bfloat16")
+    monkeypatch.setattr(tracer, "_amp_level", levels.O2)
+    assert describe().startswith("native")
+    monkeypatch.setenv("PADDLE_QB_KERNEL", "plain")
+    assert_routes_rightly()
+    assert seen == [levels.O0] * 4
+    assert (tracer._amp_level, amp_global_state().amp_dtype) == (levels.O2, "bfloat16")
+
+
+def test_the_proof_survives_a_16_bit_default_and_the_check_for_nan():
+    paddle.set_default_dtype("bfloat16")
+    paddle.set_flags({"FLAGS_check_nan_inf": True})
+    try:
+        assert describe().startswith("native")
+        assert paddle.get_flags("FLAGS_check_nan_inf") == {"FLAGS_check_nan_inf": True}
+    finally:
+        paddle.set_flags({"FLAGS_check_nan_inf": False})
+        paddle.set_default_dtype("float32")
