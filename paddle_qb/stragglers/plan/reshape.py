@@ -7,6 +7,7 @@ the warm-up counts first, and then reorders single passes and transfers.
 import math
 import random
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 from paddle_qb.stragglers.plan.pipeline import BACKWARDS, FORWARDS, PASSES, Kind, Operation
@@ -15,6 +16,7 @@ from paddle_qb.stragglers.plan.schedule import (
     Schedule,
     StageTimes,
     alternating,
+    beside_their_passes,
     graph_of,
     one_f_one_b,
     predict,
@@ -50,7 +52,8 @@ def plan_schedule(
     usual = predict(one_f_one_b(stages, micro_batches), times, overlap=overlap)
     if all(held <= limit for held, limit in zip(usual.in_flight, limits, strict=True)):
         best = _quicker(usual, best)
-    return _quicker(best, search.reorder(best))
+    best = _quicker(best, search.reorder(best))
+    return replace(best, orders=beside_their_passes(best.orders)) if overlap else best
 
 
 def _quicker(simple: Schedule, other: Schedule) -> Schedule:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from paddle_qb.stragglers.plan.graph import StepGraph
-from paddle_qb.stragglers.plan.pipeline import PASSES, Kind, Operation, link_of, step_graph
+from paddle_qb.stragglers.plan.pipeline import BACKWARDS, FORWARDS, PASSES, Kind, Operation, link_of, step_graph
 
 Orders = tuple[tuple[Kind, ...], ...]
 """For each stage, its passes and transfers in the order in which it issues them."""
@@ -75,6 +75,19 @@ class Schedule:
 def predict(orders: Orders, times: StageTimes, *, overlap: bool) -> Schedule:
     operations, graph = graph_of(orders, overlap=overlap)
     return Schedule(orders, overlap, max(graph.ends([times.of(op) for op in operations])))
+
+
+def beside_their_passes(orders: Orders) -> Orders:
+    """Each receive just before its pass, and each send just after it.
+
+    Overlapped transfers take the same time wherever they are listed. But a stage that follows the
+    list stops at a receive until its data is there, and must not hold back a send meanwhile.
+    """
+    around = {way.compute: way[:3] for way in (FORWARDS, BACKWARDS)}
+    return tuple(
+        tuple(kind for one in order for kind in around.get(one, ()) if kind in order)
+        for order in orders
+    )
 
 
 def graph_of(orders: Orders, *, overlap: bool) -> tuple[list[Operation], StepGraph]:

@@ -100,7 +100,7 @@ class _Lane:
 
     def __init__(self, group: Any, peer: int, sends: bool):
         self._group, self._peer, self._sends = group, peer, sends
-        # NCCL gives each group a stream. Gloo blocks its caller, so there a thread does the waiting.
+        # NCCL gives each group a stream. Gloo blocks its caller, so a thread waits instead.
         self._thread = ThreadPoolExecutor(1) if dist.get_backend(group) == "GLOO" else None
         self.pending: deque[tuple[Tensors, list[Callable[[], Any]]]] = deque()
 
