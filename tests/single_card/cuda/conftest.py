@@ -1,9 +1,18 @@
 import ctypes
+import os
 
 import pytest
 
+from paddle_qb.kernels import toolchain
 from paddle_qb.kernels.abi import Library
 from tests.single_card.cuda import emulated
+
+
+@pytest.fixture(scope="session")
+def nvcc():
+    if not (nvcc := toolchain.find_nvcc()):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("no nvcc was found")
+    return nvcc
 
 
 @pytest.fixture(scope="session")

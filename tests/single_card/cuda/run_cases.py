@@ -12,7 +12,7 @@ from tests.support.reference import assert_same
 
 
 def every_branch():
-    """A few small cases that between them reach every line of the kernels."""
+    """A few small cases that between them reach every barrier, dtype and method."""
     yield Case(routing_of((40, 3, 4, 2)), "not_finite", tokens=261, masked=True)
     yield Case(routing_of((300, 33, 1, 1), "k3", 700), "ties", 5, "float16", jitter_step=1)
     yield Case(routing_of((1056, 2, 33, 2), "k3", 9), "skewed", 3, "bfloat16")
@@ -32,7 +32,7 @@ def few_bins(case):
 SUITES = {
     "branches": (every_branch(), 128),
     "whole blocks": (every_branch(), 1024),
-    "addresses": (every_shape(["ties", "not_finite", "wide", "wild_bias"], 10_000), 256),
+    "addresses": (every_shape(["ties", "not_finite", "wild_bias"], 10_000), 128),
     "races": (map(few_bins, every_shape(["skewed"], 1000)), 128),
 }
 

@@ -18,7 +18,9 @@ def check(library, case):
 
 
 @pytest.mark.parametrize("shape", cases.SHAPES, ids=str)
-def test_the_generated_shapes(library, shape):
+def test_the_generated_shapes(library, gpu, shape):
+    if shape[0] > 1000:
+        gpu.thread_limit = 128  # or the time goes on a hundred blocks of idle threads
     for case in cases.sweep(shapes=[shape]):
         check(library, case)
 

@@ -64,7 +64,7 @@ def framework(request, tool, monkeypatch, library_path, gpu):
     for name, value in cuts.items():
         monkeypatch.setattr(tool, name, value)
     monkeypatch.setattr(toolchain, "build_cuda", lambda folder, architectures: library_path)
-    gpu.thread_limit = 64
+    gpu.thread_limit = 128
     return OnTheCpu()
 
 
@@ -102,8 +102,9 @@ def test_it_checks_sanitizes_and_prints_the_table(tool, framework, sanitizer, gp
 
 
 def test_a_sanitizers_finding_fails_the_run(tool, framework, sanitizer, monkeypatch, capsys):
+    monkeypatch.setattr(tool, "BENCHMARK_SHAPES", [])
     monkeypatch.setenv("FAULTY", "racecheck")
-    assert tool.main(["--tokens", "1"]) == 1
+    assert tool.main([]) == 1
     assert "racecheck: FAILED: exit status 1\n1 hazard" in capsys.readouterr().out
 
 
@@ -125,6 +126,13 @@ def test_the_plain_ops_do_the_whole_job(framework):
     indices = framework.plain_ops(scores, bias, case.routing, counts)
     np.testing.assert_array_equal(framework.download(indices), case.expected().indices)
     assert (framework.download(counts).sum(1) == case.tokens).all()
+
+
+@pytest.mark.slow
+def test_a_gpu_that_nvcc_does_not_know_gets_ptx(tool, nvcc, monkeypatch, tmp_path):
+    monkeypatch.setattr(toolchain, "ARCHITECTURES", (80,))
+    tool.Library(tool.build(tmp_path, (99, 0)))
+    assert "code=compute_80" in toolchain.build_record("cuda", tmp_path)["command"]
 
 
 def test_without_nvcc_it_says_so_in_one_line(tool, monkeypatch, capsys):

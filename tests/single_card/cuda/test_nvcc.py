@@ -15,10 +15,9 @@ from tests.support.host_library import route_case
 
 pytestmark = pytest.mark.slow
 
-# The most shared memory that a block may ask for. Those that setup.py builds no code for run the
-# code or the PTX of one that it does, but for sm_75, which tools/gpu_check.py builds for.
+# The most shared memory that a block may ask for. sm_75 is built by tools/gpu_check.py alone, and
+# a device with no code of its own runs sm_80's.
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-RUNS_THE_CODE_OF = {86: 80, 89: 80, 120: 80}
 REGISTERS_PER_BLOCK = 65536
 MOST_THREADS = {"select_experts": 128, "count_bins": 1024}
 KERNELS = 6
@@ -46,13 +45,6 @@ def read_usage(ptxas_output):
         registers = int(re.search(r"Used (\d+) registers", entry)[1])
         shared = sum(map(int, re.findall(r"(\d+) bytes smem", entry)))
         yield Usage(kernel, int(architecture), sum(map(int, local)), registers, shared)
-
-
-@pytest.fixture(scope="module")
-def nvcc():
-    if not (nvcc := toolchain.find_nvcc()):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("no nvcc was found")
-    return nvcc
 
 
 @pytest.fixture(scope="module")
@@ -96,13 +88,12 @@ def test_no_kernel_spills_on_any_architecture(build, architectures):
 @pytest.mark.parametrize("device", SHARED_KIB)
 def test_shared_memory_fits_each_device(build, architectures, library, gpu, device):
     """nvcc knows the static part. The host code, run on the emulator, picks the dynamic part."""
-    code = RUNS_THE_CODE_OF.get(device, device)
-    code = code if code in architectures else 80
+    code = device if device in architectures else 80
     static = max(usage.static_shared_bytes for usage in build[1] if usage.architecture == code)
     gpu.shared_limit = SHARED_KIB[device] << 10
     most_bins = gpu.shared_limit // 128
     at_the_limit = [routing_of((2, 1, 1, 1), "k3", most_bins - less) for less in range(4)]
-    gpu.thread_limit = 64
+    gpu.thread_limit = 128
     for routing in HUNGRIEST + at_the_limit:
         route_case(library, Case(routing, tokens=1))
     assert gpu.most_shared == gpu.shared_limit
