@@ -138,10 +138,10 @@ def _check_counts(counts: Counts, routing: Routing, place: paddle.base.core.Plac
 
 
 def _check(name: str, tensor: paddle.Tensor, dtype: paddle.dtype, shape: list[int]) -> None:
-    if not tensor.is_dense():
-        raise ValueError(f"{name} must be a dense local tensor, not a distributed or sparse one")
     if not tensor._is_initialized():
         raise ValueError(f"{name} holds no memory: it was released, or offloaded and not restored")
+    if not tensor.is_dense():
+        raise ValueError(f"{name} must be a dense local tensor, not a distributed or sparse one")
     if tensor.dtype != dtype or tensor.shape != shape:
         raise ValueError(
             f"{name} must be {dtype} of shape {shape}, not {tensor.dtype} of shape {tensor.shape}"

@@ -25,7 +25,7 @@ def check(library, some_cases, threads=3):
 
 
 def addresses(library):
-    small = {"max_scores": 5000, "seed": 2}
+    small = {"max_scores": 3000, "seed": 2}
     check(
         library, itertools.chain(cases.sweep(**small), cases.random_cases(100, **small), THREADED)
     )

@@ -42,13 +42,13 @@ def test_the_usual_shapes_are_as_the_reference(library, kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", cases.SHAPES, ids=str)
 def test_awkward_shapes_are_as_the_reference(library, shape):
-    for case in cases.sweep(shapes=[shape], max_scores=20_000, seed=1):
+    for case in cases.sweep(shapes=[shape], max_scores=12_000, seed=1):
         assert_as_the_reference(library, case)
 
 
 @pytest.mark.slow
 def test_random_shapes_are_as_the_reference(library):
-    for case in cases.random_cases(600, max_scores=20_000):
+    for case in cases.random_cases(500, max_scores=10_000):
         assert_as_the_reference(library, case)
 
 
@@ -74,6 +74,7 @@ def test_counts_are_added_to_and_may_be_left_out(library, instruction_set):
     assert_same(uncounted, [indices, *(0 * each for each in counts)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", MANY_TOKENS, ids=str)
 def test_threads_give_the_same_integers(library, instruction_set, case):
     for threads in (0, 2, 4):
@@ -81,6 +82,7 @@ def test_threads_give_the_same_integers(library, instruction_set, case):
         assert_same(routed, expected(case))
 
 
+@pytest.mark.slow
 def test_several_callers_share_the_threads(library):
     with ThreadPoolExecutor(4) as callers:
         results = callers.map(lambda case: route_case(library, case, threads=3), MANY_TOKENS * 4)

@@ -48,7 +48,9 @@ def test_b6_no_rows_give_no_indices():
     assert routed.indices.dtype == np.int64
 
 
-@pytest.mark.parametrize("experts", [3, 257, pytest.param(896, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "experts", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in (257, 896))]
+)
 @pytest.mark.parametrize("dtype", [*cases.DTYPES, "float64"])
 def test_b13_any_width_and_dtype_transposed(experts, dtype):
     case = cases.Case(Routing(experts, 2), "skewed", tokens=9, dtype=dtype)

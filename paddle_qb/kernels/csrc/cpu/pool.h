@@ -2,7 +2,6 @@
 #pragma once
 #include <pthread.h>
 
-#include <condition_variable>
 #include <deque>
 #include <functional>
 #include <mutex>
@@ -32,14 +31,14 @@ class Pool {
       const std::lock_guard<std::mutex> lock(mutex_);
       tasks_.push_back(std::move(task));
     }
-    has_task_.notify_one();
+    pthread_cond_signal(&has_task_);
   }
 
  private:
   void serve() {
     for (;;) {
       std::unique_lock<std::mutex> lock(mutex_);
-      has_task_.wait(lock, [this] { return !tasks_.empty(); });
+      while (tasks_.empty()) pthread_cond_wait(&has_task_, mutex_.native_handle());
       const std::function<void()> task = std::move(tasks_.front());
       tasks_.pop_front();
       lock.unlock();
@@ -48,7 +47,8 @@ class Pool {
   }
 
   std::mutex mutex_;
-  std::condition_variable has_task_;
+  // GCC 12's std::condition_variable needs a newer libstdc++ than conda's Python often brings.
+  pthread_cond_t has_task_ = PTHREAD_COND_INITIALIZER;
   std::deque<std::function<void()>> tasks_;
   int threads_ = 0;
 };
