@@ -13,6 +13,7 @@ from paddle_qb.report.page import Verdict, render
 from paddle_qb.report.reading import read_run
 from paddle_qb.report.run import Run
 from paddle_qb.report.section import Section, Statement
+from paddle_qb.report.stragglers import straggler_section
 from paddle_qb.report.verdict import verdict, with_worst_first
 
 _Path = str | os.PathLike[str]
@@ -79,7 +80,12 @@ def _read(folder: Path, name: str, expert_parallel: int | None) -> Run:
 
 
 def _extra_sections(run: Run, *, is_alone: bool) -> list[Section]:
-    section = None
+    try:
+        section = straggler_section(run.folder)
+    except ValueError as error:
+        if not run.layers:
+            raise
+        section = Section("Stragglers", [Statement("warn", f"Stragglers are left out: {error}.")])
     if section is None:
         return []
     title = section.title if is_alone else f"{section.title}: {run.name}"
@@ -96,8 +102,8 @@ def _verdict(run: Run, sections: list[Section]) -> Verdict:
 
 
 def _why_empty(run: Run) -> str:
-    if run.damaged_records:
-        return f"{run.folder} holds a run log, but all of its records are damaged"
+    if streams := sorted(run.folder.glob("balance-*.jsonl")):
+        return f"{streams[0]} is empty, or none of its lines is a whole record of a run log"
     inner = sorted({path.parent for path in run.folder.glob("*/balance-*.jsonl")})
     if inner:
         return f"{run.folder} holds no run log itself, but {', '.join(map(str, inner[:3]))} does"

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 from paddle_qb.report import write_report
+from paddle_qb.stragglers.files.run_log import StragglerLog
 from tests.support.run_logs import EVEN, UNEVEN, stats_of, write_run
+from tests.support.simulated_jobs import noisy, table
 
 pytestmark = pytest.mark.slow
 
@@ -127,3 +129,15 @@ def test_a_click_on_a_layers_row_and_the_arrows_open_it(page):
     page.click("#previous-layer")
     wait_for_layer(page, "calm")
     assert page.get_by_role("heading", name="Load on each expert:").count() == 2
+
+
+def test_a_folder_of_straggler_records_alone(browser, tmp_path):
+    seconds = noisy(steps=120, ranks=8)
+    seconds[60:, 5] *= 1.5
+    log = StragglerLog(tmp_path)
+    log.write(table(seconds, hosts=[MARKUP] * 4 + [CLOSING] * 4))
+    log.close()
+    with opened(browser, tmp_path, tmp_path / "report.html") as page:
+        assert "rank 5" in page.locator(".headline").inner_text().lower()
+        assert page.locator("h2:visible").all_inner_texts() == ["Stragglers"]
+        assert page.locator(".plot .heatmaplayer image").count() == 1

@@ -63,7 +63,8 @@ def test_without_plotly_it_says_what_to_install(tmp_path):
         (["absent"], "absent is not a folder"),
         (["runs/a/balance-0.jsonl"], "is not a folder"),
         (["runs"], "no run log itself, but runs/a does"),
-        (["."], "give the callback a log_dir"),
+        (["cut"], "none of its lines is a whole record"),
+        (["runs/empty"], "give the callback a log_dir"),
         (["runs/a", "-o", "runs/a/balance-0.jsonl"], "ends in .html"),
         (["runs/a", "--expert-parallel", "3"], "3 ranks do not divide the 8 experts"),
         (["runs/a", "--expert-parallel", "0"], "at least 2"),
@@ -72,6 +73,9 @@ def test_without_plotly_it_says_what_to_install(tmp_path):
 def test_mistakes_get_one_line_and_no_page(tmp_path, monkeypatch, capsys, arguments, cause):
     monkeypatch.chdir(tmp_path)
     write_run(tmp_path / "runs" / "a", lambda _: {"a": EVEN}, [1])
+    Path("runs/empty").mkdir()
+    Path("cut").mkdir()
+    Path("cut/balance-0.jsonl").write_text('{"format":1,"attem')
     assert main(["report", *arguments]) == 2
     assert cause in capsys.readouterr().err
     assert not (tmp_path / "report.html").exists()
@@ -103,6 +107,15 @@ def test_a_log_of_metrics_alone_or_of_no_tokens_gets_a_page(tmp_path):
     words = write_report([tmp_path / "a", tmp_path / "b"], tmp_path / "page.html")
     assert "a: No balance records" in words
     assert "b: No verdict on balance" in words
+
+
+@pytest.mark.slow
+def test_a_damaged_straggler_log_costs_only_its_section(tmp_path):
+    write_run(tmp_path, lambda _: {"a": EVEN}, [1])
+    RunLogWriter(tmp_path, "stragglers").append("straggler_layout", 1, ranks=None)
+    words = write_report(tmp_path, tmp_path / "page.html")
+    assert "Balanced since step 1." in words
+    assert "Stragglers are left out" in words
 
 
 @pytest.mark.slow
