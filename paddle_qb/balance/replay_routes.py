@@ -46,7 +46,10 @@ def _takes_255_alone(routing: Routing) -> bool:
 
 
 class Routes:
-    """`routes [..., tokens, layers, k]`, of which `balancers` read the given `layers`."""
+    """`routes [..., tokens, layers, k]`, of which `balancers` read the given `layers`.
+
+    Sound routes cost one read from the device, here, and none in the routers.
+    """
 
     def __init__(
         self,
@@ -55,86 +58,91 @@ class Routes:
         balancers: Mapping[str, Balancer],
         layers: Sequence[int] | None,
     ) -> None:
-        routings = [each.routing for each in balancers.values()]
-        _check_form(routes, routings, layers)
+        self._names = list(balancers)
+        self._routings = [each.routing for each in balancers.values()]
+        _check_form(routes, self._routings, layers)
+        self._layers = list(range(len(balancers)) if layers is None else map(int, layers))
+        *batch, self._length, _, self._top_k = self._shape = list(routes.shape)
+        self._sequences = math.prod(batch)
+
         place = next(iter(balancers.values())).counts.load.place
-        *batch, self._length, _, _ = self._shape = list(routes.shape)
-        self._names, self._routings = list(balancers), routings
-        self._layers = list(range(len(routings)) if layers is None else layers)
-        self._lanes = math.prod(batch)
-        self._ids = on(place, routes.detach()).reshape([self._lanes, *routes.shape[-3:]])
-        self._mask = None
-        if mask is not None:
-            has_last = isinstance(mask, paddle.Tensor) and mask.shape[-1:] == [self._length + 1]
-            length = self._length + has_last
-            self._mask = on(place, as_mask(mask, [*batch, length])).reshape([self._lanes, length])
-        self._needs_routers_mask = self._check_ids()
+        self._ids = on(place, routes).reshape([self._sequences, *self._shape[-3:]])
+        self._mask = None if mask is None else on(place, self._checked_mask(mask))
+        # Rows of zeros are `pack`'s padding, so they may wait for the mask that the routers get.
+        self._has_zeros = self._refuse_wrong(range(len(balancers)), self._mask, mask is None)
 
     def for_call(
         self, router: int, tokens: int, mask: paddle.Tensor | None
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
         """int64 ids `[tokens, k]`, with NO_ROUTE for tokens that have none, and the joint mask."""
         lengths = [self._length, self._length + 1] if self._mask is None else self._mask.shape[1:]
-        if tokens not in [self._lanes * length for length in lengths]:
+        if tokens not in [self._sequences * length for length in lengths]:
             raise ValueError(
                 f"routes have shape {self._shape}, but {self._names[router]} was given "
                 f"{tokens} tokens: cut the routes exactly as the tokens are"
             )
         real = paddle.ones([tokens], "bool") if mask is None else mask
-        if self._mask is not None:
-            real = real & self._mask.reshape([tokens])
-        ids = paddle.full([self._lanes, 1, self._shape[-1]], NO_ROUTE, "int64")
-        if self._length and tokens:
-            given = self._widened([router])[:, :, 0].astype("int64")
-            lacks_last = tokens > self._lanes * self._length
-            ids = paddle.concat([given, ids], axis=1) if lacks_last else given
-            if self._needs_routers_mask:
-                self._refuse_wrong([router], real.reshape([self._lanes, -1]))
-        return ids.reshape([-1, self._shape[-1]])[:tokens], real
+        if not self._sequences * self._length:
+            ids = paddle.full([tokens, self._top_k], NO_ROUTE, "int64")
+        else:
+            ids = self._signed(self._ids[:, :, self._layers[router]]).astype("int64")
+            if tokens > self._sequences * self._length:
+                last = paddle.full([self._sequences, 1, self._top_k], NO_ROUTE, "int64")
+                ids = paddle.concat([ids, last], axis=1)
+        if self._mask is not None and tokens:
+            real = real & self._mask.flatten()
+        if self._has_zeros:
+            self._refuse_wrong([router], real.reshape([self._sequences, -1]), spare_zeros=False)
+        return ids.reshape([tokens, self._top_k]), real
 
-    def _widened(self, routers: Sequence[int]) -> paddle.Tensor:
-        """`[lanes, length, routers, k]`, signed."""
-        layers = paddle.to_tensor([self._layers[n] for n in routers]) if len(routers) > 1 else None
-        layer = self._layers[routers[0]]
-        ids = self._ids[:, :, layer : layer + 1] if layers is None else self._ids.gather(layers, 2)
+    def _checked_mask(self, mask: paddle.Tensor) -> paddle.Tensor:
+        """`[sequences, length]`. It may cover a last token that the routes lack."""
+        length = self._length
+        length += isinstance(mask, paddle.Tensor) and mask.shape[-1:] == [length + 1]
+        return as_mask(mask, [*self._shape[:-3], length]).reshape([self._sequences, length])
+
+    def _signed(self, ids: paddle.Tensor) -> paddle.Tensor:
         if ids.dtype == paddle.int64:
             return ids
+        has_marks = ids.dtype == paddle.uint8 and not any(map(_takes_255_alone, self._routings))
         ids = ids.astype("int32")
-        if self._ids.dtype != paddle.uint8 or any(map(_takes_255_alone, self._routings)):
+        if not has_marks:
             return ids
         is_marked = (ids == 255).all(-1, keepdim=True).expand(ids.shape)
         return paddle.where(is_marked, paddle.full_like(ids, NO_ROUTE), ids)
 
-    def _check_ids(self) -> bool:
-        """Rows of zeros are `pack`'s padding, so they may wait for the mask that routers get."""
-        if not self._lanes * self._length:
-            return False
-        routers = range(len(self._names))
-        return self._refuse_wrong(routers, self._mask, spare_zeros=self._mask is None)
-
     def _refuse_wrong(
-        self, routers: Sequence[int], real: paddle.Tensor | None, *, spare_zeros: bool = False
+        self, routers: Sequence[int], real: paddle.Tensor | None, spare_zeros: bool
     ) -> bool:
-        """Returns whether any row was spared. With sound routes this is one host sync."""
-        ids = self._widened(routers)
-        experts = paddle.to_tensor([[self._routings[n].num_experts] for n in routers], ids.dtype)
-        wrong = ((ids < 0) | (ids >= experts)).any(-1)
-        for gap in range(1, ids.shape[-1]):
-            wrong |= (ids[..., gap:] == ids[..., :-gap]).any(-1)
-        wrong &= (ids != NO_ROUTE).any(-1)
+        """Returns whether a row of zeros was spared."""
+        if not self._sequences * self._length:
+            return False
+        layers = paddle.to_tensor([self._layers[n] for n in routers])
+        ids = self._signed(paddle.gather(self._ids, layers, axis=2))
+        wrong = _is_wrong(ids, [self._routings[n].num_experts for n in routers])
         if real is not None:
             wrong &= real[:, : self._length].unsqueeze(-1).expand(wrong.shape)
         if not wrong.any():
             return False
         if spare_zeros and not (wrong := wrong & (ids != 0).any(-1)).any():
             return True
-        lane, token, n = wrong.nonzero()[0].tolist()
-        router, where = routers[n], f"token {token}" + f" of sequence {lane}" * (self._lanes > 1)
+        sequence, token, n = wrong.nonzero()[0].tolist()
+        router, of_sequence = routers[n], f" of sequence {sequence}" * (self._sequences > 1)
+        row = ids[sequence, token, n].tolist()
         raise ValueError(
-            f"routes give {where} the experts {ids[lane, token, n].tolist()} in layer "
-            f"{self._layers[router]} ({self._names[router]}). They must be distinct ids from 0 to "
-            f"{self._routings[router].num_experts - 1}, or all -1; padding needs a mask"
+            f"routes give token {token}{of_sequence} the experts {row} in layer "
+            f"{self._layers[router]} ({self._names[router]}). They must be distinct ids "
+            f"from 0 to {self._routings[router].num_experts - 1}, or all -1; padding needs a mask"
         )
+
+
+def _is_wrong(ids: paddle.Tensor, num_experts: list[int]) -> paddle.Tensor:
+    """`ids [..., routers, k]` -> `[..., routers]`: neither distinct experts nor all NO_ROUTE."""
+    limits = paddle.to_tensor(num_experts, ids.dtype).unsqueeze(1)
+    wrong = ((ids < 0) | (ids >= limits)).any(-1)
+    for gap in range(1, ids.shape[-1]):
+        wrong |= (ids[..., gap:] == ids[..., :-gap]).any(-1)
+    return wrong & (ids != NO_ROUTE).any(-1)
 
 
 def _check_form(

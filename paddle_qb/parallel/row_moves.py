@@ -97,7 +97,8 @@ class RowMove:
         piece = stops.searchsorted(start, side="right") - 1
         assert (start >= 0).all() and (start + count <= stops[piece + 1]).all()
 
-        moved = on(filled[0].place, paddle.empty(shape, filled[0].dtype))
+        # `paddle.empty` would make it on the current device.
+        moved = paddle._C_ops.empty(shape, filled[0].dtype, paddle.CPUPlace())
         addresses = np.array([each.data_ptr() for each in filled])
         sources = addresses[piece] + (start - stops[piece]) * _row_bytes(moved)
         _write_rows(moved, self._target[used], count, sources)

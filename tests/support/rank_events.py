@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+_CAPTURED_CHARACTERS = 2000  # fleet logs enough to bury a traceback
+
 
 def read_events(folder, rank):
     """The rank's events: `kind` is started, passed, failed, skipped or deselected."""
@@ -47,7 +49,11 @@ class _EventWriter:
 
     def pytest_runtest_logreport(self, report):
         if report.failed:
-            captured = [f"--- {title}\n{text}" for title, text in report.sections]
+            captured = [
+                f"--- {title}\n{text[-_CAPTURED_CHARACTERS:]}"
+                for title, text in report.sections
+                if title.endswith(report.when)
+            ]
             self._write("failed", report.nodeid, "\n".join([report.longreprtext, *captured]))
         elif report.skipped or report.when == "call":
             self._write(report.outcome, report.nodeid)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-_PYTEST_FOUND_FAILURES = 1
+_PYTEST_FOUND_FAILURES = (1, 2)  # in a test, or in collecting a file
 _PYTEST_FOUND_NO_TESTS = 5
 
 
@@ -33,21 +33,25 @@ def _failures(launch, events_by_rank):
         f"FAILED on rank {first_rank}: {test}\n{event['text']}"
         for test, event in reversed(by_test.items())
     ]
+    unfinished = [events[-1] for events in events_by_rank if events]
+    unfinished = [event for event in unfinished if event["kind"] == "started"]
     rank = launch.first_failed_rank
     code = launch.exits.get(rank)
-    if rank is not None and any(event["rank"] == rank for event in failed):
-        if code in (_PYTEST_FOUND_FAILURES, 2):  # 2: a file could not be collected
-            return tracebacks
-    elif launch.ok or code == _PYTEST_FOUND_NO_TESTS:
-        return _idle_ranks(events_by_rank)
-    stuck = dict.fromkeys(e[-1]["test"] for e in events_by_rank if e and e[-1]["kind"] == "started")
-    return [f"FAILED in {', '.join(stuck) or 'no test'}: {launch.explain()}", *tracebacks]
+    if code in _PYTEST_FOUND_FAILURES and any(event["rank"] == rank for event in failed):
+        return tracebacks
+    if code == _PYTEST_FOUND_NO_TESTS:
+        was_asked_for = any(event["kind"] == "deselected" for event in events_by_rank[rank])
+        return [] if was_asked_for else [f"FAILED: rank {rank} ran no test"]
+    if launch.ok and not unfinished:
+        return tracebacks or _idle_ranks(events_by_rank)
+    tests = ", ".join(dict.fromkeys(event["test"] for event in unfinished)) or "no test"
+    cause = "the process left without an error" if launch.ok else launch.explain()
+    return [f"FAILED in {tests}: {cause}", *tracebacks]
 
 
 def _idle_ranks(events_by_rank):
-    kinds = [{event["kind"] for event in events} for events in events_by_rank]
-    if all("deselected" in of_rank and "started" not in of_rank for of_rank in kinds):
-        return []  # as the user asked, with -k or -m
-    idle = [rank for rank, of_rank in enumerate(kinds) if "passed" not in of_rank]
-    # The launcher stops all ranks when one ends for want of tests: they have no events either.
-    return [f"FAILED: rank {idle[0]} ran no test"] if idle else []
+    return [
+        f"FAILED: rank {rank} ran no test"
+        for rank, events in enumerate(events_by_rank)
+        if not any(event["kind"] == "passed" for event in events)
+    ][:1]

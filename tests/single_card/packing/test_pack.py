@@ -151,12 +151,12 @@ def test_transposed_views():
     assert pack([matrix]).values.tolist() == matrix.tolist()
 
 
-@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32"])
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int16", "float16", "float32"])
 def test_the_gather_that_devices_use_equals_the_copy_in_host_memory(dtype, monkeypatch):
     sequences = [each.astype(dtype) for each in numbered([5, 0, 9, 2])]
-    copied = [each.values.tolist() for each in on_every_rank(sequences, 2, pad_value=99)]
+    copied = [each.values.tolist() for each in on_every_rank(sequences, 2, pad_value=0)]
     monkeypatch.setattr(paddle.base.core.Place, "is_cpu_place", lambda _: False)
-    assert [each.values.tolist() for each in on_every_rank(sequences, 2, pad_value=99)] == copied
+    assert [each.values.tolist() for each in on_every_rank(sequences, 2, pad_value=0)] == copied
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -203,6 +203,18 @@ def test_a_stage_reads_its_own_layers():
     np.testing.assert_array_equal(chosen, routes.numpy()[:, [1, 4]])
 
 
+def test_packed_rollouts_that_each_lack_their_last_route():
+    model, lengths = Moe(layers=1), [5, 1, 4]
+    rollouts = [random_routes(length - 1, 1, seed=length).astype("uint8") for length in lengths]
+    packed = pack(tokens(10), lengths=lengths, multiple=4)
+    routes = packed.plan.pack(rollouts, pad_value=-1, allow_short=True)
+    expected = chosen_afresh(model, packed.values, packed.mask).numpy()
+    expected[[0, 1, 2, 3, 6, 7, 8]] = np.concatenate([each.numpy() for each in rollouts])
+    chosen = chosen_under(routes.values, model, packed.values, packed.mask)
+    np.testing.assert_array_equal(chosen, expected)
+    assert step(model).tokens.tolist() == [10]
+
+
 def test_a_copy_of_the_model_routes_for_itself():
     balancer, scores = qb.Balancer(4, 1), paddle.to_tensor([[1.0, 0, 0, 0]])
     with qb.replay_routes(balancer, paddle.full([1, 1, 1], 3, "int64")):
