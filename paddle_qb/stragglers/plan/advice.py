@@ -65,7 +65,8 @@ def advise(diagnosis: Diagnosis, assumptions: Assumptions) -> Advice:
     # The sort is stable, so doing nothing wins a tie.
     choices.sort(key=lambda choice: (not choice.option.required, -choice.net_seconds))
     ruled_out = [verdict for verdict in verdicts if isinstance(verdict, RuledOut)]
-    return Advice(situation, choices, ruled_out, [*diagnosis.notes, *_notes(situation)])
+    notes = [*diagnosis.notes, *_notes(situation), *_caveats(choices, assumptions)]
+    return Advice(situation, choices, ruled_out, notes)
 
 
 def _priced(option: Option, situation: Situation) -> Choice:
@@ -73,6 +74,21 @@ def _priced(option: Option, situation: Situation) -> Choice:
     trusted = 0.0 if 0 < option.saves < MODEL_ERROR * step else option.saves
     cost = assumed.restart_seconds * option.restarts
     return Choice(option, step - option.saves, trusted * assumed.remaining_steps, cost)
+
+
+def _caveats(choices: list[Choice], given: Assumptions) -> Iterator[str]:
+    settings = [choice.option.settings for choice in choices]
+    if any("layers" in its for its in settings):
+        if given.layers is None:
+            yield "The number of layers is a guess: give --layers before you use this split."
+        if given.memory is None:
+            yield "The split may not fit your memory: give --memory-limit and --layer-memory."
+        yield (
+            "seg_method counts layers only. If others, such as an embedding, come first in your "
+            "PipelineLayer, add their number to each entry but the 0."
+        )
+    if given.host_trainer and any(len(set(its.get("micro_batches", []))) > 1 for its in settings):
+        yield "A Trainer deals evenly, so with these replicas the global batch must be rounded up."
 
 
 def _notes(situation: Situation) -> Iterator[str]:

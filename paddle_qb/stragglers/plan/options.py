@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paddle_qb.stragglers.detect.findings import Cause, name_ranks
-from paddle_qb.stragglers.plan.job import even_split
+from paddle_qb.stragglers.plan.job import Job, even_split
 from paddle_qb.stragglers.plan.replan import Plan, as_it_is, rearrange, redeal
 from paddle_qb.stragglers.plan.reshape import plan_schedule
 from paddle_qb.stragglers.plan.schedule import StageTimes, one_f_one_b, predict
-from paddle_qb.stragglers.plan.situation import LINK_CAUSES, Situation
+from paddle_qb.stragglers.plan.situation import Situation
 
 MODEL_ERROR = 0.01
 """A saving below this share of a step is not one that the model can vouch for."""
@@ -66,106 +66,107 @@ def _moves(situation: Situation, plan: Plan) -> dict[str, Any]:
 
 
 def reshaping(situation: Situation) -> Verdicts:
-    job, assumed = situation.job, situation.assumed
+    job = situation.job
     if job.stages == 1 or situation.interleaved:
         yield RuledOut("reshape", "the job has no pipeline, or an interleaved one")
         return
-    pace = job.group_slowness(job.ranks)
-    work = max(pace * job.stage_seconds, key=lambda seconds: (seconds.max(), seconds.sum()))
-    forward, delays = work * job.forward_share, list(assumed.link_delays or [])
-    times = StageTimes(forward.tolist(), (work - forward).tolist(), delays)
+    times, limit = _slowest_pipeline(situation), _room_in_flight(situation)
     now = predict(one_f_one_b(job.stages, job.even_share), times, overlap=False).seconds
-    # No order lets a stage start before the first micro-batch arrives, or skip any of its work.
-    bound = max(np.cumsum([0, *(work[:-1] + 2 * np.array(delays))]) + job.even_share * work)
-    if now - bound < MODEL_ERROR * now:
-        yield RuledOut(
-            "reshape", f"1F1B is within {MODEL_ERROR:.0%} of any schedule on these links"
-        )
+    if now - times.lower_bound(job.even_share) < MODEL_ERROR * now:
+        yield RuledOut("reshape", f"no schedule can beat 1F1B by {MODEL_ERROR:.0%} on these links")
         return
-    limit: int | list[int] | None = assumed.max_in_flight
-    if limit is None:
-        assert job.memory is not None
-        limit = [max(1, n) for n in job.memory.max_in_flight(job.layers, job.even_share)]
-    for overlap in (True, False):
+    figures = {name: [float(f"{one:.4g}") for one in its] for name, its in vars(times).items()}
+    for overlap, where in ((True, "off"), (False, "on")):
         schedule = plan_schedule(times, job.even_share, max_in_flight=limit, overlap=overlap)
-        settings = {
-            "forward": _rounded(times.forward),
-            "backward": _rounded(times.backward),
-            "link_delays": _rounded(delays),
-            "max_in_flight": limit,
-            "overlap": overlap,
-        }
-        where = "off" if overlap else "left on"
-        action = (
-            f"Warm up with {schedule.warm_ups} passes, transfers {where} the compute stream, "
-            "with remedies.reshape_schedule"
-        )
-        yield Option("reshape", action, now - schedule.seconds, settings)
+        gains = now - schedule.seconds >= MODEL_ERROR * now
+        if gains:
+            action = (
+                f"Reshape the schedule with remedies.reshape_schedule: warm-ups "
+                f"{schedule.warm_ups}, transfers {where} the compute stream"
+            )
+            settings = {**figures, "max_in_flight": limit, "overlap": overlap}
+            yield Option("reshape", action, now - schedule.seconds, settings)
+        elif overlap:  # blocking transfers would do no better
+            reason = f"no schedule within --max-in-flight beats 1F1B by {MODEL_ERROR:.0%}"
+            yield RuledOut("reshape", reason)
+            return
 
 
-def _rounded(seconds: Any) -> list[float]:
-    return [float(f"{one:.4g}") for one in seconds]
+def _slowest_pipeline(situation: Situation) -> StageTimes:
+    job = situation.job
+    pipelines = job.group_slowness(job.ranks) * job.stage_seconds
+    work = max(pipelines, key=lambda seconds: (seconds.max(), seconds.sum()))
+    forward, delays = work * job.forward_share, situation.assumed.link_delays or []
+    return StageTimes(forward.tolist(), (work - forward).tolist(), delays)
+
+
+def _room_in_flight(situation: Situation) -> int | list[int]:
+    job = situation.job
+    if job.memory is None or situation.assumed.max_in_flight:
+        return situation.assumed.max_in_flight or job.stages
+    return [max(1, room) for room in job.memory.max_in_flight(job.layers, job.even_share)]
 
 
 def reducing_around(situation: Situation) -> Verdicts:
     job, ring_seconds = situation.job, situation.assumed.all_reduce_seconds
-    n = job.replicas
-    pace = job.group_slowness(job.ranks).max(axis=1)
-    if pace.max() == 1:
-        yield RuledOut("straggler_all_reduce", "no replica arrives late")
-    elif n < 4 or situation.assumed.host_trainer:
-        yield RuledOut("straggler_all_reduce", "it needs four replicas or more, and your own loop")
+    remedy = "straggler_all_reduce"
+    if not job.slowness:
+        yield RuledOut(remedy, "no replica arrives late")
+    elif job.replicas < 4 or situation.assumed.host_trainer:
+        yield RuledOut(remedy, "it needs four replicas or more, and your own loop")
     elif not ring_seconds:
-        yield RuledOut(
-            "straggler_all_reduce", "it needs the all-reduce's time: --all-reduce-seconds"
-        )
+        yield RuledOut(remedy, "the all-reduce's time is unknown: give --all-reduce-seconds")
     else:
-        late = int(pace.argmax())
-        others = replace(
-            job, slowness={r: s for r, s in job.slowness.items() if r not in job.ranks[late]}
-        )
+        late_rank = max(job.slowness, key=job.slowness.__getitem__)
+        replica = int(np.argwhere(job.ranks == late_rank)[0, 0])
+        others = replace(job, ranks=np.delete(job.ranks, replica, axis=0))
+        others = replace(others, micro_batches=job.even_share * others.replicas)
         lateness = situation.pass_seconds - as_it_is(others).seconds
-        # In units of the time to send the whole tensor once.
-        unit = ring_seconds / (2 * (n - 1) / n)
-        before, after = (n - 2) / (n - 1), (n - 2 + math.ceil(math.log2(n))) / (n - 1)
-        seconds = max(0, before * unit - lateness) + after * unit
-        slowest = max(job.ranks[late].ravel().tolist(), key=lambda r: job.slowness.get(r, 1))
-        action = f"All-reduce around rank {slowest}, which arrives late"
-        settings = {"late_rank": slowest, "late_replica": late}
-        yield Option("straggler_all_reduce", action, ring_seconds - seconds, settings)
+        saves = ring_seconds - _seconds_after_arrival(job.replicas, ring_seconds, lateness)
+        action = f"All-reduce around rank {late_rank}, which arrives late"
+        yield Option(remedy, action, saves, {"late_rank": late_rank, "late_replica": replica})
+
+
+def _seconds_after_arrival(ranks: int, ring_seconds: float, lateness: float) -> float:
+    """A ring sends 2(n - 1) chunks of 1/n. StragglAR's are of 1/(n - 1), some sent beforehand."""
+    chunk_seconds = ring_seconds / (2 * (ranks - 1) / ranks) / (ranks - 1)
+    before, after = ranks - 2, ranks - 2 + math.ceil(math.log2(ranks))
+    return max(0, before * chunk_seconds - lateness) + after * chunk_seconds
 
 
 def evicting(situation: Situation) -> Verdicts:
-    job, assumed = situation.job, situation.assumed
-    corrupt = situation.with_cause(Cause.CORRUPTION)
-    bad_nics = [one for one in situation.with_cause(*LINK_CAUSES) if one.bad_worker]
-    bad = sorted({*job.slowness, *(rank for one in corrupt + bad_nics for rank in one.ranks)})
+    job, corrupt = situation.job, situation.with_cause(Cause.CORRUPTION)
+    unsound = (rank for finding in corrupt + situation.bad_nics for rank in finding.ranks)
+    bad = sorted({*job.slowness, *unsound})
     if not bad:
         yield RuledOut("evict", "no machine is at fault")
         return
-    groups = job.ranks.reshape(-1, job.ranks.shape[2]).tolist()
-    all_hosts = set(job.hosts.values())
-    hosts = sorted({host for rank in bad if (host := job.hosts[rank]) and len(all_hosts) > 1})
-    lost = [group for group in groups if any(r in bad or job.hosts[r] in hosts for r in group)]
-    replaced = assumed.spares >= (len(hosts) or len(lost))
-    replicas = job.replicas if replaced else (len(groups) - len(lost)) // job.stages
+    hosts, replicas = _left_without(job, bad, situation.assumed.spares)
     if replicas == 0 and not corrupt:
         yield RuledOut("evict", "no whole replica would be left, and there are too few --spares")
         return
-    replicas = replicas or job.replicas
+    replicas = replicas or job.replicas  # a corrupt job must wait for spares
     healthy = replace(job, ranks=job.ranks[:replicas], slowness={})
-    link_seconds = situation.step_seconds * (max([1, *(one.size or 1 for one in bad_nics)]) - 1)
-    then = "spares" if replicas == job.replicas else f"{replicas} of {job.replicas} replicas"
-    yield Option(
-        "evict",
-        f"Evict {name_ranks(bad)}{', for corruption,' * bool(corrupt)} and restart with {then}",
-        situation.pass_seconds - as_it_is(healthy).seconds + link_seconds,
-        {
-            "exclude_ranks": bad,
-            "exclude_hosts": hosts,
-            "replicas": replicas,
-            "micro_batches": even_split(job.micro_batches, replicas),
-        },
-        restarts=True,
-        required=bool(corrupt),
-    )
+    saves = situation.pass_seconds - as_it_is(healthy).seconds + situation.nic_seconds
+    why = ", whatever it costs: there is corruption" if corrupt else ""
+    left = "spares" if replicas == job.replicas else f"{replicas} of {job.replicas} replicas"
+    settings = {
+        "exclude_ranks": bad,
+        "exclude_hosts": hosts,
+        "replicas": replicas,
+        "micro_batches": even_split(job.micro_batches, replicas),
+    }
+    action = f"Evict {name_ranks(bad)} and restart with {left}{why}"
+    yield Option("evict", action, saves, settings, restarts=True, required=bool(corrupt))
+
+
+def _left_without(job: Job, bad: list[int], spares: int) -> tuple[list[str], int]:
+    """The hosts that go, and the whole replicas that remain. A job's only host stays."""
+    hosts = {job.hosts.get(rank) for rank in bad} - {None}
+    if len(set(job.hosts.values())) == 1:
+        hosts = set()
+    leaving = bad + [rank for rank, host in job.hosts.items() if host in hosts]
+    lost_groups = int(np.isin(job.ranks, leaving).any(axis=2).sum())
+    replaced = spares >= (len(hosts) or lost_groups)
+    lost_replicas = 0 if replaced else math.ceil(lost_groups / job.stages)
+    return sorted(map(str, hosts)), job.replicas - lost_replicas

@@ -6,7 +6,15 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from paddle_qb.stragglers.plan.graph import StepGraph
-from paddle_qb.stragglers.plan.pipeline import BACKWARDS, FORWARDS, PASSES, Kind, Operation, link_of, step_graph
+from paddle_qb.stragglers.plan.pipeline import (
+    BACKWARDS,
+    FORWARDS,
+    PASSES,
+    Kind,
+    Operation,
+    link_of,
+    step_graph,
+)
 
 Orders = tuple[tuple[Kind, ...], ...]
 """For each stage, its passes and transfers in the order in which it issues them."""
@@ -33,6 +41,14 @@ class StageTimes:
     @property
     def stages(self) -> int:
         return len(self.forward)
+
+    def lower_bound(self, micro_batches: int) -> float:
+        """No stage starts before a micro-batch reaches it, nor is done until one is back."""
+        bound = there_and_back = 0.0
+        for *passes, delay in zip(self.forward, self.backward, [*self.link_delays, 0], strict=True):
+            bound = max(bound, there_and_back + micro_batches * sum(passes))
+            there_and_back += sum(passes) + 2 * delay
+        return bound
 
     def of(self, operation: Operation) -> float:
         if operation.kind is Kind.FORWARD:

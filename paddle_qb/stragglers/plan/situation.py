@@ -11,7 +11,7 @@ from paddle_qb.stragglers.detect.timings import PIPELINE, Layout, Timings
 from paddle_qb.stragglers.plan.job import Job, Memory, even_split, lower_median, replica_grid
 from paddle_qb.stragglers.plan.replan import as_it_is
 
-LINK_CAUSES = (Cause.SLOW_LINK, Cause.LINK_JITTER, Cause.ASYMMETRIC_TOPOLOGY)
+_LINK_CAUSES = (Cause.SLOW_LINK, Cause.LINK_JITTER, Cause.ASYMMETRIC_TOPOLOGY)
 _LAYERS_A_STAGE = 8
 _MICRO_BATCHES_A_REPLICA = 8
 _RECENT_STEPS = 50
@@ -72,9 +72,18 @@ class Situation:
         """The part of a step that re-planning changes: forward and backward passes."""
         return as_it_is(self.job).seconds
 
+    @property
+    def bad_nics(self) -> list[Finding]:
+        return [finding for finding in self.with_cause(*_LINK_CAUSES) if finding.bad_worker]
+
+    @property
+    def nic_seconds(self) -> float:
+        """What the worst bad NIC adds to a step."""
+        return self.pass_seconds * (max([1, *(one.size or 1 for one in self.bad_nics)]) - 1)
+
     @cached_property
     def step_seconds(self) -> float:
-        modelled = self.pass_seconds + (self.assumed.all_reduce_seconds or 0)
+        modelled = self.pass_seconds + (self.assumed.all_reduce_seconds or 0) + self.nic_seconds
         return max(modelled, self._traced.get("traced_seconds", 0))
 
     def with_cause(self, *causes: Cause) -> list[Finding]:
@@ -82,7 +91,7 @@ class Situation:
 
     def _slowness(self) -> dict[int, float]:
         """Only what grows with a rank's work: less work shortens no link and no collection."""
-        fixed = (*LINK_CAUSES, Cause.GARBAGE_COLLECTION, Cause.CORRUPTION)
+        fixed = (*_LINK_CAUSES, Cause.GARBAGE_COLLECTION, Cause.CORRUPTION)
         named = (one for one in self.lasting if one.bad_worker and one.cause not in fixed)
         speeds = {rank: self.diagnosis.speed.get(rank) for one in named for rank in one.ranks}
         return {rank: 1 / speed for rank, speed in speeds.items() if speed and speed < 1}

@@ -5,7 +5,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import paddle
 import paddle.distributed as dist
@@ -13,7 +13,7 @@ import paddle.distributed as dist
 from paddle_qb.stragglers.plan.pipeline import BACKWARDS, FORWARDS, Kind
 from paddle_qb.stragglers.plan.schedule import Schedule
 
-Tensors = paddle.Tensor | tuple[paddle.Tensor, ...]
+Tensors: TypeAlias = paddle.Tensor | tuple[paddle.Tensor, ...]
 
 
 class Blocking:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -12,13 +11,14 @@ from paddle_qb.stragglers.detect.causes import duration
 from paddle_qb.stragglers.detect.findings import Cause, Diagnosis, Finding
 from paddle_qb.stragglers.detect.timings import PIPELINE, Layout, Timings
 from paddle_qb.stragglers.plan.pipeline import GRADIENT_SYNC, PASSES, TRANSFERS, Kind
-from paddle_qb.stragglers.trace.read import OPTYPES, read_trace
+from paddle_qb.stragglers.trace.read import read_trace
 from paddle_qb.stragglers.trace.replay import Replay
+from paddle_qb.stragglers.trace.summary import MOST_SUSPECTS, summarise
 
-_MOST_SUSPECTS = 64  # each costs a replay of the whole trace
-_WORTH_SHARING = 1.01
 _WORTH_NAMING = 1.03
+_WORTH_EXPLAINING = 1.1
 _MISFIT = 0.05
+_IN_STEP = 0.9  # the paper's correlation of passes, from which it blames sequence lengths
 
 
 def diagnose_trace(path: str | Path) -> Diagnosis:
@@ -29,12 +29,15 @@ def diagnose_trace(path: str | Path) -> Diagnosis:
         raise ValueError(f"{path}: cannot be replayed: {error}") from None
     found = analyse(_timings(replay))
     findings = [_with_cost(finding, replay) for finding in found.findings]
+    findings += _slow_links(replay)
+    if not findings and replay.slowdown >= _WORTH_EXPLAINING:
+        findings.append(_nobody_in_particular(replay))
     return replace(
         found,
-        findings=(*findings, *_slow_links(replay)),
+        findings=tuple(findings),
         slowdown=replay.slowdown,
         notes=(*found.notes, *_notes(replay)),
-        details=_details(replay),
+        details=summarise(replay),
     )
 
 
@@ -43,6 +46,8 @@ def _timings(replay: Replay) -> Timings:
     order = np.argsort(ranks, axis=None)
     replica, stage = np.unravel_index(order, ranks.shape)
     passes, gc = (replay.per_worker(kinds)[replica, stage].T for kinds in (PASSES, [Kind.GC]))
+    counts = replay.micro_batches
+    passes *= counts.mean() / counts[replica]
     groups = {"dp": stage, PIPELINE: replica}
     layout = Layout(ranks[replica, stage], stage, (None,) * ranks.size, groups)
     return Timings(replay.trace.steps, layout, seconds=passes + gc, gc=gc)
@@ -62,7 +67,7 @@ def _slow_links(replay: Replay) -> Iterator[Finding]:
         if replay.real[chosen].sum() > 2 * replay.ideal[chosen].sum()
     ]
     suspects.sort(key=lambda suspect: -replay.real[suspect[1]].mean())
-    for what, ops in suspects[:_MOST_SUSPECTS]:
+    for what, ops in suspects[:MOST_SUSPECTS]:
         slowdown = replay.slowdown_from(np.isin(np.arange(replay.graph.size), ops))
         if slowdown < _WORTH_NAMING:
             continue
@@ -91,60 +96,44 @@ def _links(replay: Replay) -> Iterator[tuple[str, np.ndarray]]:
             yield "pipeline transfers", crossing & (replay.replica == replica)
 
 
+def _nobody_in_particular(replay: Replay) -> Finding:
+    """Time is lost, but no worker, stage or link is slow step after step."""
+    cause, evidence = Cause.UNKNOWN, "No worker, stage or link is slow for long enough to be named."
+    if (correlation := _correlation_of_passes(replay)) >= _IN_STEP:
+        cause = Cause.UNEVEN_TOKENS
+        evidence += f" A slow forward pass has a slow backward pass (r = {correlation:.2f})."
+    return Finding(
+        cause=cause,
+        ranks=tuple(np.unique(replay.rank).tolist()),
+        bad_worker=False,
+        first_step=int(replay.trace.steps[0]),
+        size=replay.slowdown,
+        evidence=evidence,
+    )
+
+
+def _correlation_of_passes(replay: Replay) -> float:
+    """Between each micro-batch's two passes, once the pace of its worker and step is taken out."""
+    order = np.lexsort([replay.chunk, replay.rank])
+    counts = np.unique(replay.rank[replay.kind == Kind.FORWARD], return_counts=True)[1]
+    forward, backward = (replay.real[order[replay.kind[order] == kind]] for kind in PASSES)
+    if forward.shape != backward.shape:
+        return 0.0
+    for seconds in (forward, backward):
+        for worker in np.split(seconds, np.cumsum(counts)[:-1]):
+            worker -= worker.mean(axis=0)
+    spread = forward.std() * backward.std()
+    return float((forward * backward).mean() / spread) if spread > 1e-12 else 0.0
+
+
 def _notes(replay: Replay) -> Iterator[str]:
     if skipped := replay.trace.skipped_steps:
         yield f"Steps left out, as their operations differ from most steps': {skipped}."
+    if np.ptp(replay.micro_batches):
+        yield "Replicas have different counts of micro-batches, and are compared as if even."
     replayed, traced = replay.real_times.mean(), replay.traced_times.mean()
     if abs(replayed - traced) > _MISFIT * traced:
         yield (
             f"A step takes {duration(traced)} in the trace but {duration(replayed)} in replay, so "
             "the slowdown leaves something out: untraced work, or clocks that disagree."
         )
-
-
-def _details(replay: Replay) -> dict[str, Any]:
-    """A share is how much of the lost time a part causes by itself. Shares can overlap."""
-    excess = np.maximum(replay.real - replay.ideal, 0).sum(axis=1)
-    ranks, worker = np.unique(replay.rank, return_inverse=True)
-    suspects = np.sort(ranks[np.argsort(-np.bincount(worker, excess))[:_MOST_SUSPECTS]])
-    parts = {
-        "rank": ((rank, replay.rank == rank) for rank in suspects),
-        "stage": ((stage, replay.stage == stage) for stage in np.unique(replay.stage)),
-        "operation": ((name, replay.kind == kind) for name, kind in OPTYPES.items()),
-    }
-    slowdowns = {
-        by: {str(name): round(replay.slowdown_from(ops), 4) for name, ops in named if ops.any()}
-        for by, named in parts.items()
-    }
-    lost = replay.slowdown - 1
-    shares = {
-        f"share_by_{by}": {
-            name: round(min(max((slowdown - 1) / lost, 0.0), 1.0), 4)
-            for name, slowdown in named.items()
-            if replay.slowdown >= _WORTH_SHARING
-        }
-        for by, named in slowdowns.items()
-    }
-    return {**shares, "replay": {**_measurements(replay), "slowdown_by": slowdowns}}
-
-
-def _measurements(replay: Replay) -> dict[str, Any]:
-    """What the planners need to know besides the ranks' own times. Seconds are means."""
-    replicas, stages = replay.trace.ranks.shape
-    chunks = 1 + max(operation.chunk for operation in replay.trace.operations)
-    forward, backward = (replay.real[replay.kind == kind] for kind in PASSES)
-    transfers_each = 4 * len(forward) / (replicas * stages)  # two ends, in two directions
-    transfers = replay.of_kinds(TRANSFERS) & (replay.link >= 0)
-    by_link = np.zeros((replicas, stages))
-    where = (replay.replica[transfers], replay.link[transfers])
-    np.add.at(by_link, where, replay.real[transfers].mean(axis=1) / transfers_each)
-    return {
-        "traced_seconds": float(replay.traced_times.mean()),
-        "replayed_seconds": float(replay.real_times.mean()),
-        "ideal_seconds": replay.ideal_time,
-        "micro_batches": len(forward) // (stages * chunks),
-        "chunks": chunks,
-        "forward_share": float(forward.sum() / (forward.sum() + backward.sum())),
-        "link_delays": by_link.max(axis=0)[:-1].tolist(),
-        "all_reduce_seconds": float(replay.per_worker(GRADIENT_SYNC).mean()),
-    }

@@ -48,7 +48,8 @@ def read_trace(path: str | Path) -> Trace:
     try:
         return _arrange(_read_columns(Path(path)))
     except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+        cause = "".join(filter(str.isprintable, str(error).partition("\n")[0]))
+        raise ValueError(f"{path}: {cause[:240]}") from None
 
 
 def _read_columns(path: Path) -> dict[str, np.ndarray]:
@@ -58,22 +59,23 @@ def _read_columns(path: Path) -> dict[str, np.ndarray]:
     with path.open("rb") as stream:
         try:
             file = parquet.ParquetFile(stream)
-            names = _wanted_columns(file.schema_arrow.names, file.metadata.num_rows)
+            names = _wanted_columns(file.schema_arrow, file.metadata.num_rows)
             table = parquet.ParquetFile(stream, read_dictionary=["optype"]).read(names)
             table.validate(full=True)
             return {name: _column(name, table[name].combine_chunks()) for name in names}
         except (pyarrow.ArrowException, OSError, UnicodeError, KeyError) as error:
-            cause = "".join(filter(str.isprintable, str(error).partition("\n")[0]))
-            raise ValueError(f"not a readable Parquet file ({cause[:160]})") from None
+            raise ValueError(f"not a readable Parquet file: {error}") from None
 
 
-def _wanted_columns(present: list[str], rows: int) -> list[str]:
-    required = [*_IDS, "optype", *_TIMES]
+def _wanted_columns(schema: Any, rows: int) -> list[str]:
+    present, required = schema.names, [*_IDS, "optype", *_TIMES]
     if missing := [name for name in required if name not in present]:
         raise ValueError(f"not a per-operation trace: it has no column {', '.join(missing)}")
     names = required + [_CHUNK] * (_CHUNK in present)
     if repeated := [name for name in names if present.count(name) > 1]:
         raise ValueError(f"it has two columns named {repeated[0]}")
+    if nested := [schema.field(name) for name in names if schema.field(name).type.num_fields]:
+        raise ValueError(f"column {nested[0].name} holds {nested[0].type}, not plain values")
     if not 0 < rows <= MAX_ROWS:
         raise ValueError(f"it has {rows:,} rows, and a trace may have 1 to {MAX_ROWS:,}")
     return names

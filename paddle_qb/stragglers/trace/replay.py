@@ -20,7 +20,7 @@ class Replay:
     def __init__(self, trace: Trace):
         self.trace = trace
         self.graph = step_graph(trace.operations)
-        self.kind, self.stage, self.replica, _ = np.array(trace.operations).T
+        self.kind, self.stage, self.replica, self.chunk = np.array(trace.operations).T
         self.rank = trace.ranks[self.replica, self.stage]
         self.link = np.array([link_of(operation) for operation in trace.operations])
         self.real = self._own_times()
@@ -41,6 +41,13 @@ class Replay:
     def traced_times(self) -> np.ndarray:
         """The steps' lengths as traced [steps]: what `real_times` should come close to."""
         return (self.trace.starts + self.trace.durations).max(0) - self.trace.starts.min(0)
+
+    @property
+    def micro_batches(self) -> np.ndarray:
+        """[replicas]."""
+        first_passes = (self.kind == Kind.FORWARD) & (self.stage == 0) & (self.chunk == 0)
+        counts = np.bincount(self.replica[first_passes], minlength=len(self.trace.ranks))
+        return np.maximum(counts, 1)
 
     def of_kinds(self, kinds: Collection[Kind]) -> np.ndarray:
         return np.isin(self.kind, list(kinds))

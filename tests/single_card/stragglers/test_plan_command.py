@@ -1,0 +1,161 @@
+"""`paddle-qb plan`."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from paddle_qb.cli import main
+from paddle_qb.stragglers import Cause, Finding, diagnose
+from paddle_qb.stragglers.plan.advice import advise
+from paddle_qb.stragglers.plan.situation import Assumptions
+
+
+@pytest.fixture
+def timings(tmp_path):
+    """Writes a CSV of 8 ranks on 4 hosts, where `pace(rank, step)` scales a step of 1 s."""
+
+    def write(pace=lambda *_: 1, stages=1):
+        rng, lines = np.random.default_rng(0), ["step,rank,seconds,stage,host"]
+        for step, rank in np.ndindex(60, 8):
+            seconds = pace(rank, step) * (1 + 0.003 * rng.normal())
+            lines.append(f"{step},{rank},{seconds},{rank * stages // 8},node{rank // 2}")
+        (tmp_path / "timings.csv").write_text("\n".join(lines))
+        return tmp_path / "timings.csv"
+
+    return write
+
+
+@pytest.fixture
+def plan(capsys, short_search):
+    def run(path, flags=""):
+        assert main(["plan", str(path), "--json", *flags.split()]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def rank_5_slow(rank, step):
+    return 2 if rank == 5 and step >= 20 else 1
+
+
+def by_remedy(result):
+    return {choice["remedy"]: choice for choice in reversed(result["remedies"])}
+
+
+def test_doing_nothing_wins_on_a_healthy_job(plan, timings):
+    result = plan(timings(stages=2))
+    assert [choice["remedy"] for choice in result["remedies"]] == ["nothing"]
+    assert set(result["ruled_out"]) == {"replan", "reshape", "straggler_all_reduce", "evict"}
+
+
+def test_doing_nothing_wins_once_the_rank_has_recovered(plan, timings):
+    result = plan(timings(lambda rank, step: 2 if rank == 5 and 10 <= step < 30 else 1))
+    assert (result["slow_ranks"], result["best"]) == ([5], "nothing")
+
+
+def test_each_remedy_is_priced_over_the_remaining_steps(plan, timings):
+    flags = "--remaining-steps 1000 --restart-seconds 100 --all-reduce-seconds 1"
+    choices = by_remedy(plan(timings(rank_5_slow), flags))
+    assert list(choices)[::-1] == ["replan", "evict", "straggler_all_reduce", "nothing"]
+    # 64 micro-batches of 1/8 s: at most 9 each around the slow rank, or 11 on six ranks.
+    assert choices["replan"]["net_seconds"] == pytest.approx(1000 * (2 - 9 / 8), rel=0.02)
+    assert choices["replan"]["settings"]["micro_batches"][5] == 4
+    assert choices["evict"]["net_seconds"] == pytest.approx(1000 * (2 - 11 / 8) - 100, rel=0.02)
+    assert choices["evict"]["settings"]["exclude_hosts"] == ["node2"]
+    # After the arrival, 9 chunks of a seventh against the ring's 14 of an eighth.
+    saved = choices["straggler_all_reduce"]["saved_seconds"]
+    assert saved == pytest.approx(1000 * (1 - (9 / 7) / (14 / 8)))
+
+
+@pytest.mark.parametrize(
+    ("flags", "best"),
+    [
+        ("--spares 1", "evict"),
+        ("--spares 1 --remaining-steps 100", "replan"),
+        ("--host-trainer", "evict"),
+        ("--host-trainer --remaining-steps 100", "nothing"),
+    ],
+)
+def test_the_assumptions_decide(plan, timings, flags, best):
+    assert plan(timings(rank_5_slow), flags)["best"] == best
+
+
+def test_a_tensor_parallel_group_is_dealt_to_as_one(plan, timings):
+    best = plan(timings(rank_5_slow), "--tensor-parallel 2 --micro-batches 28")["remedies"][0]
+    assert best["settings"]["micro_batches"] == [8, 8, 4, 8]
+
+
+def test_a_heavy_stage_loses_layers_as_far_as_memory_allows(plan, timings):
+    path = timings(lambda rank, _: 1.5 if rank >= 4 else 1, stages=2)
+    assert plan(path, "--layers 16")["remedies"][0]["settings"]["seg_method"] == [0, 10]
+    result = plan(path, "--layers 16 --memory-limit 9 --layer-memory 1")
+    assert result["remedies"][0]["settings"]["layers"] == [9, 7]
+
+
+def test_activation_memory_limits_a_reshaped_schedule(plan, timings):
+    flags = "--link-delays 0.1 --memory-limit 40 --layer-memory 2 --activation-memory 1"
+    best = plan(timings(stages=2), flags)["remedies"][0]
+    assert (best["remedy"], best["settings"]["max_in_flight"]) == ("reshape", [3, 3])
+
+
+def with_finding(path, cause, **fields):
+    finding = Finding(
+        cause=cause, ranks=(5,), bad_worker=True, first_step=20, evidence="", **fields
+    )
+    return replace(diagnose(path), findings=(finding,))
+
+
+def test_corruption_is_evicted_whatever_it_costs(timings):
+    diagnosis = with_finding(timings(), Cause.CORRUPTION, size=None)
+    best = advise(diagnosis, Assumptions(remaining_steps=1)).choices[0]
+    assert (best.option.remedy, best.option.required) == ("evict", True)
+    assert best.net_seconds < 0
+
+
+def test_less_work_does_not_help_a_bad_nic_or_a_collector(timings):
+    path = timings(rank_5_slow)
+    advice = advise(with_finding(path, Cause.SLOW_LINK, size=2.0), Assumptions(spares=1))
+    assert [choice.option.remedy for choice in advice.choices] == ["evict", "nothing"]
+    assert advice.choices[0].step_seconds == pytest.approx(1, rel=0.02)
+    advice = advise(with_finding(path, Cause.GARBAGE_COLLECTION, size=2.0), Assumptions())
+    assert advice.choices[0].option.remedy == "nothing"
+    assert "gc.disable()" in advice.notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--layers 3,3,3", "each of 2 stages"),
+        ("--layers 1", "each of 2 stages"),
+        ("--micro-batches 3", "too few for 4 replicas"),
+        ("--tensor-parallel 3", "no tensor-parallel groups of 3"),
+        ("--link-delays 1,1", "2 stages have 1 link delays, not 2"),
+        ("--memory-limit 80", "give both"),
+        ("--memory-limit 4 --layer-memory 1", "16 layers do not fit"),
+    ],
+)
+def test_flags_that_do_not_fit_the_job_get_one_line(timings, capsys, flags, cause):
+    assert main(["plan", str(timings(stages=2)), *flags.split()]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+
+
+@pytest.mark.parametrize("flag", ["--spares=-1", "--restart-seconds=nan", "--layers=4,x"])
+def test_flags_that_are_no_amounts_are_refused(capsys, flag):
+    with pytest.raises(SystemExit):
+        main(["plan", "unread.csv", flag])
+    assert "is not a" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_text_needs_no_paddle_and_its_assumptions_are_flags(timings, plan):
+    path = timings(rank_5_slow, stages=2)
+    code = "import sys; sys.modules['paddle'] = None; from paddle_qb.cli import main; main()"
+    run = subprocess.run([sys.executable, "-c", code, "plan", path], capture_output=True, text=True)
+    assert "Re-deal the micro-batches" in run.stdout
+    flags = run.stdout.splitlines()[-1].removeprefix("Assumed: ")
+    assert plan(path, flags)["remedies"] == plan(path)["remedies"]
