@@ -8,7 +8,15 @@ from paddle.nn import functional
 from paddle_qb.balance.router import QuantileRouter
 from paddle_qb.demo.config import Config
 
-_ATTENTION_DECAY = 1.0
+
+def least_bytes(config: Config, sequences: int) -> int:
+    """A lower bound on the memory that training takes, for this many sequences a step."""
+    size = config.hidden_size
+    weights = 2 * size * (config.num_experts * config.expert_size + size)
+    per_token = config.top_k * (2 * size + config.expert_size)
+    per_token += config.sequence_length + config.num_experts
+    # Each weight comes with its gradient and two moments.
+    return 4 * config.num_layers * (4 * weights + sequences * config.sequence_length * per_token)
 
 
 class LanguageModel(nn.Layer):
@@ -58,7 +66,7 @@ class Attention(nn.Layer):
         self.value = nn.Linear(size, size, bias_attr=False)
         positions = np.arange(config.sequence_length)
         distance_SS = positions[:, None] - positions
-        penalty_SS = np.where(distance_SS > 0, _ATTENTION_DECAY * distance_SS, np.inf)
+        penalty_SS = np.where(distance_SS > 0, distance_SS, np.inf)
         penalty_SS[0, 0] = 0  # the first token has only itself to look at
         self.register_buffer("penalty_SS", paddle.to_tensor(penalty_SS, "float32"), False)
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import paddle.distributed as dist
 from paddle_qb.demo.checkpoint import Checkpoint
 from paddle_qb.demo.config import Config, read_config
 from paddle_qb.demo.corpus import Corpus
+from paddle_qb.demo.model import least_bytes
 from paddle_qb.demo.progress import ProgressBar
 from paddle_qb.demo.ranks import on_rank_0
 from paddle_qb.demo.run_folder import RunFolder
@@ -64,15 +66,12 @@ def _prepare(
         folder.require_run()
         cleanup.enter_context(folder.claimed())
         config, corpus, checkpoint = _resumed(folder, settings)
+        _require_fit(config)
     else:
         folder.require_unused()
         config, checkpoint = Config(**settings), None
         corpus = Corpus(config)
-    if config.batch_size % dist.get_world_size():
-        raise ValueError(
-            f"batch_size {config.batch_size} must be a multiple of the {dist.get_world_size()} ranks"
-        )
-    if not resume:
+        _require_fit(config)
         cleanup.enter_context(folder.claimed())
     folder.save_config(config)
     return _Start(config, corpus, checkpoint, other)
@@ -96,6 +95,19 @@ def _resumed(
         name = config.text or "this Python's reference manual"
         raise ValueError(f"{name} is not the text that the run began with")
     return config, corpus, checkpoint
+
+
+def _require_fit(config: Config) -> None:
+    ranks = dist.get_world_size()
+    if config.batch_size % ranks:
+        raise ValueError(f"batch_size {config.batch_size} cannot be split among {ranks} ranks")
+    # Past this, the system would kill the process without a word.
+    needed = least_bytes(config, sequences=config.batch_size // ranks)
+    if needed > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
+        raise ValueError(
+            f"this model and batch_size need over {needed / 1e9:,.0f} GB of memory, "
+            "which is more than this machine has"
+        )
 
 
 def _finished_run(folder: RunFolder) -> Checkpoint:

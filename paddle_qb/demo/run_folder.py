@@ -73,6 +73,9 @@ class RunFolder:
         return None
 
     def _newest_first(self) -> list[tuple[int, Path]]:
-        names = (re.fullmatch(r"step-(\d+)\.npz", name) for name in os.listdir(self._checkpoints))
-        found = [(int(name[1]), self._checkpoints / name[0]) for name in names if name]
+        found = [
+            (int(match[1]), path)
+            for path in self._checkpoints.iterdir()
+            if (match := re.fullmatch(r"step-(\d+)\.npz", path.name))
+        ]
         return sorted(found, reverse=True)

@@ -19,13 +19,8 @@ def summary(run: Checkpoint, other: Checkpoint | None = None) -> str:
     runs = [run] if other is None else [other, run]
     header = ["balance", "steps", "MaxVio", "starved experts", "held-out loss"]
     lines = _aligned([header, *map(_row, runs)])
-    lines.append(
-        f"Over the last {len(run.arrays['recent_loads'])} steps, the busiest expert of a layer "
-        + ", and ".join(
-            f"had {1 + _mean_max_vio(each):.2f} times the mean load {_rule(each)}" for each in runs
-        )
-        + "."
-    )
+    verdict = f"At the end, the busiest expert had {_busiest(runs[0], 'times the mean load')}"
+    lines.append(f"{verdict}." if other is None else f"{verdict}, and {_busiest(run, 'times')}.")
     if other is not None and other.text_digest != run.text_digest:
         lines.append("The two runs read different texts, so their losses cannot be compared.")
     return "\n".join(lines)
@@ -47,8 +42,9 @@ def _mean_max_vio(run: Checkpoint) -> float:
     return float(max_vio(run.arrays["recent_loads"]).mean())
 
 
-def _rule(run: Checkpoint) -> str:
-    return "without balancing" if run.config.balance == "none" else f"with {run.config.balance}"
+def _busiest(run: Checkpoint, unit: str) -> str:
+    rule = "without balancing" if run.config.balance == "none" else f"with {run.config.balance}"
+    return f"{1 + _mean_max_vio(run):.2f} {unit} {rule}"
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -54,7 +54,7 @@ class Training:
         return mean_loss
 
     def objective(self, loss: paddle.Tensor) -> paddle.Tensor:
-        """What is minimised. Balancing by bias adds nothing; the benchmark's auxiliary loss does."""
+        """What is minimised: the benchmark adds its auxiliary loss here."""
         return loss
 
     @paddle.no_grad()

@@ -1,0 +1,21 @@
+"""A training process that is killed at a chosen point."""
+
+import os
+import signal
+import sys
+
+from tests.single_card.demo.tiny import train
+
+
+def train_until_killed(out, options, printed, part, calls):
+    """SIGKILL at the `calls`-th Python call into a file whose path holds `part`."""
+
+    def count(frame, event, _):
+        nonlocal calls
+        calls -= event == "call" and part in frame.f_code.co_filename
+        if not calls:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with printed.open("w") as sys.stdout:
+        sys.setprofile(count)
+        os._exit(train(out, *options))
