@@ -5,7 +5,7 @@ import numpy as np
 from paddle_qb.stragglers.detect.arrival import late_ranks, with_victims
 from paddle_qb.stragglers.detect.case import Case
 from paddle_qb.stragglers.detect.episodes import FEWEST_STEPS
-from paddle_qb.stragglers.detect.findings import Cause, Diagnosis, name_ranks
+from paddle_qb.stragglers.detect.findings import Diagnosis, name_ranks
 from paddle_qb.stragglers.detect.garbage import collector_pauses
 from paddle_qb.stragglers.detect.history import slow_stages
 from paddle_qb.stragglers.detect.imbalance import heavy_stage, uneven_work
@@ -45,17 +45,16 @@ def _cases(comparison: Comparison) -> list[Case]:
     timings = comparison.timings
     cases = slow_workers(comparison)
     cases += slow_stages(comparison)
-    collecting = [case for case in cases if case.cause is Cause.GARBAGE_COLLECTION]
-    cases += collector_pauses(comparison, _columns(collecting))
-    cases += late_ranks(comparison, _columns([case for case in cases if case.bad_worker]))
+    cases += collector_pauses(comparison, _blamed(cases))
+    cases += late_ranks(comparison, _blamed(cases))
     cases += slow_links(timings) + heavy_stage(comparison) + uneven_work(comparison)
     cases = merge_hosts(cases, timings.layout)
     cases.sort(key=lambda case: (not case.bad_worker, -case.level))
     return with_victims(cases, timings)
 
 
-def _columns(cases: list[Case]) -> set[int]:
-    return {column for case in cases for column in case.columns}
+def _blamed(cases: list[Case]) -> set[int]:
+    return {column for case in cases if case.bad_worker for column in case.columns}
 
 
 def _change_points(cases: list[Case], timings: Timings) -> tuple[int, ...]:

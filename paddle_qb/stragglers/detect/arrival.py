@@ -38,8 +38,9 @@ def late_ranks(comparison: Comparison, named: set[int]) -> list[Case]:
     if not grouped_axes(timings):
         return []
     late, step = lateness(timings), usual_step(timings)
-    explained = np.fmax(timings.seconds - comparison.of_peers(timings.seconds), 0)
-    unexplained = np.log1p(np.maximum((late - explained) / step, -0.5))
+    measured = timings.seconds + sum(timings.waits.values())
+    unmeasured = comparison.of_peers(measured) - measured  # All ranks' steps are equally long.
+    unexplained = np.log1p(np.maximum(np.minimum(late, unmeasured) / step, -0.5))
     unexplained[:, sorted(named)] = np.nan
     cases = []
     for episode in find_episodes(unexplained)[:_MOST_WALKS]:

@@ -19,10 +19,10 @@ class NoiseModel:
 
     def __init__(self, series: np.ndarray) -> None:
         sample = series[:, :: max(1, series.size // _MOST_SAMPLES)][:_MOST_SAMPLES]
-        self._sigma = float(np.fmax(robust.typical(robust.noise(sample)), _LEAST_NOISE))
-        correlation = _correlation(sample, self._sigma)
-        self._steps_per_sample = (1 + correlation) / (1 - correlation)
-        self._deviations = _sorted_deviations(sample) / (1 - correlation) ** 0.25
+        self._correlation = _correlation(sample)
+        shocks = self._shocks(sample)
+        self._sigma = _sigma(shocks)
+        self._deviations = _sorted_deviations(shocks)
         self._enough_surprise = np.log(series.size / FALSE_ALARMS)
 
     def rules_out_chance(self, excess: np.ndarray) -> bool:
@@ -30,13 +30,19 @@ class NoiseModel:
 
         This is the Berk-Jones test, kept to the lower half so that a few spikes prove nothing.
         """
-        ordered = np.sort(excess[excess == excess])
+        ordered = np.sort(self._shocks(excess[excess == excess]))
         count = len(ordered)
         lower_half = ordered[: (count + 1) // 2]
         reached = 1 - np.arange(len(lower_half)) / count
         expected = self._chance_of_reaching(lower_half)
         surprise = np.where(reached > expected, robust.divergence(reached, expected), 0.0)
-        return bool(count * surprise.max() / self._steps_per_sample > self._enough_surprise)
+        return bool(count * surprise.max() > self._enough_surprise * (1 + self._correlation**2))
+
+    def _shocks(self, series: np.ndarray) -> np.ndarray:
+        """What is new in each step: one slow wander must not count as many witnesses."""
+        if not self._correlation:
+            return series
+        return series - self._correlation * np.concatenate([series[:1], series[:-1]])
 
     def _chance_of_reaching(self, values: np.ndarray) -> np.ndarray:
         size = len(self._deviations)
@@ -46,12 +52,16 @@ class NoiseModel:
         return counted + np.minimum(unseen, 1 / (size + 1))
 
 
-def _correlation(series: np.ndarray, sigma: float) -> float:
-    """Of one step's noise with the next's: a slow wander must not count as many witnesses."""
+def _sigma(series: np.ndarray, *, lag: int = 1) -> float:
+    return float(np.fmax(robust.typical(robust.noise(series, lag=lag)), _LEAST_NOISE))
+
+
+def _correlation(series: np.ndarray) -> float:
+    """Of one step's noise with the next's, less what so few samples could show by chance."""
     if len(series) < 8 * _LAG:
         return 0.0
-    far = float(np.fmax(robust.typical(robust.noise(series, lag=_LAG)), sigma))
-    return float(np.clip(1 - (sigma / far) ** 2 - 2 / series.size**0.5, 0, 0.9))
+    ratio = _sigma(series) / _sigma(series, lag=_LAG)
+    return float(np.clip(1 - ratio**2 - 2 / series.size**0.5, 0, 0.9))
 
 
 def _sorted_deviations(series: np.ndarray) -> np.ndarray:

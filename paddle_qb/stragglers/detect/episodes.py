@@ -4,7 +4,7 @@ A series is the logarithm of a time over what it should be. A cheap screen picks
 change-point filter cuts each into levels, and a test against the real noise decides.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -42,6 +42,10 @@ class Episode:
     @property
     def slow_rows(self) -> np.ndarray:
         return np.array(self.pauses) if self.pauses else np.arange(self.start, self.stop)
+
+    def at_level(self, level: float) -> "Episode":
+        """The same, with its size measured in another way."""
+        return replace(self, level=float(level), last_level=self.last_level + level - self.level)
 
 
 class _Level(NamedTuple):

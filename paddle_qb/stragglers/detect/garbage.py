@@ -14,7 +14,7 @@ _LEAST_COST = 0.03
 
 
 def collector_pauses(comparison: Comparison, named: set[int]) -> list[Case]:
-    """Of the columns that are not `named` for it already. Pauses of all at once stall nobody."""
+    """Of the columns that are not `named` already. Pauses of all at once stall nobody."""
     timings = comparison.timings
     if timings.gc is None or not (timings.gc > 0).any():
         return []

@@ -37,8 +37,7 @@ def rises_over_the_past(series: np.ndarray) -> list[Episode]:
         past = robust.typical(column[_rows_before(episode, episodes)])
         rise = robust.typical(column[episode.start : episode.stop]) - past
         if episode.start >= HICCUP - 1 and rise > 1.2 * SMALLEST:
-            last = episode.last_level + rise - episode.level
-            episodes.append(replace(episode, level=rise, last_level=last))
+            episodes.append(episode.at_level(rise))
     return episodes
 
 
@@ -73,7 +72,7 @@ def _blame(comparison: Comparison, rises: list[Episode]) -> list[Case]:
     if _some_kept_their_pace(comparison.cost[during], change, rise.level):
         named = comparison.slow[during].mean(axis=0) > 0.5
         return [
-            _one_rank(comparison, replace(rise, column=column, level=float(change[column])), before)
+            _one_rank(comparison, replace(rise, column=column).at_level(change[column]), before)
             for column in rose[~named[rose]].tolist()
         ]
     everyone = np.flatnonzero(change == change)
@@ -86,7 +85,7 @@ def _some_kept_their_pace(cost: np.ndarray, change: np.ndarray, rise: float) -> 
     """Beyond what noise would make of the luckiest rank."""
     error = 1.8 * robust.typical(robust.noise(cost)) / len(cost) ** 0.5
     luck = error * (np.sqrt(2 * np.log(len(change))) + 1)
-    return bool((change < min(rise / 3, rise - luck, SMALLEST)).any())
+    return bool((change < min(rise / 3, rise - luck)).any())
 
 
 def _one_rank(comparison: Comparison, episode: Episode, before: np.ndarray) -> Case:

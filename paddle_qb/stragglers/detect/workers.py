@@ -60,9 +60,7 @@ def _may_hide_others(episodes: list[Episode], comparison: Comparison) -> bool:
 def _measured(episode: Episode, comparison: Comparison) -> Episode:
     """Doubt decides whether a rank is slow; how slow it is is our best guess."""
     level = robust.typical(comparison.excess[episode.start : episode.stop, episode.column])
-    if np.isnan(level):
-        return episode
-    return replace(episode, level=level, last_level=episode.last_level + level - episode.level)
+    return episode if np.isnan(level) else episode.at_level(level)
 
 
 def _case(comparison: Comparison, episode: Episode) -> Case:

@@ -1,0 +1,171 @@
+"""The callback and its probes, in one process."""
+
+import copy
+import gc
+import sys
+import time
+import types
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_qb as qb
+from paddle_qb.stragglers import Cause, diagnose
+from paddle_qb.stragglers.detect.online import Monitor
+from paddle_qb.stragglers.probes import clocks, integrity
+from paddle_qb.stragglers.probes.gpu import GpuProbe
+from paddle_qb.stragglers.probes.stopwatch import Stopwatch
+from tests.support.sleeping_model import SleepingModel, collect_for, no_chance_collections, train
+
+
+@pytest.mark.slow
+def test_it_warns_once_and_tells_its_listeners(our_warnings):
+    callback, told = qb.StragglerCallback(every=4), []
+    callback.subscribe(lambda step, diagnosis: told.append((step, bool(diagnosis.findings))))
+    with no_chance_collections():
+        train(SleepingModel(0.005), callback, 33, lambda step: time.sleep(0.08 * (step > 18)))
+    assert [step for step, _ in told] == list(range(5, 34, 4))
+    assert told[-1] == (33, True)
+    assert callback.diagnosis.findings[-1].cause is Cause.DATA_LOADING
+    assert sum("data loading" in warning for warning in our_warnings()) == 1
+
+
+def test_each_micro_batch_has_its_loading_and_a_pause_is_kept_apart(tmp_path):
+    model, callback = SleepingModel(0), qb.StragglerCallback(log_dir=tmp_path)
+    for step in range(100, 104):
+        for _ in range(2):
+            time.sleep(0.005)
+            model(paddle.ones([2, 8])).backward()
+        collect_for(0.005)
+        callback.step(model, step=step, tokens=paddle.to_tensor(4))
+    callback.close()
+    timings = diagnose(tmp_path).timings
+    assert timings.steps.tolist() == [101, 102, 103]
+    assert (timings.data[1:] >= 0.01).all() and (timings.gc >= 0.005).all()
+    assert (timings.seconds > timings.data + timings.gc).all()
+    assert timings.tokens.tolist() == [[4]] * 3
+
+
+def test_tokens_and_expert_load_are_read_only_at_a_gather(tmp_path):
+    model, balancing = qb.Balancer(4, 1), qb.QuantileBalancingCallback()
+    model.frozen = True
+    options = {"balancing": balancing, "local_experts": [2, 3], "every": 3}
+    callback = qb.StragglerCallback(log_dir=tmp_path, **options)
+    for _ in range(4):
+        model(paddle.nn.functional.one_hot(paddle.to_tensor([0, 1, 3, 3, 2]), 4))
+        stats = balancing.step(model)
+        gathered = callback.step(model) is not None
+        assert ("load" in vars(stats)) == gathered
+    callback.close()
+    timings = diagnose(tmp_path).timings
+    assert (timings.tokens.tolist(), timings.expert_load.tolist()) == ([[5]] * 3, [[3]] * 3)
+
+
+def test_it_changes_no_weight_and_leaves_nothing_behind():
+    before = list(gc.callbacks), dict(vars(paddle.base.core.ProcessGroup))
+    watched, plain = SleepingModel(0), SleepingModel(0)
+    train(watched, qb.StragglerCallback(check_every=2), 5, lambda _: copy.deepcopy(watched))
+    optimizer = paddle.optimizer.SGD(0.01, parameters=plain.parameters())
+    for _ in range(5):
+        plain(paddle.ones([2, 8])).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    assert integrity.checksum(watched.parameters()) == integrity.checksum(plain.parameters())
+    assert (gc.callbacks, dict(vars(paddle.base.core.ProcessGroup))) == before
+    assert not any(layer._forward_pre_hooks for layer in watched.sublayers(include_self=True))
+
+
+def test_a_failing_analysis_does_not_stop_training(monkeypatch, our_warnings):
+    monkeypatch.setattr(Monitor, "update", lambda *_: 1 / 0)
+    assert train(SleepingModel(0), qb.StragglerCallback(every=1), 4).findings == ()
+    assert len(our_warnings()) == 1
+
+
+@pytest.mark.parametrize("option", [{"every": 0}, {"check_every": 2.5}])
+def test_a_bad_interval_is_refused(option):
+    with pytest.raises(ValueError, match=f"^{next(iter(option))} must be"):
+        qb.StragglerCallback(**option)
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.float16, np.float32, np.float64])
+def test_every_bit_changes_the_checksum(dtype, monkeypatch):
+    monkeypatch.setattr(integrity, "_ELEMENTS_AT_ONCE", 4)
+    values = np.arange(1, 7).astype(dtype).reshape(2, 3)
+    checksums = {integrity.checksum([paddle.to_tensor(values)])}
+    for bit in range(8 * values.itemsize):
+        flipped = values.copy()
+        flipped.view(np.uint8)[1, -values.itemsize + bit // 8] ^= 1 << bit % 8
+        checksums.add(integrity.checksum([paddle.to_tensor(flipped)]))
+    assert len(checksums) == 1 + 8 * values.itemsize
+
+
+def test_experts_are_left_out_of_the_replicated_weights():
+    model = SleepingModel()
+    model.last.weight.no_sync = True
+    before = integrity.replica_checksums(model, {})
+    model.last.weight.set_value(model.last.weight + 1)
+    assert integrity.replica_checksums(model, {}) == before
+
+
+class FakeEvent:
+    """Stands in for a CUDA event, on a stream that takes 2 ms from one to the next."""
+
+    made = recorded = waited_for = 0
+
+    def __init__(self):
+        type(self).made += 1
+
+    def record(self):
+        self.milliseconds = type(self).recorded = self.recorded + 2
+
+    def synchronize(self):
+        type(self).waited_for += 1
+
+    def elapsed_time(self, end):
+        return end.milliseconds - self.milliseconds
+
+
+def test_events_are_reused_and_waited_for_only_at_a_gather():
+    event = type("Event", (FakeEvent,), {})
+    stopwatch = Stopwatch(clocks.EventClock(event, is_capturing=lambda: False))
+    made = []
+    with no_chance_collections():
+        for _ in range(3):
+            event.waited_for = 0
+            stopwatch.switch("forward")
+            stopwatch.end_step()
+            assert event.waited_for == 0
+            assert stopwatch.take_steps() == [{"data": 0.002, "forward": 0.002}]
+            made.append(event.made)
+    stopwatch.close()
+    assert made[1:] == made[:-1]
+
+
+def test_events_that_do_not_work_give_way_to_the_host_clock(monkeypatch, our_warnings):
+    dead = type("Event", (FakeEvent,), {"elapsed_time": lambda *_: 0})
+    monkeypatch.setattr(paddle, "get_device", lambda: "gpu:0")
+    monkeypatch.setattr(paddle.device, "Event", lambda enable_timing: dead())
+    assert isinstance(clocks.device_clock(), clocks.HostClock)
+    assert "read zero" in our_warnings()[0]
+
+
+@pytest.mark.parametrize(("visible", "clock"), [("", 1001), ("4,6", 1006), ("GPU-a,GPU-b", 1005)])
+def test_nvml_is_asked_about_the_visible_gpu(monkeypatch, visible, clock):
+    nvml = types.SimpleNamespace(
+        NVMLError=OSError,
+        NVML_CLOCK_SM=1000,
+        nvmlInit=lambda: None,
+        nvmlDeviceGetHandleByIndex=lambda index: index,
+        nvmlDeviceGetHandleByUUID={"GPU-b": 5}.get,
+        nvmlDeviceGetClockInfo=lambda handle, kind: handle + kind,
+        nvmlDeviceGetCurrentClocksThrottleReasons=lambda handle: 0x40,
+    )
+    monkeypatch.setitem(sys.modules, "pynvml", nvml)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert GpuProbe("gpu:1").read() == (clock, 0x40)
+
+
+def test_s2_without_nvml_the_clock_is_unknown(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pynvml", None)
+    assert np.isnan(GpuProbe("gpu:0").read()).all()
