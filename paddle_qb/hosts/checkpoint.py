@@ -26,7 +26,7 @@ def inspect_checkpoint(path: str | os.PathLike[str]) -> tuple[list[str], bool]:
     tensors = find_tensors(Path(path), _concerns_routing)
     biases = [tensor for name, tensor in tensors.items() if _BIAS.fullmatch(name)]
     unbiased = _blocks(_GATE, tensors) - _blocks(_BIAS, tensors) - _blocks(_HASH_TABLE, tensors)
-    faults = {block: "the gate's bias is missing" for block in unbiased}
+    faults = dict.fromkeys(unbiased, "the gate's bias is missing")
     faults |= {bias.name: "; ".join(found) for bias in biases if (found := _faults(bias))}
     layers = len(biases) + len(unbiased)
     if not layers:

@@ -21,7 +21,7 @@ from paddle_qb.log import warn_once
 FILE_NAME = "paddle_qb_state.json"
 FORMAT = 1
 MAX_BYTES = 64 << 20
-_FIELDS = {"gain": np.float32, "last_error": np.float32, "steps": np.int64}
+_FIELDS = {"gain": np.float32, "last_error": np.float32, "drift": np.float32, "steps": np.int64}
 
 _Layers = dict[str, dict[str, np.ndarray]]
 
@@ -84,8 +84,9 @@ def _parse(saved: Any) -> list[_Layers]:
 
 def _parse_layer(name: str, saved: Any) -> dict[str, np.ndarray]:
     match saved:
-        case {"gain": [float() | int()], "steps": [int()], "last_error": list(errors)}:
-            if all(isinstance(error, float | int) for error in errors):
+        case {"gain": [gain], "steps": [int()], "last_error": list(errors), "drift": list(drift)}:
+            are_numbers = all(isinstance(each, float | int) for each in (gain, *errors, *drift))
+            if are_numbers and len(errors) == len(drift):
                 layer = {field: np.array(saved[field], dtype) for field, dtype in _FIELDS.items()}
                 if all(np.isfinite(values).all() for values in layer.values()):
                     return layer

@@ -92,7 +92,7 @@ class HistogramReader(HostBalancer):
         self._borrow_counts()
 
     def collect(self) -> None:
-        """Before an update. Counts binned in a range that misses the bias are dropped (H1)."""
+        """Before an update. Counts binned in a range that misses the bias are dropped."""
         self._borrow_counts()
         low, high = self._bin_range().astype("float32").unbind()
         fits = (low <= self.bias.min()) & (self.bias.max() <= high)

@@ -8,7 +8,7 @@ from typing import Any
 
 import paddle
 
-from paddle_qb.balance.balancer import in_backward
+from paddle_qb.balance.backward import in_backward
 from paddle_qb.hosts.patches import Tap, patch
 from paddle_qb.log import warn_once
 from paddle_qb.parallel.groups import hybrid_group, model_parallel_size
@@ -32,8 +32,8 @@ class TrailingPads:
             patch(model, "forward", Tap(model.forward, pads._see))
         return vars(model)[_TRAILING_PADS]
 
-    def _see(self, input_ids: Any = None, *_: Any, **inputs: Any) -> None:
-        pad = getattr(self._config, "pad_token_id", None)
+    def _see(self, inputs: dict[str, Any]) -> None:
+        input_ids, pad = inputs.get("input_ids"), getattr(self._config, "pad_token_id", None)
         is_masked = any(inputs.get(name) is not None for name in _MASKS)
         self.real = None
         if isinstance(input_ids, paddle.Tensor) and pad is not None and not is_masked:
@@ -49,8 +49,7 @@ class Padding:
         self._attention = attention
         self._pads = pads
         self._gate_is_split = gate_is_split
-        # bool [lanes, tokens]. A call of the gate sees the next few tokens of every lane.
-        self._unseen: paddle.Tensor | None = None
+        self._real: paddle.Tensor | None = None
 
     @classmethod
     def watching(
@@ -66,31 +65,22 @@ class Padding:
 
     def take(self, rows: int) -> paddle.Tensor | None:
         """bool `[rows]`, true for a real token; None where nothing is known."""
-        unseen, self._unseen = self._unseen, None
-        if unseen is None:
+        real, self._real = self._real, None
+        if real is not None and real.shape[0] != rows:
+            _warn_of_misfit(real.shape, rows)
             return None
-        lanes, tokens = unseen.shape
-        if rows == lanes * tokens:
-            return unseen.flatten()
-        in_parts = self._setting("moe_subbatch_token_num_before_dispatch")
-        if not in_parts or rows % lanes or rows > lanes * tokens:
-            _warn_of_misfit(unseen.shape, rows)
-            return None
-        self._unseen = unseen[:, rows // lanes :]
-        return unseen[:, : rows // lanes].flatten()
+        return real
 
-    def _see(self, hidden_states: paddle.Tensor, *_: Any, **inputs: Any) -> None:
-        self._unseen = None
-        if in_backward() or not self._attention.training:
+    def _see(self, inputs: dict[str, Any]) -> None:
+        self._real = None
+        if in_backward() or not self._attention.training or "hidden_states" not in inputs:
             return
-        parts = model_parallel_size() if self._setting("sequence_parallel") else 1
-        tokens = math.prod(hidden_states.shape[:-1]) * parts
-        real = self._real_tokens(inputs, tokens)
-        if real is not None and parts > 1:
-            real = real.reshape([parts, -1])
-            if self._gate_is_split:
-                real = real[hybrid_group().get_model_parallel_rank()].unsqueeze(0)
-        self._unseen = real
+        config = getattr(self._attention, "config", None)
+        parts = model_parallel_size() if getattr(config, "sequence_parallel", False) else 1
+        real = self._real_tokens(inputs, math.prod(inputs["hidden_states"].shape[:-1]) * parts)
+        if real is not None and parts > 1 and self._gate_is_split:
+            real = real.reshape([parts, -1])[hybrid_group().get_model_parallel_rank()]
+        self._real = None if real is None else real.flatten()
 
     def _real_tokens(self, inputs: dict[str, Any], tokens: int) -> paddle.Tensor | None:
         """bool `[batch, sequence]`."""
@@ -105,9 +95,6 @@ class Padding:
             _warn_of_misfit(real.shape, tokens)
             return None
         return real
-
-    def _setting(self, name: str) -> Any:
-        return getattr(getattr(self._attention, "config", None), name, None)
 
 
 def _attended(inputs: dict[str, Any]) -> paddle.Tensor | None:

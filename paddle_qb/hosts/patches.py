@@ -1,5 +1,6 @@
 """Changes to single layers that can be taken back. Classes are never touched."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -25,16 +26,18 @@ def unpatch(layer: paddle.nn.Layer) -> None:
 
 
 class Tap:
-    """A `forward` that first shows its arguments to a listener.
+    """A `forward` that first shows its arguments, by name, to a listener.
 
     Paddle 3.0's hooks do not see keyword arguments. And unlike a closure, this follows a
     `deepcopy` of the model to the new layers.
     """
 
-    def __init__(self, forward: Callable[..., Any], listener: Callable[..., None]) -> None:
+    def __init__(self, forward: Callable[..., Any], listener: Callable[[dict], None]) -> None:
         self.__wrapped__ = forward  # where `inspect.signature` looks
         self._listener = listener
+        self._names = list(inspect.signature(forward).parameters)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._listener(*args, **kwargs)
+        # Recompute turns keyword arguments into positional ones.
+        self._listener(dict(zip(self._names, args, strict=False)) | kwargs)
         return self.__wrapped__(*args, **kwargs)

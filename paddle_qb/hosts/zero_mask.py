@@ -33,5 +33,5 @@ def lowest_needed(biases: paddle.Tensor, routing: Routing) -> paddle.Tensor:
 
 
 def lift(biases: paddle.Tensor, routing: Routing) -> paddle.Tensor:
-    """Raise each row of `[layers, experts]` by as much as it needs, which is often nothing."""
+    """Raise each row of `[layers, experts]` just enough for any choice of groups, if at all."""
     return biases + (_CLEARANCE - lowest_needed(biases, routing)).clip(min=0)

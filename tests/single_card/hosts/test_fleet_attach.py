@@ -1,6 +1,7 @@
 """Our kernel behind PaddleFleet's routers."""
 
 import copy
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -222,3 +223,11 @@ def test_a_step_reads_nothing_from_the_device(attached):
         with mock.patch.multiple(paddle.Tensor, **dict.fromkeys(reads, lambda *_: pytest.fail())):
             callback.step(model)
     assert callback.stats.updated.all()
+
+
+def test_install_takes_the_place_of_paddlefleets_callback():
+    router, reporter = make_router(), object()
+    handler = SimpleNamespace(callbacks=[reporter, hosts_callback(router)])
+    callback = qb.install(SimpleNamespace(model=router, callback_handler=handler), method="k3")
+    assert handler.callbacks == [callback, reporter]
+    assert balancer_of(router).routing.num_bins == router.qb_n_bins

@@ -8,7 +8,7 @@ import paddle_qb as qb
 from paddle_qb.hosts.zero_mask import lift
 from paddle_qb.kernels.routing import Routing
 from tests.support.balancing import step
-from tests.support.fleet_router import bias_of, hidden_states, make_router
+from tests.support.fleet_router import bias_of, hidden_states, make_router, set_bias
 
 
 def worst_kth_bias(bias, routing):
@@ -31,7 +31,7 @@ def test_the_lift_is_just_enough_for_every_choice_of_groups(sizes):
 
 @pytest.mark.parametrize("method", ["margin", "k3"])
 def test_the_plain_host_picks_our_experts_even_from_scores_near_zero(method):
-    router = make_router(topk_method="noaux_tc", n_group=4, topk_group=2)
+    router = make_router(topk_method="noaux_tc", n_group=4, topk_group=2, num_experts_per_tok=3)
     router.weight.set_value(router.weight * 30)
     qb.attach(router, method=method)
     hidden = hidden_states(1024)
@@ -39,7 +39,8 @@ def test_the_plain_host_picks_our_experts_even_from_scores_near_zero(method):
         router(hidden)
         stats = step(router)
     np.testing.assert_array_equal(stats.bias[0], bias_of(router))
-    assert bias_of(router).mean() > 1e-3  # this bias did need a lift
     ours = router(hidden)[2]
     qb.detach(router)
     np.testing.assert_array_equal(router(hidden)[2], ours)
+    set_bias(router, bias_of(router) - bias_of(router).mean())
+    assert (router(hidden)[2] != ours).any()  # The lift was needed.

@@ -1,0 +1,195 @@
+"""Our kernel behind the gates of real PaddleFormers models."""
+
+import copy
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_qb as qb
+from examples.tiny_paddleformers import PAD, model_class, tiny_model
+from paddle_qb.hosts.checkpoint import inspect_checkpoint
+from tests.support.balancing import state_bytes, step
+from tests.support.formers import (
+    FAMILIES,
+    RECOMPUTE,
+    biases,
+    chosen_experts,
+    gates,
+    token_ids,
+    unbalance,
+)
+
+pytestmark = pytest.mark.slow
+each_family = pytest.mark.parametrize("family", FAMILIES)
+LENGTHS = np.array([32, 20, 5, 1])
+REAL = np.arange(32) < LENGTHS[:, None]
+
+
+@each_family
+def test_attach_starts_from_the_checkpoints_bias_and_routes(family):
+    model = unbalance(tiny_model(family))
+    for gate in gates(model):
+        gate.e_score_correction_bias.set_value(paddle.linspace(6.8, 7.1, 8))
+    state, routes = state_bytes(model), chosen_experts(model)
+    attributes = [set(vars(layer)) for layer in model.sublayers()]
+
+    assert qb.attach(model) == ["model.layers.0.mlp.gate", "model.layers.1.mlp.gate"]
+    assert state_bytes(model) == state
+    np.testing.assert_array_equal(chosen_experts(model), routes)
+    qb.detach(model)
+    assert [set(vars(layer)) for layer in model.sublayers()] == attributes
+
+
+@each_family
+def test_a_saved_model_picks_the_same_experts_in_plain_paddleformers(family, tmp_path):
+    model = unbalance(tiny_model(family, num_experts_per_tok=3))
+    for gate in gates(model):
+        # Many scores near zero, from weights that survive the host's saving them in bfloat16.
+        gate.weight.set_value((gate.weight * 8).astype("bfloat16").astype("float32"))
+    qb.attach(model)
+    for _ in range(6):
+        model(token_ids())
+        step(model)
+    routes = chosen_experts(model)
+    model.save_pretrained(str(tmp_path))
+
+    plain = model_class(family).from_pretrained(str(tmp_path), fuse_rms_norm=False)
+    np.testing.assert_array_equal(chosen_experts(plain), routes)
+    assert inspect_checkpoint(tmp_path) == (["2 of 2 routing biases are fit to serve"], True)
+    for gate in gates(plain):  # The lift was needed.
+        bias = gate.e_score_correction_bias
+        bias.set_value(bias - bias.mean())
+    assert (chosen_experts(plain) != routes).any()
+
+
+def padded_inputs(form):
+    return {name: paddle.to_tensor(value) for name, value in padded_arrays(form).items()}
+
+
+def padded_arrays(form):
+    ids = token_ids(4).numpy()
+    if form == "pad tokens":
+        return {"input_ids": np.where(REAL, ids, PAD)}
+    if form == "2-D mask":
+        return {"input_ids": ids, "attention_mask": REAL.astype(np.int64)}
+    if form == "4-D mask":
+        mask = np.tril(np.ones((32, 32))) * REAL[:, None, :, None] * REAL[:, None, None, :]
+        return {"input_ids": ids, "attention_mask": mask.astype(np.float32)}
+    hidden_from = np.where(REAL, LENGTHS[:, None], np.arange(32)).astype(np.int32)
+    return {"input_ids": ids, "attn_mask_startend_row_indices": hidden_from[:, None, :, None]}
+
+
+@each_family
+@pytest.mark.parametrize("form", ["pad tokens", "2-D mask", "4-D mask", "row indices"])
+def test_b3_padding_is_not_counted_and_changes_no_route(family, form):
+    model = unbalance(tiny_model(family))
+    inputs = padded_inputs(form)
+    routes = chosen_experts(model, **inputs)
+    qb.attach(model)
+    np.testing.assert_array_equal(chosen_experts(model, **inputs), routes)
+    loads = [np.bincount(layer[REAL.ravel()].ravel(), minlength=8) for layer in routes]
+    np.testing.assert_array_equal(step(model).load, loads)
+
+
+def test_a_pad_id_is_a_real_token_inside_a_row_or_under_a_mask():
+    model = tiny_model()
+    qb.attach(model)
+    ids = paddle.to_tensor([[3, PAD, 4, PAD]])
+    model(ids)
+    assert step(model).tokens.tolist() == [3, 3]
+    model(ids, attention_mask=paddle.ones_like(ids))
+    assert step(model).tokens.tolist() == [4, 4]
+
+
+@each_family
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_b1_recompute_counts_padded_batches_once_and_keeps_the_gradient(family, reentrant):
+    inputs = padded_inputs("2-D mask")
+    plain = unbalance(tiny_model(family))
+    ours = unbalance(tiny_model(family, **RECOMPUTE, recompute_use_reentrant=reentrant))
+    qb.attach(ours)
+    calls = []
+    gates(ours)[0].register_forward_pre_hook(lambda *_: calls.append(None))
+    for model in plain, ours:
+        # Both forward passes come first, as in a pipeline.
+        sum(
+            model(**each)[0].square().mean() for each in (inputs, {"input_ids": token_ids(4)})
+        ).backward()
+    assert len(calls) == 4
+    assert step(ours).tokens.tolist() == [LENGTHS.sum() + 4 * 32] * 2
+    for our_gate, plain_gate in zip(gates(ours), gates(plain), strict=True):
+        np.testing.assert_allclose(our_gate.weight.grad, plain_gate.weight.grad, atol=1e-7)
+
+
+@each_family
+def test_padding_is_found_when_only_the_attention_is_recomputed(family):
+    model = tiny_model(family, recompute_granularity="selective", recompute_modules=["full_attn"])
+    qb.attach(model)
+    model(**padded_inputs("2-D mask"))
+    assert step(model).tokens.tolist() == [LENGTHS.sum()] * 2
+
+
+def test_a_mask_that_does_not_fit_the_gates_rows_is_a_warning(our_warnings):
+    model = tiny_model()
+    qb.attach(model)
+    block = model.model.layers[0].mlp
+    block.forward = lambda hidden: paddle.concat(
+        [type(block).forward(block, part) for part in hidden.split(2)]
+    )
+    model(**padded_inputs("2-D mask"))
+    assert step(model).tokens.tolist() == [4 * 32, LENGTHS.sum()]
+    assert "padding is counted" in our_warnings()[0]
+
+
+def test_a_copy_of_the_model_leaves_out_its_own_padding():
+    model = tiny_model()
+    qb.attach(model)
+    twin = copy.deepcopy(model)
+    twin(paddle.to_tensor([[3, 4, PAD]]))
+    assert (step(twin).tokens.tolist(), step(model).tokens.tolist()) == ([2, 2], [0, 0])
+    assert biases(twin).any() and not biases(model).any()
+
+
+def expert_parallel_gate(kind):
+    config = tiny_model(topk_method="noaux_tc", scoring_func="sigmoid", seq_aux=False).config
+    sizes = {"num_experts": 8, "expert_hidden_size": 32, "n_group": 4, "topk_group": 2}
+    sizes |= {"topk_method": "noaux_tc", "norm_topk_prob": True, "routed_scaling_factor": 1.0}
+    if kind == "MoEGate":
+        from paddleformers.transformers.deepseek_v3.modeling import MoEGate
+
+        return MoEGate(config, top_k=2, **sizes)
+    if kind == "Glm4MoeTopkFlexRouter":
+        from paddleformers.transformers.glm4_moe.modeling import Glm4MoeTopkFlexRouter
+
+        return Glm4MoeTopkFlexRouter(config, top_k=2, **sizes)
+    from paddleformers.nn.moe_deepep.moe_gate import StandardMoEGate
+
+    return StandardMoEGate(
+        **sizes,
+        num_experts_per_tok=2,
+        moe_config={"gate_activation": "sigmoid", "seq_aux": False},
+        seq_length=512,
+        drop_tokens=False,
+        moe_subbatch_token_num_before_dispatch=0,
+        tensor_model_parallel_size=1,
+        sequence_parallel=False,
+        moe_expert_capacity_factor=0.0,
+        moe_token_drop_policy="probs",
+        transpose_gate_weight=False,
+    )
+
+
+@pytest.mark.parametrize("kind", ["MoEGate", "Glm4MoeTopkFlexRouter", "StandardMoEGate"])
+def test_the_gates_of_expert_parallel_layers_are_balanced_too(kind):
+    gate, rng = expert_parallel_gate(kind), np.random.default_rng(0)
+    gate.weight.set_value((rng.standard_normal(gate.weight.shape) / 6).astype(np.float32))
+    hidden = paddle.to_tensor((rng.standard_normal((512, 32)) + 1).astype(np.float32))
+    assert qb.attach(gate) == [kind]
+    max_vios = []
+    for _ in range(12):
+        gate(hidden)
+        usage, stats = gate.expert_usage.numpy(), step(gate)
+        np.testing.assert_array_equal(stats.load[0], usage)
+        max_vios.append(stats.max_vio[0])
+    assert max_vios[0] > 1 and max_vios[-1] < 0.1

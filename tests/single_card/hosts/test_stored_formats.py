@@ -1,0 +1,107 @@
+"""The settings file and the estimator's state. Files of format 1 must open for good."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_qb as qb
+from paddle_qb.balance.discovery import named_balancers
+from paddle_qb.callbacks.settings import read_install_settings
+from tests.support.fleet_router import bias_of, hidden_states, make_router
+
+FORMAT_1 = Path(__file__).parents[2] / "fixtures" / "format_1"
+
+
+def attached_model():
+    model = paddle.nn.LayerDict({"gate": make_router()})
+    qb.attach(model)
+    return model
+
+
+def test_settings_of_format_1_open():
+    assert read_install_settings(FORMAT_1 / "paddle_qb.yaml") == {
+        "method": "k3",
+        "num_bins": 500,
+        "freeze_at_step": 9000,
+        "log_dir": "runs/balance",
+        "log_every": 20,
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("format: 2\nnew_thing: 1", "format 2 needs a newer paddle_qb"),
+        ("log-every: 5", "did you mean log_every"),
+        ("method: sign", "method must be margin or k3"),
+        ("method: [k3]", "method must be margin or k3"),
+        ("log_every: 0", "log_every must be a whole number from 1"),
+        ("freeze_at_step: yes", "freeze_at_step must be a whole number"),
+        ("num_bins: 100", "num_bins needs `method: k3`"),
+        ("log_dir: 3", "log_dir must be a folder's path"),
+    ],
+)
+def test_a_wrong_setting_is_refused_by_name(text, cause, tmp_path):
+    (tmp_path / "ours.yaml").write_text(text)
+    with pytest.raises(ValueError, match=f"ours.yaml: .*{cause}"):
+        read_install_settings(tmp_path / "ours.yaml")
+
+
+def test_a_state_of_format_1_opens():
+    model = attached_model()
+    qb.QuantileBalancingCallback().load_state(model, FORMAT_1)
+    balancer = named_balancers(model)["gate"]
+    assert (balancer.gain.item(), balancer.steps.item()) == (0.375, 120)
+    assert balancer.last_error.tolist() == [0.25, -0.125, 0, 0.5, -0.5, -0.25, 0.0625, 0.0625]
+    assert balancer.drift.tolist() == [-0.03125, 0.03125, 0, 0, 0, 0, 0, 0]
+
+
+def test_b10_a_loop_of_ones_own_resumes_bit_for_bit(tmp_path):
+    def train(model, seeds):
+        for seed in seeds:
+            model["gate"](hidden_states(64, seed))
+            callback.step(model)
+
+    callback, unbroken, resumed = qb.QuantileBalancingCallback(), attached_model(), attached_model()
+    train(unbroken, range(6))
+    callback.save_state(unbroken, tmp_path)
+    resumed.set_state_dict({key: value.numpy() for key, value in unbroken.state_dict().items()})
+    callback.load_state(resumed, tmp_path)
+    for model in unbroken, resumed:
+        train(model, range(6, 9))
+    np.testing.assert_array_equal(bias_of(resumed["gate"]), bias_of(unbroken["gate"]))
+
+
+def state_with(**changes):
+    layer = {"gain": [1.0], "steps": [1], "last_error": [0.0] * 8, "drift": [0.0] * 8} | changes
+    return json.dumps({"format": 1, "stages": [{"gate": layer}]})
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"format": 2}', "format 2 needs a newer paddle_qb"),
+        (state_with()[:40], "line 1"),
+        ("[]", "not an estimator's state"),
+        (state_with(gain=[float("nan")]), "malformed"),
+        (state_with(last_error=[[0.0]] * 8), "malformed"),
+        (state_with(drift=[0.0]), "malformed"),
+        (state_with(steps=[1 << 70]), "too large"),
+    ],
+)
+def test_a_broken_state_is_refused_with_a_way_out(text, cause, tmp_path):
+    (tmp_path / "paddle_qb_state.json").write_text(text)
+    with pytest.raises(ValueError, match=f"{cause}.*Without the file"):
+        qb.QuantileBalancingCallback().load_state(attached_model(), tmp_path)
+
+
+def test_a_state_of_another_shape_is_a_warning(tmp_path, our_warnings):
+    state = state_with(gain=[0.5], last_error=[0.0], drift=[0.0])
+    (tmp_path / "paddle_qb_state.json").write_text(state)
+    model = attached_model()
+    qb.QuantileBalancingCallback().load_state(model, tmp_path)
+    assert named_balancers(model)["gate"].gain.item() == 1
+    assert "holds nothing that fits gate" in our_warnings()[0]

@@ -1,0 +1,269 @@
+"""Tiny models in the real PaddleFormers Trainer."""
+
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+import yaml
+from paddle.distributed import fleet
+
+import paddle_qb as qb
+from examples.tiny_paddleformers import model_class, tiny_model, training_settings
+from paddle_qb.callbacks.hooks import TrainerHooks
+from paddle_qb.telemetry import read_records
+from tests.support.balancing import state_bytes
+from tests.support.formers import (
+    FAMILIES,
+    RECOMPUTE,
+    biases,
+    chosen_experts,
+    gates,
+    make_trainer,
+    sign_rule,
+    unbalance,
+)
+
+pytestmark = pytest.mark.slow
+each_family = pytest.mark.parametrize("family", FAMILIES)
+EXAMPLES = Path(__file__).parents[3] / "examples"
+SAVING = {"save_strategy": "steps", "save_steps": 4}
+
+
+@pytest.fixture
+def fleet_for_resuming(monkeypatch):
+    """The Trainer loads its checkpoints only after `fleet.init`, which Paddle cannot undo."""
+    monkeypatch.setattr(fleet.base.topology, "_HYBRID_PARALLEL_GROUP", None)
+    before = dict(vars(fleet.fleet))
+    fleet.init(is_collective=True)
+    yield
+    vars(fleet.fleet).clear()
+    vars(fleet.fleet).update(before)
+
+
+def visualdl_scalars(folder, tag):
+    from visualdl import LogReader
+
+    (file,) = folder.rglob("vdlrecords.*.log")
+    return [record.value for record in LogReader(file_path=str(file)).get_data("scalar", tag)]
+
+
+@each_family
+def test_max_vio_falls_and_reaches_visualdl(family, tmp_path):
+    trainer = make_trainer(
+        unbalance(tiny_model(family, **RECOMPUTE)),
+        tmp_path,
+        callbacks=[sign_rule(0.001)],
+        gradient_accumulation_steps=2,
+        evaluation_strategy="steps",
+        eval_steps=3,
+        report_to="visualdl",
+        logging_dir=str(tmp_path / "visualdl"),
+    )
+    callback = qb.install(trainer, log_dir=tmp_path / "log", log_every=1)
+    trainer.train()
+
+    max_vio, busiest, idlest = (
+        visualdl_scalars(tmp_path, f"train/moe_{name}")
+        for name in ("max_vio", "max_load", "min_load")
+    )
+    assert len(max_vio) == 12 and max_vio[0] > 1.5 and np.mean(max_vio[-4:]) < 0.4
+    assert (busiest[-1], idlest[-1]) == (np.max(callback.stats.load), np.min(callback.stats.load))
+    # Neither recompute nor an evaluation adds to a step's 2 x 8 x 32 tokens.
+    np.testing.assert_allclose(np.array(busiest) / (np.array(max_vio) + 1), 512 * 2 / 8, rtol=1e-6)
+    logged = [record["values"] for record in read_records(tmp_path / "log", ["metrics"])]
+    assert [each["loss"] for each in logged if "loss" in each] == pytest.approx(
+        trainer.history["loss"], rel=1e-4
+    )
+
+
+@each_family
+def test_b10_a_resume_goes_on_bit_for_bit(family, tmp_path, fleet_for_resuming):
+    def train(name, resume=None):
+        trainer = make_trainer(
+            unbalance(tiny_model(family)), tmp_path / name, max_steps=7, **SAVING
+        )
+        qb.install(trainer)
+        trainer.train(resume)
+        return state_bytes(trainer.model)
+
+    unbroken = train("first")
+    moved = shutil.move(tmp_path / "first" / "checkpoint-4", tmp_path / "elsewhere")
+    assert train("second", str(moved)) == unbroken
+    (moved / "paddle_qb_state.json").unlink()
+    assert train("third", str(moved)) != unbroken  # The file is optional, and it does matter.
+
+
+def test_h3_a_checkpoint_passes_from_the_host_to_us_and_back(tmp_path, fleet_for_resuming):
+    keys, loads, checkpoint = [], [], None
+    for steps, is_ours in (4, False), (12, True), (16, False):
+        model = unbalance(tiny_model())
+        trainer = make_trainer(
+            model, tmp_path, callbacks=[sign_rule(0.001)], max_steps=steps, **SAVING
+        )
+        if is_ours:
+            qb.install(trainer)
+        trainer.train(checkpoint)
+        checkpoint = str(tmp_path / f"checkpoint-{steps}")
+        keys.append(list(model.state_dict()))
+        loads.append(max(np.bincount(layer.ravel()).max() for layer in chosen_experts(model)))
+    assert keys[0] == keys[1] == keys[2]
+    before, with_us, after = np.array(loads) / (16 * 32 * 2 / 8) - 1
+    assert before > 1.5 and with_us < 0.5 and after < 0.6
+
+
+@pytest.mark.parametrize(
+    ("trainable", "bias_moves"),
+    [(None, False), ([".*gate.weight"], False), ([".*gate.weight", ".*correction_bias"], True)],
+)
+def test_h2_a_reloaded_adapter_picks_the_same_experts(
+    trainable, bias_moves, tmp_path, our_warnings
+):
+    base = unbalance(tiny_model())
+    from paddleformers.peft import LoRAConfig, LoRAModel
+
+    for gate in gates(base):
+        gate.e_score_correction_bias.set_value(paddle.linspace(-0.6, 0.1, 8))
+    before = biases(base)
+    base.save_pretrained(str(tmp_path / "base"))
+    model = LoRAModel(
+        base, LoRAConfig(target_modules=[".*o_proj"], r=2, trainable_modules=trainable)
+    )
+    model.mark_only_lora_as_trainable()
+    trainer = make_trainer(model, tmp_path, max_steps=3)
+    qb.install(trainer)
+    trainer.train()
+    model.save_pretrained(str(tmp_path / "adapter"), save_checkpoint_format="unified_checkpoint")
+
+    reloaded = LoRAModel.from_pretrained(
+        model_class("deepseek").from_pretrained(str(tmp_path / "base"), fuse_rms_norm=False),
+        str(tmp_path / "adapter"),
+    )
+    assert (biases(base) != before).any() == bias_moves
+    np.testing.assert_array_equal(biases(reloaded.model), biases(base))
+    np.testing.assert_array_equal(chosen_experts(reloaded.model), chosen_experts(base))
+    assert len(our_warnings()) == (trainable is not None and not bias_moves)
+
+
+def test_h2_training_only_the_mtp_head_moves_only_its_bias(tmp_path):
+    model = unbalance(tiny_model(num_nextn_predict_layers=1))
+    for name, tensor in model.state_dict().items():  # as the host's `train_mtp_only` does
+        tensor.stop_gradient = not name.startswith("model.layers.2.")
+    trainer = make_trainer(model, tmp_path, max_steps=2)
+    callback = qb.install(trainer)
+    trainer.train()
+    assert biases(model).any(1).tolist() == [False, False, True]
+    assert callback.stats.tokens.tolist() == [8 * 31] * 3
+
+
+@pytest.mark.parametrize("cause", ["rate 0", "freeze_training"])
+def test_a_job_that_froze_the_bias_still_does(cause, tmp_path, our_warnings):
+    model = unbalance(tiny_model())
+    trainer = make_trainer(
+        model,
+        tmp_path,
+        callbacks=[sign_rule(0 if cause == "rate 0" else 0.001)],
+        freeze_training=cause == "freeze_training",
+        max_steps=2,
+    )
+    qb.install(trainer)
+    trainer.train()
+    assert not biases(model).any() and trainer.history["moe_max_vio"][-1] > 1
+    assert any("moe_router_bias_update_rate" in each for each in our_warnings()) == (
+        cause == "rate 0"
+    )
+
+
+def test_a_known_second_writer_stops_the_job_by_name(tmp_path):
+    trainer = make_trainer(tiny_model(), tmp_path)
+    qb.install(trainer)
+    trainer.add_callback(sign_rule(0.001))
+    with pytest.raises(ValueError, match="MoECorrectionBiasAdjustCallback is also registered"):
+        trainer.train()
+
+
+def test_an_unknown_second_writer_is_a_warning(tmp_path, our_warnings):
+    class Meddler(TrainerHooks):
+        def on_step_end(self, *_, model, **__):
+            gates(model)[1].e_score_correction_bias.add_(paddle.full([8], 1e-3))
+
+    trainer = make_trainer(tiny_model(), tmp_path, callbacks=[Meddler()], max_steps=5)
+    qb.install(trainer)
+    trainer.train()
+    (warning,) = our_warnings()
+    assert "model.layers.1.mlp.gate" in warning
+
+
+def test_a_callback_added_by_hand_reaches_the_reporters_too(tmp_path):
+    trainer = make_trainer(tiny_model(), tmp_path, max_steps=2)
+    qb.attach(trainer.model)
+    trainer.add_callback(qb.QuantileBalancingCallback())
+    trainer.train()
+    assert len(trainer.history["moe_max_vio"]) == 2
+
+
+def test_installing_twice_leaves_one_callback_and_the_attached_method(tmp_path):
+    trainer = make_trainer(tiny_model(), tmp_path, max_steps=1)
+    first, second = qb.install(trainer, method="k3"), qb.install(trainer)
+    trainer.train()
+    assert first.stats is None and second.stats.updated.all()
+    assert vars(gates(trainer.model)[0])["_qb_balancer"].routing.method == "k3"
+
+
+def test_install_refuses_what_is_no_trainer():
+    with pytest.raises(ValueError, match="expected a PaddleFormers or PaddleFleet Trainer"):
+        qb.install(paddle.nn.Linear(2, 2))
+
+
+@pytest.fixture
+def parse_job(tmp_path, monkeypatch):
+    """Reads a job's YAML file as `paddleformers-cli train` does, with our settings beside it."""
+    model_class("deepseek")
+    from paddleformers.cli.hparams import get_train_args
+    from paddleformers.trainer import trainer
+
+    monkeypatch.setattr(trainer, "DEFAULT_CALLBACKS", trainer.DEFAULT_CALLBACKS.copy())
+    folder = shutil.copytree(EXAMPLES / "from_yaml", tmp_path / "from_yaml")
+
+    def parse(our_settings=None):
+        if our_settings:
+            (folder / "paddle_qb.yaml").write_text(our_settings)
+        job = training_settings(tmp_path, custom_register_path=str(folder / "register.py"))
+        (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
+        monkeypatch.setattr(sys, "argv", ["paddleformers-cli", "train", str(tmp_path / "job.yaml")])
+        return get_train_args()[-1]
+
+    return parse
+
+
+def test_one_line_of_yaml_balances_a_job(parse_job, tmp_path):
+    parse_job()  # A second reading must not install twice.
+    trainer = make_trainer(
+        unbalance(tiny_model("glm")), tmp_path, callbacks=[sign_rule(0.001)], arguments=parse_job()
+    )
+    trainer.train()
+    assert trainer.history["moe_max_vio"][0] > 1
+    assert np.mean(trainer.history["moe_max_vio"][-4:]) < 0.5
+
+
+def test_a_failed_install_stops_the_job(parse_job, tmp_path):
+    with pytest.raises(RuntimeError, match="did you mean method"):
+        parse_job("metod: k3")
+    arguments = parse_job("method: k3")
+    with pytest.raises(ValueError, match="found no router"):
+        make_trainer(tiny_model(first_k_dense_replace=2), tmp_path, arguments=arguments)
+
+
+def test_the_trainer_example(tmp_path, monkeypatch):
+    tiny_model()
+    from paddleformers.trainer import trainer
+
+    history = make_trainer(tiny_model(), tmp_path).history
+    monkeypatch.setattr(trainer, "DEFAULT_CALLBACKS", [*trainer.DEFAULT_CALLBACKS, history])
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr(sys, "argv", ["paddleformers_trainer.py", str(tmp_path)])
+    runpy.run_path(str(EXAMPLES / "paddleformers_trainer.py"), run_name="__main__")
+    assert len(history["moe_max_vio"]) == 12
