@@ -7,6 +7,12 @@ CXX_FILES = $(shell find paddle_qb tests -name '*.h' -o -name '*.cpp' -o -name '
 
 .PHONY: demo test quick lint format clean
 
+demo: .venv/with-report
+	rm -rf runs/demo
+	$(BIN)/paddle-qb train --out runs/demo/unbalanced --balance none
+	$(BIN)/paddle-qb train --out runs/demo/balanced --compare runs/demo/unbalanced
+	$(BIN)/paddle-qb report runs/demo/balanced runs/demo/unbalanced -o runs/demo/report.html
+
 test: .venv/with-test
 	$(BIN)/python tools/run_tests.py
 
