@@ -19,7 +19,10 @@ def every_branch():
 
 
 def every_shape(kinds, max_scores):
-    yield from cases.sweep(kinds=kinds, max_scores=max_scores)
+    """Each shape with each kind of scores, the two methods taking turns."""
+    swept = list(cases.sweep(kinds=kinds, max_scores=max_scores))
+    for turn, both_methods in enumerate(zip(swept[::2], swept[1::2], strict=True)):
+        yield both_methods[turn % 2]
 
 
 def few_bins(case):

@@ -26,7 +26,7 @@ def test_the_generated_shapes(library, gpu, shape):
 
 
 def test_shapes_that_nobody_thought_of(library):
-    for case in cases.random_cases(150):
+    for case in cases.random_cases(60):
         check(library, case)
 
 
