@@ -68,6 +68,7 @@ class Balancer(paddle.nn.Layer):
         self.register_buffer("bias", paddle.zeros([num_experts], "float32"))
         self.register_buffer("gain", paddle.ones([1], "float32"))
         self.register_buffer("last_error", paddle.zeros([num_experts], "float32"))
+        self.register_buffer("drift", paddle.zeros([num_experts], "float32"))
         self.register_buffer("steps", paddle.zeros([1], "int64"))
         # Not buffers: sharding would broadcast one rank's counts to the others.
         self.counts = Counts.zeros(self.routing)

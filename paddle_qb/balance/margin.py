@@ -21,6 +21,8 @@ _GAIN_RATE = 0.7
 _JUMP = 3.0  # an error this many times the last one is no noise
 # Acts as 1, and leaves the next step whole too, which undoes an outlier batch.
 _GAIN_AFTER_JUMP = 2.0
+_DRIFT_MEMORY = 0.85  # a little shorter than that of the optimizer's momentum, which makes drift
+_TINY = 1e-30
 
 
 class State(NamedTuple):
@@ -29,11 +31,20 @@ class State(NamedTuple):
     bias: paddle.Tensor  # [layers, experts]
     gain: paddle.Tensor  # [layers, 1]
     last_error: paddle.Tensor  # [layers, experts]: load / fair share - 1
+    drift: paddle.Tensor  # [layers, experts]: the change that the next step is expected to need
+
+
+class _Trend(NamedTuple):
+    """How this step compares with the last. Each is `[layers, 1]`."""
+
+    now: paddle.Tensor  # the length of the error
+    before: paddle.Tensor
+    agreement: paddle.Tensor  # the cosine between this change and one against the last error
 
 
 def new_state(state: State, position: Position, coarse_counts: paddle.Tensor, top_k: int) -> State:
     """One update, from the global `coarse_counts [layers, experts, coarse bins]`."""
-    bias, gain, last_error = (tensor.astype("float64") for tensor in state)
+    bias, gain, last_error, drift = (tensor.astype("float64") for tensor in state)
     layers, experts = bias.shape
     load, rest = (
         coarse_counts.reshape([layers, experts, 2, -1]).sum(-1).astype("float64").unbind(-1)
@@ -41,20 +52,38 @@ def new_state(state: State, position: Position, coarse_counts: paddle.Tensor, to
     fair_share = (load + rest).clip(min=1) * top_k / experts
     error = load / fair_share - 1
 
-    gain = _adapt(gain, error, last_error)
-    bias = bias + gain.clip(max=1) * _balancing_change(bias, position, fair_share)
+    change = _balancing_change(bias, position, fair_share)
+    trend = _trend(change, error, last_error)
+    gain = _adapt(gain, trend)
+    drift = _DRIFT_MEMORY * drift + _lag(gain, trend) * change
+    bias = bias + gain.clip(max=1) * change + drift
     bias = bias - bias.mean(-1, keepdim=True)
-    return State(*(tensor.astype("float32") for tensor in (bias, gain, error)))
+    return State(*(tensor.astype("float32") for tensor in (bias, gain, error, drift)))
 
 
-def _adapt(gain: paddle.Tensor, error: paddle.Tensor, last_error: paddle.Tensor) -> paddle.Tensor:
+def _trend(change: paddle.Tensor, error: paddle.Tensor, last_error: paddle.Tensor) -> _Trend:
+    now, before = _length(error), _length(last_error)
+    # An error that no change can mend, as where tokens tie, must not count as agreement.
+    agreement = -_dot(change, last_error) / (_length(change) * before + _TINY)
+    return _Trend(now, before, agreement)
+
+
+def _adapt(gain: paddle.Tensor, trend: _Trend) -> paddle.Tensor:
     """The gain rises while successive errors agree, and falls when they are noise."""
-    now, before = (_dot(each, each).sqrt() for each in (error, last_error))
-    agreement = _dot(error, last_error) / (now * before + 1e-30)
-    gain = (gain * (_GAIN_RATE * agreement).exp()).clip(_MIN_GAIN, 1)
-    gain = paddle.where(now > _JUMP * before, paddle.full_like(gain, _GAIN_AFTER_JUMP), gain)
-    is_first = before == 0
+    gain = (gain * (_GAIN_RATE * trend.agreement).exp()).clip(_MIN_GAIN, 1)
+    jumped, is_first = trend.now > _JUMP * trend.before, trend.before == 0
+    gain = paddle.where(jumped, paddle.full_like(gain, _GAIN_AFTER_JUMP), gain)
     return paddle.where(is_first, paddle.ones_like(gain), gain)
+
+
+def _lag(gain: paddle.Tensor, trend: _Trend) -> paddle.Tensor:
+    """From 0 to 1: how surely the error comes of a router that keeps moving one way.
+
+    It then agrees with the last, although the gain is whole, and neither shrinks nor jumps.
+    """
+    now, before, agreement = trend
+    steadiness = paddle.minimum(now, before) / (paddle.maximum(now, before) + _TINY)
+    return agreement.clip(min=0) * gain.clip(max=1) ** 3 * steadiness**2
 
 
 def _balancing_change(
@@ -77,6 +106,10 @@ def _balancing_change(
 
 def _dot(left: paddle.Tensor, right: paddle.Tensor) -> paddle.Tensor:
     return (left * right).sum(-1, keepdim=True)
+
+
+def _length(vectors: paddle.Tensor) -> paddle.Tensor:
+    return _dot(vectors, vectors).sqrt()
 
 
 @functools.cache

@@ -84,19 +84,21 @@ class Stack:
             return margin.new_state(state, position, self._coarse, self._routing.top_k)
         ranges = paddle.stack([each._bin_range().astype("float64") for each in self._balancers])
         bias = k3.new_bias(position, self._target, ranges, self._routing.num_bins)
-        return margin.State(bias, paddle.ones_like(state.gain), paddle.zeros_like(bias))
+        zeros = paddle.zeros_like(bias)
+        return margin.State(bias, paddle.ones_like(state.gain), zeros, zeros)
 
     def _read_state(self) -> margin.State:
-        states = [(each.bias, each.gain, each.last_error) for each in self._balancers]
+        states = [(each.bias, each.gain, each.last_error, each.drift) for each in self._balancers]
         return margin.State(*(paddle.stack(tensors) for tensors in zip(*states, strict=True)))
 
     def _write_state(self, state: margin.State) -> None:
         one = paddle.ones([1], "int64")
         rows = zip(self._balancers, *(tensor.unbind() for tensor in state), strict=True)
-        for balancer, bias, gain, last_error in rows:
+        for balancer, bias, gain, last_error, drift in rows:
             balancer._set_bias(bias)
             paddle.assign(gain, balancer.gain)
             paddle.assign(last_error, balancer.last_error)
+            paddle.assign(drift, balancer.drift)
             balancer.steps.add_(one)
             balancer._clear_counts()
 

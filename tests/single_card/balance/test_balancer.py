@@ -96,7 +96,7 @@ def test_the_state_has_no_counts_and_nothing_without_an_axis():
     for method in ("margin", "k3"):
         balancer = qb.Balancer(8, 2, method=method)
         shapes = {name: buffer.shape for name, buffer in balancer.named_buffers()}
-        assert shapes == {"bias": [8], "gain": [1], "last_error": [8], "steps": [1]}
+        assert shapes == {"bias": [8], "gain": [1], "last_error": [8], "drift": [8], "steps": [1]}
         assert list(balancer.state_dict()) == list(shapes)
 
 

@@ -46,6 +46,23 @@ def test_the_gain_rises_again_under_drift():
     assert drifting[-1].gain[0] > 2 * calm[-1].gain[0]
 
 
+def test_a_router_that_keeps_turning_is_anticipated_and_forgotten_once_it_stops():
+    turning = [Gate().scores(4096, turned=turn / 20) for turn in range(25)]
+    balancer = qb.Balancer(64, 6)
+    history = max_vios(balancer, turning + turning[-1:] * 25)
+    one_step_late = max_vios(qb.Balancer(64, 6), turning[-2:-1] * 5 + turning[-1:])[-1]
+    assert history[24] < one_step_late / 2
+    assert history[-1] < one_step_late / 10
+
+
+def test_an_outlier_batch_stays_out_of_the_drift():
+    gate = Gate()
+    balancer, _ = settled(gate)
+    outlier = sigmoid(np.tile(gate.logits(8), (512, 1)))
+    history = train_on(balancer, [outlier, gate.scores(4096), gate.scores(4096)])
+    assert np.abs(balancer.drift.numpy()).max() < history[0].bias_change[0] / 50
+
+
 def test_one_step_is_limited_and_the_limit_grows_with_the_bias():
     history = train_on(qb.Balancer(64, 6), [FROZEN[:4096] * 100] * 12)
     assert np.ptp(history[0].bias[0]) <= 2.001
