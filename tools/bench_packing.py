@@ -59,13 +59,15 @@ def contenders(lengths: np.ndarray, dtype: str, cp_size: int) -> dict[str, Calla
 
 
 def best_seconds(calls: dict[str, Callable], rounds: int) -> dict[str, float]:
+    # On the CPU all the work is this thread's, and its own time leaves out other processes'.
+    clock = time.thread_time if paddle.get_device() == "cpu" else time.perf_counter
     best = dict.fromkeys(calls, math.inf)
     for _ in range(rounds):
         for name, call in calls.items():
             for _ in range(3):  # so that each starts from the caches that it leaves itself
-                started = time.perf_counter()
+                started = clock()
                 call()[:1].numpy()  # waits for a device
-                best[name] = min(best[name], time.perf_counter() - started)
+                best[name] = min(best[name], clock() - started)
     return best
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import TypeAlias
 
 import numpy as np
 import paddle
@@ -14,7 +15,7 @@ from paddle_qb.balance.discovery import Model
 from paddle_qb.balance.replay_hook import cued
 from paddle_qb.balance.replay_routes import NO_ROUTE, Routes, routers_of
 
-MicroBatches = paddle.Tensor | Sequence[paddle.Tensor]
+MicroBatches: TypeAlias = paddle.Tensor | Sequence[paddle.Tensor]
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
 import paddle
@@ -15,8 +16,8 @@ from paddle_qb.parallel.groups import model_parallel_size
 from paddle_qb.parallel.layouts import Layout, ranges, starts
 from paddle_qb.parallel.row_moves import RowMove, upload
 
-Sequences = Sequence[paddle.Tensor] | paddle.Tensor
-Lengths = Sequence[int] | np.ndarray | paddle.Tensor
+Sequences: TypeAlias = Sequence[paddle.Tensor] | paddle.Tensor
+Lengths: TypeAlias = Sequence[int] | np.ndarray | paddle.Tensor
 
 # -1 in uint8 sets every bit, which is how replay marks a token without a route.
 _PAD_RANGES = {paddle.bool: (0, 1), paddle.uint8: (-1, 255)} | {

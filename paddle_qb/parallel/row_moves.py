@@ -10,14 +10,14 @@ import ctypes
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import paddle
 
 from paddle_qb.parallel.layouts import ranges, starts
 
-Place = paddle.base.core.Place
+Place: TypeAlias = paddle.base.core.Place
 
 # Paddle cannot gather all narrow floats, so their bits go as integers. Only views of the same width
 # are safe: 3.0 crashes on a wider one, and 3.3 misplaces the start of a slice.
