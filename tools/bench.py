@@ -1,6 +1,6 @@
 """Times the whole `Balancer` call beside what it replaces, and prints the tables of the docs.
 
-python tools/bench.py [--tokens 8192] [--rounds 5]
+python tools/bench.py [--tokens 8192] [--rounds 7]
 
 Each time is the best of several rounds, and each round runs every contender, so that a busy spell
 on the machine does not fall on one of them alone. Each figure that misses its target is starred.
@@ -8,6 +8,7 @@ on the machine does not fall on one of them alone. Each figure that misses its t
 
 import argparse
 import ctypes
+import functools
 import itertools
 import math
 import os
@@ -23,6 +24,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import paddle
 
 import paddle_qb as qb
+from paddle_qb.kernels import native, plain
+from paddle_qb.kernels.abi import INSTRUCTION_SETS, RouteArgs
+from paddle_qb.kernels.counts import Counts
 from paddle_qb.kernels.dispatch import describe
 from paddle_qb.kernels.routing import Routing
 from tests.support.cases import BENCHMARK_SHAPES, METHODS, Case, routing_of
@@ -31,6 +35,7 @@ SPEEDUP_OVER_PLAIN = {64: 20, 256: 30, 896: 50}  # for `margin`; `k3` needs half
 SPEEDUP_OVER_TOPK = 7
 SPEEDUP_OF_TWO_THREADS = 1.6
 SLOWDOWN_AT_TEN_TIMES = 11
+PR_SET_THP_DISABLE = 41
 WEIGHED = ("margin", "margin, ten times", "k3", "k3, ten times", "plain")
 
 
@@ -76,14 +81,19 @@ def on_threads(threads: int, balancer: paddle.nn.Layer, scores: paddle.Tensor) -
 
 
 def best_seconds(calls: dict[str, Callable], rounds: int) -> dict[str, float]:
-    """In each round, each call runs again and again for 20 ms, or once if it takes longer."""
     best = dict.fromkeys(calls, math.inf)
     for _, (name, call) in itertools.product(range(rounds), calls.items()):
-        until = time.perf_counter() + 0.02
-        while (start := time.perf_counter()) < until:
-            call()
-            best[name] = min(best[name], time.perf_counter() - start)
+        best[name] = min(best[name], mean_seconds(call))
     return best
+
+
+def mean_seconds(call: Callable) -> float:
+    """Over at least 20 ms: the best of many short calls would be luckier than one long call."""
+    start, calls = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < 0.02 or not calls:
+        call()
+        calls += 1
+    return elapsed / calls
 
 
 def extra_megabytes(call: Callable) -> float:
@@ -92,10 +102,13 @@ def extra_megabytes(call: Callable) -> float:
     def peak_bytes() -> int:
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
-    ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed earlier would hide it
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)  # or memory that was freed earlier would hide it
+    libc.prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0)  # or huge pages would round it up to 2 MB
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = peak_bytes()
     indices = call()
+    libc.prctl(PR_SET_THP_DISABLE, 0, 0, 0, 0)
     return (peak_bytes() - before - 8 * math.prod(indices.shape)) / 1e6
 
 
@@ -183,14 +196,30 @@ def memory_row(measured: Measured) -> list[str]:
     return [shape_label(measured.routing), *(f"{mb:.1f}" for mb in measured.megabytes.values())]
 
 
+def paths_row(shape: tuple[int, ...], tokens: int, rounds: int) -> list[str]:
+    """`margin` through the C call on each instruction set, and through our own plain ops."""
+    routing, (scores, bias) = routing_of(shape), inputs(shape, "balanced", tokens)
+    counts, indices = Counts.zeros(routing), paddle.empty([tokens, routing.top_k], "int64")
+    tensors = {"scores": scores, "bias": bias, "indices": indices, **counts._asdict()}
+    fields = {name: tensor.data_ptr() for name, tensor in tensors.items()} | {"tokens": tokens}
+    library, calls = native.library_for(scores.place), {}
+    for name in library.instruction_sets():
+        args = RouteArgs.of(routing, "float32", instruction_set=INSTRUCTION_SETS[name], **fields)
+        calls[name] = functools.partial(library.route, args)
+    fallback = {"plain": lambda: plain.route(scores, bias, routing, None, counts, None)}
+    seconds = best_seconds(fallback, 2) | best_seconds(calls, rounds)
+    return [shape_label(routing), *(f"{each * 1e3:.2f}" for each in seconds.values())]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tokens", type=int, default=8192)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     paddle.set_device("cpu")
+    place = paddle.zeros([1]).place
     paddle.base.core.set_num_threads(1)
-    kernel = describe(routing_of(BENCHMARK_SHAPES[0]), "float32", paddle.CPUPlace())
+    kernel = describe(routing_of(BENCHMARK_SHAPES[0]), "float32", place)
     print(f"{options.tokens:,} tokens of float32, Paddle {paddle.__version__}, {kernel}")
     results = [
         measure(shape, kind, options.tokens, options.rounds)
@@ -205,6 +234,9 @@ def main() -> None:
     ratios = [f"{scaling}, `{method}`" for scaling in scalings for method in METHODS]
     print_table("Scaling", first + ratios, map(scaling_row, results))
     print_table("Extra memory, MB", ["E, k", *WEIGHED], map(memory_row, results[::2]))
+    paths = ["Our plain ops", *native.library_for(place).instruction_sets()]
+    rows = (paths_row(shape, options.tokens, options.rounds) for shape in BENCHMARK_SHAPES)
+    print_table("Each path, ms", ["E, k", *paths], rows)
 
 
 if __name__ == "__main__":
