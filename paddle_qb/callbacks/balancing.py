@@ -96,7 +96,8 @@ class QuantileBalancingCallback(TrainerHooks):
         hosted = routers.of_hosts(balancers)
         routers.follow_optimizer(hosted, kwargs.get("optimizer"))
         routers.begin_training(hosted)
-        if args is not None and getattr(state, "global_step", 0):
+        is_resumed = getattr(state, "global_step", 0) > 0
+        if is_resumed and args is not None:
             estimator_state.load(hosted, trainer.resumed_folder(caller, args, state))
 
     def on_optimizer_end(

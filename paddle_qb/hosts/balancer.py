@@ -30,7 +30,7 @@ class HostBalancer(Balancer):
             **options,
         )
         del self._buffers["bias"]
-        vars(self)["router"] = router
+        object.__setattr__(self, "router", router)  # not as a sublayer
         self.left_out_of_checkpoints = False
         self.gate_has_no_rate = False
         self.host_misroutes: bool | None = None  # found out when it first matters
@@ -112,7 +112,7 @@ class HostBalancer(Balancer):
             )
         return bias
 
-    def _shifted(self, biases: paddle.Tensor) -> paddle.Tensor:
+    def _shifted(self, biases: paddle.Tensor) -> paddle.Tensor:  # type: ignore[override]
         needs_lift = zero_mask.excludes_groups(self.routing)
         return zero_mask.lift(biases, self.routing) if needs_lift else biases
 
