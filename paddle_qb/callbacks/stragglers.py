@@ -11,6 +11,7 @@ import paddle.distributed as dist
 
 from paddle_qb.callbacks.balancing import QuantileBalancingCallback
 from paddle_qb.callbacks.hooks import TrainerHooks
+from paddle_qb.hosts import trainer
 from paddle_qb.stragglers.detect.findings import Diagnosis
 from paddle_qb.stragglers.detect.phases import DATA
 from paddle_qb.stragglers.probes.exchange import from_rank_0
@@ -26,6 +27,7 @@ class StragglerCallback(TrainerHooks):
     Args:
         log_dir: keep the timings in this run folder, for `paddle-qb stragglers` and `report`.
         balancing: the balancing callback, whose stats tell each rank's tokens and expert load.
+            In a Trainer, its own is found.
         local_experts: the experts that live on this rank, if fleet's `ep` group does not tell.
         every: the steps between two gathers, each of which waits for the device. By default, as
             few as keep their cost near 0.2% of the time.
@@ -104,6 +106,14 @@ class StragglerCallback(TrainerHooks):
             if recorder.steps_held and not failing:
                 self._gather(recorder, check=False)
         self._watch.close()
+
+    def on_train_begin(
+        self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
+    ) -> None:
+        if self._balancing is None and (caller := trainer.calling_trainer()):
+            for callback in trainer.callbacks_of(caller.trainer):
+                if isinstance(callback, QuantileBalancingCallback):
+                    self._balancing = callback
 
     def on_load_data_end(
         self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any

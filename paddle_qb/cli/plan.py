@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from paddle_qb.cli.stragglers import _printable
+from paddle_qb.cli.stragglers import printable
 
 if TYPE_CHECKING:
     from paddle_qb.stragglers.plan.advice import Advice, Choice
@@ -85,7 +85,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps(advice.to_json(), indent=2, allow_nan=False))
     else:
-        print("\n".join(map(_printable, _lines(advice))))
+        print("\n".join(map(printable, _lines(advice))))
 
 
 def _assumptions(arguments: argparse.Namespace) -> "Assumptions":

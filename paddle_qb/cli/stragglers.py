@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps(diagnosis.to_json(), indent=2, allow_nan=False))
     else:
-        print("\n".join(map(_printable, _lines(diagnosis))))
+        print("\n".join(map(printable, _lines(diagnosis))))
 
 
 def _lines(diagnosis: "Diagnosis") -> Iterator[str]:
@@ -54,6 +54,6 @@ def _shares(name: str, shares: Any) -> Iterator[str]:
         yield from [f"{name.replace('_', ' ').capitalize()}: {listed}"] if listed else []
 
 
-def _printable(line: str) -> str:
+def printable(line: str) -> str:
     """A host's name comes from a file, and must not steer the terminal."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in line)

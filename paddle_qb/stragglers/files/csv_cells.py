@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 
 _MISSING = {"", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "?", "na", "n/a", "#n/a", "<na>", "#nv"}
 _MISSING |= {"nan", "none", "null", "\\n"}
@@ -27,7 +28,7 @@ def amount(cell: str, decimal: str) -> float:
         return float(cell)
     if is_missing(cell):
         return math.nan
-    text = _SPACES.sub("", cell.strip().lstrip("'"))
+    text = _SPACES.sub("", unicodedata.normalize("NFKC", cell).strip().lstrip("'"))
     thousands = "," if decimal == "." else "."
     whole, mark, fraction = text.partition(decimal)
     if _GROUPED[thousands].fullmatch(whole):

@@ -127,11 +127,10 @@ def _mend(row: list[str], line: int, header: Header) -> bool:
     """Pads a row that lacks optional cells. False for a blank, a comment or the header again."""
     if not "".join(row).strip() or row[0].lstrip().startswith("#"):
         return False
+    misfit = f"the header has {header.width} cells, but this row has {len(row)}"
     if len(row) <= max(header.places[name] for name in REQUIRED):
-        hint = "; is a quote never closed?" if "\n" in row[-1] else ""
-        raise BrokenLine(line, f"{len(row)} cells, but the header has {header.width}{hint}")
+        raise BrokenLine(line, misfit + "; is a quote never closed?" * ("\n" in row[-1]))
     if "".join(row[header.width :]).strip():
-        hint = "; quote numbers that hold a comma" if header.delimiter == "," else ""
-        raise BrokenLine(line, f"{len(row)} cells, but the header has {header.width}{hint}")
+        raise BrokenLine(line, misfit + "; quote numbers with a comma" * (header.delimiter == ","))
     row += [""] * (header.width - len(row))
     return _column_name(row[header.places["step"]]) != "step"

@@ -111,6 +111,9 @@ class Recorder:
         if step.tokens is None:
             tokens = float(step.stats.local_tokens.max())
         if self._local_experts is not None:
+            experts = min(map(len, step.stats.load))
+            if not all(0 <= expert < experts for expert in self._local_experts):
+                raise ValueError(f"local_experts must lie in [0, {experts}): {self._local_experts}")
             return tokens, sum(load[list(self._local_experts)].sum() for load in step.stats.load)
         if group := self._groups.get("ep"):
             shares = (np.array_split(load, group.nranks)[group.rank] for load in step.stats.load)
