@@ -16,7 +16,7 @@ from paddle_qb.kernels.abi import KernelError
 from paddle_qb.kernels.counts import Counts
 from paddle_qb.kernels.routing import Routing
 
-_TOKENS = 77  # more than the CPU's tile, and a multiple of nothing that a kernel likes
+_TOKENS = 139  # more than the CPU's tile, and a multiple of nothing that a kernel likes
 
 
 def prove(routing: Routing, dtype: paddle.dtype, place: paddle.base.core.Place) -> None:

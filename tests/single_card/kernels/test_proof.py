@@ -23,7 +23,7 @@ from tests.support.reference import assert_same
 pytestmark = pytest.mark.usefixtures("first_use")
 
 CASE = cases.Case(Routing(12, 2, num_groups=3, top_groups=2), "not_finite", 20, "bfloat16")
-PROOF = [77] * 3
+PROOF = [139] * 3
 FAULTS = {
     "miscounts": count_twice,
     "ignores the mask": lambda args: setattr(args, "mask", None),

@@ -17,6 +17,7 @@ TwoBest fold(const TwoBest& a, const TwoBest& b) {
   return both;
 }
 
+// In stages, like TopK: weigh, choose, apply.
 class GroupChooser {
  public:
   explicit GroupChooser(const QbRouteArgs& args)

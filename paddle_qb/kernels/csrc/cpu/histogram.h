@@ -20,6 +20,7 @@ class TileHistogram {
     const float last_in = biased[best[top_k - 1]], first_out = biased[best[top_k]];
     const int stride = stride_;
     uint16_t* bins = &tile_[rows_++ * stride];
+    // All are binned as passed over, and then the few chosen ones are put right.
     for (int e = 0; e < stride; e += kWidth) {
       Floats distance = last_in - load<Floats>(biased + e);
       if (gaps) distance = max(distance, load<Floats>(gaps + e));

@@ -15,7 +15,7 @@ namespace qb {
 
 constexpr int kCacheLine = 64;
 // Threads take tokens a tile at a time, and count a tile's bins together.
-constexpr int kTileTokens = 64;
+constexpr int kTileTokens = 128;
 
 // Uninitialised memory that starts on a cache line.
 template <typename T>

@@ -70,6 +70,7 @@ void route(const QbRouteArgs& args, RouteTiles* kernel) {
   } catch (const std::exception&) {  // Out of threads or of memory: fewer will do.
   }
   kernel(args, tiles, {args.histogram, args.load, args.bad_rows});
+  helpers.clear();  // which adds their counts
 }
 
 }  // namespace

@@ -65,10 +65,11 @@ class TopK {
     for (int e = 0; e < length; e += kWidth, experts += kWidth) {
       end += keep_at_least(load<Floats>(row + e), floor, experts, end);
     }
-    store(end, splat(length));
+    store(end, splat(length));  // fills the last vector with the place of that extra -inf
     count_ = end - ids_.get();
   }
 
+  // A stage of its own, as a vector cannot be loaded straight after its lanes were stored singly.
   void fetch(const float* row) {
     const int count = std::min(count_, kMostRanked);
     const int32_t* ids = ids_.get();
