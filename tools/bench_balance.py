@@ -36,11 +36,15 @@ RULES_FOR_TIES = {
     "k3": RULES["k3"],
     "k3, jitter": ({"balance": "k3", "jitter": True}, {}),
 }
+# Weights that move 30 times more slowly show how much of an imbalance is the router's drift.
+SLOW = {"learning_rate": 0.0003}
 SCENARIOS = {
     "sigmoid": ({}, {}, RULES),
     "softmax": ({"score": "softmax"}, {}, RULES),
     "bfloat16": ({}, {"bfloat16": True}, RULES_FOR_TIES),
     "repeated tokens": ({}, {"repeats": True}, RULES_FOR_TIES),
+    "sigmoid, slow": (SLOW, {}, {rule: RULES[rule] for rule in ("margin", "k3")}),
+    "repeated tokens, slow": (SLOW, {"repeats": True}, RULES_FOR_TIES),
 }
 
 Runs = Sequence[dict[str, float]]  # one for each seed

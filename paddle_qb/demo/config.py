@@ -72,7 +72,7 @@ def read_config(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     if settings.get("text") is not None:
-        settings["text"] = str((path.parent / settings["text"]).resolve())
+        settings["text"] = str((path.parent / settings["text"]).absolute())
     return settings
 
 

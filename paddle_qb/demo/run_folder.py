@@ -26,11 +26,11 @@ class RunFolder:
         self._checkpoints = path / "checkpoints"
 
     def require_run(self) -> None:
-        if not self._checkpoints.is_dir():
+        if not self._holds_run():
             raise ValueError(f"{self.path} holds no run of paddle-qb train")
 
     def require_unused(self) -> None:
-        if self._checkpoints.is_dir():
+        if self._holds_run():
             raise ValueError(f"{self.path} holds a run: pass --resume, or choose another --out")
         if self.path.exists() and any(self.path.iterdir()):
             raise ValueError(f"{self.path} is not empty: choose another --out")
@@ -71,6 +71,12 @@ class RunFolder:
             except DamagedCheckpoint as error:
                 get_logger("train").warning("%s", error)
         return None
+
+    def _holds_run(self) -> bool:
+        """Ours, though perhaps killed before its first checkpoint, and not another trainer's."""
+        if not self._checkpoints.is_dir():
+            return False
+        return bool(self._newest_first()) or not any(self._checkpoints.glob("[!.]*"))
 
     def _newest_first(self) -> list[tuple[int, Path]]:
         found = [

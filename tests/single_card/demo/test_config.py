@@ -11,7 +11,7 @@ def read(tmp_path, text, encoding="utf-8"):
 
 
 def test_a_written_config_reads_back(tmp_path):
-    config = Config(text=str(tmp_path.resolve() / "naïve: #1.txt"), learning_rate=1e-5, jitter=True)
+    config = Config(text=str(tmp_path / "naïve: #1.txt"), learning_rate=1e-5, jitter=True)
     write_config(tmp_path / "run.yaml", config)
     assert read_config(tmp_path / "run.yaml") == dataclasses.asdict(config)
 
@@ -25,7 +25,7 @@ def test_numbers_are_read_as_people_type_them(tmp_path, encoding):
 
 
 def test_the_text_is_found_beside_the_config(tmp_path):
-    assert read(tmp_path, "text: book.txt") == {"text": str(tmp_path.resolve() / "book.txt")}
+    assert read(tmp_path, "text: book.txt") == {"text": str(tmp_path / "book.txt")}
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,7 @@ def test_a_bad_file(tmp_path, refusal, option, content, message):
 )
 def test_a_bad_argument(tmp_path, refusal, arguments, message):
     (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "checkpoints/of another trainer").mkdir(parents=True)
     assert message in refusal(*arguments)
 
 

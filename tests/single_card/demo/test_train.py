@@ -62,6 +62,22 @@ def test_resuming_a_finished_run_only_repeats_its_result(tmp_path, capsys):
     assert contents(tmp_path) == before
 
 
+def test_a_resume_follows_an_edit_of_the_runs_config(tmp_path):
+    train(tmp_path / "run", "--config", write_inputs(tmp_path, steps=1))
+    config = tmp_path / "run/config.yaml"
+    config.write_text(config.read_text().replace("\nsteps: 1", "\nsteps: 2"))
+    train(tmp_path / "run", "--resume")
+    assert checkpoints(tmp_path / "run")[-1].stem == "step-000002"
+
+
+@pytest.mark.parametrize("score", ["softmax", "sqrt-softplus"])
+def test_the_smallest_settings_train(tmp_path, score):
+    ones = ["expert_size", "top_k", "sequence_length", "batch_size", "warmup_steps", "steps"]
+    config = write_inputs(tmp_path, **dict.fromkeys(ones, 1), num_experts=2, score=score)
+    assert train(tmp_path / "run", "--config", config) == 0
+    assert np.isfinite(read_checkpoint(checkpoints(tmp_path / "run")[-1]).held_out_loss)
+
+
 @pytest.mark.slow
 def test_on_the_built_in_text_it_learns_and_balancing_shows(tmp_path, capsys):
     config = write_inputs(
