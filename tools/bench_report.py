@@ -15,9 +15,12 @@ from typing import Any
 
 import numpy as np
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
 from paddle_qb.telemetry.balance_stream import BalanceStream
 from paddle_qb.telemetry.run_log import RunLogWriter
 
+ROOT = Path(__file__).resolve().parents[1]
 LOG_EVERY = 10
 TOKENS = 1 << 22
 TOP_K = 16
@@ -88,25 +91,26 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=100_000)
     parser.add_argument("--keep", type=Path, help="keep the log and the page here, for reuse")
     arguments = parser.parse_args()
+    layers, experts, steps = arguments.layers, arguments.experts, arguments.steps
     with tempfile.TemporaryDirectory() as scratch:
-        run = (arguments.keep or Path(scratch)) / "large"
+        run = (arguments.keep or Path(scratch)).resolve() / "large"
         page = run.with_suffix(".html")
         if not run.exists():
-            write_log(run, Model(arguments.layers, arguments.experts, arguments.steps))
+            write_log(run, Model(layers, experts, steps))
         start = time.perf_counter()
         command = [sys.executable, "-m", "paddle_qb", "report", run, "-o", page]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL, cwd=ROOT)
         seconds = time.perf_counter() - start
-        memory = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
-        log = sum(path.stat().st_size for path in run.iterdir())
-        print(
-            "| Layers x experts x steps | Log | Page | Time | Peak memory |\n|---|---|---|---|---|"
-        )
-        print(
-            f"| {arguments.layers} x {arguments.experts} x {arguments.steps:,} "
-            f"| {log / 1e6:.0f} MB "
-            f"| {page.stat().st_size / 1e6:.1f} MB | {seconds:.0f} s | {memory / 1e6:.0f} MB |"
-        )
+        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+        row = {
+            "Layers x experts x steps": f"{layers} x {experts} x {steps:,}",
+            "Log": f"{sum(path.stat().st_size for path in run.iterdir()) / 1e6:.0f} MB",
+            "Page": f"{page.stat().st_size / 1e6:.1f} MB",
+            "Wall time": f"{seconds:.0f} s",
+            "CPU time": f"{usage.ru_utime + usage.ru_stime:.0f} s",
+            "Peak memory": f"{usage.ru_maxrss * 1024 / 1e6:.0f} MB",
+        }
+    print(f"| {' | '.join(row)} |\n{'|---' * len(row)}|\n| {' | '.join(row.values())} |")
 
 
 if __name__ == "__main__":

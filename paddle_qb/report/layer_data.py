@@ -85,7 +85,7 @@ def _maps(layer: Layer, spike_steps: list[int], columns: int) -> dict[str, Any] 
     if not layer.snapshots:
         return None
     shown = _snapshots_to_show(layer, spike_steps, columns)
-    bias = np.nan_to_num(np.stack([each.bias for each in shown]).astype(np.float64))
+    bias = np.nan_to_num(np.stack([each.bias for each in shown])).astype(np.float64)
     bias -= bias.mean(axis=1, keepdims=True)  # an offset that all experts share chooses nothing
     largest = float(np.abs(bias).max())
     bias_codes = (128 + 127 * bias / (largest or 1)).round().astype(np.uint8)

@@ -3,9 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from paddle_qb.report.run import SERIES, Layer, Run, Snapshot, Spike
 from paddle_qb.telemetry.run_log import Record, read_records
@@ -93,7 +94,7 @@ class _Reader:
         stage, names = _stage(record), tuple(map(str, record["layers"]))
         row = np.empty(len(names), SERIES)
         for name in SERIES.names or ():
-            row[name] = np.array(record[name], float if SERIES[name].kind == "f" else int)
+            row[name] = _numbers(record[name], SERIES[name])
         spikes = [(str(n), Spike(int(s), float(v), float(u))) for n, s, v, u in record["spikes"]]
         if record["attempt"] >= self._newest[0]:
             self.expert_parallel = max(int(record["expert_parallel"]), 1)
@@ -107,7 +108,7 @@ class _Reader:
     def add_loads(self, record: Record) -> None:
         columns = (record[name] for name in ("layers", "load", "bias", "idle_since"))
         for name, load, bias, idle in zip(*columns, strict=True):
-            load, bias = np.array(load, np.float32), np.array(bias, np.float32)
+            load, bias = _numbers(load, np.float32), _numbers(bias, np.float32)
             if load.ndim != 1 or not load.size or load.shape != bias.shape or not load.min() >= 0:
                 raise ValueError("not one load and one bias for each expert")
             self._tracks[_stage(record), str(name)].add(
@@ -153,6 +154,13 @@ class _Reader:
 
 def _stage(record: Record) -> _Stage:
     return _Stage(int(record["stages"]), int(record["stage"]))
+
+
+def _numbers(values: Any, dtype: DTypeLike) -> np.ndarray:
+    numbers = np.array(values, dtype)
+    if np.isinf(numbers).any():
+        raise ValueError("the writer never writes an infinity")
+    return numbers
 
 
 def _unevenness(snapshot: Snapshot) -> float:

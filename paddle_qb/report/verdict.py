@@ -99,7 +99,7 @@ def _since(layer: Layer, *, is_over: bool) -> int:
         return int(layer.series["step"][0])
     padded = np.pad(series["max_vio"], _SMOOTHED_OVER // 2, mode="edge")
     smooth = np.median(np.lib.stride_tricks.sliding_window_view(padded, _SMOOTHED_OVER), axis=1)
-    # The late steps were judged by their mean, whatever single ones of them did.
+    # The late steps were judged by their mean, so they date a change only if it came among them.
     is_early = series["step"] < layer.late["step"][0]
     is_other_side = (smooth > _limit(layer)) != is_over
     has_crossed_late = is_other_side[is_early][-1:].any() and not is_other_side[-1]

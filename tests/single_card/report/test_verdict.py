@@ -1,6 +1,7 @@
 import math
 
 import numpy as np
+import pytest
 
 from paddle_qb.report.reading import read_run
 from paddle_qb.report.verdict import verdict
@@ -84,6 +85,15 @@ def test_trouble_is_named_with_its_step(tmp_path):
         "1 damaged record.",
     ):
         assert expected in words
+
+
+@pytest.mark.parametrize("damage", ["1e999", '"n/a"', "[]", "1,2"])
+def test_a_damaged_number_costs_only_its_record(tmp_path, damage):
+    path = write_run(tmp_path, lambda _: {"a": EVEN}) / "balance-0.jsonl"
+    path.write_text(path.read_text().replace('"bad_rows":[0]', f'"bad_rows":[{damage}]', 1))
+    words = said(tmp_path)
+    assert words[0] == "good: Balanced since step 10."
+    assert words[-1] == "warn: Left out: 1 damaged record."
 
 
 def test_stages_that_name_their_layers_alike_stay_apart(tmp_path):
