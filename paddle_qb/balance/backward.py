@@ -5,6 +5,7 @@ import inspect
 import paddle
 
 _ENTRY_POINTS = ("backward", "grad")
+_RECOMPUTE = "paddle.distributed.fleet.recompute.recompute"
 
 
 def in_backward() -> bool:
@@ -20,6 +21,16 @@ def in_backward() -> bool:
     while frame:
         is_entry = frame.f_code.co_name in _ENTRY_POINTS
         if is_entry and frame.f_globals.get("__name__", "").startswith("paddle."):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def in_non_reentrant_recompute() -> bool:
+    """Whether this pass repeats one that had grad enabled too."""
+    frame = inspect.currentframe()
+    while frame:
+        if frame.f_code.co_name == "unpack" and frame.f_globals.get("__name__") == _RECOMPUTE:
             return True
         frame = frame.f_back
     return False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import paddle
 
@@ -15,6 +15,7 @@ from paddle_qb.kernels.dispatch import route
 from paddle_qb.kernels.routing import DEFAULT_BINS, MARGIN_BINS, Routing
 from paddle_qb.kernels.tracing import untraced
 from paddle_qb.log import warn_once
+from paddle_qb.parallel.row_moves import on
 
 # No counter gains more than one a row.
 MAX_ROWS = 2**31 - 1
@@ -24,7 +25,7 @@ CALLS_BEFORE_REMINDER = 1000
 _SIXTEEN_BITS = (paddle.float16, paddle.bfloat16)
 _FLOATS = (paddle.float32, paddle.float64, *_SIXTEEN_BITS)
 
-Selector = Callable[["Balancer", paddle.Tensor, "paddle.Tensor | None"], paddle.Tensor]
+Selector: TypeAlias = Callable[["Balancer", paddle.Tensor, "paddle.Tensor | None"], paddle.Tensor]
 
 
 class Balancer(paddle.nn.Layer):
@@ -58,6 +59,8 @@ class Balancer(paddle.nn.Layer):
             num_bins = DEFAULT_BINS.get(method, MARGIN_BINS)
         elif method == "margin":
             raise ValueError("num_bins is for method='k3' only: margin's bins are fixed")
+        if sequence_parallel not in (None, True, False):
+            raise ValueError(f"sequence_parallel must be True or False, not {sequence_parallel!r}")
         self.routing = Routing(num_experts, top_k, method, num_bins, num_groups, top_groups)
         self.sequence_parallel = sequence_parallel
         self.jitter = jitter
@@ -86,6 +89,10 @@ class Balancer(paddle.nn.Layer):
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in vars(self.routing).items())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is not paused, as no block would end its pause, and has met no callback."""
+        return super().__getstate__() | {"_pauses": 0, "_has_callback": False}
 
     @untraced
     def _choose(self, scores: paddle.Tensor, mask: paddle.Tensor | None) -> paddle.Tensor:
@@ -161,8 +168,7 @@ class Balancer(paddle.nn.Layer):
         """`[2]`: the ends of the `k3` histogram."""
         return k3.bin_range(self.bias)
 
-    @staticmethod
-    def _shifted(biases: paddle.Tensor) -> paddle.Tensor:
+    def _shifted(self, biases: paddle.Tensor) -> paddle.Tensor:
         """New biases `[layers, experts]`, to each row of which a host may add a constant."""
         return biases
 
@@ -177,7 +183,7 @@ class Balancer(paddle.nn.Layer):
         """`Layer.to` may move this layer but not cast it: a rounded bias reroutes tokens."""
         if device is not None:
             super()._apply(move, device, None, *args)
-            self.counts = Counts(*(tensor._copy_to(device, True) for tensor in self.counts))
+            self.counts = Counts(*(on(device, tensor) for tensor in self.counts))
 
 
 def as_mask(mask: paddle.Tensor, shape: list[int]) -> paddle.Tensor:

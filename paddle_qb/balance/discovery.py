@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeAlias
 
 import paddle
 
@@ -11,7 +12,7 @@ from paddle_qb.balance.balancer import Balancer
 # keys to the host's checkpoints.
 ATTACHED = "_qb_balancer"
 
-Model = paddle.nn.Layer | Sequence[paddle.nn.Layer]
+Model: TypeAlias = paddle.nn.Layer | Sequence[paddle.nn.Layer]
 
 
 def named_layers(model: Model) -> Iterator[tuple[str, paddle.nn.Layer]]:

@@ -11,7 +11,7 @@ import paddle
 
 from paddle_qb.balance.backward import in_backward
 from paddle_qb.balance.balancer import Balancer
-from paddle_qb.balance.discovery import Model
+from paddle_qb.balance.discovery import Model, named_balancers, paused
 from paddle_qb.balance.replay_hook import cued
 from paddle_qb.balance.replay_routes import NO_ROUTE, Routes, routers_of
 
@@ -36,8 +36,12 @@ def replay_routes(
         routes: one tensor, or a list with one for each micro-batch, in the order of their forward
             passes. Each may have a batch axis in front.
         mask: `[tokens]`, true for a real token; needed where the routers are given none.
-        layers: for each of the model's routers, its layer in `routes`: for a pipeline stage.
+        layers: for each of the model's routers, its layer in `routes`: for a pipeline stage. It
+            is empty on a stage without a router, where nothing is replayed.
     """
+    if layers is not None and not len(layers) and not named_balancers(model):
+        yield Replay({}, [])
+        return
     balancers = routers_of(model)
     routes = _as_list(routes)
     masks = [None] * len(routes) if mask is None else _as_list(mask)
@@ -67,13 +71,17 @@ class Replay:
     @property
     def tokens(self) -> np.ndarray:
         """The real tokens that had a route."""
-        return paddle.stack(self._tallies).numpy()[:, 0]
+        return self._read_tallies()[0]
 
     @property
     def changed(self) -> np.ndarray:
         """The share of `tokens` that would now choose another set of experts; 0 without tokens."""
-        tokens, changed = paddle.stack(self._tallies).numpy().T
+        tokens, changed = self._read_tallies()
         return changed / tokens.clip(min=1)
+
+    def _read_tallies(self) -> np.ndarray:
+        """`[2, routers]`"""
+        return paddle.stack(self._tallies, 1).numpy() if self.names else np.zeros([2, 0], np.int64)
 
     def _play(
         self, balancer: Balancer, call: int, scores: paddle.Tensor, mask: paddle.Tensor | None
@@ -85,7 +93,8 @@ class Replay:
                 "again: pass a list with routes for each of its calls"
             )
         ids, real = self._micro_batches[call].for_call(router, tokens, mask)
-        fresh = _choose_uncounted(balancer, scores, real)
+        with paused(balancer):
+            fresh = balancer._select(scores, real)
         if not tokens:
             return fresh
         replayed = real & (ids[:, 0] != NO_ROUTE)
@@ -98,16 +107,6 @@ class Replay:
             changed = ~(indices.unsqueeze(2) == fresh.unsqueeze(1)).any(2).all(1)
             self._tallies[router] += paddle.stack([_count(replayed), _count(changed)])
         return indices
-
-
-def _choose_uncounted(
-    balancer: Balancer, scores: paddle.Tensor, mask: paddle.Tensor
-) -> paddle.Tensor:
-    balancer._pauses += 1
-    try:
-        return balancer._select(scores, mask)
-    finally:
-        balancer._pauses -= 1
 
 
 def _add_to_load(load: paddle.Tensor, indices: paddle.Tensor, real: paddle.Tensor) -> None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import paddle
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
@@ -18,8 +18,8 @@ from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 from paddle_qb.balance.backward import in_backward
 from paddle_qb.balance.balancer import Balancer
 
-Play = Callable[[Balancer, int, paddle.Tensor, "paddle.Tensor | None"], paddle.Tensor]
-Listener = Callable[[paddle.Tensor, "paddle.Tensor | None"], None]
+Play: TypeAlias = Callable[[Balancer, int, paddle.Tensor, "paddle.Tensor | None"], paddle.Tensor]
+Listener: TypeAlias = Callable[[paddle.Tensor, "paddle.Tensor | None"], None]
 
 
 class Cue(NamedTuple):
@@ -29,7 +29,7 @@ class Cue(NamedTuple):
     micro_batch: int
 
 
-Cues = dict[Balancer, Cue]
+Cues: TypeAlias = dict[Balancer, Cue]
 
 _live: Cues = {}  # for forward passes
 _restored: Cues | None = None  # while recompute runs a layer again

@@ -1,5 +1,6 @@
 """A gate and its Balancer."""
 
+import numbers
 from typing import Any
 
 import paddle
@@ -7,6 +8,7 @@ import paddle.nn.functional as F
 
 from paddle_qb.balance._ops import take
 from paddle_qb.balance.balancer import Balancer, as_mask
+from paddle_qb.parallel.layouts import is_integer
 
 _TINY = 1e-20
 
@@ -17,6 +19,30 @@ def _sqrt_softplus(logits: paddle.Tensor) -> paddle.Tensor:
 
 
 SCORES = {"sigmoid": F.sigmoid, "softmax": F.softmax, "sqrt-softplus": _sqrt_softplus}
+
+
+class Float32Gate(paddle.nn.Linear):
+    """Its logits are float32, whatever the model was cast to.
+
+    It must be called as a layer: sharding stage 3 gathers a weight in its layer's hooks.
+    """
+
+    def __init__(self, hidden_size: int, num_experts: int, *, sequence_parallel: bool) -> None:
+        super().__init__(hidden_size, num_experts, bias_attr=False)
+        self._sequence_parallel = sequence_parallel
+        self._mark_weight()
+
+    def forward(self, hidden: paddle.Tensor) -> paddle.Tensor:
+        return F.linear(hidden, self.weight.astype("float32"))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._mark_weight()  # a copied parameter loses its attributes
+
+    def _mark_weight(self) -> None:
+        """Fleet's mark for a weight whose gradient must be summed over the mp group."""
+        if self._sequence_parallel:
+            self.weight.sequence_parallel = True
 
 
 class QuantileRouter(paddle.nn.Layer):
@@ -44,15 +70,25 @@ class QuantileRouter(paddle.nn.Layer):
         self.score = str(score).replace("_", "-")
         if self.score not in SCORES:
             raise ValueError(f"score must be one of {', '.join(SCORES)}, not {score!r}")
-        if hidden_size < 1:
-            raise ValueError(f"hidden_size must be positive, not {hidden_size!r}")
+        if not is_integer(hidden_size) or hidden_size < 1:
+            raise ValueError(f"hidden_size must be a positive integer, not {hidden_size!r}")
+        if not isinstance(scale, float | numbers.Real):
+            raise ValueError(f"scale must be a number, not {scale!r}")
+        self.hidden_size = int(hidden_size)
         self.renormalize = renormalize
-        self.scale = scale
+        self.scale = float(scale)
         self.balancer = Balancer(num_experts, top_k, **options)
-        self.gate = paddle.nn.Linear(hidden_size, num_experts, bias_attr=False)
-        if self.balancer.sequence_parallel:
-            # Fleet's mark for a weight whose gradient must be summed over the mp group.
-            self.gate.weight.sequence_parallel = True
+        is_split = bool(self.balancer.sequence_parallel)
+        self.gate = Float32Gate(hidden_size, num_experts, sequence_parallel=is_split)
+
+    @property
+    def frozen(self) -> bool:
+        """The balancer's: its bias stays. The gate goes on training."""
+        return self.balancer.frozen
+
+    @frozen.setter
+    def frozen(self, frozen: bool) -> None:
+        self.balancer.frozen = frozen
 
     def forward(
         self, hidden: paddle.Tensor, mask: paddle.Tensor | None = None
@@ -61,16 +97,17 @@ class QuantileRouter(paddle.nn.Layer):
 
         The weights come from the unbiased scores, and are zero where `mask [...]` is false.
         """
-        hidden_size = self.gate.weight.shape[0]
-        if hidden.shape[-1:] != [hidden_size]:
-            raise ValueError(f"hidden has shape {hidden.shape}, but hidden_size={hidden_size}")
+        if not isinstance(hidden, paddle.Tensor):
+            raise ValueError(f"hidden must be a paddle.Tensor, not {type(hidden).__name__}")
+        if hidden.shape[-1:] != [self.hidden_size]:
+            raise ValueError(f"hidden has shape {hidden.shape}, but hidden_size={self.hidden_size}")
         with paddle.amp.auto_cast(enable=False):
             hidden = hidden.astype("float32")
             if mask is not None:
                 mask = as_mask(mask, hidden.shape[:-1])
                 # Padding may hold NaN, which a weight of zero would not keep out of the gradient.
                 hidden = _zero_where_masked(hidden, mask)
-            scores = SCORES[self.score](F.linear(hidden, self.gate.weight.astype("float32")))
+            scores = SCORES[self.score](self.gate(hidden))
             indices = self.balancer(scores, mask)
             weights = self._weigh(take(scores, indices))
             return (weights if mask is None else _zero_where_masked(weights, mask)), indices

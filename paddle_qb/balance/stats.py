@@ -26,6 +26,10 @@ class StepStats:
         self.names = list(names)
         self._stacks = stacks
 
+    def __repr__(self) -> str:
+        tokens, max_vio = self.tokens.tolist(), self.max_vio.round(4).tolist()
+        return f"StepStats(names={self.names}, tokens={tokens}, max_vio={max_vio})"
+
     @cached_property
     def load(self) -> list[np.ndarray]:
         """How many tokens chose each expert."""

@@ -36,6 +36,8 @@ def token_groups(
     other layers.
     """
     if group is not None:
+        if not isinstance(group, Group):
+            raise ValueError(f"group must come from fleet or dist.new_group, not be {group!r}")
         if dist.get_rank() not in group.ranks:
             raise ValueError(f"rank {dist.get_rank()} is not in group={group.ranks}")
         groups = [TokenGroup("given", group, "it was passed as group=")]

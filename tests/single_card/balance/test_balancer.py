@@ -25,6 +25,7 @@ from tests.support.scores import Gate
         (8, 2, {"method": "sign"}, "method"),
         (8, 2, {"num_bins": 100}, "num_bins"),
         (8, 2, {"method": "k3", "num_bins": 0}, "num_bins"),
+        (8, 2, {"sequence_parallel": "false"}, "sequence_parallel"),
     ],
 )
 def test_b12_impossible_routing_is_refused_by_name(experts, top_k, options, named):
@@ -100,9 +101,17 @@ def test_the_state_has_no_counts_and_nothing_without_an_axis():
         assert list(balancer.state_dict()) == list(shapes)
 
 
-def test_a_copy_counts_for_itself():
+def test_a_move_to_where_it_is_keeps_the_addresses():
     balancer = qb.Balancer(8, 2)
-    twin = copy.deepcopy(balancer)
+    before = [each.data_ptr() for each in (*balancer.buffers(), *balancer.counts)]
+    balancer.to(device=paddle.get_device())
+    assert [each.data_ptr() for each in (*balancer.buffers(), *balancer.counts)] == before
+
+
+def test_a_copy_counts_for_itself_even_if_made_in_a_pause():
+    balancer = qb.Balancer(8, 2)
+    with qb.paused(balancer):
+        twin = copy.deepcopy(balancer)
     twin(paddle.rand([5, 8]))
     assert (counted(balancer), counted(twin)) == (0, 5)
 

@@ -13,6 +13,7 @@ from tests.support.scores import Gate
 
 both_methods = pytest.mark.parametrize("method", ["margin", "k3"])
 SCORES = paddle.to_tensor(Gate(8).scores(64))
+ON_A_GPU = SimpleNamespace(_expected_place=SimpleNamespace(is_gpu_place=lambda: True))
 
 
 def test_stats_by_hand():
@@ -23,6 +24,7 @@ def test_stats_by_hand():
     assert stats.load[0].tolist() == [3, 1, 0, 0]
     assert (stats.tokens[0], stats.local_tokens[0], stats.idle_experts[0]) == (4, 4, 2)
     assert (stats.max_vio[0], stats.updated[0], stats.skipped[0]) == (2, True, False)
+    assert repr(stats) == "StepStats(names=['moe'], tokens=[4], max_vio=[2.0])"
     assert stats.bias_change[0] == pytest.approx(np.abs(balancer.bias.numpy()).max())
 
 
@@ -89,21 +91,22 @@ def test_b8_each_live_router_updates_once_and_a_frozen_one_never(method):
     assert counted(frozen) == 0
 
 
-@pytest.mark.parametrize("as_tensor", [False, True])
-def test_b9_a_skipped_step_drops_the_counts_and_keeps_the_bias(as_tensor):
-    # Paddle turns a GradScaler off on the CPU; this is all that the callback reads of one.
-    def scaler(overflowed):
-        flag = paddle.to_tensor([overflowed]) if as_tensor else overflowed
-        return SimpleNamespace(_cache_found_inf=flag)
-
-    balancer = qb.Balancer(8, 2)
-    balancer(SCORES)
-    stats = step(balancer, scaler(True))
-    assert (stats.skipped[0], stats.updated[0], counted(balancer)) == (True, False, 0)
-    assert not balancer.bias.numpy().any()
-    balancer(SCORES)
-    stats = step(balancer, scaler(False))
-    assert (stats.updated[0], stats.tokens[0]) == (True, 64)
+def test_b9_a_skipped_step_drops_the_counts_and_keeps_the_bias(monkeypatch):
+    with monkeypatch.context() as patch:  # Paddle turns a GradScaler off on the CPU
+        patch.setattr(paddle.amp.grad_scaler, "_dygraph_tracer", lambda: ON_A_GPU)
+        scaler = paddle.amp.GradScaler(init_loss_scaling=2.0)
+    router = qb.QuantileRouter(8, 8, 2)
+    optimizer = paddle.optimizer.SGD(parameters=router.parameters())
+    for overflows in (True, False):
+        loss = router(SCORES)[0].sum() * (float("inf") if overflows else 1)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.clear_grad(set_to_zero=False)
+        stats = step(router, scaler)
+        assert (stats.skipped[0], stats.updated[0]) == (overflows, not overflows)
+        assert router.balancer.bias.numpy().any() == (not overflows)
+        assert (stats.tokens[0], counted(router.balancer)) == (64, 0)
 
 
 def test_a_scaler_that_is_off_skips_nothing():
@@ -168,6 +171,11 @@ def test_a_trainer_gives_the_step():
         balancer(SCORES)
         callback.on_optimizer_end(state=SimpleNamespace(global_step=finished), model=balancer)
         assert callback.stats.updated[0] == updated
+
+
+def test_a_list_of_ranks_is_no_group():
+    with pytest.raises(ValueError, match="new_group"):
+        qb.QuantileBalancingCallback(group=[0]).step(qb.Balancer(8, 2))
 
 
 def test_a_model_without_a_balancer_warns(our_warnings):

@@ -1,8 +1,12 @@
+import copy
+
 import numpy as np
 import paddle
 import pytest
+from paddle.distributed.fleet.utils.sequence_parallel_utils import is_sequence_parallel_parameter
 
 import paddle_qb as qb
+from tests.support.balancing import step
 from tests.support.scores import SCORE_FUNCTIONS, sigmoid
 
 FORMULAS = {
@@ -63,7 +67,37 @@ def test_no_tokens_give_no_weights():
     assert weights.shape == indices.shape == [0, 2]
 
 
+def test_the_gate_may_lack_its_weight_between_its_hooks():
+    """So it is under sharding stage 3."""
+    router, hidden = qb.QuantileRouter(16, 8, 2), paddle.randn([4, 16])
+    expected, gathered = router(hidden)[0].tolist(), router.gate.weight.detach().clone()
+    router.gate.weight._clear_data()
+    router.gate.register_forward_pre_hook(lambda gate, _: gathered._share_buffer_to(gate.weight))
+    assert router(hidden)[0].tolist() == expected
+
+
+@pytest.mark.parametrize("is_split", [False, True])
+def test_a_sequence_parallel_gate_is_marked_for_fleet_and_so_is_its_copy(is_split):
+    router = qb.QuantileRouter(16, 8, 2, sequence_parallel=is_split)
+    for each in (router, copy.deepcopy(router)):
+        assert is_sequence_parallel_parameter(each.gate.weight) == is_split
+
+
+def test_freezing_a_router_freezes_its_bias():
+    router = qb.QuantileRouter(16, 8, 2)
+    for frozen in (True, False):
+        router.frozen = frozen
+        router(paddle.randn([64, 16]))
+        assert (router.frozen, step(router).updated[0]) == (frozen, not frozen)
+
+
 def test_wrong_arguments_are_named():
+    with pytest.raises(ValueError, match="hidden_size must be"):
+        qb.QuantileRouter(16.0, 8, 2)
+    with pytest.raises(ValueError, match="scale must be"):
+        qb.QuantileRouter(16, 8, 2, scale=None)
+    with pytest.raises(ValueError, match="not ndarray"):
+        qb.QuantileRouter(16, 8, 2)(np.ones([4, 16], "f4"))
     with pytest.raises(ValueError, match="score must be"):
         qb.QuantileRouter(16, 8, 2, score="tanh")
     with pytest.raises(ValueError, match="hidden_size=16"):

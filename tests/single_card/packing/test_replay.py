@@ -203,6 +203,12 @@ def test_a_stage_reads_its_own_layers():
     np.testing.assert_array_equal(chosen, routes.numpy()[:, [1, 4]])
 
 
+def test_a_stage_without_a_router_replays_nothing():
+    with qb.replay_routes(paddle.nn.Identity(), random_routes(5), layers=[]) as replay:
+        pass
+    assert replay.names == replay.tokens.tolist() == replay.changed.tolist() == []
+
+
 def test_packed_rollouts_that_each_lack_their_last_route():
     model, lengths = Moe(layers=1), [5, 1, 4]
     rollouts = [random_routes(length - 1, 1, seed=length).astype("uint8") for length in lengths]
