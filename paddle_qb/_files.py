@@ -1,6 +1,7 @@
 """Reading the files that people write, and writing files that survive a crash."""
 
 import codecs
+import errno
 import os
 import re
 import shutil
@@ -84,6 +85,13 @@ def _problem(text: str, where: yaml.Event | yaml.Node) -> yaml.MarkedYAMLError:
 
 
 class _SettingsLoader(yaml.SafeLoader):
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        """PyYAML trusts a value to fit its tag, and fails in many ways on `!!bool maybe`."""
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError, TypeError, OverflowError):
+            raise _problem(f"this is not a valid {node.tag.rpartition(':')[2]}", node) from None
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """Names stay text (`on` is no boolean), and a repeated one does not silently win."""
         mapping = {}
@@ -109,6 +117,8 @@ def write_whole(path: str | Path) -> Iterator[Path]:
     A file replaces an existing one. A folder cannot do that in one step, so `path` must be new.
     """
     path = Path(path)
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise ValueError(f"{path} is a device or a pipe, which must not be replaced: name a file")
     draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
     _remove(draft)  # left by a killed process that had our id
     try:
@@ -129,6 +139,10 @@ def _flush_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        # Some network and FUSE file systems cannot flush a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
     finally:
         os.close(descriptor)
 
