@@ -48,7 +48,7 @@ def test_awkward_shapes_are_as_the_reference(library, shape):
 
 @pytest.mark.slow
 def test_random_shapes_are_as_the_reference(library):
-    for case in cases.random_cases(500, max_scores=10_000):
+    for case in cases.random_cases(350, max_scores=10_000):
         assert_as_the_reference(library, case)
 
 

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -11,16 +12,22 @@ from paddle_qb.kernels import toolchain
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")]
 
+# suite: (sanitizers, runtime)
+SUITES = {
+    "addresses": ("address,undefined,float-cast-overflow", "libasan.so"),
+    "races": ("thread", "libtsan.so"),
+}
 
-@pytest.mark.parametrize(
-    ("sanitizers", "runtime", "suite"),
-    [
-        ("address,undefined,float-cast-overflow", "libasan.so", "addresses"),
-        ("thread", "libtsan.so", "races"),
-    ],
-)
-def test_the_kernel_is_clean(request, tmp_path, sanitizers, runtime, suite):
-    library = tmp_path / "checked.so"
+
+def test_the_kernel_is_clean(request, tmp_path):
+    """Side by side, as compiling takes most of the time."""
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda suite: check(suite, tmp_path, request.config.rootpath), SUITES))
+
+
+def check(suite, folder, root):
+    sanitizers, runtime = SUITES[suite]
+    library = folder / f"{suite}.so"
     flags = ["-O1", "-g1", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
     subprocess.run(toolchain.cpu_command(["g++"], library, flags=flags), check=True)
     environment = {
@@ -31,7 +38,7 @@ def test_the_kernel_is_clean(request, tmp_path, sanitizers, runtime, suite):
     }
     done = subprocess.run(
         [sys.executable, "-m", "tests.single_card.kernels.run_cases", suite, library],
-        cwd=request.config.rootpath,
+        cwd=root,
         env=os.environ | environment,
         capture_output=True,
         text=True,
