@@ -1,0 +1,117 @@
+"""The schedule of an all-reduce around a late rank (StragglAR, arXiv 2505.23523).
+
+Of n ranks the last is late, and the tensor is cut into n - 1 chunks. While they wait, the others
+reduce-scatter: rank c ends with their sum of chunk c. In round c after the arrival it swaps that
+chunk with the late rank, so both hold the full sum, while all other ranks pass finished chunks on.
+In a round each rank sends one chunk at most, and receives one at most.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+from itertools import count
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+NOBODY = -1
+
+Ranks = TypeVar("Ranks", int, np.ndarray)
+
+
+class Round(NamedTuple):
+    """By the rank that receives, each of shape [ranks]."""
+
+    source: np.ndarray
+    chunk: np.ndarray
+    adds: np.ndarray
+    """Whether the chunk is added to the rank's own, once the rank has sent. Else it replaces it."""
+
+    @classmethod
+    def idle(cls, ranks: int) -> "Round":
+        return cls(np.full(ranks, NOBODY), np.full(ranks, NOBODY), np.zeros(ranks, bool))
+
+
+def before_arrival(ranks: int) -> Iterator[Round]:
+    """A ring's reduce-scatter among all but the last rank."""
+    late = ranks - 1
+    punctual = np.arange(late)
+    for hops in range(1, late):
+        round_ = Round.idle(ranks)
+        round_.source[:late] = (punctual - 1) % late
+        round_.chunk[:late] = (punctual - 1 - hops) % late
+        round_.adds[:late] = True
+        yield round_
+
+
+def after_arrival(ranks: int) -> Iterator[Round]:
+    """The swaps with the late rank, and the spreading of their results."""
+    late = ranks - 1
+    spread = _Spread(ranks)
+    for now in count():
+        if now >= late and not spread.unfinished:
+            return
+        swapping = [now, late] if now < late else []
+        round_ = spread.pass_on(now, busy=swapping)
+        if swapping:
+            round_.source[swapping] = late, now
+            round_.chunk[swapping] = now
+            round_.adds[swapping] = True
+            spread.begin(now, holders=swapping)
+        yield round_
+
+
+@cache
+def rounds_after_arrival(ranks: int) -> int:
+    """Each takes as long as 1 / (ranks - 1) of the tensor takes on one link."""
+    return sum(1 for _ in after_arrival(ranks))
+
+
+def sends_first(rank: Ranks, destination: Ranks) -> bool | np.ndarray:
+    """Whether `rank` sends before it receives, where each of the two blocks.
+
+    Ranks are ordered, even before odd, and one that sends upwards goes first. Every cycle of
+    transfers has a step up and a step down, so it cannot deadlock; and a ring takes two turns.
+    """
+    parity, other_parity = rank % 2, destination % 2
+    return (parity < other_parity) | ((parity == other_parity) & (rank < destination))
+
+
+class _Spread:
+    """Who holds which fully summed chunk. Ideally a chunk's holders double in every round."""
+
+    def __init__(self, ranks: int) -> None:
+        self.unfinished: dict[int, np.ndarray] = {}
+        """For each chunk that some rank lacks, oldest first: whether each rank holds it."""
+        self._ranks = ranks
+        self._doublings = (ranks - 1).bit_length()
+        self._newest = np.full(ranks, NOBODY)
+
+    def begin(self, chunk: int, holders: list[int]) -> None:
+        self.unfinished[chunk] = np.zeros(self._ranks, bool)
+        self._give(chunk, np.array(holders))
+
+    def pass_on(self, now: int, busy: list[int]) -> Round:
+        """The newest chunk is the rarest, so it has first pick of the links."""
+        round_ = Round.idle(self._ranks)
+        may_send, may_receive = np.ones((2, self._ranks), bool)
+        may_send[busy] = may_receive[busy] = False
+        for chunk, holds in reversed(list(self.unfinished.items())):
+            senders, lacking = (holds & may_send).nonzero()[0], (may_receive & ~holds).nonzero()[0]
+            if len(senders) and len(lacking):
+                receivers = self._best_first(lacking, chunk, now)[: len(senders)]
+                senders = senders[: len(receivers)]
+                may_send[senders] = may_receive[receivers] = False
+                round_.source[receivers], round_.chunk[receivers] = senders, chunk
+                self._give(chunk, receivers)
+        return round_
+
+    def _best_first(self, lacking: np.ndarray, chunk: int, now: int) -> np.ndarray:
+        """Those with nothing new to pass on, and whose own swap will not get in the way."""
+        swaps_soon = (now < lacking) & (lacking < chunk + self._doublings)
+        return lacking[np.lexsort((self._newest[lacking], swaps_soon))]
+
+    def _give(self, chunk: int, ranks: np.ndarray) -> None:
+        self._newest[ranks] = np.maximum(self._newest[ranks], chunk)
+        self.unfinished[chunk][ranks] = True
+        if self.unfinished[chunk].all():
+            del self.unfinished[chunk]
