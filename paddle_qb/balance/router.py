@@ -8,6 +8,8 @@ import paddle.nn.functional as F
 
 from paddle_qb.balance._ops import take
 from paddle_qb.balance.balancer import Balancer, as_mask
+from paddle_qb.kernels.amp import amp_off
+from paddle_qb.kernels.tracing import untraced
 from paddle_qb.parallel.layouts import is_integer
 
 _TINY = 1e-20
@@ -97,11 +99,17 @@ class QuantileRouter(paddle.nn.Layer):
 
         The weights come from the unbiased scores, and are zero where `mask [...]` is false.
         """
+        return self._route(hidden, mask)
+
+    @untraced
+    def _route(
+        self, hidden: paddle.Tensor, mask: paddle.Tensor | None
+    ) -> tuple[paddle.Tensor, paddle.Tensor]:
         if not isinstance(hidden, paddle.Tensor):
             raise ValueError(f"hidden must be a paddle.Tensor, not {type(hidden).__name__}")
         if hidden.shape[-1:] != [self.hidden_size]:
             raise ValueError(f"hidden has shape {hidden.shape}, but hidden_size={self.hidden_size}")
-        with paddle.amp.auto_cast(enable=False):
+        with amp_off():
             hidden = hidden.astype("float32")
             if mask is not None:
                 mask = as_mask(mask, hidden.shape[:-1])

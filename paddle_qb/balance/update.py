@@ -9,6 +9,7 @@ from paddle.distributed.communication.group import Group
 from paddle_qb.balance.balancer import Balancer
 from paddle_qb.balance.stack import Stack
 from paddle_qb.balance.stats import StepStats
+from paddle_qb.kernels.amp import amp_off
 from paddle_qb.kernels.routing import Routing
 from paddle_qb.parallel.collectives import sum_together
 from paddle_qb.parallel.groups import TokenGroup, model_parallel_size, token_groups
@@ -28,7 +29,7 @@ def update_biases(
     if not balancers:
         return StepStats([], [])
     groups = groups_to_sum(balancers, group)
-    with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+    with paddle.no_grad(), amp_off():
         stacks = _stacks(balancers, groups)
         flag = _as_flag(skipped)
         sent = [tensor for stack in stacks for tensor in stack.round_one(flag, frozen)]

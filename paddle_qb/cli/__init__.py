@@ -5,7 +5,7 @@ It imports what it runs inside `run`, so that `--help` is quick and needs no Pad
 """
 
 import argparse
-import importlib.util
+import importlib
 import sys
 from collections.abc import Sequence
 
@@ -44,8 +44,6 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"paddle-qb {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name in _COMMANDS:
-        if not importlib.util.find_spec(f"{__name__}.{name}"):
-            continue
         module = importlib.import_module(f"{__name__}.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

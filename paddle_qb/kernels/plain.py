@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 import paddle
 
+from paddle_qb.kernels.amp import amp_off
 from paddle_qb.kernels.counts import Counts
 from paddle_qb.kernels.routing import MARGIN_BINS, Routing
 
@@ -22,16 +23,12 @@ _JITTER_STRIDE = 0x61C88647
 @contextlib.contextmanager
 def exactly_on(place: paddle.base.core.Place) -> Iterator[None]:
     """New tensors go to `place`; gradients, AMP and the check for NaN and inf are off."""
-    # Not `auto_cast(enable=False)`, which leaves AMP's global dtype changed.
-    tracer = paddle.base.framework._dygraph_tracer()
-    amp_level, flags = tracer._amp_level, paddle.get_flags("FLAGS_check_nan_inf")
-    tracer._amp_level = paddle.base.core.AmpLevel.O0
+    flags = paddle.get_flags("FLAGS_check_nan_inf")
     paddle.set_flags(dict.fromkeys(flags, False))
     try:
-        with paddle.no_grad(), paddle.base.framework._dygraph_place_guard(place):
+        with paddle.no_grad(), amp_off(), paddle.base.framework._dygraph_place_guard(place):
             yield
     finally:
-        tracer._amp_level = amp_level
         paddle.set_flags(flags)
 
 

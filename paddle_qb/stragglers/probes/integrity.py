@@ -9,6 +9,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
+from paddle_qb.kernels.amp import amp_off
 from paddle_qb.stragglers.probes.place import stage
 
 _ELEMENTS_AT_ONCE = 1 << 24
@@ -45,7 +46,7 @@ def checksum(tensors: Sequence[paddle.Tensor]) -> int:
 
 def computes_right() -> bool:
     matrix, answer = _known_product(128 if paddle.get_device() == "cpu" else 1024)
-    with paddle.amp.auto_cast(enable=False):
+    with amp_off():
         on_device = paddle.to_tensor(matrix)
         return np.array_equal(paddle.matmul(on_device, on_device).numpy(), answer)
 

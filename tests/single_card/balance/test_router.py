@@ -3,6 +3,7 @@ import copy
 import numpy as np
 import paddle
 import pytest
+from paddle.amp.auto_cast import amp_global_state
 from paddle.distributed.fleet.utils.sequence_parallel_utils import is_sequence_parallel_parameter
 
 import paddle_qb as qb
@@ -102,3 +103,12 @@ def test_wrong_arguments_are_named():
         qb.QuantileRouter(16, 8, 2, score="tanh")
     with pytest.raises(ValueError, match="hidden_size=16"):
         qb.QuantileRouter(16, 8, 2)(paddle.ones([4, 15]))
+
+
+def test_amp_keeps_its_dtype(monkeypatch):
+    state = amp_global_state()
+    monkeypatch.setattr(state, "amp_dtype", "bfloat16")
+    router = qb.QuantileRouter(16, 8, 2)
+    router(paddle.randn([4, 16]))
+    qb.QuantileBalancingCallback().step(router)
+    assert state.amp_dtype == "bfloat16"
