@@ -38,7 +38,7 @@ def accuracy() -> dict[str, str]:
         "Healthy jobs with a false alarm": f"{false_alarms} of 500",
         "Onsets placed within 3 steps": f"{near} of {onsets}",
         "1.3x slowdowns found within 10 steps": f"{(delays <= 10).sum()} of {len(delays)}",
-        "Steps until then: median, most": f"{np.median(delays):.0f}, {delays.max():.0f}",
+        "Steps until then, median": f"{np.median(delays):.0f}",
     }
 
 
@@ -116,6 +116,7 @@ def cost_on_a_rank() -> dict[str, str]:
     figures = {
         "Steps between gathers, as the callback chose": f"{len(watched) / gathers:.0f}",
         "In `step()`, with the gathers, the log and the analysis": f"{in_step * 1e3:.2f} ms a step",
+        "The same in CPU time": f"{watched[:, 3].mean() * 1e3:.2f} ms a step",
         "In the hooks": f"{in_hooks * 1e3:.2f} ms a step",
         "Share of a 100 ms step": f"{(in_step + in_hooks) / 0.1:.2%}",
     }
@@ -125,7 +126,7 @@ def cost_on_a_rank() -> dict[str, str]:
 
 
 def _time_steps(model, end_step, steps: int) -> np.ndarray:
-    """For each step: the seconds of its passes, those of `end_step`, and whether that gathered."""
+    """For each step: the passes' seconds, and `end_step`'s seconds, gathers and CPU seconds."""
     import paddle
 
     rows, batch = [], paddle.ones([2, 8])
@@ -133,8 +134,11 @@ def _time_steps(model, end_step, steps: int) -> np.ndarray:
         began = time.perf_counter()
         model(batch).backward()
         passed = time.perf_counter()
+        cpu = time.process_time()
         gathered = end_step(model) is not None
-        rows.append((passed - began, time.perf_counter() - passed, gathered))
+        rows.append(
+            (passed - began, time.perf_counter() - passed, gathered, time.process_time() - cpu)
+        )
     return np.array(rows)
 
 

@@ -66,12 +66,17 @@ def find_episodes(excess: np.ndarray) -> list[Episode]:
     if not len(suspects):
         return []
     noise = np.fmax(own_noise[suspects] / 1.3, usual_noise)
-    judge = _Judge(NoiseModel(excess), _static_limit(excess), shortest)
+    judge = _Judge(NoiseModel(excess), usual_noise, _static_limit(excess), shortest)
     episodes = []
     edges = segment(excess[:, suspects], np.maximum(noise, 0.01))
     for column, its_edges, its_noise in zip(suspects.tolist(), edges, noise, strict=True):
-        episodes += judge.episodes(column, excess[:, column], its_edges, its_noise / usual_noise)
+        episodes += judge.episodes(column, excess[:, column], its_edges, its_noise)
     return episodes
+
+
+def warm_up_steps(steps: int) -> int:
+    """What is slow from the start, and over by then, is a first compilation or a cold cache."""
+    return min(max(steps // 10, 10), 50)
 
 
 def _screen(excess: np.ndarray, noise: float, shortest: int) -> np.ndarray:
@@ -99,37 +104,44 @@ def _static_limit(excess: np.ndarray) -> float:
 
 @dataclass(frozen=True)
 class _Judge:
-    noise: NoiseModel
+    chance: NoiseModel
+    usual_noise: float
     static_limit: float
     shortest: int
 
     def episodes(
-        self, column: int, series: np.ndarray, edges: list[int], noisiness: float
+        self, column: int, series: np.ndarray, edges: list[int], noise: float
     ) -> list[Episode]:
         levels = [_level(series, start, stop) for start, stop in pairwise(edges)]
-        normal = self._normal(levels)
+        normal = self._normal(levels, noise)
         base, least = (0.0, self.static_limit) if normal is None else (normal, normal + SMALLEST)
         least = max(least, _RAISED)
         slack = least - SMALLEST + _SLACK
         found = []
         for run in self._raised_runs(levels, max(base, 0) + _RAISED):
-            start, stop = run[0].start, run[-1].stop
+            start, stop = _onset(series, run), run[-1].stop
             lasts = np.count_nonzero(series[stop:] == series[stop:]) < self.shortest
-            telling = _level(series, start if lasts else _past_warm_up(start, len(series)), stop)
+            early = start <= 1 and not lasts
+            telling = _level(series, warm_up_steps(len(series)) if early else start, stop)
             if telling.samples >= self.shortest and telling.value >= least:
                 values = series[telling.start : stop]
-                if self.noise.rules_out_chance((values - slack) / noisiness):
+                if self.chance.rules_out_chance((values - slack) * self.usual_noise / noise):
                     whole = telling._replace(start=start, stop=len(series) if lasts else stop)
                     found.append(self._episode(column, whole, run))
         return found
 
-    def _normal(self, levels: list[_Level]) -> float | None:
+    def _normal(self, levels: list[_Level], noise: float) -> float | None:
         """The column's own healthy level, if it has been at one and at another."""
         lasting = [level for level in levels if level.samples >= self.shortest]
-        healthy = [level for level in lasting if abs(level.value) < _RAISED]
-        if len(lasting) < 2 or not healthy:
+        if len(lasting) < 2:
             return None
-        return max(healthy, key=lambda level: level.samples).value
+        healthy = [level for level in lasting if abs(level.value) < _RAISED]
+        if healthy:
+            return max(healthy, key=lambda level: level.samples).value
+        # A little high all along, and then much higher.
+        lowest, *_, highest = sorted(lasting, key=lambda level: level.value)
+        passable = 0 < lowest.value < self.static_limit + 3 * noise / lowest.samples**0.5
+        return lowest.value if passable and highest.value > lowest.value + _NOTABLE_SHIFT else None
 
     def _raised_runs(self, levels: list[_Level], threshold: float) -> list[list[_Level]]:
         """Raised levels in a row. A brief dip does not part two that last."""
@@ -162,6 +174,9 @@ def _level(series: np.ndarray, start: int, stop: int) -> _Level:
     return _Level(start, stop, robust.typical(values), int((values == values).sum()))
 
 
-def _past_warm_up(start: int, steps: int) -> int:
-    """What is slow from the very start, and soon over, is a first compilation or a cold cache."""
-    return min(max(steps // 10, 10), 50) if start <= 1 else start
+def _onset(series: np.ndarray, run: list[_Level]) -> int:
+    """The filter takes the first slow steps for outliers if they are erratic; take them back."""
+    start, halfway = run[0].start, robust.typical(series[run[0].start : run[-1].stop]) / 2
+    while start > max(run[0].start - HICCUP, 0) and series[start - 1] > halfway:
+        start -= 1
+    return start

@@ -31,7 +31,7 @@ def slow_stages(comparison: Comparison) -> list[Case]:
 
 def rises_over_the_past(series: np.ndarray) -> list[Episode]:
     """The episodes in which a column of logarithms [S,N] lies above where it lay before."""
-    episodes = []
+    episodes: list[Episode] = []
     for episode in find_episodes(_since_the_start(series)):
         column = series[:, episode.column]
         past = robust.typical(column[_rows_before(episode, episodes)])
@@ -89,7 +89,9 @@ def _some_kept_their_pace(cost: np.ndarray, change: np.ndarray, rise: float) -> 
 
 
 def _one_rank(comparison: Comparison, episode: Episode, before: np.ndarray) -> Case:
-    slow, normal = (np.ix_(rows, [episode.column]) for rows in (episode.slow_rows, before))
+    slow, normal = (
+        np.ix_(rows, np.array([episode.column])) for rows in (episode.slow_rows, before)
+    )
     cause, why = explain(comparison.timings, slow, normal)
     evidence = f"Its own work takes longer than it did, while other ranks kept their pace. {why}"
     return Case(episodes=(episode,), cause=cause, evidence=evidence, bad_worker=True)

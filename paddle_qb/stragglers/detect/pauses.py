@@ -4,7 +4,7 @@ import numpy as np
 
 from paddle_qb.stragglers.detect import robust
 from paddle_qb.stragglers.detect.chance import FALSE_ALARMS
-from paddle_qb.stragglers.detect.episodes import Episode
+from paddle_qb.stragglers.detect.episodes import Episode, warm_up_steps
 
 LEAST_RATE = 0.09
 """Rarer pauses on one rank are as likely to be its checkpoints."""
@@ -33,7 +33,8 @@ def _pauses_above(excess: np.ndarray, height: float) -> dict[int, Episode]:
     found = {}
     for column in np.flatnonzero(counts >= their_rate * samples * 1.5 + _FEWEST_BURSTS).tolist():
         rows = _densest(spikes[:, column], max(0.7 * LEAST_RATE, 2 * their_rate[column]))
-        if 1 + (np.diff(rows) > 1).sum() < _FEWEST_BURSTS:
+        past_warm_up = rows[rows >= min(warm_up_steps(len(excess)), len(excess) // 4)]
+        if 1 + (np.diff(past_warm_up) > 1).sum() < _FEWEST_BURSTS:
             continue
         span = int(rows[-1] - rows[0]) + 1
         surprise = _surprise(len(rows), span, others[0][column], others[1][column])

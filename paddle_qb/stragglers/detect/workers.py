@@ -68,7 +68,7 @@ def _case(comparison: Comparison, episode: Episode) -> Case:
     peers = comparison.peers_of(episode.column)
     healthy = peers[~comparison.slow[rows[len(rows) // 2], peers]]
     witnesses = (healthy if len(healthy) else peers)[:_PEERS_AS_EVIDENCE]
-    slow = np.ix_(rows, [episode.column])
+    slow = np.ix_(rows, np.array([episode.column]))
     cause, why = explain(timings, slow, np.ix_(rows, witnesses))
     took = robust.typical(timings.seconds[slow])
     expected = took / np.exp(robust.typical(comparison.excess[slow]))

@@ -14,7 +14,7 @@ LONGEST_LINE = 100_000
 MOST_TITLE_LINES = 100
 
 _DELIMITERS = ",;\t|"
-_BLOCK_CHARACTERS = 1 << 18
+_BLOCK_CHARACTERS = 1 << 16
 
 
 class BrokenLine(ValueError):

@@ -1,10 +1,8 @@
 """A CSV of `step, rank, seconds`, and optionally `stage, tokens, host, expert_load`, as timings."""
 
-import contextlib
 import io
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache, partial
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -109,16 +107,13 @@ class _Columns:
 
     def _amounts(self, name: str, block: Block) -> np.ndarray:
         cells = block.cells[name]
-        if name != "seconds":
-            return _parsed(
-                name, block, cache(partial(csv_cells.amount, decimal=self._decimal)), "f4"
-            )
-        with contextlib.suppress(ValueError):
-            plain = (cell.replace(",", ".") or "nan" for cell in cells)
-            values = np.fromiter(map(float, plain), np.float64, len(cells))
-            if not ((values < 0) | (values >= csv_cells.LARGEST)).any():
-                return values.astype(np.float32)
-        return _parsed(name, block, partial(csv_cells.seconds, decimal=self._decimal), "f4")
+        # Among decimal commas, a point in a count parts the thousands.
+        if name == "seconds" or self._decimal == ".":
+            values = csv_cells.plain_amounts(cells, comma_is_decimal=name == "seconds")
+            if values is not None:
+                return values
+        parse = csv_cells.seconds if name == "seconds" else csv_cells.amount
+        return _parsed(name, block, lambda cell: parse(cell, self._decimal), "f4")
 
     def _take(self, name: str) -> np.ndarray:
         return np.concatenate(self._blocks.pop(name, [np.zeros(0, np.int32)]))

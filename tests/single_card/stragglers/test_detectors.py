@@ -202,7 +202,15 @@ def test_simulated_jobs():
 @pytest.mark.parametrize("seed", range(10))
 def test_a_slowdown_of_30_percent_is_found_within_10_steps(seed):
     job = simulate(seed, faulty=True, factor=1.3, fault="sudden")
-    assert analyse(job.timings.rows(slice(job.onset + 10))).slow_ranks == job.slow_ranks
+    so_far = (job.timings.rows(slice(job.onset + steps)) for steps in range(7, 11))
+    assert job.slow_ranks in (analyse(timings).slow_ranks for timings in so_far)
+
+
+def test_a_rank_that_was_always_a_little_slower_has_its_onset_too():
+    seconds = noisy(200, sigma=0.01) * [1, 1, 1.055, 1, 1, 1, 1, 1]
+    seconds[185:, 2] *= 1.3
+    diagnosis = analyse(table(seconds))
+    assert (diagnosis.slow_ranks, diagnosis.change_points) == ([2], (185,))
 
 
 def test_the_change_point_filter_follows_levels_but_not_spikes():

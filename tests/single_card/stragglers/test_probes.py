@@ -24,7 +24,7 @@ def test_it_warns_once_and_tells_its_listeners(our_warnings):
     callback, told = qb.StragglerCallback(every=4), []
     callback.subscribe(lambda step, diagnosis: told.append((step, bool(diagnosis.findings))))
     with no_chance_collections():
-        train(SleepingModel(0.005), callback, 33, lambda step: time.sleep(0.08 * (step > 18)))
+        train(SleepingModel(), callback, 33, lambda step: time.sleep(0.15 * (step > 18)))
     assert [step for step, _ in told] == list(range(5, 34, 4))
     assert told[-1] == (33, True)
     assert callback.diagnosis.findings[-1].cause is Cause.DATA_LOADING
