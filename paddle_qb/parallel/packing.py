@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeAlias
 
@@ -43,14 +43,18 @@ def pack(
     The options are those of `PackingPlan` and of its `pack`. The batch's other tensors can use
     the result's `plan`.
     """
-    if lengths is None:
-        if isinstance(sequences, paddle.Tensor):
-            raise ValueError("sequences is one tensor: pass a list of them, or lengths= as well")
-        lengths = row_counts(sequences, "sequences")
+    if lengths is None and isinstance(sequences, paddle.Tensor):
+        raise ValueError("sequences is one tensor: pass a list of them, or lengths= as well")
+    pieces, rows = _pieces_and_rows(sequences)
     plan = PackingPlan(
-        lengths, cp_size=cp_size, cp_rank=cp_rank, tp_size=tp_size, layout=layout, multiple=multiple
+        rows if lengths is None else lengths,
+        cp_size=cp_size,
+        cp_rank=cp_rank,
+        tp_size=tp_size,
+        layout=layout,
+        multiple=multiple,
     )
-    return plan.pack(sequences, pad_value=pad_value, shift=shift)
+    return plan._cut(pieces, plan._sequence_sizes(rows, allow_short=False), pad_value, shift)
 
 
 class PackingPlan:
@@ -93,8 +97,12 @@ class PackingPlan:
             shift: give each token its successor's row, and mask each sequence's last: labels.
             allow_short: a sequence may lack its last row, as the routes of a rollout do.
         """
-        pieces = [sequences] if isinstance(sequences, paddle.Tensor) else sequences
-        sizes = self._sequence_sizes(row_counts(pieces, "sequences"), allow_short)
+        pieces, rows = _pieces_and_rows(sequences)
+        return self._cut(pieces, self._sequence_sizes(rows, allow_short), pad_value, shift)
+
+    def _cut(
+        self, pieces: Sequence[paddle.Tensor], sizes: np.ndarray, pad_value: float, shift: bool
+    ) -> Packed:
         move = self._move(sizes, bool(shift))
         return Packed(move(pieces, _as_pad_value(pad_value, pieces[0].dtype)), self, move)
 
@@ -102,7 +110,8 @@ class PackingPlan:
         lengths = self._layout.lengths
         shortest = (lengths - 1).clip(0) if allow_short else lengths
         if len(given) == len(lengths):
-            for n in np.flatnonzero((given < shortest) | (given > lengths)):
+            if (misfits := (given < shortest) | (given > lengths)).any():
+                n = misfits.argmax()
                 raise ValueError(f"sequence {n} has {given[n]} rows, but length {lengths[n]}")
             return given
         if len(given) > 1:
@@ -132,11 +141,11 @@ class Packed:
 
     values: paddle.Tensor  # [rows, ...], with as many rows on every rank
     plan: PackingPlan
-    _move: RowMove
+    _move: RowMove = field(repr=False)
 
     @cached_property
     def mask(self) -> paddle.Tensor:
-        """bool `[rows]`: false where `values` holds the pad value."""
+        """bool `[rows]`: true for a real token, false for padding."""
         mask = np.ones(len(self.values), bool)
         mask[self._move.padded_rows] = False
         return upload(mask, self.values.place)
@@ -160,6 +169,11 @@ class Packed:
         return upload(np.append(0, lengths.cumsum()).astype("int32"), self.values.place)
 
 
+def _pieces_and_rows(sequences: Sequences) -> tuple[Sequence[paddle.Tensor], np.ndarray]:
+    pieces = [sequences] if isinstance(sequences, paddle.Tensor) else sequences
+    return pieces, row_counts(pieces, "sequences")
+
+
 def row_counts(tensors: Sequence[paddle.Tensor], name: str) -> np.ndarray:
     """The first axis of each tensor, once they are seen to agree in all else."""
     if not isinstance(tensors, list | tuple) or not tensors:
@@ -169,10 +183,11 @@ def row_counts(tensors: Sequence[paddle.Tensor], name: str) -> np.ndarray:
         if not isinstance(tensor, paddle.Tensor):
             raise ValueError(f"{name}[{n}] must be a paddle.Tensor, not {type(tensor).__name__}")
         shape, place = tensor.shape, tensor.place
-        first = first or (shape[1:], tensor.dtype, place)
+        form = shape[1:], tensor.dtype  # dtypes compare far faster inside a tuple
+        first_form, first_place = first = first or (form, place)
         if not shape:
             raise ValueError(f"{name}[{n}] has no axes, but must be [length, ...]")
-        if shape[1:] != first[0] or tensor.dtype != first[1] or not place._equals(first[2]):
+        if form != first_form or not place._equals(first_place):
             raise ValueError(
                 f"{name}[{n}] is {_describe(tensor)}, but {name}[0] is {_describe(tensors[0])}: "
                 "only the first axis may differ"
@@ -195,7 +210,7 @@ def _as_lengths(lengths: Lengths) -> np.ndarray:
 
 
 def _as_pad_value(value: float, dtype: paddle.dtype) -> float:
-    if not isinstance(value, numbers.Real):
+    if not isinstance(value, numbers.Real | np.bool_):
         raise ValueError(f"pad_value must be a number, not {value!r}")
     if dtype not in _PAD_RANGES:
         return float(value)

@@ -6,8 +6,6 @@ and needs no kernel that some dtypes lack.
 
 from __future__ import annotations
 
-import ctypes
-import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -15,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import paddle
 
+from paddle_qb.parallel import host_rows
 from paddle_qb.parallel.layouts import ranges, starts
 
 Place: TypeAlias = paddle.base.core.Place
@@ -65,51 +64,50 @@ class RowMove:
         shape = [self._rows, *like.shape[1:]]
         if not self._count.any() or 0 in shape:
             return _full(shape, pad_value, like)
-        pieces = [piece if piece.is_contiguous() else piece.contiguous() for piece in pieces]
-        on_host = like.place.is_cpu_place()
-        moved = self._copy(pieces, shape) if on_host and len(pieces) > 1 else self._gather(pieces)
-        if on_host:
-            self._pad_on_host(moved, pad_value)
-        elif len(self.padded_rows):
-            pad = _full([len(self.padded_rows), *shape[1:]], pad_value, like)
-            paddle.index_put_(_bits(moved), (self._upload(like.place)[1],), _bits(pad))
-        return moved
+        pieces = [contiguous(piece) for piece in pieces]
+        if like.place.is_cpu_place() and like.is_dense():
+            return self._on_host(pieces, shape, pad_value)
+        return self._on_device(pieces, shape, pad_value)
 
-    def _gather(self, pieces: Sequence[paddle.Tensor]) -> paddle.Tensor:
-        filled = [_bits(piece) for piece in pieces if piece.shape[0]]
-        source = filled[0] if len(filled) == 1 else paddle.concat(filled)
-        return viewed_as(pieces[0].dtype, paddle.gather(source, self._upload(source.place)[0]))
+    @cached_property
+    def _source_of_rows(self) -> np.ndarray:
+        index = ranges(self._start, self._count + self._padding)
+        index[self.padded_rows] = 0
+        return index
 
-    def _upload(self, place: Place) -> tuple[paddle.Tensor, paddle.Tensor]:
+    def _on_device(
+        self, pieces: Sequence[paddle.Tensor], shape: list[int], pad_value: float
+    ) -> paddle.Tensor:
+        like, place = pieces[0], pieces[0].place
         if str(place) not in self._uploads:
-            index = ranges(self._start, self._count + self._padding)
-            index[self.padded_rows] = 0
-            self._uploads[str(place)] = upload(index, place), upload(self.padded_rows, place)
-        return self._uploads[str(place)]
+            self._uploads[str(place)] = (
+                upload(self._source_of_rows, place),
+                upload(self.padded_rows, place),
+            )
+        index, padded_rows = self._uploads[str(place)]
+        filled = [_bits(piece) for piece in pieces if piece.shape[0]]
+        moved = paddle.gather(filled[0] if len(filled) == 1 else paddle.concat(filled), index)
+        if len(self.padded_rows):
+            pad = _full([len(self.padded_rows), *shape[1:]], pad_value, like)
+            paddle.index_put_(moved, (padded_rows,), _bits(pad))
+        return viewed_as(like.dtype, moved)
 
-    def _copy(self, pieces: Sequence[paddle.Tensor], shape: list[int]) -> paddle.Tensor:
-        """In host memory, joining all ranks' rows would cost far more than copying this rank's."""
-        sizes = [piece.shape[0] for piece in pieces]
-        filled = [piece for piece, size in zip(pieces, sizes, strict=True) if size]
-        stops = np.cumsum([0, *filter(None, sizes)])
-        used = self._count > 0
-        start, count = self._start[used], self._count[used]
-        piece = stops.searchsorted(start, side="right") - 1
-        assert (start >= 0).all() and (start + count <= stops[piece + 1]).all()
-
-        # `paddle.empty` would make it on the current device.
-        moved = paddle._C_ops.empty(shape, filled[0].dtype, paddle.CPUPlace())
-        addresses = np.array([each.data_ptr() for each in filled])
-        sources = addresses[piece] + (start - stops[piece]) * _row_bytes(moved)
-        _write_rows(moved, self._target[used], count, sources)
+    def _on_host(
+        self, pieces: Sequence[paddle.Tensor], shape: list[int], pad_value: float
+    ) -> paddle.Tensor:
+        # `paddle.empty` and `paddle.full` would make these on the current device.
+        dtype, host = pieces[0].dtype, paddle.CPUPlace()
+        moved = paddle._C_ops.empty(shape, dtype, host)
+        rows = host_rows.view(moved)
+        if len(pieces) == 1:
+            # Under its default mode, `take` writes to a buffer first.
+            host_rows.view(pieces[0]).take(self._source_of_rows, out=rows, mode="clip")
+        else:
+            host_rows.copy_runs(pieces, self._start, self._count, rows, self._target)
+        if len(self.padded_rows):
+            pad = paddle._C_ops.full([1, *shape[1:]], pad_value, dtype, host)
+            rows[self.padded_rows] = host_rows.view(pad)
         return moved
-
-    def _pad_on_host(self, moved: paddle.Tensor, pad_value: float) -> None:
-        """There, `index_put_` would take longer than the gather."""
-        if (padded := self._padding > 0).any():
-            pad = _full([int(self._padding.max()), *moved.shape[1:]], pad_value, moved)
-            first = (self._target + self._count)[padded]
-            _write_rows(moved, first, self._padding[padded], np.full_like(first, pad.data_ptr()))
 
 
 class _MoveRows(paddle.autograd.PyLayer):
@@ -130,9 +128,9 @@ def split(rows: paddle.Tensor, sizes: list[int]) -> list[paddle.Tensor]:
     """`paddle.split`, for every dtype and for empty parts."""
     if not rows.stop_gradient:
         return list(_Split.apply(rows, sizes))
-    stops = np.cumsum(sizes).tolist()
+    stops, (_, *trailing) = np.cumsum(sizes).tolist(), rows.shape
     return [
-        rows[stop - size : stop] if size and rows.size else _full([size, *rows.shape[1:]], 0, rows)
+        rows[stop - size : stop] if size and all(trailing) else _full([size, *trailing], 0, rows)
         for size, stop in zip(sizes, stops, strict=True)
     ]
 
@@ -142,11 +140,17 @@ class _Split(paddle.autograd.PyLayer):
     def forward(ctx: Any, rows: paddle.Tensor, sizes: list[int]) -> tuple[paddle.Tensor, ...]:
         count = np.array(sizes)
         ctx.join = RowMove(starts(count), count, 0 * count, len(rows))
-        return tuple(split(rows.detach(), sizes))
+        # A slice of everything is `rows` itself, which a PyLayer takes for a change in place.
+        return tuple(split(rows.detach().clone() if len(rows) in sizes else rows.detach(), sizes))
 
     @staticmethod
     def backward(ctx: Any, *gradients: paddle.Tensor) -> paddle.Tensor:
         return ctx.join.without_gradient(gradients, 0)
+
+
+def contiguous(tensor: paddle.Tensor) -> paddle.Tensor:
+    """Paddle's own method works in place, and would cut the caller's view from its base."""
+    return tensor if tensor.is_contiguous() else tensor.detach().clone().contiguous()
 
 
 def viewed_as(dtype: paddle.dtype, tensor: paddle.Tensor) -> paddle.Tensor:
@@ -165,19 +169,5 @@ def _bits(rows: paddle.Tensor) -> paddle.Tensor:
     return viewed_as(_CARRIERS.get(rows.element_size(), rows.dtype), rows.detach())
 
 
-def _row_bytes(rows: paddle.Tensor) -> int:
-    return math.prod(rows.shape[1:]) * rows.element_size()
-
-
 def _full(shape: list[int], value: float, like: paddle.Tensor) -> paddle.Tensor:
     return on(like.place, paddle.full(shape, value, like.dtype))
-
-
-def _write_rows(
-    rows: paddle.Tensor, first: np.ndarray, count: np.ndarray, sources: np.ndarray
-) -> None:
-    """Copy `count[i]` rows from the address `sources[i]` to row `first[i]` on."""
-    width = _row_bytes(rows)
-    targets, sizes = rows.data_ptr() + first * width, count * width
-    for run in zip(targets.tolist(), sources.tolist(), sizes.tolist(), strict=True):
-        ctypes.memmove(*run)

@@ -11,7 +11,7 @@ from paddle.distributed.communication.group import Group
 from paddle_qb.parallel.fleet_defaults import cp_group
 from paddle_qb.parallel.layouts import Chunks, Layout, starts
 from paddle_qb.parallel.packing import PackingPlan, row_counts
-from paddle_qb.parallel.row_moves import RowMove, split, viewed_as
+from paddle_qb.parallel.row_moves import RowMove, contiguous, split, viewed_as
 
 # Collectives lack int16 and the 8-bit floats, so narrow types travel as these.
 _ON_THE_WIRE = {1: paddle.uint8, 2: paddle.float16}
@@ -83,7 +83,7 @@ class _AllGather(paddle.autograd.PyLayer):
             return paddle.empty(shape, share.dtype)
         shares: list[paddle.Tensor] = []
         wire_dtype = _ON_THE_WIRE.get(share.element_size(), share.dtype)
-        dist.all_gather(shares, viewed_as(wire_dtype, share.detach().contiguous()), group=group)
+        dist.all_gather(shares, viewed_as(wire_dtype, contiguous(share.detach())), group=group)
         return viewed_as(share.dtype, paddle.concat(shares))
 
     @staticmethod

@@ -146,17 +146,28 @@ def test_any_dtype_and_trailing_axes(dtype, trailing):
 
 
 def test_transposed_views():
-    matrix = paddle.arange(12).reshape([3, 4]).T
+    base = paddle.arange(12).reshape([3, 4])
+    matrix = base.T
     assert pack([matrix, matrix]).values.tolist() == matrix.tolist() * 2
     assert pack([matrix]).values.tolist() == matrix.tolist()
+    base[0, 0] = 99
+    assert matrix[0, 0].item() == 99, "it must still be a view"
 
 
-@pytest.mark.parametrize("dtype", ["bool", "uint8", "int16", "float16", "float32"])
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int8", "int16", "bfloat16", "float32"])
 def test_the_gather_that_devices_use_equals_the_copy_in_host_memory(dtype, monkeypatch):
-    sequences = [each.astype(dtype) for each in numbered([5, 0, 9, 2])]
-    copied = [each.values.tolist() for each in on_every_rank(sequences, 2, pad_value=0)]
+    whole = paddle.arange(2.0, 53).reshape([17, 3]).astype(dtype)
+
+    def shares():
+        return [
+            (each.values.dtype, each.values.numpy().tobytes())
+            for given in (whole[1:], [whole[1:6], whole[:0], whole[6:15], whole[15:]])
+            for each in on_every_rank(given, 2, lengths=[5, 0, 9, 2], pad_value=dtype != "bool")
+        ]
+
+    copied = shares()
     monkeypatch.setattr(paddle.base.core.Place, "is_cpu_place", lambda _: False)
-    assert [each.values.tolist() for each in on_every_rank(sequences, 2, pad_value=0)] == copied
+    assert shares() == copied
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -181,6 +192,15 @@ def test_a_rank_has_gradients_for_its_own_tokens_only(dtype):
     tokens.stop_gradient = False
     pack(tokens, lengths=[5], cp_size=2, cp_rank=1).values.astype("float32").sum().backward()
     assert tokens.grad.astype("float32").tolist() == [0, 0, 1, 1, 1]
+
+
+@pytest.mark.parametrize("lengths", [[3], [0, 3, 0]])
+def test_gradients_flow_through_a_batch_of_one_sequence(lengths):
+    tokens = paddle.to_tensor([1.0, 2.0, 3.0], stop_gradient=False)
+    shares = on_every_rank(tokens, 2, lengths=lengths)
+    restored = unpack([each.values for each in shares], shares[0].plan)
+    restored[lengths.index(3)].square().sum().backward()
+    assert tokens.grad.tolist() == [2, 4, 6]
 
 
 def test_a_rank_with_only_padding_has_zero_gradients():
