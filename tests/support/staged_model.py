@@ -41,8 +41,9 @@ def batch(step, micro_batches):
 
 def pipeline_of(layers, strategy, micro_batches, *, loss_fn=loss_of, **options):
     strategy.pipeline_configs = {"accumulate_steps": micro_batches, "micro_batch_size": TOKENS}
-    stages = fleet.get_hybrid_communicate_group().get_pipe_parallel_world_size()
-    layer = PipelineLayer(layers, num_stages=stages, loss_fn=loss_fn, **options)
+    # Given only num_stages, a PipelineLayer overlooks sep and builds the wrong stage's layers.
+    topology = fleet.get_hybrid_communicate_group().topology()
+    layer = PipelineLayer(layers, topology=topology, loss_fn=loss_fn, **options)
     return fleet.distributed_model(layer)
 
 

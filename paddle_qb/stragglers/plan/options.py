@@ -9,6 +9,7 @@ import numpy as np
 
 from paddle_qb.stragglers.detect.findings import Cause, name_ranks
 from paddle_qb.stragglers.plan.job import Job, even_split
+from paddle_qb.stragglers.plan.late_rank import rounds_after_arrival
 from paddle_qb.stragglers.plan.replan import Plan, as_it_is, rearrange, redeal
 from paddle_qb.stragglers.plan.reshape import plan_schedule
 from paddle_qb.stragglers.plan.schedule import StageTimes, one_f_one_b, predict
@@ -109,7 +110,7 @@ def _room_in_flight(situation: Situation) -> int | list[int]:
 
 def reducing_around(situation: Situation) -> Verdicts:
     job, ring_seconds = situation.job, situation.assumed.all_reduce_seconds
-    remedy = "straggler_all_reduce"
+    remedy = "all_reduce_around"
     if not job.slowness:
         yield RuledOut(remedy, "no replica arrives late")
     elif job.replicas < 4 or situation.assumed.host_trainer:
@@ -123,14 +124,16 @@ def reducing_around(situation: Situation) -> Verdicts:
         others = replace(others, micro_batches=job.even_share * others.replicas)
         lateness = situation.pass_seconds - as_it_is(others).seconds
         saves = ring_seconds - _seconds_after_arrival(job.replicas, ring_seconds, lateness)
-        action = f"All-reduce around rank {late_rank}, which arrives late"
-        yield Option(remedy, action, saves, {"late_rank": late_rank, "late_replica": replica})
+        action = f"All-reduce around rank {late_rank}, live, with remedies.all_reduce_around"
+        yield Option(remedy, action, saves, {"late_rank": late_rank})
 
 
 def _seconds_after_arrival(ranks: int, ring_seconds: float, lateness: float) -> float:
     """A ring sends 2(n - 1) chunks of 1/n. StragglAR's are of 1/(n - 1), some sent beforehand."""
     chunk_seconds = ring_seconds / (2 * (ranks - 1) / ranks) / (ranks - 1)
-    before, after = ranks - 2, ranks - 2 + math.ceil(math.log2(ranks))
+    before = ranks - 2
+    # Counting the rounds is slow for many ranks, where the paper's formula comes close enough.
+    after = rounds_after_arrival(ranks) if ranks <= 256 else before + math.ceil(math.log2(ranks))
     return max(0, before * chunk_seconds - lateness) + after * chunk_seconds
 
 

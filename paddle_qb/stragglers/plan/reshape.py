@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from paddle_qb.stragglers.plan.pipeline import BACKWARDS, FORWARDS, PASSES, Kind, Operation
+from paddle_qb.stragglers.plan.journey import Journey
+from paddle_qb.stragglers.plan.pipeline import PASSES
 from paddle_qb.stragglers.plan.schedule import (
     Orders,
     Schedule,
@@ -24,7 +25,8 @@ from paddle_qb.stragglers.plan.schedule import (
 
 _BUDGET = 250_000  # operations replayed in each phase: about a second, and the same on any machine
 _MOST_MOVES = 3000
-_TEMPERATURE = 0.02  # a move that costs this share of the step is at first taken one time in e
+_TEMPERATURE = 0.01  # a move that costs this share of the step is at first taken one time in e
+_REACHES = (1, 2, 3, 5, 8, 13)  # how many neighbours a move passes
 _WORTHWHILE = 0.999  # an irregular order must beat the regular one by more than rounding
 
 
@@ -61,17 +63,11 @@ def _quicker(simple: Schedule, other: Schedule) -> Schedule:
 
 
 class _Search:
-    """Every micro-batch makes the same journey, down the stages and back, of passes and transfers.
-
-    A schedule is searched as one list of legs of that journey for the whole pipeline. Each stage
-    follows its part of the list, so that no two can wait for each other.
-    """
-
     def __init__(self, times: StageTimes, micro_batches: int, limits: list[int], overlap: bool):
         self.times, self.micro_batches = times, micro_batches
         self.limits, self.overlap = limits, overlap
-        self.journey = _journey(times.stages)
-        self.leg_of = {op: leg for leg, members in enumerate(self.journey) for op in members}
+        self.journey = Journey(micro_batches, limits)
+        self.leg_of = {op: leg for leg, members in enumerate(self.journey.legs) for op in members}
         self.tries = max(8, _BUDGET // (len(self.leg_of) * micro_batches))
 
     def best_warm_ups(self) -> Schedule:
@@ -91,12 +87,18 @@ class _Search:
         return tried[best]
 
     def reorder(self, start: Schedule) -> Schedule:
-        """Simulated annealing, in which a move puts one leg off past its next few neighbours."""
+        """The optimum where that is within reach. Else annealing, which moves one leg at a time."""
+        if not self.overlap and (optimum := self.journey.best_blocking(self.times, 2 * _BUDGET)):
+            return predict(optimum, self.times, overlap=False)
         rng, moves = random.Random(0), min(self.tries, _MOST_MOVES)
         legs = self._legs(start.orders, overlap=self.overlap, late=False)
         best = current = start
+        mirrored = self.journey.mirrored
         for move in range(moves):
-            changed = self._feasible(self._put_off(legs, rng))
+            if rng.random() < 0.5:
+                changed = self._put_off(legs, rng)
+            else:  # what is put off in the mirror is brought forward
+                changed = mirrored(self._put_off(mirrored(legs), rng))
             schedule = self._predict(changed)
             heat = _TEMPERATURE * (1 - move / moves) * start.seconds
             if schedule.seconds <= current.seconds + heat * rng.expovariate(1):
@@ -129,65 +131,31 @@ class _Search:
         operations, graph = graph_of(orders, overlap=overlap)
         durations = [self.times.of(op) for op in operations]
         ends = graph.ends(durations)
-        starts: list[list[float]] = [[] for _ in self.journey]
+        starts: list[list[float]] = [[] for _ in self.journey.legs]
         for op, *_ in graph.meetings:
             starts[self.leg_of[operations[op]]].append(ends[op] - durations[op])
         if late:
-            starts = [starts[leg + len(ops) - 1] for leg, ops in enumerate(self.journey)]
+            starts = [starts[leg + len(ops) - 1] for leg, ops in enumerate(self.journey.legs)]
         timed = sorted((start, leg) for leg, times in enumerate(starts) for start in times)
-        return self._feasible([leg for _, leg in timed])
+        return self.journey.feasible([leg for _, leg in timed])
 
     def _put_off(self, legs: list[int], rng: random.Random) -> list[int]:
         source = rng.randrange(len(legs))
         while not (stages := self._occupied(legs[source])):
             source = rng.randrange(len(legs))
-        target, to_pass = source, rng.choice((1, 1, 1, 2, 3))
+        target, to_pass = source, rng.choice(_REACHES)
         while to_pass and target < len(legs) - 1:
             target += 1
             to_pass -= legs[target] != legs[source] and bool(stages & self._occupied(legs[target]))
-        return [*legs[:source], *legs[source + 1 : target + 1], legs[source], *legs[target + 1 :]]
+        passed = legs[source + 1 : target + 1]
+        return self.journey.feasible([*legs[:source], *passed, legs[source], *legs[target + 1 :]])
 
     def _occupied(self, leg: int) -> set[int]:
         """The stages whose compute stream the leg takes up."""
-        return {op.stage for op in self.journey[leg] if op.kind in PASSES or not self.overlap}
-
-    def _feasible(self, legs: list[int]) -> list[int]:
-        """The same legs, each held back until its micro-batch has arrived and has room."""
-        done = [0] * len(self.journey)
-
-        def can_run(leg: int) -> bool:
-            kind, stage, *_ = self.journey[leg][0]
-            if kind is Kind.FORWARD and done[leg] - done[-1 - leg] >= self.limits[stage]:
-                return False
-            return leg == 0 or done[leg] < done[leg - 1]
-
-        ordered: list[int] = []
-        held: list[int] = []
-        for leg in legs:
-            held.append(leg)
-            while (ready := next(filter(can_run, held), None)) is not None:
-                held.remove(ready)
-                ordered.append(ready)
-                done[ready] += 1
-        return ordered
+        return {op.stage for op in self.journey.legs[leg] if op.kind in PASSES or not self.overlap}
 
     def _predict(self, legs: list[int]) -> Schedule:
-        orders: list[list[Kind]] = [[] for _ in range(self.times.stages)]
-        for leg in legs:
-            for operation in self.journey[leg]:
-                orders[operation.stage].append(operation.kind)
-        return predict(tuple(map(tuple, orders)), self.times, overlap=self.overlap)
-
-
-def _journey(stages: int) -> list[list[Operation]]:
-    """A micro-batch's legs: each is a pass, or the two ends of a transfer."""
-    legs = []
-    for way in (FORWARDS, BACKWARDS):
-        for stage in range(stages)[:: way.hop]:
-            legs.append([Operation(way.compute, stage)])
-            if 0 <= stage + way.hop < stages:
-                legs.append([Operation(way.send, stage), Operation(way.recv, stage + way.hop)])
-    return legs
+        return predict(self.journey.orders(legs), self.times, overlap=self.overlap)
 
 
 def _ample_warm_ups(times: StageTimes) -> list[int]:

@@ -83,7 +83,7 @@ def small_pipeline(seed):
 
 
 def best_schedule_seconds(times, micro_batches, limit, overlap):
-    search = _best_overlapped if overlap else _best_blocking
+    search = _best_overlapped if overlap else best_blocking
     return search(times, micro_batches, limit)
 
 
@@ -110,10 +110,10 @@ def _words(start, micro_batches, limit):
         yield from _words(start + "B", micro_batches, limit)
 
 
-def _best_blocking(times, micro_batches, limit):
+def best_blocking(times, micro_batches, limit, *, prune=True):
     """Every order of passes and transfers, on clocks of its own rather than the model's.
 
-    Of two beginnings that did the same work, one that is ahead on every stage stands for both.
+    With `prune`, a beginning is dropped if another did the same work sooner on every stage.
     """
     down = [([0], times.forward[0])]
     up = [([0], times.backward[0])]
@@ -133,7 +133,7 @@ def _best_blocking(times, micro_batches, limit):
                     end = max(clocks[stage] for stage in stages) + seconds
                     after = tuple(end if s in stages else clock for s, clock in enumerate(clocks))
                     longer[(*done[:leg], done[leg] + 1, *done[leg + 1 :])].add(after)
-        beginnings = {done: _not_behind(all_clocks) for done, all_clocks in longer.items()}
+        beginnings = {done: _not_behind(its) if prune else its for done, its in longer.items()}
     return min(max(clocks) for all_clocks in beginnings.values() for clocks in all_clocks)
 
 

@@ -49,7 +49,7 @@ def by_remedy(result):
 def test_doing_nothing_wins_on_a_healthy_job(plan, timings):
     result = plan(timings(stages=2))
     assert [choice["remedy"] for choice in result["remedies"]] == ["nothing"]
-    assert set(result["ruled_out"]) == {"replan", "reshape", "straggler_all_reduce", "evict"}
+    assert set(result["ruled_out"]) == {"replan", "reshape", "all_reduce_around", "evict"}
 
 
 def test_doing_nothing_wins_once_the_rank_has_recovered(plan, timings):
@@ -60,14 +60,14 @@ def test_doing_nothing_wins_once_the_rank_has_recovered(plan, timings):
 def test_each_remedy_is_priced_over_the_remaining_steps(plan, timings):
     flags = "--remaining-steps 1000 --restart-seconds 100 --all-reduce-seconds 1"
     choices = by_remedy(plan(timings(rank_5_slow), flags))
-    assert list(choices)[::-1] == ["replan", "evict", "straggler_all_reduce", "nothing"]
+    assert list(choices)[::-1] == ["replan", "evict", "all_reduce_around", "nothing"]
     # 64 micro-batches of 1/8 s: at most 9 each around the slow rank, or 11 on six ranks.
     assert choices["replan"]["net_seconds"] == pytest.approx(1000 * (2 - 9 / 8), rel=0.02)
     assert choices["replan"]["settings"]["micro_batches"][5] == 4
     assert choices["evict"]["net_seconds"] == pytest.approx(1000 * (2 - 11 / 8) - 100, rel=0.02)
     assert choices["evict"]["settings"]["exclude_hosts"] == ["node2"]
     # After the arrival, 9 chunks of a seventh against the ring's 14 of an eighth.
-    saved = choices["straggler_all_reduce"]["saved_seconds"]
+    saved = choices["all_reduce_around"]["saved_seconds"]
     assert saved == pytest.approx(1000 * (1 - (9 / 7) / (14 / 8)))
 
 

@@ -146,6 +146,15 @@ def test_schedule_is_within_2_percent_of_brute_force(seed, overlap):
     assert 1 - 1e-9 < schedule.seconds / best < 1.02
 
 
+@pytest.mark.parametrize(("stages", "count"), [(2, 3), (3, 2)])
+def test_pruning_loses_no_blocking_schedule(stages, count):
+    rng = np.random.default_rng(0)
+    times = StageTimes(*(rng.uniform(0.1, 3, size) for size in (stages, stages, stages - 1)))
+    schedule = plan_schedule(times, count, max_in_flight=count, overlap=False)
+    best = brute_force.best_blocking(times, count, count, prune=False)
+    assert schedule.seconds == pytest.approx(best, rel=1e-3)
+
+
 @pytest.mark.parametrize("overlap", [True, False])
 @pytest.mark.parametrize("seed", range(12))
 def test_schedule_keeps_its_limits_and_is_never_slower_than_1f1b(seed, overlap, short_search):
