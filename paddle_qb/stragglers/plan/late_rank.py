@@ -9,13 +9,11 @@ In a round each rank sends one chunk at most, and receives one at most.
 from collections.abc import Iterator
 from functools import cache
 from itertools import count
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 NOBODY = -1
-
-Ranks = TypeVar("Ranks", int, np.ndarray)
 
 
 class Round(NamedTuple):
@@ -66,14 +64,25 @@ def rounds_after_arrival(ranks: int) -> int:
     return sum(1 for _ in after_arrival(ranks))
 
 
-def sends_first(rank: Ranks, destination: Ranks) -> bool | np.ndarray:
-    """Whether `rank` sends before it receives, where each of the two blocks.
+def turns(source: np.ndarray) -> np.ndarray:
+    """For blocking sends: in which turn of its round each transfer goes. Both are [rounds, ranks].
 
-    Ranks are ordered, even before odd, and one that sends upwards goes first. Every cycle of
-    transfers has a step up and a step down, so it cannot deadlock; and a ring takes two turns.
+    No rank has two transfers in one turn, so ranks that go turn by turn cannot deadlock. Of two
+    transfers that meet at a rank, that to an even rank goes first: an even ring takes two turns.
     """
-    parity, other_parity = rank % 2, destination % 2
-    return (parity < other_parity) | ((parity == other_parity) & (rank < destination))
+    ranks = source.shape[1]
+    turn = np.full(source.shape, NOBODY)
+    round_, receiver = (source != NOBODY).nonzero()
+    for now in count():
+        if not len(round_):
+            break
+        sender, place = source[round_, receiver], receiver + ranks * (receiver % 2)
+        as_sender, as_receiver = np.full((2, *source.shape), 2 * ranks)
+        as_sender[round_, sender] = as_receiver[round_, receiver] = place
+        goes = (place < as_sender[round_, receiver]) & (place < as_receiver[round_, sender])
+        turn[round_[goes], receiver[goes]] = now
+        round_, receiver = round_[~goes], receiver[~goes]
+    return turn
 
 
 class _Spread:

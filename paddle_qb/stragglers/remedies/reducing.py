@@ -1,13 +1,16 @@
 """An all-reduce in which the punctual ranks do half of the work while they wait for a late one."""
 
+import contextlib
+from collections.abc import Callable
 from functools import lru_cache
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from paddle_qb.stragglers.plan.late_rank import NOBODY, after_arrival, before_arrival, sends_first
+from paddle_qb.stragglers.plan.late_rank import NOBODY, after_arrival, before_arrival, turns
 
 
 def all_reduce_around(tensor: paddle.Tensor, *, late_rank: int, group: Any = None) -> None:
@@ -24,64 +27,85 @@ def all_reduce_around(tensor: paddle.Tensor, *, late_rank: int, group: Any = Non
     _check(tensor, late_rank, members)
     if len(members) == 1 or 0 in tensor.shape:
         return
-    group = group or dist.get_group()
-    chunks = _chunks(tensor, len(members) - 1)
+    flat = tensor.detach().reshape([-1])
     order = (*(rank for rank in members if rank != late_rank), int(late_rank))
-    for turn in _turns(order, dist.get_rank()):
-        own = chunks.get(turn.received)
-        addend = paddle.empty_like(own) if turn.adds and own is not None else None
-        _exchange(turn, chunks.get(turn.sent), own if addend is None else addend, group)
-        if own is not None and addend is not None:
-            own.add_(addend)
+    _reduce(
+        _chunks(flat, len(order) - 1), _parts(order, dist.get_rank()), group or dist.get_group()
+    )
+    if flat.data_ptr() != tensor.data_ptr():  # Paddle has no flat view of a scalar.
+        tensor.detach().copy_(flat.reshape(tensor.shape), True)
 
 
-class _Turn(NamedTuple):
-    """One rank's part of a round. Chunks are NOBODY where it has nothing to send or receive."""
+class _Transfer(NamedTuple):
+    start: Callable[..., Any]
+    peer: int
+    chunk: int
+    turn: int
+    adds: bool = False
 
-    sent: int
-    destination: int
-    received: int
-    source: int
-    adds: bool
-    sends_first: bool
+
+class _Part(NamedTuple):
+    """One rank's part of a round: a send, a receive, both or neither."""
+
+    transfers: list[_Transfer]
+    turns: int
 
 
 @lru_cache(maxsize=64)
-def _turns(order: tuple[int, ...], rank: int) -> list[_Turn]:
+def _parts(order: tuple[int, ...], rank: int) -> list[_Part]:
     """`order` has the global ranks, with the late one last."""
-    me, turns = order.index(rank), []
-    for source, chunk, adds in chain(before_arrival(len(order)), after_arrival(len(order))):
-        destination = next(iter((source == me).nonzero()[0].tolist()), NOBODY)
-        turns.append(
-            _Turn(
-                sent=NOBODY if destination == NOBODY else int(chunk[destination]),
-                destination=order[destination],
-                received=int(chunk[me]),
-                source=order[source[me]],
-                adds=bool(adds[me]),
-                sends_first=bool(sends_first(me, destination)),
-            )
-        )
-    return turns
+    me, parts = order.index(rank), []
+    rounds = [*before_arrival(len(order)), *after_arrival(len(order))]
+    all_turns = turns(np.stack([round_.source for round_ in rounds]))
+    for (source, chunk, adds), turn in zip(rounds, all_turns, strict=True):
+        mine = [
+            _Transfer(dist.isend, order[to], int(chunk[to]), int(turn[to]))
+            for to in np.flatnonzero(source == me)
+        ]
+        if source[me] != NOBODY:
+            peer = order[source[me]]
+            mine.append(_Transfer(dist.irecv, peer, int(chunk[me]), int(turn[me]), bool(adds[me])))
+        parts.append(_Part(mine, int(turn.max()) + 1))
+    return parts
 
 
-def _exchange(
-    turn: _Turn, outgoing: paddle.Tensor | None, incoming: paddle.Tensor | None, group: Any
-) -> None:
-    both = [(dist.isend, outgoing, turn.destination), (dist.irecv, incoming, turn.source)]
-    transfers = [each for each in both[:: 1 if turn.sends_first else -1] if each[1] is not None]
-    if transfers and group.backend.lower() == "nccl":  # Only a batch sends and receives at once.
-        tasks = dist.batch_isend_irecv([dist.P2POp(*each, group) for each in transfers])
-    else:  # lazily, so that each is over before the next begins
-        tasks = (start(chunk, peer, group) for start, chunk, peer in transfers)
-    for task in tasks:
+def _reduce(chunks: dict[int, paddle.Tensor], parts: list[_Part], group: Any) -> None:
+    exchange = _at_once if dist.get_backend(group) == "NCCL" else _in_turns
+    for part in parts:
+        buffers = {one: chunks[one.chunk] for one in part.transfers if one.chunk in chunks}
+        sums = {one: own for one, own in buffers.items() if one.adds}
+        buffers |= {one: paddle.empty_like(own) for one, own in sums.items()}
+        exchange(buffers, part.turns, group)
+        for one, own in sums.items():
+            own.add_(buffers[one])
+
+
+def _at_once(buffers: dict[_Transfer, paddle.Tensor], _: int, group: Any) -> None:
+    batch = [dist.P2POp(one.start, buffer, one.peer, group) for one, buffer in buffers.items()]
+    for task in dist.batch_isend_irecv(batch) if batch else []:
         task.wait()
 
 
-def _chunks(tensor: paddle.Tensor, count: int) -> dict[int, paddle.Tensor]:
+def _in_turns(buffers: dict[_Transfer, paddle.Tensor], turns: int, group: Any) -> None:
+    by_turn = {one.turn: one for one in buffers}
+    for turn in range(turns):
+        if one := by_turn.get(turn):
+            one.start(buffers[one], one.peer, group).wait()
+        elif dist.get_backend(group) == "GLOO":
+            _pass_a_turn(group)
+
+
+def _pass_a_turn(group: Any) -> None:
+    """Paddle's gloo pairs a send with a receive by how many calls each rank has made on the group.
+
+    An empty all-reduce counts as a call, but gloo refuses it before it involves any other rank.
+    """
+    with contextlib.suppress(RuntimeError):
+        dist.all_reduce(paddle.empty([0], "float32"), group=group)
+
+
+def _chunks(flat: paddle.Tensor, count: int) -> dict[int, paddle.Tensor]:
     """Views of nearly equal size. Empty ones are left out, on every rank alike."""
-    flat = tensor.detach().reshape([-1])
-    assert flat.data_ptr() == tensor.data_ptr()
     edges = pairwise(flat.shape[0] * index // count for index in range(count + 1))
     return {index: flat._slice(*edge) for index, edge in enumerate(edges) if edge[0] < edge[1]}
 

@@ -7,50 +7,44 @@ import paddle
 import pytest
 
 from paddle_qb.stragglers.plan import late_rank
-from paddle_qb.stragglers.plan.late_rank import NOBODY, rounds_after_arrival, sends_first
+from paddle_qb.stragglers.plan.late_rank import NOBODY, rounds_after_arrival, turns
 from paddle_qb.stragglers.remedies import all_reduce_around
 
 
 def run_on_symbols(ranks, rounds):
     """Whether every chunk ends, on every rank, with each rank's term just once."""
     term = np.packbits(np.eye(ranks, 256, dtype=bool), axis=1).view(np.uint64)
-    sums = np.repeat(term[:, None], ranks - 1, axis=1)
+    sums = np.repeat(term, ranks - 1, axis=0)  # a row for each rank and chunk
     for source, chunk, adds in rounds:
         to = (source != NOBODY).nonzero()[0]
-        assert np.bincount(source[to]).max() == 1, "a rank sends twice in a round"
-        assert not (source[to] == to).any()
-        sent, own = sums[source[to], chunk[to]], sums[to, chunk[to]] * adds[to, None]
-        assert not (sent & own).any(), "a term is counted twice"
-        sums[to, chunk[to]] = sent | own
-        # A chunk that is replaced as it arrives must not also be on its way out.
-        assert (adds[source[to]] | (chunk[source[to]] != chunk[to])).all()
+        sender, its_chunk = source[to], chunk[to]
+        assert np.bincount(sender).max() == 1, "a rank sends twice in a round"
+        assert (adds[sender] | (chunk[sender] != its_chunk)).all(), "it is replaced as it is sent"
+        rows = to * (ranks - 1) + its_chunk
+        sent = sums.take(sender * (ranks - 1) + its_chunk, axis=0)
+        if adds.any():
+            own = sums.take(rows, axis=0) * adds[to, None]
+            assert not (sent & own).any(), "a term is counted twice"
+            sent |= own
+        sums.view("V32").put(rows, sent.view("V32"))
     return (sums == np.bitwise_or.reduce(term)).all()
 
 
-def deadlocks(rounds, sends_first=sends_first):
-    """A transfer happens once it is the next thing that both of its ranks do, in that round."""
+def may_deadlock(rounds, turns=turns):
+    """It cannot if each transfer has a turn in which its two ranks have nothing else to do."""
     source = np.stack([round_.source for round_ in rounds])
     number, receiver = (source != NOBODY).nonzero()
-    sender = source[number, receiver]
-    has_to_send, has_to_receive, first = np.zeros((3, *source.shape), bool)
-    has_to_send[number, sender] = has_to_receive[number, receiver] = True
-    first[number, sender] = sends_first(sender, receiver)
-    while len(number):
-        ready = first[number, sender] | ~has_to_receive[number, sender]
-        ready &= ~(first[number, receiver] & has_to_send[number, receiver])
-        if not ready.any():
-            return True
-        has_to_send[number[ready], sender[ready]] = False
-        has_to_receive[number[ready], receiver[ready]] = False
-        number, sender, receiver = number[~ready], sender[~ready], receiver[~ready]
-    return False
+    turn = turns(source)
+    sending_turn = np.full(source.shape, NOBODY)
+    sending_turn[number, source[number, receiver]] = turn[number, receiver]
+    return ((turn == sending_turn) | (turn < 0))[number, receiver].any()
 
 
 def check(ranks):
     before, after = list(late_rank.before_arrival(ranks)), list(late_rank.after_arrival(ranks))
     assert all(one.source[-1] == NOBODY and ranks - 1 not in one.source for one in before)
     assert run_on_symbols(ranks, before + after), ranks
-    assert not deadlocks(before + after), ranks
+    assert not may_deadlock(before + after), ranks
     fewest = ranks - 2 + math.ceil(math.log2(ranks))
     assert fewest <= len(after) <= fewest + (ranks.bit_count() > 1), ranks
 
@@ -71,7 +65,7 @@ def test_the_checks_catch_a_lost_round_a_repeated_one_and_ranks_that_all_send_fi
     assert not run_on_symbols(6, rounds[:-1])
     with pytest.raises(AssertionError, match="counted twice"):
         run_on_symbols(6, [rounds[0], *rounds])
-    assert deadlocks(rounds, sends_first=lambda sender, receiver: True)
+    assert may_deadlock(rounds, turns=np.zeros_like)
 
 
 def test_the_rounds_after_arrival_are_the_papers():
