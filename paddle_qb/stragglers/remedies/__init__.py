@@ -3,6 +3,8 @@
 from paddle_qb._lazy import lazy_exports
 
 _HOMES = {
+    "all_reduce_around": ".reducing",
+    "evict": ".eviction.guard",
     "replan": ".dealing",
     "reshape_schedule": ".scheduling",
 }

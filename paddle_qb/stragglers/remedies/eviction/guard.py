@@ -1,0 +1,89 @@
+"""Arms a job, so that it ends itself when a machine goes bad."""
+
+import math
+import numbers
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from paddle_qb.stragglers.detect.findings import Diagnosis
+from paddle_qb.stragglers.probes.exchange import from_rank_0
+from paddle_qb.stragglers.remedies.eviction.ending import Ending, Hook, Save, Settings
+from paddle_qb.stragglers.remedies.eviction.pulse import Pulse
+from paddle_qb.stragglers.remedies.eviction.triggers import SlowSpells, Trigger, with_corruption
+
+
+def evict(
+    stragglers: Any,
+    folder: str | os.PathLike[str],
+    *,
+    save: Save | None = None,
+    hook: Hook | None = None,
+    slowdown: float | None = 1.25,
+    lasting: float = 300.0,
+    heartbeat_timeout: float | None = 600.0,
+) -> None:
+    """From now on a lasting slowdown, corruption or a hang ends the job, with exit code 75.
+
+    Every rank calls it once, before training. It returns at once.
+
+    Args:
+        stragglers: the job's StragglerCallback, in a Trainer or in your own loop.
+        folder: where `verdict.json` goes. All ranks must share it, and no other job may use it.
+        save: `save(step)` writes a checkpoint and may return its path. Every rank calls it,
+            between two steps, and only if the state is sound.
+        hook: `hook(verdict)` tells the cluster. One rank calls it, after the verdict is written.
+        slowdown: how many times slower than its peers a rank must be; None never to evict for it.
+        lasting: for how many seconds on end it must be so.
+        heartbeat_timeout: the seconds after which a job in which no rank moves is hung; None
+            never to evict for it.
+    """
+    if not callable(getattr(stragglers, "subscribe", None)) or isinstance(stragglers, type):
+        raise ValueError(f"stragglers must be a StragglerCallback, not {stragglers!r}")
+    if not isinstance(folder, str | os.PathLike):
+        raise ValueError(f"folder must be a path, not {folder!r}")
+    for name, function in (("save", save), ("hook", hook)):
+        if function is not None and not callable(function):
+            raise ValueError(f"{name} must be a function or None, not {function!r}")
+    if slowdown is not None and not (_is_finite(slowdown) and slowdown > 1):
+        raise ValueError(f"slowdown must be a ratio above 1 or None, not {slowdown!r}")
+    if not (_is_finite(lasting) and lasting >= 0):
+        raise ValueError(f"lasting must be 0 or more seconds, not {lasting!r}")
+    timeout = heartbeat_timeout
+    if timeout is not None and not (_is_finite(timeout) and timeout > 0):
+        raise ValueError(f"heartbeat_timeout must be above 0 seconds or None, not {timeout!r}")
+    settings = Settings(Path(folder).absolute(), save, hook, timeout)
+    stragglers.subscribe(_Guard(stragglers, settings, slowdown or math.inf, lasting).on_gather)
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+class _Guard:
+    def __init__(
+        self, stragglers: Any, settings: Settings, slowdown: float, lasting: float
+    ) -> None:
+        self._stragglers = stragglers
+        self._settings = settings
+        self._limits = slowdown, lasting
+        self._pulse: Pulse | None = None
+
+    def on_gather(self, step: int, diagnosis: Diagnosis) -> None:
+        if self._pulse is None or not self._pulse.is_training:
+            self._begin_run()
+        assert self._pulse is not None
+        if trigger := with_corruption(diagnosis, self._slow):
+            self._ending.between_steps(trigger)
+        slow = self._spells.update(step, time.monotonic(), diagnosis)
+        if diagnosis.slow_ranks:  # Clocks differ, so rank 0's decides.
+            _, self._slow = from_rank_0(0, slow)
+        if self._slow:  # The last check may be long ago, and a corrupt state must not be saved.
+            self._pulse.check_next_step()
+
+    def _begin_run(self) -> None:
+        self._pulse = Pulse(self._stragglers)
+        self._ending = Ending(self._pulse, self._settings)
+        self._spells = SlowSpells(*self._limits)
+        self._slow: Trigger | None = None
