@@ -50,7 +50,7 @@ def planners() -> None:
         ],
     )
     table(
-        "| 1,024 ranks: dp x pp x tp | Step as it is | Re-dealt | Rearranged | Planning |",
+        "| 1,024 ranks: dp x pp x tp | Step as it is | Re-dealt | Rearranged | CPU time to plan |",
         [_large_plan(shape) for shape in LARGE_LAYOUTS],
     )
 
@@ -67,9 +67,9 @@ def _large_plan(shape: tuple[int, int, int]) -> str:
     }
     slow = rng.choice(1024, 32, replace=False).tolist()
     job = Job(**healthy, slowness={rank: rng.uniform(1.1, 4) for rank in slow})
-    start = time.perf_counter()
+    start = time.process_time()
     best = rearrange(job)
-    took = time.perf_counter() - start
+    took = time.process_time() - start
     ideal = as_it_is(Job(**healthy, slowness={})).seconds
     steps = " | ".join(f"{p.seconds / ideal:.2f}x" for p in (as_it_is(job), redeal(job), best))
     return f"| {' x '.join(map(str, shape))} | {steps} | {took:.1f} s |"
