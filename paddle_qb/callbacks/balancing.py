@@ -61,7 +61,8 @@ class QuantileBalancingCallback(TrainerHooks):
 
         Args:
             scaler: the `GradScaler`, so that a step skipped for overflow leaves the biases alone.
-            step: this step's number, from 1. By default it goes on from the model's checkpoint.
+            step: this step's number, from 1. By default it goes on from the model's checkpoint,
+                or for attached routers from `load_state`. Routers left as they are keep no number.
             metrics: numbers or tensors for the run log, such as `{"loss": loss}`.
         """
         return self._update(self._claim(model), scaler, step, metrics=metrics)
@@ -96,8 +97,10 @@ class QuantileBalancingCallback(TrainerHooks):
         hosted = routers.of_hosts(balancers)
         routers.follow_optimizer(hosted, kwargs.get("optimizer"))
         routers.begin_training(hosted)
-        is_resumed = getattr(state, "global_step", 0) > 0
-        if is_resumed and args is not None:
+        finished = getattr(state, "global_step", 0)
+        is_frozen = getattr(args, "freeze_training", False) or self._is_past_freeze(finished + 1)
+        routers.follow_job(hosted, is_frozen=is_frozen)
+        if finished > 0 and args is not None:
             estimator_state.load(hosted, trainer.resumed_folder(caller, args, state))
 
     def on_optimizer_end(
@@ -116,7 +119,7 @@ class QuantileBalancingCallback(TrainerHooks):
         self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
     ) -> None:
         logs = kwargs.get("logs") or {}
-        if self._log:
+        if self._log and state is not None:
             self._log.record_metrics(state.global_step, trainer.learning_metrics(logs))
         if "loss" in logs and self.stats is not None:
             logs.update(trainer.reported_metrics(self.stats))
@@ -144,14 +147,15 @@ class QuantileBalancingCallback(TrainerHooks):
         metrics: Mapping[str, Any] | None = None,
     ) -> StepStats:
         self._step = self._next_step(balancers) if step is None else step
-        is_past = self._freeze_at_step is not None and self._step > self._freeze_at_step
-        with routers.updating(routers.of_hosts(balancers), self._watch):
+        hosted = routers.of_hosts(balancers)
+        with routers.updating(hosted, self._watch):
             self.stats = update_biases(
                 balancers,
                 group=self._group,
                 skipped=getattr(scaler, "_cache_found_inf", False),
-                frozen=frozen or is_past,
+                frozen=frozen or self._is_past_freeze(self._step),
             )
+        routers.follow_job(hosted, is_frozen=frozen or self._is_past_freeze(self._step + 1))
         if self._log_dir is not None and self._log is None:
             groups = groups_to_sum(balancers, self._group)
             self._log = BalanceLog(self._log_dir, every=self._log_every, groups=groups)
@@ -160,6 +164,9 @@ class QuantileBalancingCallback(TrainerHooks):
                 self._log.record_metrics(self._step, metrics)
             self._log.record(self._step, self.stats)
         return self.stats
+
+    def _is_past_freeze(self, step: int) -> bool:
+        return self._freeze_at_step is not None and step > self._freeze_at_step
 
     def _claim(self, model: Model) -> dict[str, Balancer]:
         balancers = routers.find_balancers(model)

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from paddle_qb.balance.discovery import named_balancers
+from paddle_qb.balance.discovery import Model, named_balancers
 from paddle_qb.callbacks.balancing import QuantileBalancingCallback
 from paddle_qb.callbacks.hooks import TrainerHooks
 from paddle_qb.callbacks.settings import read_install_settings
 from paddle_qb.hosts import trainer as host
-from paddle_qb.hosts.attachment import attach
+from paddle_qb.hosts.attachment import attach, has_unattached_routers
 from paddle_qb.hosts.stages import from_each_stage
 from paddle_qb.log import get_logger, warn_once
 
@@ -19,15 +19,14 @@ def install(
     """Attach to the Trainer's model, and put our callback in place of the host's. Returns ours.
 
     Args:
-        method, num_bins: those of `attach`. Without them, a model that already has balancers keeps
-            them as they are, and any other gets `"margin"`.
+        method, num_bins: those of `attach`. Without them, a model whose routers all have
+            balancers keeps them as they are, and any other gets `"margin"`.
         **options: those of `QuantileBalancingCallback`.
     """
     writers = host.bias_writers(trainer)
     callback = QuantileBalancingCallback(**options)
     model = trainer.model
-    is_ready = any(from_each_stage(len(named_balancers(model))))
-    if not is_ready or method is not None or num_bins is not None:
+    if not _is_ready(model) or method is not None or num_bins is not None:
         attach(model, method="margin" if method is None else method, num_bins=num_bins)
     host.put_first(trainer, callback, without=writers)
 
@@ -56,6 +55,13 @@ def install_from_yaml(path: str | Path) -> None:
             *(each for each in callbacks if not isinstance(each, _Installer)),
             installer,
         ]
+
+
+def _is_ready(model: Model) -> bool:
+    """A router left out would never be balanced, once the host's callback is gone."""
+    here = bool(named_balancers(model)), has_unattached_routers(model)
+    has_some, lacks_some = zip(*from_each_stage(here), strict=True)
+    return any(has_some) and not any(lacks_some)
 
 
 class _Installer(TrainerHooks):

@@ -24,6 +24,8 @@ def read_install_settings(path: str | Path) -> dict[str, Any]:
     if settings.get("num_bins") is not None and settings.get("method") != "k3":
         raise ValueError(f"{path}: num_bins needs `method: k3`")
     settings.pop("format", None)
+    if (settings.get("log_dir") or "").startswith("~/"):  # no shell has read this file
+        settings["log_dir"] = str(Path(settings["log_dir"]).expanduser())
     return {name: value for name, value in settings.items() if value is not None}
 
 

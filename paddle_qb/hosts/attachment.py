@@ -6,15 +6,14 @@ import paddle
 
 from paddle_qb.balance.discovery import ATTACHED, Model, named_layers
 from paddle_qb.hosts import fleet, formers
-from paddle_qb.hosts.balancer import BIAS
+from paddle_qb.hosts.balancer import BIAS, HostBalancer
+from paddle_qb.hosts.fleet_balancer import FleetBalancer
 from paddle_qb.hosts.patches import patch, unpatch
 from paddle_qb.hosts.stages import from_each_stage
 
-_Attachable = fleet.FleetBalancer | formers.FormersBalancer
-
 _NOTHING_FOUND = (
     f"found no router to attach to. Looked for layers with an {BIAS} and either "
-    "_call_topk_method (PaddleFleet, with topk_method 'quantile_balancing' or 'noaux_tc'), or "
+    "num_experts_per_tok and a topk_method of 'quantile_balancing' or 'noaux_tc' (PaddleFleet), or "
     "get_topk_indices or _topk_noaux_tc (PaddleFormers' DeepSeek-V3 and GLM-4-MoE gates). For a "
     "gate of your own, use paddle_qb.Balancer"
 )
@@ -35,10 +34,13 @@ def attach(model: Model, *, method: str = "margin", num_bins: int | None = None)
     balancers = {
         name: _balancer_for(name, layers, method, num_bins)
         for name, layer in layers.items()
-        if fleet.is_router(layer) or formers.is_gate(layer)
+        if _is_hosts(layer)
     }
     if not any(from_each_stage(len(balancers))):
         raise ValueError(_NOTHING_FOUND)
+    for name, balancer in balancers.items():
+        if balancer is not vars(layers[name]).get(ATTACHED):
+            balancer.discard()  # what the host has counted so far is in other bins
     for layer in layers.values():
         unpatch(layer)
     for name, balancer in balancers.items():
@@ -59,14 +61,22 @@ def detach(model: Model) -> list[str]:
     return names
 
 
+def has_unattached_routers(model: Model) -> bool:
+    return any(_is_hosts(each) and ATTACHED not in vars(each) for _, each in named_layers(model))
+
+
+def _is_hosts(layer: paddle.nn.Layer) -> bool:
+    return fleet.is_router(layer) or formers.is_gate(layer)
+
+
 def _balancer_for(
     name: str, layers: Mapping[str, paddle.nn.Layer], method: str, num_bins: int | None
-) -> _Attachable:
+) -> HostBalancer:
     router = layers[name]
-    balancer: _Attachable
+    balancer: HostBalancer
     try:
         if fleet.is_router(router):
-            balancer = fleet.FleetBalancer(router, method=method, num_bins=num_bins)
+            balancer = FleetBalancer(router, method=method, num_bins=num_bins)
         else:
             ancestors = _ancestors(name, layers)
             balancer = formers.FormersBalancer(router, ancestors, method=method, num_bins=num_bins)

@@ -35,6 +35,7 @@ class HostBalancer(Balancer):
         object.__setattr__(self, "router", router)  # not as a sublayer
         self.left_out_of_checkpoints = False
         self.gate_has_no_rate = False
+        self.job_is_frozen = False  # the callback will not update in the coming step
         self.host_misroutes: bool | None = None  # found out when it first matters
         self._host_bias()
 
@@ -116,7 +117,7 @@ class HostBalancer(Balancer):
 
     def _must_follow_host(self) -> bool:
         """A frozen bias cannot be lifted, and the host's choice is the one that will be served."""
-        if not (zero_mask.excludes_groups(self.routing) and self.frozen):
+        if not (zero_mask.excludes_groups(self.routing) and (self.job_is_frozen or self.frozen)):
             self.host_misroutes = None
         elif self.host_misroutes is None:
             lowest = zero_mask.lowest_needed(self.bias.unsqueeze(0), self.routing)
@@ -126,15 +127,15 @@ class HostBalancer(Balancer):
     def _hosts_choice(self, scores: paddle.Tensor) -> paddle.Tensor:
         raise NotImplementedError
 
-    def _apply_to_router(self, move: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    def _apply_to_router(self, move: Callable[..., Any], *args: Any) -> None:
         """`Layer.to` and AMP may move the bias and the counts, but not cast them."""
         exact = {id(getattr(self.router, name, None)) for name in _NEVER_CAST}
 
         def move_exactly(tensor: paddle.Tensor, device: Any, dtype: Any, *rest: Any) -> Any:
             return move(tensor, device, None if id(tensor) in exact else dtype, *rest)
 
-        type(self.router)._apply(self.router, move_exactly, *args, **kwargs)
-        self._apply(move, *args, **kwargs)
+        type(self.router)._apply(self.router, move_exactly, *args)
+        self._apply(move, *args)
 
     def _host_bias(self) -> paddle.Tensor:
         bias = getattr(self.router, BIAS)

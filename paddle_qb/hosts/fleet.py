@@ -2,80 +2,50 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
 
 import paddle
 
 from paddle_qb.hosts.balancer import HostBalancer, has_bias
-from paddle_qb.hosts.patches import patch
 
+QUANTILE = "quantile_balancing"
+_HISTOGRAM_STATE = ("qb_histogram", "qb_bin_min", "qb_bin_max")
 _EMPTY_RANGE = 1e-8
 _FALLBACK_WIDTH = 2.0
 
 
 def is_router(layer: paddle.nn.Layer) -> bool:
-    is_biased = vars(layer).get("topk_method") in ("noaux_tc", "quantile_balancing")
-    return is_biased and hasattr(layer, "_call_topk_method") and has_bias(layer)
+    if not has_bias(layer) or not hasattr(layer, "num_experts_per_tok"):
+        return False
+    method = topk_method(layer)
+    # PaddleFormers' gates have `noaux_tc` too, but either a `top_k` or no `config`.
+    is_fleets = hasattr(layer, "config") and not hasattr(layer, "top_k")
+    return method == QUANTILE or (
+        method == "noaux_tc" and (is_fleets or hasattr(layer, "_call_topk_method"))
+    )
+
+
+def topk_method(layer: paddle.nn.Layer) -> str | None:
+    return getattr(layer, "topk_method", QUANTILE if hasattr(layer, "qb_histogram") else None)
 
 
 def keeps_histogram(layer: paddle.nn.Layer) -> bool:
-    return vars(layer).get("topk_method") == "quantile_balancing" and has_bias(layer)
+    return (
+        is_router(layer)
+        and topk_method(layer) == QUANTILE
+        and all(hasattr(layer, name) for name in _HISTOGRAM_STATE)
+    )
 
 
-class FleetBalancer(HostBalancer):
-    """Chooses and counts for a router, in eager and fused routing alike."""
-
-    def __init__(self, router: paddle.nn.Layer, *, method: str, num_bins: int | None) -> None:
-        if method == "k3" and num_bins is None and keeps_histogram(router):
-            num_bins = router.qb_histogram.shape[-1]
-        super().__init__(
-            router,
-            router.num_experts_per_tok,
-            method=method,
-            num_bins=num_bins,
-            sequence_parallel=_is_sequence_parallel(router),
-        )
-        hosts_call = inspect.signature(type(router)._call_topk_method)
-        self._is_given_mask = "valid_mask" in hosts_call.parameters
-
-    def hook(self, ancestors: Sequence[paddle.nn.Layer]) -> None:
-        patch(self.router, "_call_topk_method", self._call_topk_method)
-        if getattr(self.router.config, "moe_topk_fusion", False):
-            patch(self.router, "config", _WithoutFusion(self.router.config))
-
-    def _call_topk_method(
-        self,
-        topk_method: str,
-        gates: paddle.Tensor,  # [tokens, experts]
-        k: int,
-        n_group: int | None = None,
-        topk_group: int | None = None,
-        valid_mask: paddle.Tensor | None = None,  # [tokens, 1]
-    ) -> tuple[paddle.Tensor, paddle.Tensor]:
-        """The host has zeroed the padding's scores, and will turn its indices to -1."""
-        if not self._is_given_mask:
-            valid_mask = gates.detach().astype("bool").any(-1)
-        mask = None if valid_mask is None else valid_mask.flatten()
-        return self.choose_and_weigh(gates, k, n_group, topk_group, mask)
-
-
-class _WithoutFusion:
-    """One router's view of the shared config. The fused branch has no seam, so it is not taken."""
-
-    moe_topk_fusion = False
-
-    def __init__(self, config: Any) -> None:
-        vars(self)["_config"] = config
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_config" or name.startswith("__"):  # `deepcopy` asks an empty instance
-            raise AttributeError(name)
-        return getattr(self._config, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._config, name, value)
+def is_sequence_parallel(router: paddle.nn.Layer) -> bool | None:
+    """None where the config does not tell, which is an error only if mp > 1."""
+    config = getattr(router, "config", None)
+    is_on = getattr(config, "sequence_parallel", None)
+    if not is_on:
+        return is_on
+    # Without expert parallelism the MoE layer gathers the sequence before it routes.
+    expert_ranks = getattr(config, "expert_model_parallel_size", None)
+    return None if expert_ranks is None else expert_ranks > 1
 
 
 class HistogramReader(HostBalancer):
@@ -87,25 +57,25 @@ class HistogramReader(HostBalancer):
             router.num_experts_per_tok,
             method="k3",
             num_bins=router.qb_histogram.shape[-1],
-            sequence_parallel=_is_sequence_parallel(router),
+            sequence_parallel=is_sequence_parallel(router),
         )
         self._borrow_counts()
 
+    def fits_router(self) -> bool:
+        sizes = self.router.num_experts_per_tok, *self.router.qb_histogram.shape
+        return sizes == (self.routing.top_k, self.routing.num_experts, self.routing.num_bins)
+
     def collect(self) -> None:
-        """Before an update. Counts binned in a range that misses the bias are dropped."""
+        """Counts binned in a range that misses the bias are dropped."""
         self._borrow_counts()
         low, high = self._bin_range().astype("float32").unbind()
         fits = (low <= self.bias.min()) & (self.bias.max() <= high)
         self.counts.histogram.multiply_(fits.astype(self.counts.histogram.dtype))
 
-    def discard(self) -> None:
-        self._borrow_counts()
-        self._clear_counts()
-
     def _borrow_counts(self) -> None:
         # The host rebinds both tensors at every micro-batch.
-        router = self.router
-        self.counts = self.counts._replace(histogram=router.qb_histogram, load=router.expert_usage)
+        load = getattr(self.router, "expert_usage", self.counts.load)
+        self.counts = self.counts._replace(histogram=self.router.qb_histogram, load=load)
 
     def _bin_range(self) -> paddle.Tensor:
         low, high = (_as_float64(end) for end in (self.router.qb_bin_min, self.router.qb_bin_max))
@@ -139,8 +109,3 @@ def _as_float64(end: float | paddle.Tensor) -> paddle.Tensor:
     if isinstance(end, paddle.Tensor):
         return end.astype("float64").reshape([1])
     return paddle.full([1], end, "float64")
-
-
-def _is_sequence_parallel(router: paddle.nn.Layer) -> bool:
-    # Without expert parallelism the MoE layer gathers the sequence before it routes.
-    return bool(router.config.sequence_parallel and router.config.expert_model_parallel_size > 1)

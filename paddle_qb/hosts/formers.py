@@ -6,14 +6,16 @@ from collections.abc import Sequence
 
 import paddle
 
-from paddle_qb.hosts.balancer import HostBalancer, has_bias
+from paddle_qb.hosts.balancer import BIAS, HostBalancer, has_bias
 from paddle_qb.hosts.padding import Padding
-from paddle_qb.hosts.patches import patch
+from paddle_qb.hosts.patches import parameter_names, patch
 
 
 def is_gate(layer: paddle.nn.Layer) -> bool:
-    is_noaux = vars(layer).get("topk_method") == "noaux_tc" and hasattr(layer, "_topk_noaux_tc")
-    return has_bias(layer) and (is_noaux or hasattr(layer, "get_topk_indices"))
+    if not has_bias(layer):
+        return False
+    is_noaux = getattr(layer, "topk_method", "") == "noaux_tc" and hasattr(layer, "_topk_noaux_tc")
+    return is_noaux or hasattr(layer, "get_topk_indices")
 
 
 class FormersBalancer(HostBalancer):
@@ -35,12 +37,15 @@ class FormersBalancer(HostBalancer):
             sequence_parallel=_is_sequence_parallel(gate, ancestors),
         )
         self._padding: Padding | None = None
+        if BIAS in parameter_names(gate, "_topk_noaux_tc"):
+            raise ValueError("it is an auto-parallel gate, which paddle_qb does not support")
 
     def hook(self, ancestors: Sequence[paddle.nn.Layer]) -> None:
+        super().hook(ancestors)
         if hasattr(self.router, "get_topk_indices"):
             patch(self.router, "get_topk_indices", self.choose)
         else:
-            patch(self.router, "_topk_noaux_tc", self.choose_and_weigh)
+            patch(self.router, "_topk_noaux_tc", self._choose_and_weigh)
         self._padding = Padding.watching(ancestors, gate_is_split=bool(self.sequence_parallel))
 
     def _select_and_count(self, scores: paddle.Tensor, mask: paddle.Tensor | None) -> paddle.Tensor:
@@ -50,6 +55,13 @@ class FormersBalancer(HostBalancer):
         indices = super()._select_and_count(scores, real)
         # Padding must not change a route: recompute would not know it, and has to choose the same.
         return indices if real is None else self._route(scores, None, counted=False)
+
+    def _hosts_choice(self, scores: paddle.Tensor) -> paddle.Tensor:
+        host, routing = type(self.router), self.routing
+        if hasattr(host, "get_topk_indices"):
+            return host.get_topk_indices(self.router, scores)
+        sizes = routing.top_k, routing.num_groups, routing.top_groups
+        return host._topk_noaux_tc(self.router, scores, *sizes)[1]
 
 
 def _is_sequence_parallel(

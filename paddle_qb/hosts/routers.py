@@ -23,7 +23,7 @@ def find_balancers(model: Model) -> dict[str, Balancer]:
     is_adapter = False
     for name, layer in named_layers(model):
         is_adapter = is_adapter or hasattr(type(layer), "get_trainable_state_dict")
-        balancer = layer if isinstance(layer, Balancer) else _host_balancer(layer)
+        balancer = layer if isinstance(layer, Balancer) else _host_balancer(name, layer)
         if isinstance(balancer, HostBalancer):
             balancer.left_out_of_checkpoints = is_adapter and getattr(layer, BIAS).stop_gradient
         if balancer is not None:
@@ -48,42 +48,56 @@ def begin_training(balancers: Mapping[str, HostBalancer]) -> None:
 @contextmanager
 def updating(balancers: Mapping[str, HostBalancer], watch: BiasWatch) -> Iterator[None]:
     watch.before_update(balancers)
-    for balancer in balancers.values():
-        if isinstance(balancer, fleet.HistogramReader):
-            balancer.collect()
+    for name, balancer in balancers.items():
+        balancer.collect()
+        if balancer.was_bypassed:
+            warn_once(
+                "router bypassed",
+                f"{name} chose its experts by a path that paddle_qb does not know, such as a fused "
+                "kernel, so nothing was counted and its bias cannot move. Turn that path off.",
+            )
     yield
     fleet.fit_bin_ranges(balancers.values())
     watch.after_update(balancers)
+
+
+def follow_job(balancers: Mapping[str, HostBalancer], *, is_frozen: bool) -> None:
+    for balancer in balancers.values():
+        balancer.job_is_frozen = is_frozen
 
 
 def follow_optimizer(balancers: Mapping[str, HostBalancer], optimizer: Any) -> None:
     """Freeze the gates whose `lr_ratio` is zero, as the hosts' callbacks do."""
     ratio = _lr_ratio(optimizer)
     for balancer in balancers.values():
-        balancer.gate_has_no_rate = ratio is not None and not float(ratio(balancer.router.weight))
+        weight = None if ratio is None else balancer.gate_weight
+        balancer.gate_has_no_rate = weight is not None and not float(ratio(weight))
 
 
 def _lr_ratio(optimizer: Any) -> Any:
     while optimizer is not None:
-        attributes = vars(optimizer)
+        attributes = getattr(optimizer, "__dict__", {})
         if attributes.get("_lr_ratio") is not None:
             return attributes["_lr_ratio"]
         optimizer = attributes.get("_inner_opt", attributes.get("_optim"))
     return None
 
 
-def _host_balancer(layer: paddle.nn.Layer) -> HostBalancer | None:
+def _host_balancer(name: str, layer: paddle.nn.Layer) -> HostBalancer | None:
     attributes = vars(layer)
     if ATTACHED in attributes or not fleet.keeps_histogram(layer):
         return attributes.get(ATTACHED)
-    if _READER not in attributes:
-        attributes[_READER] = fleet.HistogramReader(layer)
+    if _READER not in attributes or not attributes[_READER].fits_router():
+        try:
+            attributes[_READER] = fleet.HistogramReader(layer)
+        except ValueError as error:
+            raise ValueError(f"cannot balance {name or type(layer).__name__}: {error}") from None
     return attributes[_READER]
 
 
 def _warn_of_frozen(balancers: Mapping[str, HostBalancer]) -> None:
     for name, balancer in balancers.items():
-        if balancer.left_out_of_checkpoints and not balancer.router.weight.stop_gradient:
+        if balancer.left_out_of_checkpoints and balancer.gate_trains:
             warn_once(
                 "bias not in adapter",
                 f"{name} trains, but its bias stays frozen, since the adapter would not save it. "

@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 import paddle
 import pytest
+from paddle.amp.auto_cast import amp_initialize
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_qb as qb
@@ -55,7 +56,7 @@ def test_k3_gives_the_hosts_own_routes_counts_and_bias(fused, two_d):
         np.testing.assert_array_equal(indices, their_indices)
         assert (indices.numpy()[100:] == -1).all()
         np.testing.assert_allclose(weights, their_weights, atol=1e-7)
-        np.testing.assert_array_equal(balancer_of(ours).counts.histogram, theirs.qb_histogram)
+        np.testing.assert_array_equal(ours.qb_histogram, theirs.qb_histogram)
         np.testing.assert_array_equal(balancer_of(ours).counts.load, theirs.expert_usage)
         step(ours)
         hosts_callback(theirs).on_optimizer_end(model=theirs)
@@ -153,6 +154,7 @@ def test_attach_changes_only_instances_and_detach_undoes_it():
 
     assert qb.detach(model) == ["1", "2"] and qb.detach(model) == []
     assert [dict(vars(each)) for each in (*model, type(model[1]))] == attributes
+    assert not model[1]._forward_pre_hooks
     model[1](hidden_states(10))
     assert model[1].qb_histogram.numpy().sum() == 10 * EXPERTS
 
@@ -164,6 +166,47 @@ def test_attaching_again_keeps_what_was_counted():
     qb.attach(router)
     router(hidden_states(5))
     assert step(router).tokens.tolist() == [15]
+
+
+def test_what_the_host_counted_before_attach_is_dropped():
+    router = make_router()
+    router(hidden_states(10))
+    qb.attach(router, method="k3")
+    router(hidden_states(5))
+    assert counted(balancer_of(router)) == 5
+
+
+@pytest.mark.parametrize("cast", ["to", "O2"])
+def test_b4_a_cast_to_bfloat16_leaves_the_bias_and_the_counts(cast):
+    router = make_router(stand_in=StandInRouter)  # which does not ask AMP to spare it
+    set_bias(router, np.linspace(6.817, 7.063, EXPERTS))
+    qb.attach(router, method="k3")
+    router(hidden_states(300))
+    before = [buffer.numpy().tobytes() for buffer in router.buffers()]
+    if cast == "to":
+        paddle.nn.LayerList([router]).to(device="cpu", dtype="bfloat16")
+    else:
+        amp_initialize([router], "bfloat16", None)
+    assert router.weight.dtype == paddle.bfloat16
+    assert [buffer.numpy().tobytes() for buffer in router.buffers()] == before
+    stats = step(router)
+    assert stats.tokens.tolist() == [300] and stats.updated.all()
+
+
+def test_b8_a_shared_router_updates_once_and_a_frozen_one_piles_nothing_up():
+    frozen, shared, single = (make_router() for _ in range(3))
+    frozen.weight.stop_gradient = True
+    model = paddle.nn.LayerList([frozen, shared, paddle.nn.LayerList([shared]), single])
+    assert qb.attach(model) == ["0", "1", "3"]
+    for seed in range(2):
+        hidden = hidden_states(64, seed)
+        for half in hidden.split(2, axis=1):
+            shared(half)
+        frozen(hidden)
+        single(hidden)
+        assert step(model).tokens.tolist() == [64] * 3
+    np.testing.assert_array_equal(bias_of(shared), bias_of(single))
+    assert bias_of(shared).any() and not bias_of(frozen).any()
 
 
 def test_a_copy_of_the_model_has_its_own_bias_and_counts():
@@ -197,16 +240,21 @@ def test_a_router_whose_k_changed_is_refused():
         router(hidden_states())
 
 
-def test_a_frozen_bias_that_the_host_misroutes_with_is_served_as_trained():
+@pytest.mark.parametrize("cause", ["stop_gradient", "freeze_training", "freeze_at_step"])
+def test_a_frozen_bias_that_the_host_misroutes_with_is_served_as_trained(cause):
     ours, theirs = make_router(**GROUPED), make_router(**GROUPED)
     for router in ours, theirs:
         set_bias(router, np.linspace(-0.9, -0.5, EXPERTS))
     qb.attach(ours)
     hidden = hidden_states()
     assert (ours(hidden)[2] != theirs(hidden)[2]).any()
-    ours.weight.stop_gradient = True
-    np.testing.assert_array_equal(ours(hidden)[2], theirs(hidden)[2])
-    step(ours)
+    ours.weight.stop_gradient = cause == "stop_gradient"
+    args = SimpleNamespace(freeze_training=cause == "freeze_training")
+    callback = qb.QuantileBalancingCallback(freeze_at_step=0 if cause == "freeze_at_step" else None)
+    callback.on_train_begin(args, model=ours)
+    for _ in range(2):
+        np.testing.assert_array_equal(ours(hidden)[2], theirs(hidden)[2])
+        callback.on_optimizer_end(args, model=ours)
     np.testing.assert_array_equal(bias_of(ours), bias_of(theirs))
 
 
@@ -231,3 +279,10 @@ def test_install_takes_the_place_of_paddlefleets_callback():
     callback = qb.install(SimpleNamespace(model=router, callback_handler=handler), method="k3")
     assert handler.callbacks == [callback, reporter]
     assert balancer_of(router).routing.num_bins == router.qb_n_bins
+
+
+def test_install_leaves_out_no_router_of_a_partly_attached_model():
+    model = paddle.nn.LayerList([make_router(topk_method="noaux_tc") for _ in range(2)])
+    qb.attach(model[0])
+    qb.install(SimpleNamespace(model=model, callback_handler=SimpleNamespace(callbacks=[])))
+    assert list(named_balancers(model)) == ["0", "1"]

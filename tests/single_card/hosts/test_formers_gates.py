@@ -148,6 +148,29 @@ def test_a_copy_of_the_model_leaves_out_its_own_padding():
     assert biases(twin).any() and not biases(model).any()
 
 
+def test_b4_a_cast_to_bfloat16_leaves_the_bias():
+    model = tiny_model()
+    for gate in gates(model):
+        gate.e_score_correction_bias.set_value(paddle.linspace(6.817, 7.063, 8))
+    before = biases(model)
+    qb.attach(model)
+    model.to(dtype="bfloat16")
+    assert biases(model).tobytes() == before.tobytes()
+
+
+def test_an_auto_parallel_gate_is_refused():
+    class Gate(paddle.nn.Layer):
+        topk_method, top_k = "noaux_tc", 2
+
+        def _topk_noaux_tc(self, scores, e_score_correction_bias, k, n_group, topk_group):
+            raise AssertionError("it takes the bias as an argument, unlike our replacement")
+
+    gate = Gate()
+    gate.e_score_correction_bias = paddle.zeros([8])
+    with pytest.raises(ValueError, match="auto-parallel gate"):
+        qb.attach(gate)
+
+
 def expert_parallel_gate(kind):
     config = tiny_model(topk_method="noaux_tc", scoring_func="sigmoid", seq_aux=False).config
     sizes = {"num_experts": 8, "expert_hidden_size": 32, "n_group": 4, "topk_group": 2}

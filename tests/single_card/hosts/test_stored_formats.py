@@ -50,6 +50,11 @@ def test_a_wrong_setting_is_refused_by_name(text, cause, tmp_path):
         read_install_settings(tmp_path / "ours.yaml")
 
 
+def test_a_tilde_in_log_dir_is_the_home_folder(tmp_path):
+    (tmp_path / "ours.yaml").write_text("log_dir: ~/runs")
+    assert Path(read_install_settings(tmp_path / "ours.yaml")["log_dir"]) == Path.home() / "runs"
+
+
 def test_a_state_of_format_1_opens():
     model = attached_model()
     qb.QuantileBalancingCallback().load_state(model, FORMAT_1)
