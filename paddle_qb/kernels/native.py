@@ -52,8 +52,9 @@ def route(
     else:
         args.device = place.gpu_device_id()
         args.stream = _current_stream(args.device)
+    if counts is not None and (size := library.workspace_bytes(args)):
         # Paddle reuses memory in stream order, so this may be freed before the kernel has run.
-        workspace = paddle._C_ops.empty([library.workspace_bytes(args)], paddle.uint8, place)
+        workspace = paddle._C_ops.empty([size], paddle.uint8, place)
         args.workspace = workspace.data_ptr()
     library.route(args)
     return indices

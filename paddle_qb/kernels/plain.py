@@ -16,7 +16,6 @@ from paddle_qb.kernels.counts import Counts
 from paddle_qb.kernels.routing import MARGIN_BINS, Routing
 
 _SIDE = MARGIN_BINS // 2
-_FIRST_KEY = (127 - 20) << 2
 _JITTER_STRIDE = 0x61C88647
 
 
@@ -26,10 +25,19 @@ def exactly_on(place: paddle.base.core.Place) -> Iterator[None]:
     flags = paddle.get_flags("FLAGS_check_nan_inf")
     paddle.set_flags(dict.fromkeys(flags, False))
     try:
-        with paddle.no_grad(), amp_off(), paddle.base.framework._dygraph_place_guard(place):
+        with (
+            paddle.no_grad(),
+            amp_off(),
+            paddle.base.framework._dygraph_place_guard(_of_its_own_type(place)),
+        ):
             yield
     finally:
         paddle.set_flags(flags)
+
+
+def _of_its_own_type(place: paddle.base.core.Place) -> paddle.base.core.Place:
+    """As CPUPlace, CUDAPlace...: a tensor's own `place` would make Paddle use its first GPU."""
+    return paddle.base.framework._get_paddle_place(str(place).removeprefix("Place(")[:-1])
 
 
 def route(
@@ -91,9 +99,13 @@ def _margin_bins(
     best: paddle.Tensor,  # [T, k + 1], the best allowed biased scores
     gap: paddle.Tensor,  # [T, E]
 ) -> paddle.Tensor:
+    # A search, as `view` cannot show a float's bits where FLAGS_use_stride_kernel is off.
+    octaves = paddle.full([_SIDE // 4], 2, "float32").cumprod(0).unsqueeze(1)
+    edges = (octaves * paddle.arange(4, 8, dtype="float32") * 2.0**-23).flatten()  # from 2^-20
+    inner_edges = edges[1:].clone()
+
     def key(distance: paddle.Tensor) -> paddle.Tensor:
-        bits = distance.abs().view("int32")
-        return (bits // 2**21 - _FIRST_KEY).clip(0, _SIDE - 1)
+        return paddle.searchsorted(inner_edges, distance.abs(), out_int32=True, right=True)
 
     passed_over = _SIDE + key(paddle.maximum(best[:, -2:-1] - biased, gap))
     chosen = _SIDE - 1 - key(best[:, :-1] - best[:, -1:])

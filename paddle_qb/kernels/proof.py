@@ -22,8 +22,13 @@ _TOKENS = 139  # more than the CPU's tile, and a multiple of nothing that a kern
 def prove(routing: Routing, dtype: paddle.dtype, place: paddle.base.core.Place) -> None:
     """Raises KernelError if the kernel is missing, cannot launch or differs from plain ops."""
     native.library_for(place)
+    native.thread_count()  # A bad setting is the user's to mend, and no fault of the kernel.
     wanted = _answers(plain.route, routing, dtype, paddle.CPUPlace())
-    got = _answers(native.route, routing, dtype, place)
+    try:
+        got = _answers(native.route, routing, dtype, place)
+    except Exception as error:  # Paddle's too: a release may lack a call that finds the stream.
+        cause = error if isinstance(error, KernelError) else repr(error)
+        raise KernelError(f"the kernel cannot run on {place}: {cause}") from error
     for name in wanted:
         if differences := np.count_nonzero(got[name] != wanted[name]):
             raise KernelError(
@@ -42,6 +47,7 @@ def _answers(
     with plain.exactly_on(place):
         scores, bias, mask, step = (paddle.to_tensor(x, place=place) for x in _batch(routing))
         scores, counts = scores.astype(dtype), Counts.zeros(routing)
+        assert all(each.place._equals(scores.place) for each in counts), "or it is a memory fault"
         answers = {
             "indices": route(scores, bias, routing, mask, counts, None),
             "jittered indices": route(scores, bias, routing, None, counts, step),

@@ -82,6 +82,41 @@ def test_a_kernel_that_cannot_launch_gives_one_warning_for_all_shapes(install, o
     assert "lacks that instruction set" in warning
 
 
+def test_an_error_of_paddles_on_the_way_to_the_kernel_falls_back_too(install, our_warnings):
+    install(lambda args: paddle.device.no_such_stream)
+    assert_routes_rightly()
+    (warning,) = our_warnings()
+    assert "cannot run on Place(cpu)" in warning and "no_such_stream" in warning
+
+
+@pytest.mark.parametrize("path", ["native", "plain"])
+def test_scores_off_the_first_gpu_get_no_tensor_on_it(monkeypatch, path):
+    """Told to use a tensor's own `place`, a GPU build of Paddle goes looking for its first GPU."""
+    real_route = dispatch.route
+
+    def route_as_a_gpu_build(*arguments, **options):
+        with monkeypatch.context() as patch:
+            patch.setattr(paddle.base.core, "is_compiled_with_cuda", lambda: True)
+            patch.setattr(paddle.base.core, "get_cuda_device_count", lambda: 1, raising=False)
+            patch.setattr(paddle.base.framework, "_cuda_ids", lambda: pytest.fail("it took GPU 0"))
+            return real_route(*arguments, **options)
+
+    monkeypatch.setenv("PADDLE_QB_KERNEL", path)
+    monkeypatch.setattr(dispatch, "route", route_as_a_gpu_build)
+    assert_routes_rightly()
+
+
+@pytest.mark.parametrize("path", ["native", "plain"])
+def test_both_paths_work_with_paddles_strides_off(monkeypatch, path):
+    monkeypatch.setenv("PADDLE_QB_KERNEL", path)
+    before = paddle.get_flags("FLAGS_use_stride_kernel")
+    paddle.set_flags({"FLAGS_use_stride_kernel": False})
+    try:
+        assert_routes_rightly()
+    finally:
+        paddle.set_flags(before)
+
+
 def test_a_kernel_that_was_not_built_says_why_and_how_to_get_it(
     monkeypatch, tmp_path, our_warnings
 ):
