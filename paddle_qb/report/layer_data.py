@@ -39,7 +39,7 @@ def layer_data(runs: Sequence[Run], budget: int) -> dict[str, Any]:
 
 def _choices(runs: Sequence[Run]) -> list[dict[str, Any]]:
     """The menu of layers, which opens at the worst."""
-    worst = [layer for run in runs if (layer := worst_layer(run))]
+    worst = [layer for run in runs if (layer := worst_layer(run.lately()))]
     first = max(worst, key=lambda layer: layer.late_max_vio).name if worst else None
     max_vios: dict[str, list[str]] = {}
     for run in runs:

@@ -25,7 +25,8 @@ def summary(runs: Sequence[Run]) -> Table:
     """One row a run; MaxVio and loss are means over its last tenth."""
     losses = [name for name in _metric_names(runs) if "loss" in name.lower()][:2]
     header = ["Run", "Steps", "Layers x experts", "MaxVio", "Worst layer's", "Dead experts"]
-    return Table([*header, *losses], [_summary_row(run, losses) for run in runs if run.layers])
+    rows = [_summary_row(run.lately(), losses) for run in runs if run.layers]
+    return Table([*header, *losses], rows)
 
 
 def over_time(runs: Sequence[Run]) -> Section:

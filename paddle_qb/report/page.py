@@ -74,7 +74,8 @@ def _section(section: Section) -> str:
 
 
 def _chart(chart: Chart) -> str:
-    figure = json.loads(plotly.io.to_json(chart.figure))
+    # Not orjson, which refuses the surrogates that stand for a file name's bytes that are no UTF-8.
+    figure = json.loads(plotly.io.to_json(chart.figure, engine="json"))
     figure["layout"].pop("template", None)  # The page has its own.
     return (
         f'<figure class="card{" wide" * chart.wide}"><figcaption><h3>{escape(chart.title)}</h3>'

@@ -1,6 +1,6 @@
 """A run as the report sees it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -85,6 +85,14 @@ class Run:
     def steps(self) -> np.ndarray:
         """Those at which any layer was logged."""
         return np.unique(np.concatenate([layer.series["step"] for layer in self.layers]))
+
+    def lately(self) -> "Run":
+        """Without layers whose log ends before the last tenth, as when a resume renamed them."""
+        if not self.layers:
+            return self
+        steps = self.steps
+        first = steps[is_late(steps)][0]
+        return replace(self, layers=[x for x in self.layers if x.series["step"][-1] >= first])
 
     def table(self, name: str) -> np.ndarray:
         """One field of the series as [layer, step], with NaN where a layer was not logged."""

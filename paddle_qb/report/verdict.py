@@ -12,13 +12,15 @@ from paddle_qb.report.section import Level, Statement
 _BALANCED_UP_TO = 0.5
 _TIMES_THE_NOISE = 2.0
 _SMOOTHED_OVER = 5  # records, so that one spike does not reset "since step"
+_FEWEST_SWINGS = 3  # records
 _NAMED = 5
 
 
 def verdict(run: Run) -> list[Statement]:
     """The first statement is the headline: that on balance, unless something else is worse."""
-    judges = (_balance, _dead_experts, _metrics, _bad_rows, _spikes, _updates, _gaps)
-    statements = [statement for judge in judges for statement in judge(run)]
+    now = run.lately()
+    statements = [*_balance(now), *_swings(now), *_dead_experts(now), *_metrics(run)]
+    statements += [*_bad_rows(run), *_spikes(run), *_updates(now), *_ended(run, now), *_gaps(run)]
     return with_worst_first(statements)
 
 
@@ -77,6 +79,19 @@ def _balance(run: Run) -> Iterator[Statement]:
         f"The mean of all layers is {figure(late_max_vio(run))}"
         + (f"; chance alone would give about {_noise(worst):.2g}." if _noise(worst) else "."),
     )
+
+
+def _swings(run: Run) -> Iterator[Statement]:
+    """Where kinds of batch take turns, the log steps may all fall on the easy kind."""
+    for layer in run.layers:
+        peaks = layer.series["peak_max_vio"][1:][-max(len(layer.late), _FEWEST_SWINGS) :]
+        is_balanced = layer.late_max_vio <= _limit(layer)
+        if is_balanced and len(peaks) >= _FEWEST_SWINGS and np.median(peaks) > 2 * _limit(layer):
+            peak = figure(np.median(peaks))
+            yield Statement(
+                "warn", f"Between log steps, MaxVio keeps rising to about {peak} in {layer.name}."
+            )
+            return
 
 
 def _noise(layer: Layer) -> float:
@@ -180,6 +195,13 @@ def _updates(run: Run) -> Iterator[Statement]:
     if still:
         where = "any layer" if len(still) == len(run.layers) else _listed(still)
         yield Statement("note", f"Quantile balancing has not updated the bias lately in {where}.")
+
+
+def _ended(run: Run, now: Run) -> Iterator[Statement]:
+    judged = {layer.name for layer in now.layers}
+    if ended := [layer for layer in run.layers if layer.name not in judged]:
+        names, last = _listed([x.name for x in ended]), max(x.series["step"][-1] for x in ended)
+        yield Statement("warn", f"Not judged: the log of {names} ends by step {last:,}.")
 
 
 def _gaps(run: Run) -> Iterator[Statement]:

@@ -1,7 +1,10 @@
 """The balancing callback's run log: who writes it, and when the device is read."""
 
+import atexit
 import os
+import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import paddle
@@ -11,7 +14,10 @@ from paddle_qb.log import rank, warn_once
 from paddle_qb.parallel.groups import TokenGroup, hybrid_group
 from paddle_qb.telemetry.balance_stream import BalanceStream
 from paddle_qb.telemetry.reduce import as_number
-from paddle_qb.telemetry.run_log import RunLogWriter
+from paddle_qb.telemetry.run_log import RunLogWriter, run_folder
+
+_unclosed: dict[Path, "BalanceLog"] = {}  # by folder
+os.register_at_fork(after_in_child=_unclosed.clear)
 
 
 class BalanceLog:
@@ -25,7 +31,7 @@ class BalanceLog:
     ) -> None:
         if every < 1:
             raise ValueError(f"the steps between log writes must be at least 1, but are {every}")
-        self._folder = folder
+        self._folder = run_folder(folder)
         self._every = every
         self._is_writer, self._place = _place_in_job(groups)
         self._held_stats: list[tuple[int, StepStats]] = []
@@ -33,11 +39,22 @@ class BalanceLog:
         self._last_step: int | None = None
         self._last_metrics_step = 0
         self._stream: BalanceStream | None = None
+        # Closed any later, a forgotten log would take this one's steps back.
+        if earlier := _unclosed.get(self._folder):
+            earlier.close()
+        _unclosed[self._folder] = self
         self._metrics_writer = self._new_writer("metrics")
 
     def record(self, step: int, stats: StepStats) -> None:
         if not self._is_writer:
             return
+        if _unclosed.setdefault(self._folder, self) is not self:
+            warn_once(
+                f"two logs in {self._folder}",
+                f"Two callbacks log to {self._folder}, and replace each other's steps. "
+                "Give each a log_dir of its own.",
+                this_rank=True,
+            )
         if self._last_step is not None and step <= self._last_step:
             self._end_stream()  # A loop that goes back to a checkpoint is a resume too.
         before = step - 1 if self._last_step is None else self._last_step
@@ -67,6 +84,8 @@ class BalanceLog:
             self._stream.write_balance()
 
     def close(self) -> None:
+        if _unclosed.get(self._folder) is self:
+            del _unclosed[self._folder]
         self._end_stream()
         self._end_metrics()
 
@@ -100,6 +119,15 @@ class BalanceLog:
         for step, metrics in held:
             if values := _numbers(metrics):
                 self._metrics_writer.append("metrics", step, values=values)
+
+
+@atexit.register  # after Paddle's own handlers, so that it runs before them
+def _close_forgotten_logs() -> None:
+    # A rank that has failed must exit, and its device may be waiting for a dead peer.
+    if hasattr(sys, "last_value") and paddle.distributed.get_world_size() > 1:
+        return
+    for log in list(_unclosed.values()):
+        log.close()
 
 
 def _place_in_job(groups: Sequence[TokenGroup]) -> tuple[bool, dict[str, int]]:

@@ -53,6 +53,8 @@ def as_metrics(metrics: Mapping[str, Any]) -> dict[str, Metric]:
 
 
 def check_reductions(reductions: Mapping[str, str]) -> None:
+    if not isinstance(reductions, Mapping):
+        raise ValueError(f"reductions must be a dict such as {{'size': 'max'}}, not {reductions!r}")
     if unknown := {key: how for key, how in reductions.items() if str(how) not in _REDUCTIONS}:
         raise ValueError(f"unknown reductions {unknown}; choose from {', '.join(_REDUCTIONS)}")
 

@@ -12,10 +12,11 @@ import re
 import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from paddle_qb._files import encoding_of
 from paddle_qb.log import warn_once
+from paddle_qb.telemetry.resumes import Head, standing
 
 FORMAT = 1
 LONGEST_LINE = 2**26  # characters; the loads and bias of 92 x 896 experts take about 2**20
@@ -23,10 +24,16 @@ LONGEST_LINE = 2**26  # characters; the loads and bias of 92 x 896 experts take 
 _ENVELOPE = ("format", "attempt", "kind", "step", "stream")
 _LINES_TO_RECOGNISE_A_STREAM = 100
 _OUR_LINE = re.compile(
-    rf'\{{"format":{FORMAT},"attempt":(\d{{1,18}}),"kind":"(\w+)","step":(\d{{1,18}})[,}}]'
+    rf'\{{"format":{FORMAT},"attempt":(\d{{1,18}}),"kind":"(\w+)","step":(\d{{1,18}})'
+    r'(?:,"stage":\d+,"stages":(\d{1,18}))?[,}]'
 )
 
 Record = dict[str, Any]
+
+
+def run_folder(folder: str | os.PathLike[str]) -> Path:
+    """The same folder after any change of directory. A `~` from a YAML file has met no shell."""
+    return Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111 (Path's raises on `~name`)
 
 
 class RunLogWriter:
@@ -39,9 +46,10 @@ class RunLogWriter:
     def __init__(self, folder: str | os.PathLike[str], stream: str) -> None:
         if not re.fullmatch(r"\w[\w.-]*", stream):
             raise ValueError(f"a stream's name must be a plain file name, not {stream!r}")
-        if Path(folder).is_file():
+        folder = run_folder(folder)
+        if folder.is_file():
             raise ValueError(f"the run log needs a folder, but {folder} is a file")
-        self.path = Path(folder) / f"{stream}.jsonl"
+        self.path = folder / f"{stream}.jsonl"
         self._attempt = time.time_ns() // 1000
         self._file: io.FileIO | None = None
 
@@ -85,11 +93,11 @@ def read_records(
     Cut lines are skipped, and so are steps that a resume took back. Each record gains `stream`.
     """
     kinds = [kinds] if isinstance(kinds, str) else kinds
-    if not Path(folder).is_dir():
+    if not run_folder(folder).is_dir():
         raise ValueError(f"{folder} is not a folder; a run log is the folder given as log_dir")
-    for path in sorted(path for path in Path(folder).glob("*.jsonl") if path.is_file()):
-        standing = _standing(list(_heads(path)))
-        wanted = {head.line for head in standing if kinds is None or head.kind in kinds}
+    paths = sorted(path for path in run_folder(folder).glob("*.jsonl") if path.is_file())
+    for path, heads in zip(paths, standing([list(_heads(path)) for path in paths]), strict=True):
+        wanted = {head.line for head in heads if kinds is None or head.kind in kinds}
         for number, line in zip(range(max(wanted, default=-1) + 1), _lines(path), strict=False):
             if number in wanted and (record := _parse(line)):
                 yield record | {"stream": path.stem}
@@ -124,21 +132,16 @@ def _without_nan(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-class _Head(NamedTuple):
-    line: int
-    attempt: int
-    kind: str
-    step: int
-
-
-def _heads(path: Path) -> Iterator[_Head]:
+def _heads(path: Path) -> Iterator[Head]:
     """Where each record belongs, without parsing the megabytes that may follow its step."""
     recognised = False
     for number, line in enumerate(_lines(path)):
         if (match := _OUR_LINE.match(line)) and line.count("{") == line.count("}"):
-            yield _Head(number, int(match[1]), match[2], int(match[3]))
+            stages = int(match[4]) if match[4] else None
+            yield Head(number, int(match[1]), match[2], int(match[3]), stages)
         elif (record := _parse(line)) and _is_ours(record, path):
-            yield _Head(number, record["attempt"], record["kind"], record["step"])
+            stages = record["stages"] if type(record.get("stages")) is int else None
+            yield Head(number, record["attempt"], record["kind"], record["step"], stages)
         elif recognised or number < _LINES_TO_RECOGNISE_A_STREAM:
             continue
         else:
@@ -154,17 +157,6 @@ def _is_ours(record: Record, path: Path) -> bool:
             "upgrade it"
         )
     return version == FORMAT and list(map(type, rest)) == [int, str, int]
-
-
-def _standing(heads: list[_Head]) -> list[_Head]:
-    """The records that no later attempt has taken back."""
-    first_steps: dict[int, int] = {}
-    for head in heads:
-        first_steps[head.attempt] = min(head.step, first_steps.get(head.attempt, head.step))
-    taken_back_from, lowest = {}, math.inf
-    for attempt, first_step in reversed(first_steps.items()):
-        taken_back_from[attempt], lowest = lowest, min(lowest, first_step)
-    return [head for head in heads if head.step < taken_back_from[head.attempt]]
 
 
 def _lines(path: Path) -> Iterator[str]:

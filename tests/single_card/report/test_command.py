@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -87,6 +88,13 @@ def test_runs_of_one_name_are_told_apart_and_names_cannot_drive_the_terminal(tmp
     words = write_report([*runs, runs[0]], tmp_path / "page.html")
     assert re.findall(r"^\S+", words, re.MULTILINE) == ["a/log:", "b/log:"]
     assert r"worst layer is \x1b[2J" in words
+
+
+@pytest.mark.slow
+def test_names_need_not_be_utf_8(tmp_path):
+    name = os.fsdecode("专家".encode("gbk"))
+    run = write_run(tmp_path / name, lambda _: {name: EVEN, "": EVEN}, [1])
+    assert "Balanced" in write_report(run, tmp_path / "page.html")
 
 
 @pytest.mark.slow

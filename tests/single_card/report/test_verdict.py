@@ -115,6 +115,28 @@ def test_a_layer_moved_by_a_resume_with_fewer_stages_is_one_layer(tmp_path):
     assert not run.missing_stages
 
 
+def test_a_restart_with_fewer_stages_replaces_the_stages_that_are_gone(tmp_path):
+    write_run(tmp_path, lambda _: {"a": UNEVEN}, stage=0, stages=2)
+    write_run(tmp_path, lambda _: {"b": UNEVEN}, stage=1, stages=2, loss_at=lambda _: math.nan)
+    write_run(tmp_path, lambda _: {"x": EVEN}, range(1, 51), loss_at=lambda _: 2)
+    run = read_run(tmp_path, "run")
+    assert [layer.name for layer in run.layers] == ["x"]
+    assert run.metrics["loss"][1].tolist() == [2] * 50
+
+
+def test_layers_that_a_resume_renamed_are_not_judged_by_their_past(tmp_path):
+    write_run(tmp_path, lambda _: {"old": with_idle(0, 1, 2, 3)})
+    write_run(tmp_path, lambda _: {"new": EVEN}, range(101, 201))
+    words = said(tmp_path)
+    assert words[0] == "good: Balanced since step 101."
+    assert words[-1] == "warn: Not judged: the log of old ends by step 100."
+
+
+def test_imbalance_that_every_log_step_misses_is_named(tmp_path):
+    write_run(tmp_path, lambda step: {"a": UNEVEN if step % 2 else EVEN})
+    assert "warn: Between log steps, MaxVio keeps rising to about 3.00 in a." in said(tmp_path)
+
+
 def test_a_long_run_is_read_in_bounded_memory_and_keeps_its_ends(tmp_path):
     stats = stats_of({"a": EVEN})
     write_run(tmp_path, lambda _: stats, range(1, 1001), every=1)

@@ -1,9 +1,12 @@
+import subprocess
+import sys
+
 import numpy as np
 import paddle
 import pytest
 
 import paddle_qb as qb
-from paddle_qb.telemetry import read_records
+from paddle_qb.telemetry import balance_log, read_records
 from paddle_qb.telemetry.balance_log import BalanceLog
 from tests.support.run_logs import EVEN, UNEVEN, stats_of, write_run
 
@@ -77,6 +80,51 @@ def test_a_loop_that_goes_back_to_a_checkpoint_counts_steps_once(tmp_path):
     assert column(tmp_path, "balance", "max_vio") == {1: [3], 10: [3], 20: [3], 21: [0], 30: [0]}
     losses = [record["values"]["loss"] for record in read_records(tmp_path, "metrics")]
     assert losses == [4000] * 20 + [1000] * 10
+
+
+@pytest.mark.slow
+def test_a_loop_that_crashes_or_forgets_close_keeps_its_last_steps(tmp_path):
+    script = """
+import os, sys, paddle, paddle_qb as qb
+def train():
+    balancer, callback = qb.Balancer(8, 2), qb.QuantileBalancingCallback(log_dir="run")
+    for _ in range(3):
+        balancer(paddle.rand([16, 8]))
+        callback.step(balancer, metrics={"loss": paddle.ones([])})
+os.chdir(sys.argv[1])
+train()
+if not os.fork():
+    sys.exit()
+os.wait()
+os.chdir("..")
+1 / 0
+"""
+    run = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True)
+    assert run.stderr.endswith(b"ZeroDivisionError: division by zero\n")
+    assert list(column(tmp_path / "run", "loads", "load")) == [1, 3]
+    assert len((tmp_path / "run" / "metrics-0.jsonl").read_text().splitlines()) == 3
+
+
+def test_a_failed_rank_exits_without_waiting_for_its_device(tmp_path, monkeypatch):
+    log = BalanceLog(tmp_path, every=10, groups=[])
+    log.record(1, stats_of({"a": EVEN}))
+    monkeypatch.setattr(sys, "last_value", RuntimeError("a peer died"), raising=False)
+    monkeypatch.setattr(paddle.distributed, "get_world_size", lambda: 2)
+    balance_log._close_forgotten_logs()
+    assert not list(tmp_path.iterdir())
+    log.close()
+
+
+def test_a_forgotten_log_gives_way_to_the_next_and_two_at_once_warn(tmp_path, our_warnings):
+    forgotten = BalanceLog(tmp_path, every=10, groups=[])
+    forgotten.record(1, stats_of({"a": UNEVEN}))
+    log = BalanceLog(tmp_path, every=1, groups=[])
+    log.record(1, stats_of({"a": EVEN}))
+    forgotten.close()
+    assert (column(tmp_path, "balance", "max_vio"), our_warnings()) == ({1: [0]}, [])
+    forgotten.record(2, stats_of({"a": UNEVEN}))
+    assert "log_dir of its own" in our_warnings()[0]
+    log.close()
 
 
 def test_a_full_disk_warns_and_training_goes_on(tmp_path, our_warnings):

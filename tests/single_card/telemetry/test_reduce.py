@@ -72,3 +72,8 @@ def test_one_process_takes_numbers_and_tensors():
         "flag": True,
     }
     assert reduce_metrics(metrics) == {"bfloat16": 1.5, "pair": 1.5, "numpy": 0.25, "flag": 1}
+
+
+def test_reductions_must_name_their_keys():
+    with pytest.raises(ValueError, match=r"reductions must be a dict .* not 'max'"):
+        reduce_gathered([{"size": 1}], "max")

@@ -2,6 +2,7 @@ import json
 import math
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -59,6 +60,32 @@ def test_steps_repeated_after_a_resume_count_once(tmp_path):
     found = [(r["stream"], r["step"], r["attempt_number"]) for r in read_records(tmp_path)]
     assert found[:3] == [("main", 10, 1), ("main", 20, 3), ("main", 30, 3)]
     assert found[3:] == [("other", 10, 1), ("other", 20, 1), ("other", 30, 1)]
+
+
+def test_each_change_of_pipeline_degree_replaces_every_stream(tmp_path):
+    for stages, steps in ((3, [1, 2, 3, 4]), (2, [3, 4, 5, 6]), (1, [5])):
+        for stage in range(stages):
+            write(tmp_path, steps, f"metrics-{stage}")
+            write(tmp_path, steps, f"balance-{stage}", stage=stage, stages=stages)
+    found = {}
+    for record in read_records(tmp_path):
+        found.setdefault(record["stream"], []).append(record["step"])
+    for name in ("balance", "metrics"):
+        assert [found[f"{name}-{n}"] for n in range(3)] == [[1, 2, 3, 4, 5], [1, 2, 3, 4], [1, 2]]
+
+
+def test_the_folder_may_start_with_a_tilde_and_outlasts_a_change_of_directory(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    writers = RunLogWriter("~/run", "a"), RunLogWriter("run", "b")
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    for writer in writers:
+        writer.append("thing", 1)
+        writer.close()
+    assert steps_in(tmp_path / "run") == steps_in("~/run") == [1, 1]
 
 
 def test_a_full_disk_warns_once_and_the_log_goes_on_when_there_is_room(tmp_path):
