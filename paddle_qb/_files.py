@@ -51,7 +51,8 @@ def read_text(path: str | Path, *, limit: int) -> str:
 
 def read_settings(path: str | Path) -> dict[str, Any]:
     """A YAML file of `name: value` lines. An empty file has no settings."""
-    text = read_text(path, limit=SETTINGS_BYTES)
+    # Text pasted from a web page has non-breaking spaces, which YAML takes for letters.
+    text = re.sub(r"\xa0?:\xa0|\xa0:", ": ", read_text(path, limit=SETTINGS_BYTES))
     try:
         _refuse_blow_ups(text)
         settings = yaml.load(text, _SettingsLoader)

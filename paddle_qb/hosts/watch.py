@@ -22,14 +22,16 @@ class BiasWatch:
 
     def before_update(self, balancers: Mapping[str, Balancer]) -> None:
         if balancers and _sizes(balancers) == self._sizes:
-            self._moves = self._moves + (_bits(balancers) != self._left).astype("int32")
+            # Not `!=`, which has a tolerance on the CPU, and takes a NaN for a change.
+            has_moved = (_biases(balancers) - self._left).abs() > 0
+            self._moves = self._moves + has_moved.astype("int32")
 
     def after_update(self, balancers: Mapping[str, Balancer]) -> None:
         if not balancers:
             return
-        self._left = _bits(balancers)
+        self._left = _biases(balancers)
         if _sizes(balancers) != self._sizes:
-            self._sizes, self._moves = _sizes(balancers), paddle.zeros_like(self._left)
+            self._sizes, self._moves = _sizes(balancers), paddle.zeros_like(self._left, "int32")
 
     def report(self) -> None:
         if self._moves is None:
@@ -48,6 +50,5 @@ def _sizes(balancers: Mapping[str, Balancer]) -> dict[str, int]:
     return {name: balancer.routing.num_experts for name, balancer in balancers.items()}
 
 
-def _bits(balancers: Mapping[str, Balancer]) -> paddle.Tensor:
-    """As integers, so that a NaN equals itself."""
-    return paddle.concat([balancer.bias for balancer in balancers.values()]).view("int32")
+def _biases(balancers: Mapping[str, Balancer]) -> paddle.Tensor:
+    return paddle.concat([balancer.bias for balancer in balancers.values()])

@@ -52,3 +52,8 @@ def test_a_full_disk_leaves_the_old_file_alone(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"), write_whole(path) as draft:
         draft.write_text("new")
     assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
+
+
+def test_non_breaking_spaces_around_a_colon_are_spaces(tmp_path):
+    (tmp_path / "pasted.yaml").write_text("a:\xa01\nb\xa0: 2\n", "utf-8")
+    assert read_settings(tmp_path / "pasted.yaml") == {"a": 1, "b": 2}
