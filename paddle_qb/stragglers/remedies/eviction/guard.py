@@ -54,7 +54,15 @@ def evict(
     if timeout is not None and not (_is_finite(timeout) and timeout > 0):
         raise ValueError(f"heartbeat_timeout must be above 0 seconds or None, not {timeout!r}")
     settings = Settings(Path(folder).absolute(), save, hook, timeout)
-    stragglers.subscribe(_Guard(stragglers, settings, slowdown or math.inf, lasting).on_gather)
+    guard: _Guard | None = None
+
+    def on_gather(step: int, diagnosis: Diagnosis) -> None:
+        nonlocal guard
+        if guard is None or not guard.pulse.is_training:
+            guard = _Guard(Pulse(stragglers), settings, SlowSpells(slowdown or math.inf, lasting))
+        guard.judge(step, diagnosis)
+
+    stragglers.subscribe(on_gather)
 
 
 def _is_finite(value: object) -> bool:
@@ -62,28 +70,19 @@ def _is_finite(value: object) -> bool:
 
 
 class _Guard:
-    def __init__(
-        self, stragglers: Any, settings: Settings, slowdown: float, lasting: float
-    ) -> None:
-        self._stragglers = stragglers
-        self._settings = settings
-        self._limits = slowdown, lasting
-        self._pulse: Pulse | None = None
+    """Of one training run. Making one is a collective."""
 
-    def on_gather(self, step: int, diagnosis: Diagnosis) -> None:
-        if self._pulse is None or not self._pulse.is_training:
-            self._begin_run()
-        assert self._pulse is not None
+    def __init__(self, pulse: Pulse, settings: Settings, spells: SlowSpells) -> None:
+        self.pulse = pulse
+        self._ending = Ending(pulse, settings)
+        self._spells = spells
+        self._slow: Trigger | None = None
+
+    def judge(self, step: int, diagnosis: Diagnosis) -> None:
         if trigger := with_corruption(diagnosis, self._slow):
             self._ending.between_steps(trigger)
         slow = self._spells.update(step, time.monotonic(), diagnosis)
         if diagnosis.slow_ranks:  # Clocks differ, so rank 0's decides.
             _, self._slow = from_rank_0(0, slow)
         if self._slow:  # The last check may be long ago, and a corrupt state must not be saved.
-            self._pulse.check_next_step()
-
-    def _begin_run(self) -> None:
-        self._pulse = Pulse(self._stragglers)
-        self._ending = Ending(self._pulse, self._settings)
-        self._spells = SlowSpells(*self._limits)
-        self._slow: Trigger | None = None
+            self.pulse.check_next_step()
