@@ -36,7 +36,7 @@ def _list_of(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
 
 _AMOUNT = _number(float, 0, 10**15)
 _FLAGS = {
-    "--remaining-steps": (_number(int, 0, 10**12), "steps still to run (default: 10000)"),
+    "--remaining-steps": (_number(int, 1, 10**12), "steps still to run (default: 10000)"),
     "--restart-seconds": (_AMOUNT, "what a restart from a checkpoint costs (default: 600)"),
     "--spares": (_number(int, 0, 10**6), "hosts that can replace evicted ones (default: 0)"),
     "--tensor-parallel": (_number(int, 1, 10**6), "its degree, for a CSV (default: 1)"),

@@ -6,12 +6,14 @@ from typing import Any
 
 from paddle_qb.stragglers.detect.findings import Cause, Diagnosis, name_ranks
 from paddle_qb.stragglers.plan import options
+from paddle_qb.stragglers.plan.eviction import evicting
+from paddle_qb.stragglers.plan.layout import max_layers
 from paddle_qb.stragglers.plan.options import MODEL_ERROR, Option, RuledOut
 from paddle_qb.stragglers.plan.situation import Assumptions, Situation
 
 JSON_FORMAT = 1
 
-_PLANNERS = (options.replanning, options.reshaping, options.reducing_around, options.evicting)
+_PLANNERS = (options.replanning, options.reshaping, options.reducing_around, evicting)
 _NOTHING = Option("nothing", "Do nothing", saves=0.0)
 
 
@@ -93,7 +95,12 @@ def _caveats(choices: list[Choice], given: Assumptions) -> Iterator[str]:
 
 def _notes(situation: Situation) -> Iterator[str]:
     if situation.interleaved:
-        yield "The pipeline is interleaved, and is planned as if it were not."
+        yield "The pipeline is interleaved: times and any seg_method are for one that is not."
+    still_slow = {rank for finding in situation.lasting for rank in finding.ranks}
+    if recovered := set(situation.diagnosis.slow_ranks) - still_slow:
+        yield f"Nothing is planned for {name_ranks(recovered)}, back to normal by the last step."
+    if (situation.job.layers > max_layers(situation.job)).any():
+        yield "Today's split does not fit the memory given: check --layers and the memory flags."
     for finding in situation.with_cause(Cause.GARBAGE_COLLECTION):
         yield (
             f"No remedy here shortens the garbage collection on {name_ranks(finding.ranks)}: "

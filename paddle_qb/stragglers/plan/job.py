@@ -35,6 +35,7 @@ class Memory:
     def max_layers(self, stages: int) -> np.ndarray:
         """For each stage, which under 1F1B holds one micro-batch more than the next."""
         per_layer = self.layer + self.activations * np.arange(stages, 0, -1)
+        per_layer = np.maximum(per_layer, self.limit / 2**32)  # so that the count fits an integer
         return np.floor(self.limit / per_layer + 1e-9).astype(np.int64)
 
     def max_in_flight(self, layers: Sequence[int], micro_batches: int) -> list[int]:

@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paddle_qb.stragglers.detect.findings import Cause, name_ranks
-from paddle_qb.stragglers.plan.job import Job, even_split
 from paddle_qb.stragglers.plan.late_rank import rounds_after_arrival
 from paddle_qb.stragglers.plan.replan import Plan, as_it_is, rearrange, redeal
 from paddle_qb.stragglers.plan.reshape import plan_schedule
-from paddle_qb.stragglers.plan.schedule import StageTimes, one_f_one_b, predict
+from paddle_qb.stragglers.plan.schedule import one_f_one_b, predict
 from paddle_qb.stragglers.plan.situation import Situation
 
 MODEL_ERROR = 0.01
 """A saving below this share of a step is not one that the model can vouch for."""
+_MOST_PASSES = 16_384  # stages x micro-batches of a schedule that is planned in seconds
 
 
 @dataclass(frozen=True)
@@ -43,9 +42,12 @@ def replanning(situation: Situation) -> Verdicts:
     job, now = situation.job, situation.pass_seconds
     live, restarted = redeal(job), rearrange(job)
     moves = _moves(situation, restarted)
-    if live.seconds < now * (1 - 1e-9):
-        action = "Re-deal the micro-batches, live, with remedies.replan"
+    if live.seconds < now * (1 - 1e-9) and not job.deals_evenly:
+        call = f"remedies.replan(seconds, micro_batches={job.micro_batches})"
+        action = f"Re-deal the micro-batches, live, with {call}"
         yield Option("replan", action, now - live.seconds, {"micro_batches": live.micro_batches})
+    elif not moves and job.deals_evenly and job.slowness:
+        yield RuledOut("replan", "a Trainer or an interleaved pipeline cannot deal unevenly")
     elif not moves:
         yield RuledOut("replan", "no deal, split or placement that it may choose is quicker")
     if moves:
@@ -71,7 +73,10 @@ def reshaping(situation: Situation) -> Verdicts:
     if job.stages == 1 or situation.interleaved:
         yield RuledOut("reshape", "the job has no pipeline, or an interleaved one")
         return
-    times, limit = _slowest_pipeline(situation), _room_in_flight(situation)
+    if job.stages * job.even_share > _MOST_PASSES:
+        yield RuledOut("reshape", f"it plans for at most {_MOST_PASSES:,} stages x micro-batches")
+        return
+    times, limit = situation.slowest_pipeline, _room_in_flight(situation)
     now = predict(one_f_one_b(job.stages, job.even_share), times, overlap=False).seconds
     if now - times.lower_bound(job.even_share) < MODEL_ERROR * now:
         yield RuledOut("reshape", f"no schedule can beat 1F1B by {MODEL_ERROR:.0%} on these links")
@@ -91,14 +96,6 @@ def reshaping(situation: Situation) -> Verdicts:
             reason = f"no schedule within --max-in-flight beats 1F1B by {MODEL_ERROR:.0%}"
             yield RuledOut("reshape", reason)
             return
-
-
-def _slowest_pipeline(situation: Situation) -> StageTimes:
-    job = situation.job
-    pipelines = job.group_slowness(job.ranks) * job.stage_seconds
-    work = max(pipelines, key=lambda seconds: (seconds.max(), seconds.sum()))
-    forward, delays = work * job.forward_share, situation.assumed.link_delays or []
-    return StageTimes(forward.tolist(), (work - forward).tolist(), delays)
 
 
 def _room_in_flight(situation: Situation) -> int | list[int]:
@@ -125,7 +122,12 @@ def reducing_around(situation: Situation) -> Verdicts:
         lateness = situation.pass_seconds - as_it_is(others).seconds
         saves = ring_seconds - _seconds_after_arrival(job.replicas, ring_seconds, lateness)
         action = f"All-reduce around rank {late_rank}, live, with remedies.all_reduce_around"
-        yield Option(remedy, action, saves, {"late_rank": late_rank})
+        # Each of the late replica's ranks sums with other peers, who must name that one.
+        members = sorted(job.ranks[replica].ravel().tolist())
+        settings: dict[str, Any] = (
+            {"late_rank_by_group": members} if len(members) > 1 else {"late_rank": late_rank}
+        )
+        yield Option(remedy, action, saves, settings)
 
 
 def _seconds_after_arrival(ranks: int, ring_seconds: float, lateness: float) -> float:
@@ -135,41 +137,3 @@ def _seconds_after_arrival(ranks: int, ring_seconds: float, lateness: float) -> 
     # Counting the rounds is slow for many ranks, where the paper's formula comes close enough.
     after = rounds_after_arrival(ranks) if ranks <= 256 else before + math.ceil(math.log2(ranks))
     return max(0, before * chunk_seconds - lateness) + after * chunk_seconds
-
-
-def evicting(situation: Situation) -> Verdicts:
-    job, corrupt = situation.job, situation.with_cause(Cause.CORRUPTION)
-    unsound = (rank for finding in corrupt + situation.bad_nics for rank in finding.ranks)
-    bad = sorted({*job.slowness, *unsound})
-    if not bad:
-        yield RuledOut("evict", "no machine is at fault")
-        return
-    hosts, replicas = _left_without(job, bad, situation.assumed.spares)
-    if replicas == 0 and not corrupt:
-        yield RuledOut("evict", "no whole replica would be left, and there are too few --spares")
-        return
-    replicas = replicas or job.replicas  # a corrupt job must wait for spares
-    healthy = replace(job, ranks=job.ranks[:replicas], slowness={})
-    saves = situation.pass_seconds - as_it_is(healthy).seconds + situation.nic_seconds
-    why = ", whatever it costs: there is corruption" if corrupt else ""
-    left = "spares" if replicas == job.replicas else f"{replicas} of {job.replicas} replicas"
-    settings = {
-        "exclude_ranks": bad,
-        "exclude_hosts": hosts,
-        "replicas": replicas,
-        "micro_batches": even_split(job.micro_batches, replicas),
-    }
-    action = f"Evict {name_ranks(bad)} and restart with {left}{why}"
-    yield Option("evict", action, saves, settings, restarts=True, required=bool(corrupt))
-
-
-def _left_without(job: Job, bad: list[int], spares: int) -> tuple[list[str], int]:
-    """The hosts that go, and the whole replicas that remain. A job's only host stays."""
-    hosts = {job.hosts.get(rank) for rank in bad} - {None}
-    if len(set(job.hosts.values())) == 1:
-        hosts = set()
-    leaving = bad + [rank for rank, host in job.hosts.items() if host in hosts]
-    lost_groups = int(np.isin(job.ranks, leaving).any(axis=2).sum())
-    replaced = spares >= (len(hosts) or lost_groups)
-    lost_replicas = 0 if replaced else math.ceil(lost_groups / job.stages)
-    return sorted(map(str, hosts)), job.replicas - lost_replicas

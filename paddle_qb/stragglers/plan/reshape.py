@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
+import numpy as np
+
 from paddle_qb.stragglers.plan.journey import Journey
 from paddle_qb.stragglers.plan.pipeline import PASSES
 from paddle_qb.stragglers.plan.schedule import (
@@ -38,9 +40,8 @@ def plan_schedule(
     Wherever 1F1B fits that limit, the result is no slower than 1F1B.
     """
     stages = times.stages
-    limits = (
-        list(max_in_flight) if isinstance(max_in_flight, Sequence) else [max_in_flight] * stages
-    )
+    given = np.asarray(max_in_flight).tolist()
+    limits = given if isinstance(given, list) else [given] * stages
     if len(limits) != stages or not all(isinstance(n, int) and n >= 1 for n in limits):
         raise ValueError(
             f"max_in_flight must be a whole number from 1, or {stages} of them: {max_in_flight}"

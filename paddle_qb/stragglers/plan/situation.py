@@ -10,11 +10,13 @@ from paddle_qb.stragglers.detect.findings import Cause, Diagnosis, Finding
 from paddle_qb.stragglers.detect.timings import PIPELINE, Layout, Timings
 from paddle_qb.stragglers.plan.job import Job, Memory, even_split, lower_median, replica_grid
 from paddle_qb.stragglers.plan.replan import as_it_is
+from paddle_qb.stragglers.plan.schedule import StageTimes, one_f_one_b, predict
 
 _LINK_CAUSES = (Cause.SLOW_LINK, Cause.LINK_JITTER, Cause.ASYMMETRIC_TOPOLOGY)
 _LAYERS_A_STAGE = 8
 _MICRO_BATCHES_A_REPLICA = 8
 _RECENT_STEPS = 50
+_MOST_REPLAYED = 256  # micro-batches, by when a pipeline is steady
 _FREE_AXES = ("dp", "sharding")  # their ranks meet once a step, and the others' in every pass
 
 
@@ -60,7 +62,7 @@ class Situation:
             micro_batches=self.assumed.micro_batches,
             memory=assumptions.memory,
             forward_share=self._traced.get("forward_share", Job.forward_share),
-            deals_evenly=assumptions.host_trainer,
+            deals_evenly=assumptions.host_trainer or self.interleaved,
         )
 
     @property
@@ -71,6 +73,25 @@ class Situation:
     def pass_seconds(self) -> float:
         """The part of a step that re-planning changes: forward and backward passes."""
         return as_it_is(self.job).seconds
+
+    @cached_property
+    def slowest_pipeline(self) -> StageTimes:
+        job = self.job
+        pipelines = job.group_slowness(job.ranks) * job.stage_seconds
+        work = max(pipelines, key=lambda seconds: (seconds.max(), seconds.sum()))
+        forward, delays = work * job.forward_share, self.assumed.link_delays or []
+        return StageTimes(forward.tolist(), (work - forward).tolist(), delays)
+
+    @property
+    def link_seconds(self) -> float:
+        """What the pipeline's links add to a step."""
+        times, count = self.slowest_pipeline, min(self.job.even_share, _MOST_REPLAYED)
+        if not any(times.link_delays):
+            return 0.0
+        orders = one_f_one_b(times.stages, count)
+        instant = replace(times, link_delays=[0.0] * len(times.link_delays))
+        real, ideal = (predict(orders, its, overlap=False).seconds for its in (times, instant))
+        return (real - ideal) * self.job.even_share / count
 
     @property
     def bad_nics(self) -> list[Finding]:
@@ -83,8 +104,8 @@ class Situation:
 
     @cached_property
     def step_seconds(self) -> float:
-        modelled = self.pass_seconds + (self.assumed.all_reduce_seconds or 0) + self.nic_seconds
-        return max(modelled, self._traced.get("traced_seconds", 0))
+        transfers = self.link_seconds + (self.assumed.all_reduce_seconds or 0) + self.nic_seconds
+        return max(self.pass_seconds + transfers, self._traced.get("traced_seconds", 0))
 
     def with_cause(self, *causes: Cause) -> list[Finding]:
         return [finding for finding in self.lasting if finding.cause in causes]
@@ -122,6 +143,8 @@ def _rank_grid(layout: Layout, tensor_parallel: int) -> np.ndarray:
     if len(sizes := {len(columns) for columns in stages}) > 1:
         raise ValueError(f"a plan needs stages of one size, not of {sorted(sizes)} ranks")
     if layout.groups and (PIPELINE in layout.groups or len(stages) == 1):
+        if tensor_parallel > 1:
+            raise ValueError("--tensor-parallel is for a CSV: this source knows its ranks' groups")
         axes = [axis for axis in layout.groups if axis not in _FREE_AXES]
         tied = [group.tolist() for axis in axes for group in layout.members(axis)]
         return layout.ranks[replica_grid(layout.stage.tolist(), tied)]

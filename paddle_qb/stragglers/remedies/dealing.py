@@ -1,6 +1,7 @@
 """Re-plans a running job: slow replicas get fewer of the global batch's micro-batches."""
 
 import math
+import numbers
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -62,15 +63,18 @@ def replan(
     )
     job = _job(reports, layers, memory)
     # Machines may round differently, and replicas that disagreed would skip or repeat samples.
-    now = from_every_rank(redeal(job) if dist.get_rank() == 0 else None)[0]
-    assert now is not None
+    # Their plans for a restart must agree too. All make one, so that all raise if none fits.
+    plans = (redeal(job), None if layers is None else rearrange(job))
+    agreed = from_every_rank(plans if dist.get_rank() == 0 else None)[0]
+    assert agreed is not None
+    now, after_restart = agreed
     replica = int(np.argwhere(job.ranks == dist.get_rank())[0, 0])
     first = sum(now.micro_batches[:replica])
     share = Share(
         micro_batches=range(first, first + now.micro_batches[replica]),
         loss_weight=job.replicas / micro_batches,  # gradients are averaged over the replicas
         now=now,
-        after_restart=None if layers is None else rearrange(job),
+        after_restart=after_restart,
     )
     if pipeline is not None:
         _give(pipeline, share)
@@ -89,6 +93,11 @@ def _job(reports: list[_Report], layers: Sequence[int] | None, memory: Memory | 
     for rank, report in enumerate(reports):
         if not 0 < report.seconds < math.inf:
             raise ValueError(f"seconds must be positive, but rank {rank} gave {report.seconds}")
+        if not isinstance(report.micro_batches, numbers.Integral):
+            raise ValueError(
+                "micro_batches is the global batch's count, one whole number, but "
+                f"rank {rank} gave {report.micro_batches!r}"
+            )
         if report.micro_batches != reports[0].micro_batches:
             raise ValueError(
                 f"micro_batches is the global batch's count, but rank 0 gave "

@@ -44,7 +44,12 @@ def test_noise_moves_nothing():
 
 @pytest.mark.parametrize(
     ("seconds", "total", "cause"),
-    [(float("nan"), 8, "rank 1 gave nan"), (0, 8, "rank 1 gave 0"), (1, 9, "rank 1 gave 9")],
+    [
+        (float("nan"), 8, "rank 1 gave nan"),
+        (0, 8, "rank 1 gave 0"),
+        (1, 9, "rank 1 gave 9"),
+        (1, [2, 2, 2, 2], "one whole number"),
+    ],
 )
 def test_one_rank_bad_figure_raises_on_all(seconds, total, cause):
     seconds, total = (seconds, total) if dist.get_rank() == 1 else (1, 8)

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -55,6 +56,7 @@ def test_doing_nothing_wins_on_a_healthy_job(plan, timings):
 def test_doing_nothing_wins_once_the_rank_has_recovered(plan, timings):
     result = plan(timings(lambda rank, step: 2 if rank == 5 and 10 <= step < 30 else 1))
     assert (result["slow_ranks"], result["best"]) == ([5], "nothing")
+    assert "rank 5, back to normal" in result["notes"][-1]
 
 
 def test_each_remedy_is_priced_over_the_remaining_steps(plan, timings):
@@ -114,6 +116,69 @@ def test_corruption_is_evicted_whatever_it_costs(timings):
     best = advise(diagnosis, Assumptions(remaining_steps=1)).choices[0]
     assert (best.option.remedy, best.option.required) == ("evict", True)
     assert best.net_seconds < 0
+
+
+def test_corruption_that_singles_out_nobody_excludes_nobody(timings):
+    diagnosis = with_finding(timings(), Cause.CORRUPTION, size=None)
+    everywhere = replace(diagnosis.findings[0], ranks=tuple(range(8)), bad_worker=False)
+    best = advise(replace(diagnosis, findings=(everywhere,)), Assumptions()).choices[0].option
+    assert best.required
+    assert best.settings == {"exclude_ranks": [], "exclude_hosts": []}
+
+
+def test_a_corrupt_job_is_promised_no_spares_that_it_lacks(timings):
+    diagnosis = with_finding(timings(), Cause.CORRUPTION, size=None)
+    best = advise(diagnosis, Assumptions(tensor_parallel=8)).choices[0].option
+    assert "wait for spares" in best.action
+    assert best.settings["exclude_hosts"] == ["node2"]
+
+
+def test_a_slightly_slow_rank_is_not_evicted_with_a_very_slow_one(plan, timings):
+    result = plan(timings(lambda rank, _: {1: 4, 6: 1.2}.get(rank, 1)))
+    assert result["slow_ranks"] == [1, 6]
+    assert by_remedy(result)["evict"]["settings"]["exclude_ranks"] == [1]
+
+
+def test_too_few_spares_still_replace_some_hosts(plan, timings):
+    result = plan(timings(lambda rank, _: {1: 4, 6: 3}.get(rank, 1)), "--spares 1")
+    settings = by_remedy(result)["evict"]["settings"]
+    assert (settings["exclude_hosts"], settings["replicas"]) == (["node0", "node3"], 6)
+
+
+def test_a_step_includes_the_link_delays_that_reshaping_saves(plan, timings):
+    result = plan(timings(stages=2), "--link-delays 5")
+    assert result["best"] == "reshape"
+    assert 10 < result["remedies"][0]["step_seconds"] < result["step_seconds"]
+
+
+def test_no_live_deal_is_offered_where_none_can_run(timings):
+    diagnosis = diagnose(timings(rank_5_slow))
+    interleaved = replace(diagnosis, details={"replay": {"chunks": 2}})
+    for advice in (
+        advise(diagnosis, Assumptions(host_trainer=True, micro_batches=9)),
+        advise(interleaved, Assumptions()),
+    ):
+        assert "cannot deal unevenly" in dict(advice.ruled_out)["replan"]
+
+
+def test_each_data_parallel_group_gets_a_late_rank_of_its_own(plan, timings):
+    result = plan(timings(rank_5_slow, stages=2), "--all-reduce-seconds 1")
+    assert by_remedy(result)["all_reduce_around"]["settings"] == {"late_rank_by_group": [1, 5]}
+
+
+def test_a_schedule_too_long_to_plan_is_ruled_out(plan, timings):
+    result = plan(timings(stages=2), "--micro-batches 40000 --link-delays 1")
+    assert "at most 16,384" in result["ruled_out"]["reshape"]
+
+
+def test_tensor_parallel_is_refused_where_the_groups_are_known(capsys):
+    run = Path(__file__).parents[2] / "fixtures/format_1/stragglers"
+    assert main(["plan", str(run), "--tensor-parallel", "2"]) == 2
+    assert "is for a CSV" in capsys.readouterr().err
+
+
+def test_memory_without_end_fits_any_split(plan, timings):
+    assert plan(timings(stages=2), "--memory-limit 1e15 --layer-memory 1e-300")["best"] == "nothing"
 
 
 def test_less_work_does_not_help_a_bad_nic_or_a_collector(timings):
