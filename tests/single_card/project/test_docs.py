@@ -8,7 +8,7 @@ import pytest
 from tests.support.launch import ROOT, launch
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r'^( *)```python(?: title="(.+)")?\n(.*?)^\1```', re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r'^( *)```python(?: title="([^"]+)")?\n(.*?)^\1```', re.MULTILINE | re.DOTALL)
 
 
 def blocks(page):
