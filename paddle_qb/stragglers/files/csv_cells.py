@@ -10,7 +10,7 @@ _MISSING = {"", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "?", "na", "n/a", "#n/a
 _MISSING |= {"nan", "none", "null", "\\n"}
 _SPACES = re.compile(r"(?<=\d)[\s'\N{RIGHT SINGLE QUOTATION MARK}](?=\d{3})")
 _GROUPED = {mark: re.compile(rf"[1-9]\d{{0,2}}(\{mark}\d{{2,3}})*\{mark}\d{{3}}") for mark in ".,"}
-_LARGEST = 10**15
+LARGEST = 10**15
 
 
 def is_missing(cell: str) -> bool:
@@ -34,7 +34,7 @@ def plain_amounts(cells: list[str], *, comma_is_decimal: bool) -> np.ndarray | N
         values = np.fromiter(map(float, cells), np.float64, len(cells))
     except ValueError:
         return None
-    return None if ((values < 0) | (values >= _LARGEST)).any() else values.astype(np.float32)
+    return None if ((values < 0) | (values >= LARGEST)).any() else values.astype(np.float32)
 
 
 def amount(cell: str, decimal: str) -> float:
@@ -52,8 +52,8 @@ def amount(cell: str, decimal: str) -> float:
         value = float(text.replace(",", "."))
     except ValueError:
         raise ValueError("a number") from None
-    if not 0 <= value < _LARGEST:
-        raise ValueError("zero or more" if value < 0 else f"less than {_LARGEST:.0e}")
+    if not 0 <= value < LARGEST:
+        raise ValueError("zero or more" if value < 0 else f"less than {LARGEST:.0e}")
     return value
 
 

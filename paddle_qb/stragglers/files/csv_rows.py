@@ -14,7 +14,7 @@ LONGEST_LINE = 100_000
 MOST_TITLE_LINES = 100
 
 _DELIMITERS = ",;\t|"
-_BLOCK_CHARACTERS = 1 << 16
+_BLOCK_CHARACTERS = 1 << 20
 
 
 class BrokenLine(ValueError):
@@ -52,7 +52,8 @@ def read_header(text: TextIO) -> Header:
     raise BrokenLine(nearest.line, f"{wanted}, but lacks {' and '.join(_lacking(nearest))}")
 
 
-def read_blocks(text: TextIO, header: Header) -> Iterator[Block]:
+def read_chunks(text: TextIO, header: Header) -> Iterator[tuple[int, str]]:
+    """Whole rows, with the number of their first line."""
     line = header.line + 1
     while chunk := text.read(_BLOCK_CHARACTERS):
         chunk += _rest_of_line(text, line + chunk.count("\n"))
@@ -60,8 +61,12 @@ def read_blocks(text: TextIO, header: Header) -> Iterator[Block]:
         while chunk.count('"') % 2 and len(chunk) < end and (more := text.readline(LONGEST_LINE)):
             chunk += more  # A quoted cell may hold line breaks.
         chunk += "" if chunk.endswith("\n") else "\n"
-        yield _split_plainly(chunk, line, header) or _split_carefully(chunk, line, header)
+        yield line, chunk
         line += chunk.count("\n")
+
+
+def split(chunk: str, line: int, header: Header) -> Block:
+    return _split_plainly(chunk, line, header) or _split_carefully(chunk, line, header)
 
 
 def _rest_of_line(text: TextIO, number: int) -> str:

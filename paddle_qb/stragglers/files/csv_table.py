@@ -11,7 +11,8 @@ import numpy as np
 from paddle_qb._files import encoding_of
 from paddle_qb.stragglers.detect.timings import MOST_CELLS, Layout, Timings
 from paddle_qb.stragglers.files import csv_cells
-from paddle_qb.stragglers.files.csv_rows import Block, BrokenLine, read_blocks, read_header
+from paddle_qb.stragglers.files.csv_numbers import plain_columns
+from paddle_qb.stragglers.files.csv_rows import Block, BrokenLine, read_chunks, read_header, split
 
 LARGEST_FILE = 4 << 30
 
@@ -28,7 +29,8 @@ def read_csv(path: Path) -> Timings:
         if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
             raise ValueError(f"{path} is a workbook or an archive; save the table as CSV")
         try:
-            return _read(io.TextIOWrapper(file, encoding_of(start), errors="surrogateescape"))
+            with io.TextIOWrapper(file, encoding_of(start), errors="surrogateescape") as text:
+                return _read(text)
         except BrokenLine as error:
             raise ValueError(f"{path}, {error}") from None
         except UnicodeError as error:
@@ -38,8 +40,10 @@ def read_csv(path: Path) -> Timings:
 def _read(text: TextIO) -> Timings:
     header = read_header(text)
     columns = _Columns()
-    for block in read_blocks(text, header):
-        if len(block.lines):
+    for line, chunk in read_chunks(text, header):
+        if columns.decimal == "." and (plain := plain_columns(chunk, header)):
+            columns.add_plain(line, plain)
+        elif len((block := split(chunk, line, header)).lines):
             columns.add(block)
     return columns.timings()
 
@@ -55,21 +59,28 @@ class _Labels(dict[str, int]):
         self[cell] = code = self.codes.setdefault(self._parse(cell), len(self.codes) - 1)
         return code
 
+    def of_column(self, values: np.ndarray) -> np.ndarray:
+        """The codes of names, or of whole numbers."""
+        if values.dtype == object:
+            return np.fromiter(map(self.__getitem__, values.tolist()), np.int32, len(values))
+        numbers, places = np.unique(values.astype(np.int64), return_inverse=True)
+        return np.array([self[str(number)] for number in numbers.tolist()], np.int32)[places]
+
     def values_by_code(self) -> list[Any]:
         return list(self.codes)[1:]
 
 
 class _Columns:
     def __init__(self) -> None:
-        self._decimal = ""
+        self.decimal = ""
+        """The file's decimal mark, once a block has shown it."""
         self._labels = {name: _Labels(self._needed) for name in ("step", "rank")}
-        self._labels["stage"] = _Labels(lambda cell: csv_cells.whole_number(cell, self._decimal))
+        self._labels["stage"] = _Labels(lambda cell: csv_cells.whole_number(cell, self.decimal))
         self._labels["host"] = _Labels(csv_cells.name)
         self._blocks: dict[str, list[np.ndarray]] = defaultdict(list)
 
     def add(self, block: Block) -> None:
-        self._decimal = self._decimal or csv_cells.decimal_mark(block.cells["seconds"])
-        self._blocks["line"].append(block.lines.astype(np.uint32))
+        self.decimal = self.decimal or csv_cells.decimal_mark(block.cells["seconds"])
         for name in block.cells:
             if name in _AMOUNTS:
                 self._blocks[name].append(self._amounts(name, block))
@@ -77,10 +88,14 @@ class _Columns:
                 self._blocks[name].append(
                     _parsed(name, block, self._labels[name].__getitem__, "i4")
                 )
-        steps, ranks = (len(self._labels[name].codes) - 1 for name in ("step", "rank"))
-        if steps * ranks > MOST_CELLS:
-            cause = f"{steps:,} steps x {ranks:,} ranks pass the limit of {MOST_CELLS:,} timings"
-            raise BrokenLine(block.lines[-1], cause)
+        self._add_lines(block.lines)
+
+    def add_plain(self, first_line: int, columns: dict[str, np.ndarray]) -> None:
+        for name, values in columns.items():
+            self._blocks[name].append(
+                values.astype("f4") if name in _AMOUNTS else self._labels[name].of_column(values)
+            )
+        self._add_lines(first_line + np.arange(len(columns["step"])))
 
     def timings(self) -> Timings:
         lines = self._take("line")
@@ -100,20 +115,27 @@ class _Columns:
         tables["seconds"][tables["seconds"] == 0] = np.nan  # No work takes no time.
         return Timings(steps, layout, **tables)
 
+    def _add_lines(self, lines: np.ndarray) -> None:
+        self._blocks["line"].append(lines.astype(np.uint32))
+        steps, ranks = (len(self._labels[name].codes) - 1 for name in ("step", "rank"))
+        if steps * ranks > MOST_CELLS:
+            cause = f"{steps:,} steps x {ranks:,} ranks pass the limit of {MOST_CELLS:,} timings"
+            raise BrokenLine(lines[-1], cause)
+
     def _needed(self, cell: str) -> int:
-        if (number := csv_cells.whole_number(cell, self._decimal)) is None:
+        if (number := csv_cells.whole_number(cell, self.decimal)) is None:
             raise ValueError("a whole number")
         return number
 
     def _amounts(self, name: str, block: Block) -> np.ndarray:
         cells = block.cells[name]
         # Among decimal commas, a point in a count parts the thousands.
-        if name == "seconds" or self._decimal == ".":
+        if name == "seconds" or self.decimal == ".":
             values = csv_cells.plain_amounts(cells, comma_is_decimal=name == "seconds")
             if values is not None:
                 return values
         parse = csv_cells.seconds if name == "seconds" else csv_cells.amount
-        return _parsed(name, block, lambda cell: parse(cell, self._decimal), "f4")
+        return _parsed(name, block, lambda cell: parse(cell, self.decimal), "f4")
 
     def _take(self, name: str) -> np.ndarray:
         return np.concatenate(self._blocks.pop(name, [np.zeros(0, np.int32)]))

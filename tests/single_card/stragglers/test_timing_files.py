@@ -60,7 +60,7 @@ BROKEN = {
 @pytest.fixture(params=["one block", "many blocks"])
 def path(request, tmp_path, monkeypatch):
     if request.param == "many blocks":
-        monkeypatch.setattr(csv_rows, "_BLOCK_CHARACTERS", 7)
+        monkeypatch.setattr(csv_rows, "_BLOCK_CHARACTERS", 7)  # NumPy reads all but the first.
     return tmp_path / "timings.csv"
 
 
@@ -91,6 +91,16 @@ def test_a_broken_csv_gets_its_line_and_cause(path, message):
     path.write_text(BROKEN[message])
     with pytest.raises(ValueError, match=rf"timings\.csv,? {message}"):
         read_csv(path)
+
+
+def test_numpy_and_the_careful_reader_agree_on_gaps_and_spellings(path):
+    rows = ["0,0,1.5,,7,a,0", "0,1.0,,,,,1", "", "1e1, 1 ,nan,x,8, b ,1", "10,0,2,y,,None,"]
+    path.write_text("\n".join(["step,rank,seconds,note,tokens,host,stage", *rows]))
+    timings = read_csv(path)
+    assert (timings.steps.tolist(), timings.ranks.tolist()) == ([0, 10], [0, 1])
+    np.testing.assert_array_equal(timings.seconds, [[1.5, np.nan], [2, np.nan]])
+    np.testing.assert_array_equal(timings.tokens, [[7, np.nan], [np.nan, 8]])
+    assert (timings.layout.hosts, timings.layout.stage.tolist()) == (("a", "b"), [0, 1])
 
 
 def test_a_table_over_the_limit_is_refused(path, monkeypatch):
