@@ -111,14 +111,14 @@ def cost_on_a_rank() -> dict[str, str]:
     watched = _time_steps(model, callback.step, 200)
     callback.close()
     plain = np.concatenate([before, _time_steps(model, lambda model: None, 50)])
-    in_step, gathers = watched[:, 1].mean(), watched[:, 2].sum()
-    in_hooks = np.median(watched[:, 0]) - np.median(plain[:, 0])
+    in_step, gathers = watched[:, 1].mean(axis=0), watched[:, 2, 0].sum()
+    in_hooks = np.median(watched[:, 0], axis=0) - np.median(plain[:, 0], axis=0)
+    ms_a_step = "{:.2f} ms a step ({:.2f})".format
     figures = {
         "Steps between gathers, as the callback chose": f"{len(watched) / gathers:.0f}",
-        "In `step()`, with the gathers, the log and the analysis": f"{in_step * 1e3:.2f} ms a step",
-        "The same in CPU time": f"{watched[:, 3].mean() * 1e3:.2f} ms a step",
-        "In the hooks": f"{in_hooks * 1e3:.2f} ms a step",
-        "Share of a 100 ms step": f"{(in_step + in_hooks) / 0.1:.2%}",
+        "In `step()`, with the gathers, the log and the analysis": ms_a_step(*in_step * 1e3),
+        "In the hooks": ms_a_step(*in_hooks * 1e3),
+        "Share of a 100 ms step": "{:.2%} ({:.2%})".format(*(in_step + in_hooks) / 0.1),
     }
     if paddle.distributed.get_rank() == 0:
         Path("cost.json").write_text(json.dumps(figures))
@@ -126,19 +126,19 @@ def cost_on_a_rank() -> dict[str, str]:
 
 
 def _time_steps(model, end_step, steps: int) -> np.ndarray:
-    """For each step: the passes' seconds, and `end_step`'s seconds, gathers and CPU seconds."""
+    """[steps, 3, 2]: wall and CPU seconds of the passes and of `end_step`, and if it gathered."""
     import paddle
+
+    def now() -> np.ndarray:
+        return np.array([time.perf_counter(), time.process_time()])
 
     rows, batch = [], paddle.ones([2, 8])
     for _ in range(steps):
-        began = time.perf_counter()
+        began = now()
         model(batch).backward()
-        passed = time.perf_counter()
-        cpu = time.process_time()
+        passed = now()
         gathered = end_step(model) is not None
-        rows.append(
-            (passed - began, time.perf_counter() - passed, gathered, time.process_time() - cpu)
-        )
+        rows.append((passed - began, now() - passed, [gathered] * 2))
     return np.array(rows)
 
 

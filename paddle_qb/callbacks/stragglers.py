@@ -157,8 +157,12 @@ class StragglerCallback(TrainerHooks):
         """Rank 0 judges for all: two kinds of CPU could round their way to two verdicts."""
         timings = recorder.gather()
         checks = recorder.gather_checks() if check else {}
-        verdict = self._watch.judge(timings, checks) if dist.get_rank() == 0 else self.diagnosis
+        verdict = self.diagnosis
+        if dist.get_rank() == 0:
+            verdict = self._watch.judge(timings, checks)
+            self._watch.pace(timings, recorder.gather_cost)
         news = None if verdict == self.diagnosis else verdict
         interval, news = from_rank_0(self._watch.interval, news)
+        recorder.end_gather(checked=check)
         self._interval = self._every or interval
         self.diagnosis = news or self.diagnosis

@@ -2,7 +2,8 @@
 
 import math
 import os
-import time
+import statistics
+from collections import deque
 from collections.abc import Mapping
 
 from paddle_qb.log import get_logger, warn_once
@@ -17,20 +18,19 @@ SHORTEST_INTERVAL = 5
 
 _LONGEST_INTERVAL = 200
 _SHARE_OF_THE_TIME = 0.002
-_SECONDS_FOR_COLLECTIVES = 0.001
 _MOST_WARNINGS = 10
 
 
 class Watch:
     def __init__(self, log_dir: str | os.PathLike[str] | None) -> None:
         self.interval = SHORTEST_INTERVAL
-        """The steps over which the last gather's cost is small enough."""
+        """The steps over which a gather's cost is small enough."""
         self._log = None if log_dir is None else StragglerLog(log_dir)
+        self._costs: deque[float] = deque(maxlen=5)
         self._monitor = Monitor()
         self._diagnosis = Diagnosis()
 
     def judge(self, timings: Timings, checks: Mapping[int, Check]) -> Diagnosis:
-        began = time.thread_time()
         step = int(timings.steps[-1])
         corruption = find_corruption(step, checks)
         if self._log:
@@ -42,8 +42,13 @@ class Watch:
             diagnosis = self._diagnosis
         self._tell(step, diagnosis)
         self._diagnosis = diagnosis
-        self.interval = _interval(time.thread_time() - began, usual_step(timings))
         return diagnosis
+
+    def pace(self, timings: Timings, cost: float) -> None:
+        """`cost` is the seconds that the gather before took, or NaN. One slow one moves nothing."""
+        if cost == cost:
+            self._costs.append(cost)
+            self.interval = _interval(statistics.median_low(self._costs), usual_step(timings))
 
     def close(self) -> None:
         if self._log:
@@ -65,5 +70,5 @@ class Watch:
 def _interval(cost: float, step_seconds: float) -> int:
     if not step_seconds > 0:
         return _LONGEST_INTERVAL
-    steps = math.ceil((cost + _SECONDS_FOR_COLLECTIVES) / (_SHARE_OF_THE_TIME * step_seconds))
+    steps = math.ceil(cost / (_SHARE_OF_THE_TIME * step_seconds))
     return min(max(steps, SHORTEST_INTERVAL), _LONGEST_INTERVAL)

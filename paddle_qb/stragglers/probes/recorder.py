@@ -1,6 +1,7 @@
 """All of one rank's probes, and the gather that makes a table of their readings."""
 
 import math
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -35,6 +36,9 @@ class Recorder:
         self._groups = place.groups_by_axis()
         self.layout = place.gather_layout(self._groups)
         self.check_is_due = False
+        self.gather_cost = math.nan
+        """The seconds of the gather before the latest, on the rank that waited least in it."""
+        self._gather_began = self._gather_took = math.nan
         self._model = model
         self._local_experts = local_experts
         self._steps: list[_Step] = []
@@ -60,16 +64,20 @@ class Recorder:
         """A collective: every rank's steps since the last one."""
         gpu = self._gpu.read()  # first, while the GPU is still busy
         steps, self._steps = self._steps, []
+        laps = self.stopwatch.take_steps()
+        self._gather_began = time.perf_counter()  # Waiting for the device's own work is no cost.
         names = [*phases.OWN_PHASES, *self._groups, phases.OTHER_AXIS]
         mine = [
             [
                 *(spent.get(name, 0 if spent else math.nan) for name in names),
                 *self._work(step),
                 *gpu,
+                self._gather_took,
             ]
-            for step, spent in zip(steps, self.stopwatch.take_steps(), strict=True)
+            for step, spent in zip(steps, laps, strict=True)
         ]
-        tables = gather_arrays(np.array(mine, np.float32)).transpose(2, 1, 0)
+        *tables, took = gather_arrays(np.array(mine, np.float32)).transpose(2, 1, 0)
+        self.gather_cost = float(took.min())
         spent = dict(zip(names, tables, strict=False))
         readings = zip(_READINGS, tables[len(names) :], strict=True)
         seconds, waits = phases.own_work_and_waits(spent, self.layout)
@@ -82,6 +90,10 @@ class Recorder:
             waits=waits,
             **{name: table for name, table in readings if not np.isnan(table).all()},
         )
+
+    def end_gather(self, *, checked: bool) -> None:
+        """The verdict has arrived. A check has an interval of its own, so its time says nothing."""
+        self._gather_took = math.nan if checked else time.perf_counter() - self._gather_began
 
     def gather_checks(self) -> dict[int, Check]:
         """A collective: every rank's check for corruption."""

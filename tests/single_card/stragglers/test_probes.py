@@ -13,7 +13,7 @@ import pytest
 import paddle_qb as qb
 from paddle_qb.stragglers import Cause, diagnose
 from paddle_qb.stragglers.detect.online import Monitor
-from paddle_qb.stragglers.probes import clocks, integrity
+from paddle_qb.stragglers.probes import clocks, integrity, recorder
 from paddle_qb.stragglers.probes.gpu import GpuProbe
 from paddle_qb.stragglers.probes.stopwatch import Stopwatch
 from tests.support.sleeping_model import SleepingModel, collect_for, no_chance_collections, train
@@ -169,3 +169,13 @@ def test_nvml_is_asked_about_the_visible_gpu(monkeypatch, visible, clock):
 def test_s2_without_nvml_the_clock_is_unknown(monkeypatch):
     monkeypatch.setitem(sys.modules, "pynvml", None)
     assert np.isnan(GpuProbe("gpu:0").read()).all()
+
+
+@pytest.mark.slow
+def test_gathers_that_take_long_without_using_the_cpu_become_rare(monkeypatch):
+    gather = recorder.gather_arrays
+    monkeypatch.setattr(recorder, "gather_arrays", lambda mine: time.sleep(0.2) or gather(mine))
+    callback, steps = qb.StragglerCallback(), []
+    callback.subscribe(lambda step, _: steps.append(step))
+    train(SleepingModel(0.002), callback, 60)
+    assert steps == [6, 11]
