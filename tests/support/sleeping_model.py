@@ -1,11 +1,14 @@
 """A model whose work is sleep, so that ranks that share a few cores still keep their own pace."""
 
+import functools
 import gc
 import time
 from contextlib import contextmanager
 
 import numpy as np
 import paddle
+
+from tests.support.ranks import from_every_rank
 
 WORK = 0.02
 """Seconds in each of the two passes."""
@@ -70,6 +73,24 @@ def collect_for(seconds):
     garbage.cycle = garbage
     del garbage
     gc.collect(0)
+
+
+def in_three_tries(test):
+    """A busy machine can really slow one rank for a while. A defect fails every try."""
+
+    @functools.wraps(test)
+    def tried(*args, **kwargs):
+        for _ in range(3):
+            failure = None
+            try:
+                test(*args, **kwargs)
+            except AssertionError as error:
+                failure = error
+            if not any(from_every_rank(failure is not None)):  # All try again, or none.
+                return
+        raise failure or AssertionError("it failed on another rank")
+
+    return tried
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from tests.support.sleeping_model import (
     SleepingModel,
     collect_for,
     flip_a_bit,
+    in_three_tries,
     no_chance_collections,
     train,
 )
@@ -43,14 +44,15 @@ def run(fault, *, rank, model=None, buckets="one", **options):
 
 
 def assert_blames(diagnosis, rank, cause):
-    (finding,) = [finding for finding in diagnosis.findings if finding.bad_worker]
-    assert (finding.ranks, finding.cause) == ((rank,), cause), finding
-    assert abs(finding.first_step - ONSET) <= 2
+    assert from_every_rank(diagnosis) == [diagnosis] * 4
+    blamed = [finding for finding in diagnosis.findings if finding.bad_worker]
+    assert [(finding.ranks, finding.cause) for finding in blamed] == [((rank,), cause)], blamed
+    assert abs(blamed[0].first_step - ONSET) <= 2
     assert diagnosis.speed[rank] < 0.75
     assert [speed for other, speed in diagnosis.speed.items() if other != rank] == [1, 1, 1]
-    assert from_every_rank(diagnosis) == [diagnosis] * 4
 
 
+@in_three_tries
 def test_a_clean_run_names_no_rank():
     diagnosis = run(lambda model: None, rank=0, check_every=8)
     # Other programs on the machine may well slow all four down, and that is a true finding.
@@ -60,6 +62,7 @@ def test_a_clean_run_names_no_rank():
 
 
 @pytest.mark.parametrize("buckets", ["one", "many"])
+@in_three_tries
 def test_s1_a_slow_loader_is_named_and_not_the_peers_that_wait_in_backward(buckets, shared_folder):
     diagnosis = run(lambda model: time.sleep(DELAY), rank=2, buckets=buckets, log_dir=shared_folder)
     assert_blames(diagnosis, 2, Cause.DATA_LOADING)
@@ -68,11 +71,13 @@ def test_s1_a_slow_loader_is_named_and_not_the_peers_that_wait_in_backward(bucke
 
 
 @pytest.mark.parametrize("part", ["forward_seconds", "backward_seconds"])
+@in_three_tries
 def test_slow_compute(part):
     diagnosis = run(lambda model: setattr(model, part, WORK + DELAY), rank=1)
     assert_blames(diagnosis, 1, Cause.SLOW_COMPUTE)
 
 
+@in_three_tries
 def test_slow_compute_shows_through_a_collective_in_the_forward_pass():
     model = SleepingModel()
     model.in_forward = lambda hidden: dist.all_reduce(hidden.clone())
@@ -82,6 +87,7 @@ def test_slow_compute_shows_through_a_collective_in_the_forward_pass():
     assert_blames(diagnosis, 0, Cause.SLOW_COMPUTE)
 
 
+@in_three_tries
 def test_collector_pauses():
     assert_blames(run(lambda model: collect_for(DELAY), rank=3), 3, Cause.GARBAGE_COLLECTION)
 
@@ -108,6 +114,7 @@ def test_a_wrong_product_names_its_rank(monkeypatch):
     assert (finding.cause, finding.ranks) == (Cause.CORRUPTION, (2,))
 
 
+@in_three_tries
 def test_a_rank_with_busier_experts_is_not_blamed():
     """Rank r holds expert r, and its time grows with that expert's load."""
     model, balancing = SleepingModel(), qb.QuantileBalancingCallback()

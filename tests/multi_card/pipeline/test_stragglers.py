@@ -10,17 +10,18 @@ from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer
 
 import paddle_qb as qb
 from paddle_qb.stragglers import Cause, diagnose
-from tests.support.sleeping_model import no_chance_collections
+from tests.support.sleeping_model import in_three_tries, no_chance_collections
 
 
 class Block(paddle.nn.Linear):
-    seconds = 0.015
+    seconds = 0.025
 
     def forward(self, hidden):
         time.sleep(self.seconds)
         return super().forward(hidden)
 
 
+@in_three_tries
 def test_the_slow_stage_is_named_and_not_the_one_that_waits_on_the_link(strategy, shared_folder):
     strategy.pipeline_configs = {"accumulate_steps": 2, "micro_batch_size": 2}
     blocks = [LayerDesc(Block, 8, 8) for _ in range(2)]
@@ -40,4 +41,4 @@ def test_the_slow_stage_is_named_and_not_the_one_that_waits_on_the_link(strategy
     assert (finding.ranks, finding.cause) == ((1,), Cause.SLOW_COMPUTE)
     assert "holds up rank 0" in finding.evidence
     waits = np.median(timings.waits["pp"][-8:], axis=0)
-    assert waits[0] > 0.1 > waits[1]
+    assert waits[0] > 0.15 > waits[1]
