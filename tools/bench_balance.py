@@ -34,7 +34,6 @@ RULES_FOR_TIES = {
     "margin": RULES["margin"],
     "margin, jitter": ({"balance": "margin", "jitter": True}, {}),
     "k3": RULES["k3"],
-    "k3, jitter": ({"balance": "k3", "jitter": True}, {}),
 }
 # Weights that move 30 times more slowly show how much of an imbalance is the router's drift.
 SLOW = {"learning_rate": 0.0003}

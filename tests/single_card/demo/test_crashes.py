@@ -1,5 +1,6 @@
 """A crash loses only the steps since the last whole checkpoint."""
 
+import itertools
 import multiprocessing
 import random
 import re
@@ -14,7 +15,7 @@ from tests.single_card.demo.tiny import SETTINGS, checkpoints, logged_losses, tr
 pytestmark = pytest.mark.slow
 
 STEPS = 24
-# Where to kill, and about how many calls go there from one checkpoint to the second after it.
+# Where to kill, and within how many calls there.
 PLACES = {"paddle_qb": 1500, "zipfile": 1000, "_files.py": 30, "run_log.py": 30}
 
 
@@ -44,9 +45,9 @@ def test_killed_again_and_again_it_ends_as_if_never(tmp_path, unbroken, seed):
     config, last_checkpoint, losses = unbroken
     rng, out, printed = random.Random(seed), tmp_path / "run", tmp_path / "printed"
     saved, exits = 0, []
-    for part, calls in [*PLACES.items()] * 2:
+    for saves, (part, calls) in itertools.product([0, 1], PLACES.items()):
         options = ["--config", config, *(["--resume"] if (out / "checkpoints").exists() else [])]
-        exits.append(run_killed(out, options, printed, part, rng.randint(1, calls)))
+        exits.append(run_killed(out, options, printed, part, rng.randint(1, calls), saves))
 
         shown = [int(step) for step in re.findall(rf"(\d+)/{STEPS}", printed.read_text())]
         assert all(step > saved for step in shown)
