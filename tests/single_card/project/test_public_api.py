@@ -37,7 +37,9 @@ def signature(function):
 
 
 def members(name, cls):
-    fields = [each.name for each in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+    fields = (
+        [each.name for each in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+    )
     for member in sorted({*vars(cls), *fields}):
         value = getattr(cls, member, None)
         if not member.startswith("_") and not member.startswith("on_") and member != "extra_repr":
