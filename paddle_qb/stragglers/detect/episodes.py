@@ -157,7 +157,13 @@ class _Judge:
                 joined[-1] += run
             else:
                 joined.append(run)
-        return joined
+        return [self._without_fringes(run) for run in joined]
+
+    def _without_fringes(self, run: list[_Level]) -> list[_Level]:
+        """A few steps of noise just before or after a large slowdown are no part of it."""
+        low = max(run, key=lambda level: level.samples).value / 3
+        first, last = (end.samples < self.shortest and end.value < low for end in (run[0], run[-1]))
+        return run[first : len(run) - last]
 
     def _episode(self, column: int, whole: _Level, run: list[_Level]) -> Episode:
         lasting = [level for level in run if level.samples >= self.shortest] or [whole]

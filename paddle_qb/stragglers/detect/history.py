@@ -34,11 +34,19 @@ def rises_over_the_past(series: np.ndarray) -> list[Episode]:
     episodes: list[Episode] = []
     for episode in find_episodes(_since_the_start(series)):
         column = series[:, episode.column]
-        past = robust.typical(column[_rows_before(episode, episodes)])
-        rise = robust.typical(column[episode.start : episode.stop]) - past
-        if episode.start >= HICCUP - 1 and rise > 1.2 * SMALLEST:
+        past, during = column[_rows_before(episode, episodes)], column[episode.start : episode.stop]
+        if len(past) < HICCUP - 1:
+            continue
+        rise = robust.typical(during) - robust.typical(past)
+        if rise > np.fmax(1.2 * SMALLEST, 4 * _error_of_change(past[:, None], during[:, None])):
             episodes.append(episode.at_level(rise))
     return episodes
+
+
+def _error_of_change(before: np.ndarray, during: np.ndarray) -> float:
+    """The standard error of the difference of two medians. A short past is a poor measure too."""
+    noise = robust.typical(robust.noise(np.concatenate([before, during])))
+    return 1.25 * noise * (1 / len(before) + 1 / len(during)) ** 0.5
 
 
 def _since_the_start(series: np.ndarray) -> np.ndarray:
@@ -69,7 +77,8 @@ def _blame(comparison: Comparison, rises: list[Episode]) -> list[Case]:
     rose = suspects[change[suspects] > rise.level / 2]
     if not len(rose):
         return []
-    if _some_kept_their_pace(comparison.cost[during], change, rise.level):
+    error = _error_of_change(comparison.cost[before], comparison.cost[during])
+    if _some_kept_their_pace(change, error, rise.level):
         named = comparison.slow[during].mean(axis=0) > 0.5
         return [
             _one_rank(comparison, replace(rise, column=column).at_level(change[column]), before)
@@ -81,10 +90,9 @@ def _blame(comparison: Comparison, rises: list[Episode]) -> list[Case]:
     return [Case(episodes=on_columns(rise, everyone), cause=cause, evidence=evidence)]
 
 
-def _some_kept_their_pace(cost: np.ndarray, change: np.ndarray, rise: float) -> bool:
+def _some_kept_their_pace(change: np.ndarray, error: float, rise: float) -> bool:
     """Beyond what noise would make of the luckiest rank."""
-    error = 1.8 * robust.typical(robust.noise(cost)) / len(cost) ** 0.5
-    luck = error * (np.sqrt(2 * np.log(len(change))) + 1)
+    luck = error * (np.sqrt(2 * np.log(len(change))) + 2)
     return bool((change < min(rise / 3, rise - luck)).any())
 
 

@@ -235,3 +235,18 @@ def test_the_median_of_others_is_what_it_says(width):
     values[rng.random(values.shape) < 0.25] = np.nan
     expected = [[robust.typical(np.delete(row, place)) for place in range(width)] for row in values]
     np.testing.assert_array_equal(robust.median_of_others(values), expected)
+
+
+@pytest.mark.parametrize(("seed", "all_slow"), [(365, 1), (9, 1.4), (411, 1.4)])
+def test_a_short_and_noisy_past_blames_no_rank(seed, all_slow):
+    """A stage's first steps may all be lucky, and so may one rank's while all others slow."""
+    seconds = noisy(40, 8, sigma=0.1, seed=seed)
+    seconds[7:] *= all_slow
+    assert analyse(table(seconds, stage=np.arange(8) // 2)).slow_ranks == []
+
+
+def test_a_few_slightly_slow_steps_move_neither_onset_nor_recovery():
+    seconds = noisy(60, 4, sigma=0.005)
+    seconds[15:55, 1] *= 1.1
+    seconds[20:50, 1] *= 2
+    assert analyse(table(seconds)).change_points == (20, 50)
