@@ -104,21 +104,24 @@ def cost_on_a_rank() -> dict[str, str]:
     from tests.support.sleeping_model import SleepingModel
 
     paddle.distributed.init_parallel_env()
-    model = paddle.DataParallel(SleepingModel(0.05))
+    model, plain = (paddle.DataParallel(SleepingModel(0.05)) for _ in range(2))
     callback = qb.StragglerCallback(log_dir="run")
-    before = _time_steps(model, lambda model: None, 50)
     _time_steps(model, callback.step, 160)  # until its window is full
     watched = _time_steps(model, callback.step, 200)
-    callback.close()
-    plain = np.concatenate([before, _time_steps(model, lambda model: None, 50)])
     in_step, gathers = watched[:, 1].mean(axis=0), watched[:, 2, 0].sum()
-    in_hooks = np.median(watched[:, 0], axis=0) - np.median(plain[:, 0], axis=0)
-    ms_a_step = "{:.2f} ms a step ({:.2f})".format
+    # The hooks cost less than the machine drifts in a second, so the two models take turns.
+    extra = [
+        _time_steps(model, callback.step, 1) - _time_steps(plain, lambda model: None, 1)
+        for _ in range(120)
+    ]
+    callback.close()
+    in_hooks = np.median(np.concatenate(extra)[:, 0], axis=0)
+    ms_a_step = "{:.2f} ms a step, {:.2f} ms of CPU".format
     figures = {
         "Steps between gathers, as the callback chose": f"{len(watched) / gathers:.0f}",
         "In `step()`, with the gathers, the log and the analysis": ms_a_step(*in_step * 1e3),
         "In the hooks": ms_a_step(*in_hooks * 1e3),
-        "Share of a 100 ms step": "{:.2%} ({:.2%})".format(*(in_step + in_hooks) / 0.1),
+        "Share of a 100 ms step": "{:.2%}, {:.2%} of CPU".format(*(in_step + in_hooks) / 0.1),
     }
     if paddle.distributed.get_rank() == 0:
         Path("cost.json").write_text(json.dumps(figures))
@@ -129,8 +132,8 @@ def _time_steps(model, end_step, steps: int) -> np.ndarray:
     """[steps, 3, 2]: wall and CPU seconds of the passes and of `end_step`, and if it gathered."""
     import paddle
 
-    def now() -> np.ndarray:
-        return np.array([time.perf_counter(), time.process_time()])
+    def now() -> tuple[float, float]:
+        return time.perf_counter(), time.process_time()
 
     rows, batch = [], paddle.ones([2, 8])
     for _ in range(steps):
@@ -138,7 +141,7 @@ def _time_steps(model, end_step, steps: int) -> np.ndarray:
         model(batch).backward()
         passed = now()
         gathered = end_step(model) is not None
-        rows.append((passed - began, now() - passed, [gathered] * 2))
+        rows.append([*np.diff([began, passed, now()], axis=0), [gathered] * 2])
     return np.array(rows)
 
 

@@ -30,7 +30,7 @@ class StragglerCallback(TrainerHooks):
             In a Trainer, its own is found.
         local_experts: the experts that live on this rank, if fleet's `ep` group does not tell.
         every: the steps between two gathers, each of which waits for the device. By default, as
-            few as keep their cost near 0.2% of the time.
+            few as keep their cost near 0.15% of the time.
         check_every: the steps between two checks for corruption; None for no checks.
 
     Attributes:

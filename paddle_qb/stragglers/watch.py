@@ -17,7 +17,7 @@ from paddle_qb.stragglers.files.run_log import StragglerLog
 SHORTEST_INTERVAL = 5
 
 _LONGEST_INTERVAL = 200
-_SHARE_OF_THE_TIME = 0.002
+_SHARE_OF_THE_TIME = 0.0015
 _MOST_WARNINGS = 10
 
 
