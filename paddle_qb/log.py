@@ -43,6 +43,11 @@ def step_line(step: int, metrics: Mapping[str, object]) -> str:
     return " - ".join([f"step:{step}", *(f"{name}:{text}" for name, text in shown.items() if text)])
 
 
+def printable(line: str) -> str:
+    """Names come from users' files, and must not steer the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
+
+
 def warn_once(key: str, message: str, *, this_rank: bool = False) -> None:
     """Warn once a job about `key`, or with `this_rank` once on each rank that it concerns."""
     if key in _warned:

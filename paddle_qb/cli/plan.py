@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from paddle_qb.cli.stragglers import printable
+from paddle_qb.log import printable
 
 if TYPE_CHECKING:
     from paddle_qb.stragglers.plan.advice import Advice, Choice

@@ -6,6 +6,8 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from paddle_qb.log import printable
+
 if TYPE_CHECKING:
     from paddle_qb.stragglers.detect.findings import Diagnosis
 
@@ -52,8 +54,3 @@ def _shares(name: str, shares: Any) -> Iterator[str]:
         largest = sorted(shares, key=shares.__getitem__, reverse=True)[:4]
         listed = ", ".join(f"{key}: {shares[key]:.0%}" for key in largest)
         yield from [f"{name.replace('_', ' ').capitalize()}: {listed}"] if listed else []
-
-
-def printable(line: str) -> str:
-    """A host's name comes from a file, and must not steer the terminal."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in line)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from paddle_qb.hosts.tensor_files import StoredTensor, find_tensors
+from paddle_qb.log import printable
 
 # Each pattern's first group is the MoE block that the tensor belongs to.
 _BIAS = re.compile(
@@ -31,7 +32,7 @@ def inspect_checkpoint(path: str | os.PathLike[str]) -> tuple[list[str], bool]:
     layers = len(biases) + len(unbiased)
     if not layers:
         return ["no routing bias and no MoE gate found"], False
-    lines = [f"{_printable(name)}: {faults[name]}" for name in sorted(faults, key=_layer_order)]
+    lines = [f"{printable(name)}: {faults[name]}" for name in sorted(faults, key=_layer_order)]
     summary = f"{layers - len(faults)} of {layers} routing biases are fit to serve"
     return [*lines, summary], not faults
 
@@ -65,7 +66,3 @@ def _faults(bias: StoredTensor) -> list[str]:
 
 def _layer_order(name: str) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(6), name)
-
-
-def _printable(name: str) -> str:
-    return name if name.isprintable() else ascii(name)

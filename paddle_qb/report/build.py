@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from paddle_qb._files import write_whole
+from paddle_qb.log import printable
 from paddle_qb.report import overview
 from paddle_qb.report.layer_data import layer_data
 from paddle_qb.report.page import Verdict, render
@@ -111,7 +112,6 @@ def _why_empty(run: Run) -> str:
 
 
 def _as_text(verdict: Verdict) -> str:
-    """Names may hold control characters, which a terminal would obey."""
     headline, *rest = (statement.text for statement in verdict.statements)
     lines = [f"{verdict.run}: {headline}", *(f"  {text}" for text in rest)]
-    return "\n".join("".join(c if c.isprintable() else ascii(c)[1:-1] for c in x) for x in lines)
+    return "\n".join(map(printable, lines))
