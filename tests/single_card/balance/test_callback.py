@@ -6,6 +6,7 @@ import numpy as np
 import paddle
 import psutil
 import pytest
+from paddle.amp.auto_cast import amp_global_state
 
 import paddle_qb as qb
 from tests.support.balancing import bias_bytes, counted, state_bytes, step, train_on
@@ -92,6 +93,7 @@ def test_b8_each_live_router_updates_once_and_a_frozen_one_never(method):
 
 
 def test_b9_a_skipped_step_drops_the_counts_and_keeps_the_bias(monkeypatch):
+    monkeypatch.setattr(amp_global_state(), "amp_dtype", "float16")  # or it scales nothing
     with monkeypatch.context() as patch:  # Paddle turns a GradScaler off on the CPU
         patch.setattr(paddle.amp.grad_scaler, "_dygraph_tracer", lambda: ON_A_GPU)
         scaler = paddle.amp.GradScaler(init_loss_scaling=2.0)
