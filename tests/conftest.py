@@ -1,4 +1,5 @@
 import logging
+import sys
 
 import pytest
 
@@ -14,3 +15,10 @@ def our_warnings(caplog):
         for record in caplog.records
         if record.name.startswith("paddle_qb") and record.levelno == logging.WARNING
     ]
+
+
+@pytest.fixture(autouse=True)
+def _grad_stays_on():
+    """With grad left off, later tests of backward would pass or fail for the wrong reason."""
+    yield
+    assert "paddle" not in sys.modules or sys.modules["paddle"].is_grad_enabled()

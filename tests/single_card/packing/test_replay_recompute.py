@@ -121,7 +121,8 @@ def test_without_the_random_state_one_micro_batch_in_flight_works_and_two_are_re
 
     with qb.replay_routes(model, ROUTES[:2]):
         losses = [forward(model, **options) for _ in range(2)]
-    with pytest.raises((ValueError, OSError), match="set preserve_rng_state=True"):
+    refusal = pytest.raises((ValueError, OSError), match="set preserve_rng_state=True")
+    with paddle.set_grad_enabled(True), refusal:  # an error in there leaves Paddle with grad off
         losses[0].backward()
 
 
