@@ -145,7 +145,7 @@ def _metrics(run: Run) -> Iterator[Statement]:
         if "loss" not in name.lower() or is_known.all():
             continue
         if is_known[-1]:
-            times = counted(np.count_nonzero(~is_known), "step")
+            times = counted(int((~is_known).sum()), "step")
             first = steps[~is_known][0]
             yield Statement("warn", f"{name} was not finite in {times}, first in step {first:,}.")
         else:

@@ -42,9 +42,9 @@ class SpikeWatch:
         self._history.append(max_vio)
         limit = np.clip(usual + _TIMES_THE_SPREAD * (high - low), 2 * usual, 4 * usual)
         is_high = max_vio > np.maximum(limit, usual + _SMALLEST_RISE)
-        layers = np.flatnonzero(is_high & (max_vio > _WORSE * self._high_before))
+        layers = np.flatnonzero(is_high & (max_vio > _WORSE * self._high_before)).tolist()
         self._high_before = np.where(is_high, max_vio, 0)
-        return [Spike(int(i), float(usual[i]), self._afford(i, max_vio[i])) for i in layers]
+        return [Spike(i, float(usual[i]), self._afford(i, max_vio[i])) for i in layers]
 
     def _quartiles(self, layers: int) -> np.ndarray:
         if not self._history:
@@ -72,7 +72,7 @@ class IdleWatch:
     def see(
         self, step: int, loads: Sequence[np.ndarray], has_idle: np.ndarray, has_tokens: np.ndarray
     ) -> None:
-        for layer in np.flatnonzero(has_tokens & (has_idle | self._has_idle)):
+        for layer in np.flatnonzero(has_tokens & (has_idle | self._has_idle)).tolist():
             since = np.minimum(self._since[layer], step)
             self._since[layer] = np.where(loads[layer] == 0, since, _BUSY)
             self._has_idle[layer] = has_idle[layer]
