@@ -5,6 +5,7 @@ import functools
 import importlib.metadata
 import os
 import random
+import re
 import socket
 import subprocess
 import sys
@@ -22,7 +23,7 @@ _NOTE_EXIT = (
     'exits=$1; shift; "$@"; code=$?; echo ${PADDLE_TRAINER_ID:-0} $code >>"$exits"; exit $code'
 )
 # A cluster's settings would override our arguments, and send the ranks to other machines.
-_CLUSTER_SETTINGS = ("PADDLE_", "POD_", "MASTER_", "DISTRIBUTED_", "FLAGS_FIXED_PORT")
+_CLUSTER_SETTINGS = re.compile("PADDLE_(?!QB_)|POD_|MASTER_|DISTRIBUTED_|FLAGS_FIXED_PORT")
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ def _launcher(ranks, folder):
 
 
 def _environment(backend, ranks, ports):
-    env = {key: value for key, value in os.environ.items() if not key.startswith(_CLUSTER_SETTINGS)}
+    env = {key: value for key, value in os.environ.items() if not _CLUSTER_SETTINGS.match(key)}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
     env |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     if backend:

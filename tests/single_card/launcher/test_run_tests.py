@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from tests.support.configs import ROOT, entry_of, read_entries
+from tests.support.launch import launch
 
 PASSES = "def test_passes(): pass"
 # It leaves an orphan in a session of its own, which no signal to a group or tree would reach.
@@ -174,3 +175,10 @@ def test_two_launches_at_once_each_name_the_rank_at_fault(tmp_path):
     assert other_code == 1 and "rank 1 ran no test" in other_output
     # Nothing is left in the project, least of all the launcher's dump of the environment.
     assert {file.name for file in folders[1].rglob("*")} == {"configs.yaml", "tests", "test_a.py"}
+
+
+def test_our_settings_reach_the_ranks_and_a_clusters_do_not(monkeypatch):
+    monkeypatch.setenv("PADDLE_QB_TRACES", "here")
+    monkeypatch.setenv("PADDLE_MASTER", "elsewhere")
+    program = "import os; print(os.getenv('PADDLE_QB_TRACES'), os.getenv('PADDLE_MASTER'))"
+    assert launch("-c", program, ranks=1).logs == ["here None\n"]
