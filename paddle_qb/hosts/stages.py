@@ -25,8 +25,3 @@ def from_rank_0(value: Value) -> Value:
     if dist.get_world_size() > 1:
         dist.broadcast_object_list(values, src=0)
     return values[0]
-
-
-def stage() -> int:
-    hybrid = hybrid_group()
-    return hybrid.get_stage_id() if hybrid else 0

@@ -26,6 +26,12 @@ def model_parallel_size() -> int:
     return hybrid.get_model_parallel_world_size() if hybrid else 1
 
 
+def stage() -> int:
+    """This rank's pipeline stage."""
+    hybrid = hybrid_group()
+    return hybrid.get_stage_id() if hybrid else 0
+
+
 def token_groups(
     *, sequence_parallel: bool = False, group: Group | None = None
 ) -> list[TokenGroup]:

@@ -10,7 +10,7 @@ import paddle
 import paddle.distributed as dist
 
 from paddle_qb.kernels.amp import amp_off
-from paddle_qb.stragglers.probes.place import stage
+from paddle_qb.parallel.groups import stage
 
 _ELEMENTS_AT_ONCE = 1 << 24
 _INTEGER_OF_SIZE = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import paddle.distributed as dist
 
-from paddle_qb.parallel.groups import hybrid_group
+from paddle_qb.parallel.groups import hybrid_group, stage
 from paddle_qb.stragglers.detect.timings import PIPELINE, Layout
 from paddle_qb.stragglers.probes.exchange import gather_objects
 
@@ -35,11 +35,6 @@ def groups_by_axis() -> dict[str, Any]:
         return {"dp": dist.get_group()}
     groups = {axis: _group(hybrid, getter) for axis, getter in _GETTERS.items()}
     return {axis: group for axis, group in groups.items() if group and group.nranks > 1}
-
-
-def stage() -> int:
-    hybrid = hybrid_group()
-    return hybrid.get_stage_id() if hybrid else 0
 
 
 def gather_layout(groups: dict[str, Any]) -> Layout:
