@@ -5,8 +5,8 @@
 #   layout    fleet's hybrid_configs; without it, fleet.init is not called
 tests:
   # PaddleFormers changes Paddle as it is imported, so these get a process of their own.
-  - name: hosts
-    test_case: [tests/single_card/hosts/*]
+  - name: integrations
+    test_case: [tests/single_card/integrations/*]
     products: [{num_gpus: 1}]
     timeout: 900
 

@@ -13,8 +13,8 @@ _HOMES = {
     "QuantileBalancingCallback": ".callbacks.balancing",
     "MoEQuantileBalancingCallback": ".callbacks.balancing",
     "StragglerCallback": ".callbacks.stragglers",
-    "attach": ".hosts.attachment",
-    "detach": ".hosts.attachment",
+    "attach": ".integrations.attachment",
+    "detach": ".integrations.attachment",
     "install": ".callbacks.install",
 }
 __all__ = list(_HOMES)

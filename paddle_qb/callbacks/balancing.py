@@ -11,8 +11,8 @@ from paddle_qb.balance.discovery import Model
 from paddle_qb.balance.stats import StepStats
 from paddle_qb.balance.update import groups_to_sum, update_biases
 from paddle_qb.callbacks.hooks import TrainerHooks
-from paddle_qb.hosts import estimator_state, routers, trainer
-from paddle_qb.hosts.watch import BiasWatch
+from paddle_qb.integrations import estimator_state, routers, trainer
+from paddle_qb.integrations.watch import BiasWatch
 from paddle_qb.log import warn_once
 from paddle_qb.parallel.groups import hybrid_group
 from paddle_qb.telemetry.balance_log import BalanceLog

@@ -11,7 +11,7 @@ import paddle.distributed as dist
 
 from paddle_qb.callbacks.balancing import QuantileBalancingCallback
 from paddle_qb.callbacks.hooks import TrainerHooks
-from paddle_qb.hosts import trainer
+from paddle_qb.integrations import trainer
 from paddle_qb.stragglers.detect.findings import Diagnosis
 from paddle_qb.stragglers.detect.phases import DATA
 from paddle_qb.stragglers.probes.exchange import from_rank_0

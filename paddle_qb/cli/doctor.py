@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.checkpoint is None:
         all_is_well = _check_this_process(arguments)
     else:
-        from paddle_qb.hosts.checkpoint import inspect_checkpoint
+        from paddle_qb.checkpoints.biases import inspect_checkpoint
 
         lines, all_is_well = inspect_checkpoint(arguments.checkpoint)
         print(*lines, sep="\n")

@@ -8,7 +8,7 @@ import pytest
 
 import paddle_qb as qb
 from examples.tiny_paddleformers import PAD, model_class, tiny_model
-from paddle_qb.hosts.checkpoint import inspect_checkpoint
+from paddle_qb.checkpoints.biases import inspect_checkpoint
 from tests.support.balancing import state_bytes, step
 from tests.support.formers import (
     FAMILIES,

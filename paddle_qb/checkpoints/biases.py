@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from paddle_qb.hosts.tensor_files import StoredTensor, find_tensors
+from paddle_qb.checkpoints.tensor_files import StoredTensor, find_tensors
 from paddle_qb.log import printable
 
 # Each pattern's first group is the MoE block that the tensor belongs to.

@@ -9,9 +9,9 @@ import paddle
 
 from paddle_qb.balance.backward import in_non_reentrant_recompute
 from paddle_qb.balance.balancer import Selector, as_mask
-from paddle_qb.hosts import fleet
-from paddle_qb.hosts.balancer import HostBalancer
-from paddle_qb.hosts.patches import before_forward, can_replace, parameter_names, patch
+from paddle_qb.integrations import fleet
+from paddle_qb.integrations.balancer import HostBalancer
+from paddle_qb.integrations.patches import before_forward, can_replace, parameter_names, patch
 from paddle_qb.kernels.tracing import untraced
 
 _DISPATCH = "_call_topk_method"

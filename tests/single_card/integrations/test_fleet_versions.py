@@ -7,7 +7,7 @@ from paddle.distributed.fleet.utils import recompute
 
 import paddle_qb as qb
 from paddle_qb.balance.discovery import named_balancers
-from tests.single_card.hosts.bare_routers import (
+from tests.single_card.integrations.bare_routers import (
     QUANTILE_ROUTERS,
     BareRouter,
     RouterWithTopK,

@@ -8,9 +8,9 @@ import paddle
 
 from paddle_qb.balance.balancer import Balancer
 from paddle_qb.balance.discovery import ATTACHED, Model, named_layers
-from paddle_qb.hosts import fleet
-from paddle_qb.hosts.balancer import BIAS, HostBalancer
-from paddle_qb.hosts.watch import BiasWatch
+from paddle_qb.integrations import fleet
+from paddle_qb.integrations.balancer import BIAS, HostBalancer
+from paddle_qb.integrations.watch import BiasWatch
 from paddle_qb.log import warn_once
 
 # Not under ATTACHED: a reader sees no forward pass, so `paused` and replay must not take it up.

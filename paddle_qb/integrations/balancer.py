@@ -9,8 +9,8 @@ import paddle
 
 from paddle_qb.balance._ops import take
 from paddle_qb.balance.balancer import Balancer
-from paddle_qb.hosts import zero_mask
-from paddle_qb.hosts.patches import patch
+from paddle_qb.integrations import zero_mask
+from paddle_qb.integrations.patches import patch
 
 BIAS = "e_score_correction_bias"
 _HOSTS_COUNTS = ("expert_usage", "qb_histogram")

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import paddle
 
-from paddle_qb.hosts.balancer import BIAS, HostBalancer, has_bias
-from paddle_qb.hosts.padding import Padding
-from paddle_qb.hosts.patches import parameter_names, patch
+from paddle_qb.integrations.balancer import BIAS, HostBalancer, has_bias
+from paddle_qb.integrations.padding import Padding
+from paddle_qb.integrations.patches import parameter_names, patch
 
 
 def is_gate(layer: paddle.nn.Layer) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from paddle_qb.hosts.checkpoint import inspect_checkpoint
+from paddle_qb.checkpoints.biases import inspect_checkpoint
 
 BIAS = np.linspace(-0.1, 0.1, 8, dtype=np.float32)
 GATE = np.ones((8, 4), np.float32)
@@ -151,5 +151,5 @@ def test_a_name_cannot_steer_the_terminal(tmp_path):
 
 
 def test_it_needs_no_paddle():
-    code = "import sys, paddle_qb.hosts.checkpoint; sys.exit('paddle' in sys.modules)"
+    code = "import sys, paddle_qb.checkpoints.biases; sys.exit('paddle' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import paddle
 
-from paddle_qb.hosts.balancer import HostBalancer, has_bias
+from paddle_qb.integrations.balancer import HostBalancer, has_bias
 
 QUANTILE = "quantile_balancing"
 _HISTOGRAM_STATE = ("qb_histogram", "qb_bin_min", "qb_bin_max")

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import paddle
 
 from paddle_qb.balance.discovery import ATTACHED, Model, named_layers
-from paddle_qb.hosts import fleet, formers
-from paddle_qb.hosts.balancer import BIAS, HostBalancer
-from paddle_qb.hosts.fleet_balancer import FleetBalancer
-from paddle_qb.hosts.patches import patch, unpatch
-from paddle_qb.hosts.stages import from_each_stage
+from paddle_qb.integrations import fleet, formers
+from paddle_qb.integrations.balancer import BIAS, HostBalancer
+from paddle_qb.integrations.fleet_balancer import FleetBalancer
+from paddle_qb.integrations.patches import patch, unpatch
+from paddle_qb.integrations.stages import from_each_stage
 
 _NOTHING_FOUND = (
     f"found no router to attach to. Looked for layers with an {BIAS} and either "

@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 
 from paddle_qb.balance.backward import in_backward
-from paddle_qb.hosts.patches import Tap, patch
+from paddle_qb.integrations.patches import Tap, patch
 from paddle_qb.log import warn_once
 from paddle_qb.parallel.groups import hybrid_group, model_parallel_size
 

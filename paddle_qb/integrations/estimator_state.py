@@ -13,9 +13,9 @@ import paddle
 import paddle.distributed as dist
 
 from paddle_qb._files import read_text, write_whole
-from paddle_qb.hosts.balancer import HostBalancer
-from paddle_qb.hosts.fleet import HistogramReader
-from paddle_qb.hosts.stages import from_each_stage, from_rank_0
+from paddle_qb.integrations.balancer import HostBalancer
+from paddle_qb.integrations.fleet import HistogramReader
+from paddle_qb.integrations.stages import from_each_stage, from_rank_0
 from paddle_qb.log import warn_once
 from paddle_qb.parallel.groups import stage
 

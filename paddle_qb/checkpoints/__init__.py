@@ -1,0 +1,1 @@
+"""Reading checkpoints and their MoE blocks. Needs no Paddle."""
