@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 
 import paddle
 
+from paddle_qb._compat import untraced
 from paddle_qb.balance import k3
 from paddle_qb.balance.backward import in_backward
 from paddle_qb.kernels.counts import Counts
 from paddle_qb.kernels.dispatch import route
 from paddle_qb.kernels.routing import DEFAULT_BINS, MARGIN_BINS, Routing
-from paddle_qb.kernels.tracing import untraced
 from paddle_qb.log import warn_once
 from paddle_qb.parallel.row_moves import on
 

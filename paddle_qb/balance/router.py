@@ -6,10 +6,9 @@ from typing import Any
 import paddle
 import paddle.nn.functional as F
 
+from paddle_qb._compat import amp_off, untraced
 from paddle_qb.balance._ops import take
 from paddle_qb.balance.balancer import Balancer, as_mask
-from paddle_qb.kernels.amp import amp_off
-from paddle_qb.kernels.tracing import untraced
 from paddle_qb.parallel.layouts import is_integer
 
 _TINY = 1e-20

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import paddle
 from paddle.distributed.communication.group import Group
 
+from paddle_qb._compat import amp_off
 from paddle_qb.balance.balancer import Balancer
 from paddle_qb.balance.stack import Stack
 from paddle_qb.balance.stats import StepStats
-from paddle_qb.kernels.amp import amp_off
 from paddle_qb.kernels.routing import Routing
 from paddle_qb.parallel.collectives import sum_together
 from paddle_qb.parallel.groups import TokenGroup, model_parallel_size, token_groups

@@ -7,12 +7,12 @@ from typing import Any
 
 import paddle
 
+from paddle_qb._compat import untraced
 from paddle_qb.balance.backward import in_non_reentrant_recompute
 from paddle_qb.balance.balancer import Selector, as_mask
 from paddle_qb.integrations import fleet
 from paddle_qb.integrations.balancer import HostBalancer
 from paddle_qb.integrations.patches import before_forward, can_replace, parameter_names, patch
-from paddle_qb.kernels.tracing import untraced
 
 _DISPATCH = "_call_topk_method"
 _ACCUMULATE = "_accumulate_qb_histogram"

@@ -7,6 +7,7 @@ import os
 
 import paddle
 
+from paddle_qb._compat import Place, current_stream, empty
 from paddle_qb.kernels import toolchain
 from paddle_qb.kernels.abi import KernelError, Library, RouteArgs
 from paddle_qb.kernels.counts import Counts
@@ -20,7 +21,7 @@ _HOW_TO_GET_A_COMPILER = {
 }
 
 
-def library_for(place: paddle.base.core.Place) -> Library:
+def library_for(place: Place) -> Library:
     if place.is_cpu_place():
         return _load("cpu")
     if place.is_gpu_place() and not paddle.is_compiled_with_rocm():
@@ -38,7 +39,7 @@ def route(
 ) -> paddle.Tensor:  # int64 [T, k]
     place, tokens = scores.place, scores.shape[0]
     library = library_for(place)
-    indices = paddle._C_ops.empty([tokens, routing.top_k], paddle.int64, place)
+    indices = empty([tokens, routing.top_k], paddle.int64, place)
     args = RouteArgs.of(routing, DTYPE_NAMES[scores.dtype], tokens=tokens)
     args.scores, args.bias, args.indices = scores.data_ptr(), bias.data_ptr(), indices.data_ptr()
     if mask is not None:
@@ -46,15 +47,15 @@ def route(
     if jitter_step is not None:
         args.jitter_step = jitter_step.data_ptr()
     if counts is not None:
-        args.histogram, args.load, args.bad_rows = (tensor.data_ptr() for tensor in counts)
+        args.histogram, args.load, args.bad_rows = (tensor.data_ptr() for tensor in counts[:3])
     if place.is_cpu_place():
         args.threads = thread_count()
     else:
         args.device = place.gpu_device_id()
-        args.stream = _current_stream(args.device)
+        args.stream = current_stream(args.device)
     if counts is not None and (size := library.workspace_bytes(args)):
         # Paddle reuses memory in stream order, so this may be freed before the kernel has run.
-        workspace = paddle._C_ops.empty([size], paddle.uint8, place)
+        workspace = empty([size], paddle.uint8, place)
         args.workspace = workspace.data_ptr()
     library.route(args)
     return indices
@@ -74,10 +75,6 @@ def _thread_count(setting: str) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     share = (cores or 1) // int(os.environ.get("PADDLE_LOCAL_SIZE") or 1)
     return max(1, min(share, _DEFAULT_THREADS_AT_MOST))
-
-
-def _current_stream(device: int) -> int:
-    return paddle.device.current_stream(paddle.CUDAPlace(device)).stream_base.cuda_stream
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import paddle
 
-from paddle_qb.kernels.amp import amp_off
+from paddle_qb._compat import Place, amp_off, default_place, put_along_rows
 from paddle_qb.kernels.counts import Counts
 from paddle_qb.kernels.routing import MARGIN_BINS, Routing
 
@@ -20,24 +20,15 @@ _JITTER_STRIDE = 0x61C88647
 
 
 @contextlib.contextmanager
-def exactly_on(place: paddle.base.core.Place) -> Iterator[None]:
+def exactly_on(place: Place) -> Iterator[None]:
     """New tensors go to `place`; gradients, AMP and the check for NaN and inf are off."""
     flags = paddle.get_flags("FLAGS_check_nan_inf")
     paddle.set_flags(dict.fromkeys(flags, False))
     try:
-        with (
-            paddle.no_grad(),
-            amp_off(),
-            paddle.base.framework._dygraph_place_guard(_of_its_own_type(place)),
-        ):
+        with paddle.no_grad(), amp_off(), default_place(place):
             yield
     finally:
         paddle.set_flags(flags)
-
-
-def _of_its_own_type(place: paddle.base.core.Place) -> paddle.base.core.Place:
-    """As CPUPlace, CUDAPlace...: a tensor's own `place` would make Paddle use its first GPU."""
-    return paddle.base.framework._get_paddle_place(str(place).removeprefix("Place(")[:-1])
 
 
 def route(
@@ -109,8 +100,7 @@ def _margin_bins(
 
     passed_over = _SIDE + key(paddle.maximum(best[:, -2:-1] - biased, gap))
     chosen = _SIDE - 1 - key(best[:, :-1] - best[:, -1:])
-    # The public `put_along_axis` reads the indices back to check them.
-    return paddle._C_ops.put_along_axis(passed_over, indices, chosen, 1, "assign", True)
+    return put_along_rows(passed_over, indices, chosen)
 
 
 def _k3_bins(needed_bias: paddle.Tensor, bias: paddle.Tensor, num_bins: int) -> paddle.Tensor:

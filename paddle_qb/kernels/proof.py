@@ -11,6 +11,7 @@ from collections.abc import Callable
 import numpy as np
 import paddle
 
+from paddle_qb._compat import Place, same_place
 from paddle_qb.kernels import native, plain
 from paddle_qb.kernels.abi import KernelError
 from paddle_qb.kernels.counts import Counts
@@ -19,7 +20,7 @@ from paddle_qb.kernels.routing import Routing
 _TOKENS = 139  # more than the CPU's tile, and a multiple of nothing that a kernel likes
 
 
-def prove(routing: Routing, dtype: paddle.dtype, place: paddle.base.core.Place) -> None:
+def prove(routing: Routing, dtype: paddle.dtype, place: Place) -> None:
     """Raises KernelError if the kernel is missing, cannot launch or differs from plain ops."""
     native.library_for(place)
     native.thread_count()  # A bad setting is the user's to mend, and no fault of the kernel.
@@ -42,12 +43,15 @@ def _answers(
     route: Callable[..., paddle.Tensor],
     routing: Routing,
     dtype: paddle.dtype,
-    place: paddle.base.core.Place,
+    place: Place,
 ) -> dict[str, np.ndarray]:
     with plain.exactly_on(place):
         scores, bias, mask, step = (paddle.to_tensor(x, place=place) for x in _batch(routing))
         scores, counts = scores.astype(dtype), Counts.zeros(routing)
-        assert all(each.place._equals(scores.place) for each in counts), "or it is a memory fault"
+        # A tensor on another device would be a memory fault.
+        assert all(same_place(each.place, scores.place) for each in counts), (
+            "or it is a memory fault"
+        )
         answers = {
             "indices": route(scores, bias, routing, mask, counts, None),
             "jittered indices": route(scores, bias, routing, None, counts, step),

@@ -1,5 +1,6 @@
-"""The shape of one routing problem, checked once."""
+"""The shape of one routing problem, and how its weights are made. Both are checked once."""
 
+import math
 import numbers
 from dataclasses import dataclass
 
@@ -8,6 +9,9 @@ MAX_TOP_K = 64
 MAX_BINS = 65536
 MARGIN_BINS = 256
 DEFAULT_BINS = {"margin": MARGIN_BINS, "k3": 1000}
+SCORES = ("sigmoid", "softmax", "sqrt-softplus")
+
+_FLOAT32_MAX = math.ldexp(2 - 2**-23, 127)
 
 
 @dataclass(frozen=True)
@@ -51,3 +55,25 @@ class Routing:
         if not is_integer or not least <= value <= most:
             raise ValueError(f"{name} must be an integer from {least} to {most}, not {value!r}")
         object.__setattr__(self, name, int(value))
+
+
+@dataclass(frozen=True)
+class Weighting:
+    """How a gate's logits become the weights of the chosen experts."""
+
+    score: str | None = "sigmoid"  # None: the input already holds scores
+    renormalize: bool = False
+    scale: float = 1.0
+    select_on: str = "scores"  # or "logits": what the bias is added to
+
+    def __post_init__(self) -> None:
+        if self.score is not None and self.score not in SCORES:
+            raise ValueError(f"score must be one of {', '.join(SCORES)}, not {self.score!r}")
+        if self.renormalize not in (True, False):
+            raise ValueError(f"renormalize must be True or False, not {self.renormalize!r}")
+        if not (isinstance(self.scale, numbers.Real) and abs(float(self.scale)) <= _FLOAT32_MAX):
+            raise ValueError(f"scale must be a number that is finite, not {self.scale!r}")
+        if self.select_on not in ("scores", "logits"):
+            raise ValueError(f"select_on must be 'scores' or 'logits', not {self.select_on!r}")
+        object.__setattr__(self, "renormalize", bool(self.renormalize))
+        object.__setattr__(self, "scale", float(self.scale))

@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from paddle_qb.kernels.amp import amp_off
+from paddle_qb._compat import amp_off
 from paddle_qb.parallel.groups import stage
 
 _ELEMENTS_AT_ONCE = 1 << 24
