@@ -18,8 +18,8 @@ from paddle_qb.balance.stats import StepStats
 from tests.support.launch import ROOT
 
 PINNED = Path(__file__).with_name("public_api.txt")
-PACKAGES = ["", ".callbacks", ".cli", ".log", ".parallel", ".report", ".stragglers"]
-PACKAGES += [".stragglers.remedies", ".telemetry"]
+PACKAGES = ["", ".callbacks", ".cli", ".log", ".parallel", ".placement", ".report"]
+PACKAGES += [".stragglers", ".stragglers.remedies", ".telemetry"]
 RETURNED = [StepStats, Recording, Replay]  # not exported, but handed to users
 
 

@@ -1,0 +1,9 @@
+"""Which expert-parallel (EP) rank holds which expert. NumPy only."""
+
+from paddle_qb._lazy import lazy_exports
+
+_HOMES = {
+    "Placement": ".slots",
+}
+__all__ = list(_HOMES)
+__getattr__ = lazy_exports(__name__, _HOMES)
