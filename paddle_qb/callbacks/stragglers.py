@@ -13,7 +13,7 @@ from paddle_qb.callbacks.balancing import QuantileBalancingCallback
 from paddle_qb.callbacks.hooks import TrainerHooks
 from paddle_qb.integrations import trainer
 from paddle_qb.stragglers.detect.findings import Diagnosis
-from paddle_qb.stragglers.detect.phases import DATA
+from paddle_qb.stragglers.detect.timings import DATA
 from paddle_qb.stragglers.probes.exchange import from_rank_0
 from paddle_qb.stragglers.probes.recorder import Recorder
 from paddle_qb.stragglers.watch import SHORTEST_INTERVAL, Watch

@@ -7,11 +7,10 @@ from collections import deque
 from collections.abc import Mapping
 
 from paddle_qb.log import get_logger, warn_once
+from paddle_qb.stragglers.detect.analysis import Monitor, is_same
 from paddle_qb.stragglers.detect.corruption import Check, find_corruption
 from paddle_qb.stragglers.detect.findings import Diagnosis
-from paddle_qb.stragglers.detect.online import Monitor, is_same
-from paddle_qb.stragglers.detect.timings import Timings
-from paddle_qb.stragglers.detect.wait_graph import usual_step
+from paddle_qb.stragglers.detect.timings import Timings, usual_step
 from paddle_qb.stragglers.files.run_log import StragglerLog
 
 SHORTEST_INTERVAL = 5

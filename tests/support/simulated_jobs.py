@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from paddle_qb.stragglers.detect.timings import Layout, Timings
+from paddle_qb.stragglers.detect.timings import RankLayout, Timings
 
 NOISES = ("student", "lognormal with spikes", "pareto", "wandering")
 FAULTS = ("from the start", "sudden", "recovers", "several", "host")
@@ -14,7 +14,7 @@ def table(seconds, *, stage=None, hosts=None, groups=None, first_step=0, **signa
     steps, ranks = seconds.shape
     stage = np.zeros(ranks, np.int64) if stage is None else np.asarray(stage)
     groups = {axis: np.asarray(labels) for axis, labels in (groups or {}).items()}
-    layout = Layout(np.arange(ranks), stage, tuple(hosts or [None] * ranks), groups)
+    layout = RankLayout(np.arange(ranks), stage, tuple(hosts or [None] * ranks), groups)
     return Timings(first_step + np.arange(steps), layout, seconds, **signals)
 
 

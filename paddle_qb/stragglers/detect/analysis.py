@@ -1,22 +1,31 @@
-"""Runs every detector on a table of timings, and sums up."""
+"""Runs every detector on a table of timings and sums up, for a whole run or while it goes on."""
+
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from paddle_qb.stragglers.detect.arrival import late_ranks, with_victims
-from paddle_qb.stragglers.detect.case import Case
-from paddle_qb.stragglers.detect.episodes import FEWEST_STEPS
-from paddle_qb.stragglers.detect.findings import Diagnosis, name_ranks
-from paddle_qb.stragglers.detect.garbage import collector_pauses
-from paddle_qb.stragglers.detect.history import slow_stages
+from paddle_qb.stragglers.detect import robust
+from paddle_qb.stragglers.detect.communication import late_ranks, slow_links, with_victims
+from paddle_qb.stragglers.detect.corruption import first_of_each
+from paddle_qb.stragglers.detect.episodes import FEWEST_STEPS, HICCUP
+from paddle_qb.stragglers.detect.findings import Case, Cause, Diagnosis, Finding, name_ranks
 from paddle_qb.stragglers.detect.imbalance import heavy_stage, uneven_work
-from paddle_qb.stragglers.detect.links import slow_links
-from paddle_qb.stragglers.detect.peers import Comparison
-from paddle_qb.stragglers.detect.slowdown import slowdown
-from paddle_qb.stragglers.detect.timings import Timings
-from paddle_qb.stragglers.detect.workers import merge_hosts, slow_workers
+from paddle_qb.stragglers.detect.peers import Comparison, Load
+from paddle_qb.stragglers.detect.timings import Timings, concatenate
+from paddle_qb.stragglers.detect.workers import (
+    collector_pauses,
+    merge_hosts,
+    slow_stages,
+    slow_workers,
+)
 
 _SAME_CHANGE = 3
 """Changes so few steps apart are one."""
+FIRST_STEPS = 32
+"""Kept for good, as the measure of how fast the job once was."""
+RECENT_STEPS = 128
+STEPS_FOR_A_VERDICT = 2 * (HICCUP + 1)
 
 
 def analyse(timings: Timings) -> Diagnosis:
@@ -84,3 +93,89 @@ def _notes(comparison: Comparison, measured: np.ndarray, judged: np.ndarray) -> 
         who = name_ranks(ranks[lone].tolist())
         notes.append(f"No peer does the same work as {who}, so only a change of pace would show.")
     return tuple(notes)
+
+
+def slowdown(cases: list[Case], comparison: Comparison) -> float:
+    """The steps' time as measured, over their time with each case undone. Noise is in both."""
+    if not cases:
+        return 1.0
+    seconds = np.where(comparison.cost == comparison.cost, comparison.timings.seconds, 0)
+    real = seconds.max(axis=1)
+    stretch = np.ones(len(real))
+    loads = {load.cause: load for load in comparison.loads}
+    for case in cases:
+        if not case.in_own_work:
+            rows = slice(case.start, case.stop)
+            stretch[rows] = np.maximum(stretch[rows], np.exp(case.level))
+        elif case.cause in loads:
+            _share_work_evenly(seconds, loads[case.cause], comparison)
+        elif case.cause is Cause.HEAVY_STAGE:
+            _make_stages_equal(seconds, comparison)
+        else:
+            _restore_pace(seconds, case, comparison)
+    return max(float((real * stretch).sum() / seconds.max(axis=1).sum()), 1.0)
+
+
+def _share_work_evenly(seconds: np.ndarray, load: Load, comparison: Comparison) -> None:
+    work = np.exp(load.work())
+    for columns in comparison.stages.values():
+        seconds[:, columns] *= work[:, columns].mean(axis=1, keepdims=True) / work[:, columns]
+
+
+def _make_stages_equal(seconds: np.ndarray, comparison: Comparison) -> None:
+    usual = np.exp(robust.median(comparison.of_stages(comparison.cost), axis=0))
+    scales = np.nan_to_num(np.nanmean(usual) / usual, nan=1.0)
+    for columns, scale in zip(comparison.stages.values(), scales, strict=True):
+        seconds[:, columns] *= scale
+
+
+def _restore_pace(seconds: np.ndarray, case: Case, comparison: Comparison) -> None:
+    for episode in case.episodes:
+        cells = episode.slow_rows, episode.column
+        uneven = episode.pauses or (episode.shifts and comparison.slow[cells].all())
+        excess = np.fmax(comparison.excess[cells], 0) if uneven else episode.level
+        seconds[cells] /= np.exp(excess)
+
+
+class Monitor:
+    def __init__(self) -> None:
+        self._window: Timings | None = None
+        self._corruption: list[Finding] = []
+        self._current: tuple[Finding, ...] = ()
+
+    def update(self, timings: Timings, corruption: Sequence[Finding] = ()) -> Diagnosis:
+        """Take the latest steps. The diagnosis holds only the findings that still last."""
+        window = self._window = self._slide(timings)
+        self._corruption = first_of_each([*self._corruption, *corruption])
+        if len(window.steps) < STEPS_FOR_A_VERDICT:
+            diagnosis = Diagnosis(speed=dict.fromkeys(window.ranks.tolist()))
+        else:
+            diagnosis = analyse(window)
+        lasting = [finding for finding in diagnosis.findings if finding.recovered_step is None]
+        self._current = tuple(map(self._with_true_onset, lasting))
+        onsets = {finding.first_step for finding in self._current} - {int(window.steps[0])}
+        return Diagnosis(
+            findings=(*self._corruption, *self._current),
+            change_points=tuple(sorted(onsets)),
+            slowdown=diagnosis.slowdown if lasting or diagnosis.slowdown is None else 1.0,
+            speed=diagnosis.speed,
+        )
+
+    def _slide(self, timings: Timings) -> Timings:
+        if self._window is None or timings.steps[0] <= self._window.steps[-1]:  # a resume
+            return timings
+        rows = np.arange(len(self._window.steps))
+        recent = max(RECENT_STEPS - len(timings.steps), 2 * STEPS_FOR_A_VERDICT)
+        kept = (rows < FIRST_STEPS) | (rows >= len(rows) - recent)
+        return concatenate([self._window.rows(kept), timings])
+
+    def _with_true_onset(self, finding: Finding) -> Finding:
+        """It may have slid out of the window."""
+        onsets = [old.first_step for old in self._current if is_same(old, finding)]
+        return replace(finding, first_step=min([finding.first_step, *onsets]))
+
+
+def is_same(one: Finding, other: Finding) -> bool:
+    """Whether two gathers' findings tell of one thing. A bad worker's cause may get clearer."""
+    same_kind = one.cause is other.cause or (one.bad_worker and None not in (one.size, other.size))
+    return same_kind and one.ranks == other.ranks and one.bad_worker == other.bad_worker

@@ -3,12 +3,9 @@
 import numpy as np
 
 from paddle_qb.stragglers.detect import robust
-from paddle_qb.stragglers.detect.case import Case, on_columns
-from paddle_qb.stragglers.detect.causes import duration
 from paddle_qb.stragglers.detect.episodes import Episode, find_episodes
-from paddle_qb.stragglers.detect.findings import Cause
-from paddle_qb.stragglers.detect.peers import Comparison
-from paddle_qb.stragglers.detect.workload import Load
+from paddle_qb.stragglers.detect.findings import Case, Cause, duration, on_columns
+from paddle_qb.stragglers.detect.peers import Comparison, Load
 
 _UNEVEN = np.log(1.1)
 _WHAT = {Cause.UNEVEN_TOKENS: "tokens", Cause.UNEVEN_EXPERTS: "expert load"}

@@ -1,8 +1,23 @@
-"""Statistics that outliers do not move, and that pass over NaN without a warning."""
+"""Statistics that outliers do not move and that pass over NaN: medians, noise, change points."""
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 _MAD_TO_SIGMA = 1.4826
+FALSE_ALARMS = 0.002
+"""The chance, for a whole job, that the tests allow noise to pass as a finding."""
+
+_MOST_SAMPLES = 30_000
+_WINDOW = 13
+_LAG = 6
+_LEAST_NOISE = 0.002
+_HYPOTHESES = 12
+_HAZARD = 1 / 200
+"""The prior chance of a change at any step."""
+_LEVEL_RANGE = 0.5
+"""How widely a new level is spread beforehand, in the series' units: logarithms of time."""
+_OUTLIERS = 0.02
+_STUDENT_3_PEAK = 0.3676
 
 
 def median(values: np.ndarray, axis: int) -> np.ndarray:
@@ -62,3 +77,118 @@ def log_of_positive(values: np.ndarray) -> np.ndarray:
     """float32 logarithms. Zero is no measurement, so it becomes NaN, as do infinities."""
     logs = np.full(values.shape, np.nan, np.float32)
     return np.log(values, out=logs, where=(values > 0) & (values < np.inf), casting="same_kind")
+
+
+class NoiseModel:
+    """The noise of a table [S,N] as it really is: its tails are counted, not assumed."""
+
+    def __init__(self, series: np.ndarray) -> None:
+        sample = series[:, :: max(1, series.size // _MOST_SAMPLES)][:_MOST_SAMPLES]
+        self._correlation = _correlation(sample)
+        shocks = self._shocks(sample)
+        self._sigma = _sigma(shocks)
+        self._deviations = _sorted_deviations(shocks)
+        self._enough_surprise = np.log(series.size / FALSE_ALARMS)
+
+    def rules_out_chance(self, excess: np.ndarray) -> bool:
+        """Whether most of these values lie further above zero than noise would put them.
+
+        This is the Berk-Jones test, kept to the lower half so that a few spikes prove nothing.
+        """
+        ordered = np.sort(self._shocks(excess[excess == excess]))
+        count = len(ordered)
+        lower_half = ordered[: (count + 1) // 2]
+        reached = 1 - np.arange(len(lower_half)) / count
+        expected = self._chance_of_reaching(lower_half)
+        surprise = np.where(reached > expected, divergence(reached, expected), 0.0)
+        return bool(count * surprise.max() > self._enough_surprise * (1 + self._correlation**2))
+
+    def _shocks(self, series: np.ndarray) -> np.ndarray:
+        """What is new in each step: one slow wander must not count as many witnesses."""
+        if not self._correlation:
+            return series
+        return series - self._correlation * np.concatenate([series[:1], series[:-1]])
+
+    def _chance_of_reaching(self, values: np.ndarray) -> np.ndarray:
+        size = len(self._deviations)
+        counted = (size - np.searchsorted(self._deviations, values)) / (size + 1)
+        # Beyond the largest deviation seen, the tail of Student's t with 3 degrees of freedom.
+        unseen = 1.1 / np.maximum(values / self._sigma, 1) ** 3
+        return counted + np.minimum(unseen, 1 / (size + 1))
+
+
+def _sigma(series: np.ndarray, *, lag: int = 1) -> float:
+    return float(np.fmax(typical(noise(series, lag=lag)), _LEAST_NOISE))
+
+
+def _correlation(series: np.ndarray) -> float:
+    """Of one step's noise with the next's, less what so few samples could show by chance."""
+    if len(series) < 8 * _LAG:
+        return 0.0
+    ratio = _sigma(series) / _sigma(series, lag=_LAG)
+    return float(np.clip(1 - ratio**2 - 2 / series.size**0.5, 0, 0.9))
+
+
+def _sorted_deviations(series: np.ndarray) -> np.ndarray:
+    """From a running median, which follows any change of level that lasts."""
+    padded = np.pad(series, ((_WINDOW // 2, _WINDOW // 2), (0, 0)), constant_values=np.nan)
+    windows = sliding_window_view(padded, _WINDOW, axis=0).reshape(-1, _WINDOW)
+    deviations = series.ravel() - median(windows, axis=1)
+    return np.sort(deviations[deviations == deviations])
+
+
+class ChangePointFilter:
+    """Keeps, for each of N series, the likeliest few guesses of when its present level began.
+
+    Time and memory for a step are constant, since a new guess replaces the least likely one. The
+    noise follows Student's t with three degrees of freedom, so that a spike is not a change.
+    """
+
+    def __init__(self, noise: np.ndarray) -> None:
+        shape = (len(noise), _HYPOTHESES)
+        self._noise = noise
+        self._new_level_density = np.minimum(noise / _LEVEL_RANGE, 0.1)
+        self._outlier_density = _OUTLIERS * self._new_level_density[:, None]
+        self._series = np.arange(len(noise))
+        self._chance = np.zeros(shape)
+        self._level = np.zeros(shape)
+        self._samples = np.ones(shape)
+        self._began = np.zeros(shape, np.int64)
+        self._step = 0
+
+    def update(self, values: np.ndarray) -> np.ndarray:
+        """Take one value a series, NaN if missing; return the step at which each level began."""
+        scaled = values / self._noise
+        seen = scaled == scaled
+        error = np.where(seen[:, None], scaled[:, None] - self._level, 0.0)
+        precision = self._samples / (self._samples + 1)
+        nearness = 3 / (3 + error * error * precision)
+        density = _STUDENT_3_PEAK * np.sqrt(precision) * nearness * nearness + self._outlier_density
+        np.multiply(self._chance, density, out=self._chance, where=seen[:, None])
+        self._samples += nearness * seen[:, None]
+        self._level += nearness * error / self._samples
+        self._guess_a_change(self._series[seen], scaled[seen])
+        self._chance /= self._chance.sum(axis=1, keepdims=True) + 1e-300
+        self._step += 1
+        return self._began[self._series, self._chance.argmax(axis=1)]
+
+    def _guess_a_change(self, series: np.ndarray, level: np.ndarray) -> None:
+        weakest = series, self._chance.argmin(axis=1)[series]
+        self._chance[weakest] = _HAZARD * self._new_level_density[series]
+        self._level[weakest] = level
+        self._samples[weakest] = 1
+        self._began[weakest] = self._step
+
+
+def segment(series: np.ndarray, noise: np.ndarray) -> list[list[int]]:
+    """[S,N] -> for each column, the rows at which its levels begin, and then S."""
+    tracker = ChangePointFilter(noise)
+    began = np.stack([tracker.update(row) for row in series], axis=1)
+    return [_walk_back(column) for column in began]
+
+
+def _walk_back(began: np.ndarray) -> list[int]:
+    edges = [len(began)]
+    while edges[-1] > 0:
+        edges.append(int(began[edges[-1] - 1]))
+    return edges[::-1]

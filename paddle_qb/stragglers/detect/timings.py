@@ -6,15 +6,21 @@ from functools import cached_property
 
 import numpy as np
 
+from paddle_qb.stragglers.detect import robust
+
 PIPELINE = "pp"
 """The axis whose groups are chains, in order of stage, rather than collectives."""
 MOST_CELLS = 50_000_000
 """The largest table that a file may hold, in steps x ranks."""
 SIGNALS = ("seconds", "tokens", "expert_load", "data", "gc", "gpu_clock", "throttle")
+DATA, FORWARD, BACKWARD, UPDATE, GC = OWN_PHASES = "data", "forward", "backward", "update", "gc"
+OTHER_AXIS = "other"
+"""Stands for all groups that are no axis of the layout. A wait's phase is the name of its axis."""
+UNCOUNTED = "uncounted"
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class RankLayout:
     """Each rank's place. Arrays are [R], in the order of `ranks`."""
 
     ranks: np.ndarray
@@ -48,7 +54,7 @@ class Timings:
 
     steps: np.ndarray
     """int64 [S], increasing; there may be gaps."""
-    layout: Layout
+    layout: RankLayout
     seconds: np.ndarray
     """A rank's own work, without waiting."""
     tokens: np.ndarray | None = None
@@ -105,3 +111,50 @@ def _columns_by_label(labels: np.ndarray) -> dict[int, np.ndarray]:
     order = np.argsort(labels, kind="stable")
     distinct, starts = np.unique(labels[order], return_index=True)
     return dict(zip(distinct.tolist(), np.split(order, starts[1:]), strict=False))
+
+
+def gradient_axis(layout: RankLayout) -> str:
+    return "dp" if "dp" in layout.groups else OTHER_AXIS
+
+
+def own_work_and_waits(
+    phases: Mapping[str, np.ndarray], layout: RankLayout
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """`phases` are [S,R]. Waiting that no probe could see is taken out of the two passes."""
+    own = phases[DATA] + phases[GC] + phases[UPDATE]
+    waits = {axis: table for axis, table in phases.items() if axis not in OWN_PHASES}
+    for name in (FORWARD, BACKWARD):
+        hidden = np.zeros_like(own)
+        for columns in layout.stages().values():
+            hidden[:, columns] = _hidden_wait(own[:, columns], phases[name][:, columns])
+        own = own + phases[name] - hidden
+        waits[gradient_axis(layout)] = waits[gradient_axis(layout)] + hidden
+    return own, waits
+
+
+def _hidden_wait(before: np.ndarray, phase: np.ndarray) -> np.ndarray:
+    """Some collectives are started from C++, in the middle of a pass.
+
+    They give themselves away when the ranks that enter the pass early stay in it longer by just
+    their lead. A rank that is merely slow does so alone, so most of the early ones must agree.
+    """
+    before = np.where(before == before, before, -np.inf)
+    latest = np.arange(len(before)), before.argmax(axis=1)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        lead = np.where(before > -np.inf, before[latest][:, None] - before, 0)
+        longer = phase - phase[latest][:, None]
+        early = lead > lead.max(axis=1, keepdims=True) / 2
+        agreed = robust.median(np.where(early, longer / lead, np.nan), axis=1) > 0.5
+    return np.where(agreed[:, None], np.clip(longer, 0, lead), 0)
+
+
+def grouped_axes(timings: Timings) -> list[str]:
+    """The axes for which both the waits and the groups are known."""
+    return [axis for axis in timings.waits if axis in timings.layout.groups]
+
+
+def usual_step(timings: Timings) -> float:
+    """The seconds of a whole step, with its waiting."""
+    some = slice(None, None, max(1, timings.seconds.size // 10_000))
+    parts = (np.nan_to_num(waits[:, some]) for waits in timings.waits.values())
+    return robust.typical(timings.seconds[:, some] + sum(parts))

@@ -1,4 +1,4 @@
-"""Finds the ranks that are slower than their peers on the same work."""
+"""Finds the ranks whose own work is slow, against their peers or their past, and says why."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -6,15 +6,40 @@ from dataclasses import replace
 import numpy as np
 
 from paddle_qb.stragglers.detect import robust
-from paddle_qb.stragglers.detect.case import Case, gather_coinciding
-from paddle_qb.stragglers.detect.causes import duration, explain
-from paddle_qb.stragglers.detect.episodes import Episode, find_episodes
-from paddle_qb.stragglers.detect.findings import Cause
-from paddle_qb.stragglers.detect.pauses import LEAST_RATE, find_pauses
+from paddle_qb.stragglers.detect.episodes import (
+    LEAST_RATE,
+    Episode,
+    error_of_change,
+    find_episodes,
+    find_pauses,
+    rises_over_the_past,
+    rows_before,
+    since_the_start,
+)
+from paddle_qb.stragglers.detect.findings import (
+    Case,
+    Cause,
+    duration,
+    gather_coinciding,
+    on_columns,
+)
 from paddle_qb.stragglers.detect.peers import Comparison
-from paddle_qb.stragglers.detect.timings import Layout
+from paddle_qb.stragglers.detect.timings import RankLayout, Timings
 
 _PEERS_AS_EVIDENCE = 64
+_FEWEST_PAUSES = 3
+_LEAST_COST = 0.03
+Cells = tuple[np.ndarray, ...]
+"""An index into [S,R] arrays, from `np.ix_`."""
+
+_THROTTLE_REASONS = {
+    0x04: "power cap",
+    0x08: "hardware slowdown",
+    0x20: "software thermal slowdown",
+    0x40: "hardware thermal slowdown",
+    0x80: "power brake",
+}
+_POWER_CAP = 0x04
 
 
 def slow_workers(comparison: Comparison) -> list[Case]:
@@ -31,7 +56,7 @@ def slow_workers(comparison: Comparison) -> list[Case]:
     return [case for case in cases if not _may_be_checkpoints(case, comparison)]
 
 
-def merge_hosts(cases: list[Case], layout: Layout) -> list[Case]:
+def merge_hosts(cases: list[Case], layout: RankLayout) -> list[Case]:
     """Slow ranks of one host, at one time and for one cause, become one case."""
     by_host = defaultdict(list)
     merged = []
@@ -86,3 +111,144 @@ def _may_be_checkpoints(case: Case, comparison: Comparison) -> bool:
         return False
     rate = len(episode.pauses) / (episode.stop - episode.start)
     return comparison.timings.ranks[episode.column] == 0 and rate < 1.6 * LEAST_RATE
+
+
+def slow_stages(comparison: Comparison) -> list[Case]:
+    """All ranks that slow together are nobody's fault; if some did not, the rest are to blame."""
+    series = comparison.of_stages(comparison.cost)
+    for load in comparison.loads:
+        series -= load.doubt(since_the_start(comparison.of_stages(load.amount)))
+    rises = [
+        Case(episodes=(episode,), cause=Cause.UNKNOWN, evidence="")
+        for episode in rises_over_the_past(series)
+    ]
+    cases: list[Case] = []
+    for together in gather_coinciding(rises):
+        cases += _blame(comparison, [case.episodes[0] for case in together])
+    return cases
+
+
+def _blame(comparison: Comparison, rises: list[Episode]) -> list[Case]:
+    """`rises` are by stage, and coincide."""
+    timings = comparison.timings
+    rise = max(rises, key=lambda episode: episode.level)
+    during, before = np.arange(rise.start, rise.stop), rows_before(rise, [])
+    change = robust.median(comparison.cost[during], 0) - robust.median(comparison.cost[before], 0)
+    stages = list(comparison.stages.values())
+    suspects = np.concatenate([stages[episode.column] for episode in rises])
+    rose = suspects[change[suspects] > rise.level / 2]
+    if not len(rose):
+        return []
+    error = error_of_change(comparison.cost[before], comparison.cost[during])
+    if _some_kept_their_pace(change, error, rise.level):
+        named = comparison.slow[during].mean(axis=0) > 0.5
+        return [
+            _one_rank(comparison, replace(rise, column=column).at_level(change[column]), before)
+            for column in rose[~named[rose]].tolist()
+        ]
+    everyone = np.flatnonzero(change == change)
+    cause, why = explain(timings, np.ix_(during, rose), np.ix_(before, rose))
+    evidence = f"All ranks slowed down together, so no one of them is to blame. {why}"
+    return [Case(episodes=on_columns(rise, everyone), cause=cause, evidence=evidence)]
+
+
+def _some_kept_their_pace(change: np.ndarray, error: float, rise: float) -> bool:
+    """Beyond what noise would make of the luckiest rank."""
+    luck = error * (np.sqrt(2 * np.log(len(change))) + 2)
+    return bool((change < min(rise / 3, rise - luck)).any())
+
+
+def _one_rank(comparison: Comparison, episode: Episode, before: np.ndarray) -> Case:
+    slow, normal = (
+        np.ix_(rows, np.array([episode.column])) for rows in (episode.slow_rows, before)
+    )
+    cause, why = explain(comparison.timings, slow, normal)
+    evidence = f"Its own work takes longer than it did, while other ranks kept their pace. {why}"
+    return Case(episodes=(episode,), cause=cause, evidence=evidence, bad_worker=True)
+
+
+def collector_pauses(comparison: Comparison, named: set[int]) -> list[Case]:
+    """Of the columns that are not `named` already. Pauses of all at once stall nobody."""
+    timings = comparison.timings
+    if timings.gc is None or not (timings.gc > 0).any():
+        return []
+    step = robust.typical(timings.seconds)
+    alone = np.nan_to_num(timings.gc - comparison.of_peers(timings.gc)) / step
+    alone[:, sorted(named)] = 0
+    alone[alone < 0.1] = 0
+    costly = alone.sum(axis=0) >= _LEAST_COST * len(alone)
+    frequent = np.count_nonzero(alone, axis=0) >= _FEWEST_PAUSES
+    pausing = np.flatnonzero(alone.any(axis=0))
+    culprits = np.flatnonzero(costly & frequent)
+    if len(culprits) and 2 * len(culprits) <= alone.shape[1]:
+        return [
+            _collector_case(alone, step, np.array([column]), blamed=True) for column in culprits
+        ]
+    stalls = alone.max(axis=1)
+    # One pause on each of a few ranks is the collector's ordinary work after start-up.
+    if stalls.mean() >= _LEAST_COST and np.count_nonzero(stalls) >= 2 * _FEWEST_PAUSES:
+        return [_collector_case(alone, step, pausing, blamed=False)]
+    return []
+
+
+def _collector_case(alone: np.ndarray, step: float, columns: np.ndarray, *, blamed: bool) -> Case:
+    stalls = alone[:, columns].max(axis=1)
+    rows = np.flatnonzero(stalls)
+    start = int(rows[0])
+    over = len(stalls) - rows[-1] > 4 * np.diff(rows).max()
+    stop = int(rows[-1]) + 1 if over else len(stalls)
+    level = float(np.log1p(stalls[start:stop].mean()))
+    episode = Episode(0, start, stop, level, level, pauses=tuple(rows.tolist()))
+    pause = duration(robust.typical(stalls[rows]) * step)
+    evidence = f"The collector stalls {len(rows)} of {stop - start} steps, by {pause} each."
+    if not blamed:
+        evidence += " Ranks collect at different steps: gc.disable(), and collect on all at once."
+    return Case(
+        episodes=on_columns(episode, columns),
+        cause=Cause.GARBAGE_COLLECTION,
+        evidence=evidence,
+        bad_worker=blamed,
+    )
+
+
+def explain(timings: Timings, slow: Cells, normal: Cells) -> tuple[Cause, str]:
+    """The likely cause of the `slow` cells, and a sentence of evidence."""
+    if timings.data is None or timings.gc is None:
+        return Cause.UNKNOWN, "Timings alone cannot tell why; StragglerCallback records more."
+    compute = timings.seconds[slow] - timings.data[slow] - timings.gc[slow]
+    usual_compute = timings.seconds[normal] - timings.data[normal] - timings.gc[normal]
+    parts = {
+        Cause.DATA_LOADING: ("Loading data", timings.data[slow], timings.data[normal]),
+        Cause.GARBAGE_COLLECTION: ("Garbage collection", timings.gc[slow], timings.gc[normal]),
+        Cause.SLOW_COMPUTE: ("Compute", compute, usual_compute),
+    }
+    extra, sentences = {}, {}
+    for cause, (name, values, usual_values) in parts.items():
+        took, usual = robust.typical(values), robust.typical(usual_values)
+        extra[cause] = float(np.fmax(took - usual, 0))
+        sentences[cause] = f"{name} takes {duration(took)} against {duration(usual)}."
+    cause = max(extra, key=extra.__getitem__)
+    if extra[cause] <= sum(extra.values()) / 2:
+        return Cause.UNKNOWN, "No one part of the step holds most of the extra time."
+    if cause is not Cause.SLOW_COMPUTE:
+        return cause, sentences[cause]
+    cause, clocks = _read_clocks(timings, slow, normal)
+    return cause, f"{sentences[Cause.SLOW_COMPUTE]} {clocks}"
+
+
+def _read_clocks(timings: Timings, slow: Cells, normal: Cells) -> tuple[Cause, str]:
+    clock = np.nan if timings.gpu_clock is None else robust.typical(timings.gpu_clock[slow])
+    if timings.gpu_clock is None or np.isnan(clock):
+        return Cause.SLOW_COMPUTE, "Without GPU clocks, throttling and contention look the same."
+    usual = robust.typical(timings.gpu_clock[normal])
+    reasons = [] if timings.throttle is None else _usual_reasons(timings.throttle[slow])
+    # Healthy GPUs under full load sit at their power cap, so that alone proves nothing.
+    if clock < 0.95 * usual or any(bit != _POWER_CAP for bit in reasons):
+        why = ", ".join(_THROTTLE_REASONS[bit] for bit in reasons) or "no reason given"
+        return Cause.THROTTLING, f"The GPU runs at {clock:.0f} MHz against {usual:.0f} ({why})."
+    return Cause.SLOW_COMPUTE, f"The GPU is not throttled ({clock:.0f} MHz)."
+
+
+def _usual_reasons(masks: np.ndarray) -> list[int]:
+    known = masks[masks == masks].astype(np.int64)
+    return [bit for bit in _THROTTLE_REASONS if 2 * np.count_nonzero(known & bit) > len(known)]

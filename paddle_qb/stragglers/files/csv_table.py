@@ -9,7 +9,7 @@ from typing import Any, TextIO
 import numpy as np
 
 from paddle_qb._files import encoding_of
-from paddle_qb.stragglers.detect.timings import MOST_CELLS, Layout, Timings
+from paddle_qb.stragglers.detect.timings import MOST_CELLS, RankLayout, Timings
 from paddle_qb.stragglers.files import csv_cells
 from paddle_qb.stragglers.files.csv_numbers import plain_columns
 from paddle_qb.stragglers.files.csv_rows import Block, BrokenLine, read_chunks, read_header, split
@@ -100,7 +100,7 @@ class _Columns:
     def timings(self) -> Timings:
         lines = self._take("line")
         (steps, row), (ranks, column) = self._in_order("step"), self._in_order("rank")
-        layout = Layout(ranks, self._stages(ranks, column, lines), self._hosts(ranks, column))
+        layout = RankLayout(ranks, self._stages(ranks, column, lines), self._hosts(ranks, column))
         tables: dict[str, Any] = {}
         for name in (name for name in _AMOUNTS if name == "seconds" or name in self._blocks):
             values = self._take(name)

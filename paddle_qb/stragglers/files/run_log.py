@@ -8,7 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paddle_qb.stragglers.detect.findings import Cause, Finding
-from paddle_qb.stragglers.detect.timings import MOST_CELLS, SIGNALS, Layout, Timings, concatenate
+from paddle_qb.stragglers.detect.timings import (
+    MOST_CELLS,
+    SIGNALS,
+    RankLayout,
+    Timings,
+    concatenate,
+)
 from paddle_qb.telemetry.run_log import Record, RunLogWriter, read_records
 
 _LAYOUT, _TIMINGS, _CORRUPTION = "straggler_layout", "straggler_timings", "straggler_corruption"
@@ -60,7 +66,7 @@ def read_run(folder: Path) -> Run | None:
 class _Reader:
     def __init__(self) -> None:
         self._place: list[Any] = []
-        self._layout: Layout | None = None
+        self._layout: RankLayout | None = None
         self._steps: dict[int, Timings] = {}
         self._corruption: list[Finding] = []
         self._notes: tuple[str, ...] = ()
@@ -99,10 +105,10 @@ class _Reader:
         hosts = tuple(None if host is None else str(host) for host in record["hosts"])
         if len(hosts) != count:
             raise ValueError(f"{len(hosts)} hosts for {count} ranks")
-        self._layout = Layout(ranks, stage, hosts, groups)
+        self._layout = RankLayout(ranks, stage, hosts, groups)
 
 
-def _step(record: Record, layout: Layout) -> Timings:
+def _step(record: Record, layout: RankLayout) -> Timings:
     def tables(rows: Mapping[str, Any]) -> dict[str, np.ndarray]:
         count = len(layout.ranks)
         return {name: _numbers(row, count, np.float32)[None] for name, row in rows.items()}

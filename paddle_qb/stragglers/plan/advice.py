@@ -6,9 +6,8 @@ from typing import Any
 
 from paddle_qb.stragglers.detect.findings import Cause, Diagnosis, name_ranks
 from paddle_qb.stragglers.plan import options
-from paddle_qb.stragglers.plan.eviction import evicting
-from paddle_qb.stragglers.plan.layout import max_layers
-from paddle_qb.stragglers.plan.options import MODEL_ERROR, Option, RuledOut
+from paddle_qb.stragglers.plan.options import MODEL_ERROR, Option, RuledOut, evicting
+from paddle_qb.stragglers.plan.replan import max_layers
 from paddle_qb.stragglers.plan.situation import Assumptions, Situation
 
 JSON_FORMAT = 1

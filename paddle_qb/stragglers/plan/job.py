@@ -63,7 +63,7 @@ class Job:
     """In the global batch."""
     memory: Memory | None = None
     forward_share: float = 1 / 3
-    deals_evenly: bool = False
+    assigns_evenly: bool = False
     """True where the loop cannot give replicas different counts, as in a host's Trainer."""
 
     def __post_init__(self) -> None:
@@ -96,7 +96,7 @@ class Job:
 
     def most_for_one(self, pace: np.ndarray) -> int:
         """A bound on what the best deal gives one replica, from the groups' slowness."""
-        if self.deals_evenly:
+        if self.assigns_evenly:
             return self.even_share
         within_an_even_step = math.ceil((self.even_share + self.stages) * pace.max() / pace.min())
         return min(within_an_even_step, self.micro_batches - self.replicas + 1)

@@ -5,15 +5,16 @@ the warm-up counts first, and then reorders single passes and transfers.
 """
 
 import math
+import operator
 import random
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
 
-from paddle_qb.stragglers.plan.journey import Journey
-from paddle_qb.stragglers.plan.pipeline import PASSES
+from paddle_qb.stragglers.pipeline import BACKWARDS, FORWARDS, PASSES, Kind, Operation
 from paddle_qb.stragglers.plan.schedule import (
     Orders,
     Schedule,
@@ -30,6 +31,8 @@ _MOST_MOVES = 3000
 _TEMPERATURE = 0.01  # a move that costs this share of the step is at first taken one time in e
 _REACHES = (1, 2, 3, 5, 8, 13)  # how many neighbours a move passes
 _WORTHWHILE = 0.999  # an irregular order must beat the regular one by more than rounding
+_Clocks = tuple[float, ...]  # when each stage is next free
+_Prefixes = dict[_Clocks, tuple[int, ...]]  # to the ops that led there
 
 
 def plan_schedule(
@@ -50,7 +53,7 @@ def plan_schedule(
         raise ValueError(f"micro_batches must be at least 1: {micro_batches}")
     # What a later stage holds, all earlier ones hold too.
     limits = list(accumulate((min(limit, micro_batches) for limit in limits), min))
-    search = _Search(times, micro_batches, limits, overlap)
+    search = ScheduleSearch(times, micro_batches, limits, overlap)
     best = search.best_warm_ups()
     usual = predict(one_f_one_b(stages, micro_batches), times, overlap=overlap)
     if all(held <= limit for held, limit in zip(usual.in_flight, limits, strict=True)):
@@ -63,13 +66,25 @@ def _quicker(simple: Schedule, other: Schedule) -> Schedule:
     return other if other.seconds < simple.seconds * _WORTHWHILE else simple
 
 
-class _Search:
+class ScheduleSearch:
+    """Holds a schedule as one list of ops for the whole pipeline.
+
+    Every micro-batch runs the same `ops`, down the stages and back: a pass, or both ends of a
+    transfer. Each stage follows its part of the list, so no two can wait for each other.
+    """
+
     def __init__(self, times: StageTimes, micro_batches: int, limits: list[int], overlap: bool):
         self.times, self.micro_batches = times, micro_batches
         self.limits, self.overlap = limits, overlap
-        self.journey = Journey(micro_batches, limits)
-        self.leg_of = {op: leg for leg, members in enumerate(self.journey.legs) for op in members}
-        self.tries = max(8, _BUDGET // (len(self.leg_of) * micro_batches))
+        stages = range(times.stages)
+        self.ops: list[list[Operation]] = []
+        for way in (FORWARDS, BACKWARDS):
+            for stage in stages[:: way.hop]:
+                self.ops.append([Operation(way.compute, stage)])
+                if (peer := stage + way.hop) in stages:
+                    self.ops.append([Operation(way.send, stage), Operation(way.recv, peer)])
+        self.op_of = {end: op for op, ends in enumerate(self.ops) for end in ends}
+        self.tries = max(8, _BUDGET // (len(self.op_of) * micro_batches))
 
     def best_warm_ups(self) -> Schedule:
         """A descent from 1F1B's counts, and from those that would hide every delay."""
@@ -88,22 +103,21 @@ class _Search:
         return tried[best]
 
     def reorder(self, start: Schedule) -> Schedule:
-        """The optimum where that is within reach. Else annealing, which moves one leg at a time."""
-        if not self.overlap and (optimum := self.journey.best_blocking(self.times, 2 * _BUDGET)):
+        """The optimum where that is within reach. Else annealing, which moves one op at a time."""
+        if not self.overlap and (optimum := self._best_blocking(2 * _BUDGET)):
             return predict(optimum, self.times, overlap=False)
         rng, moves = random.Random(0), min(self.tries, _MOST_MOVES)
-        legs = self._legs(start.orders, overlap=self.overlap, late=False)
+        ops = self._by_start(start.orders, overlap=self.overlap, late=False)
         best = current = start
-        mirrored = self.journey.mirrored
         for move in range(moves):
             if rng.random() < 0.5:
-                changed = self._put_off(legs, rng)
+                changed = self._put_off(ops, rng)
             else:  # what is put off in the mirror is brought forward
-                changed = mirrored(self._put_off(mirrored(legs), rng))
+                changed = self._mirrored(self._put_off(self._mirrored(ops), rng))
             schedule = self._predict(changed)
             heat = _TEMPERATURE * (1 - move / moves) * start.seconds
             if schedule.seconds <= current.seconds + heat * rng.expovariate(1):
-                legs, current = changed, schedule
+                ops, current = changed, schedule
                 best = min(best, current, key=lambda one: one.seconds)
         return best
 
@@ -124,39 +138,97 @@ class _Search:
         if self.overlap:
             return predict(orders, self.times, overlap=True)
         # Blocking transfers need a place that suits both ends.
-        placed = (self._legs(orders, overlap=True, late=late) for late in (True, False))
+        placed = (self._by_start(orders, overlap=True, late=late) for late in (True, False))
         return min(map(self._predict, placed), key=lambda schedule: schedule.seconds)
 
-    def _legs(self, orders: Orders, *, overlap: bool, late: bool) -> list[int]:
-        """The legs by start time. With `late`, a transfer stands just before the pass it feeds."""
+    def _by_start(self, orders: Orders, *, overlap: bool, late: bool) -> list[int]:
+        """The ops by start time. With `late`, a transfer stands just before the pass it feeds."""
         operations, graph = graph_of(orders, overlap=overlap)
-        durations = [self.times.of(op) for op in operations]
+        durations = [self.times.of(operation) for operation in operations]
         ends = graph.ends(durations)
-        starts: list[list[float]] = [[] for _ in self.journey.legs]
-        for op, *_ in graph.meetings:
-            starts[self.leg_of[operations[op]]].append(ends[op] - durations[op])
+        starts: list[list[float]] = [[] for _ in self.ops]
+        for first, *_ in graph.sync_groups:
+            starts[self.op_of[operations[first]]].append(ends[first] - durations[first])
         if late:
-            starts = [starts[leg + len(ops) - 1] for leg, ops in enumerate(self.journey.legs)]
-        timed = sorted((start, leg) for leg, times in enumerate(starts) for start in times)
-        return self.journey.feasible([leg for _, leg in timed])
+            starts = [starts[op + len(parts) - 1] for op, parts in enumerate(self.ops)]
+        timed = sorted((start, op) for op, times in enumerate(starts) for start in times)
+        return self._feasible([op for _, op in timed])
 
-    def _put_off(self, legs: list[int], rng: random.Random) -> list[int]:
-        source = rng.randrange(len(legs))
-        while not (stages := self._occupied(legs[source])):
-            source = rng.randrange(len(legs))
+    def _put_off(self, ops: list[int], rng: random.Random) -> list[int]:
+        source = rng.randrange(len(ops))
+        while not (stages := self._occupied(ops[source])):
+            source = rng.randrange(len(ops))
         target, to_pass = source, rng.choice(_REACHES)
-        while to_pass and target < len(legs) - 1:
+        while to_pass and target < len(ops) - 1:
             target += 1
-            to_pass -= legs[target] != legs[source] and bool(stages & self._occupied(legs[target]))
-        passed = legs[source + 1 : target + 1]
-        return self.journey.feasible([*legs[:source], *passed, legs[source], *legs[target + 1 :]])
+            to_pass -= ops[target] != ops[source] and bool(stages & self._occupied(ops[target]))
+        passed = ops[source + 1 : target + 1]
+        return self._feasible([*ops[:source], *passed, ops[source], *ops[target + 1 :]])
 
-    def _occupied(self, leg: int) -> set[int]:
-        """The stages whose compute stream the leg takes up."""
-        return {op.stage for op in self.journey.legs[leg] if op.kind in PASSES or not self.overlap}
+    def _occupied(self, op: int) -> set[int]:
+        """The stages whose compute stream the op takes up."""
+        return {one.stage for one in self.ops[op] if one.kind in PASSES or not self.overlap}
 
-    def _predict(self, legs: list[int]) -> Schedule:
-        return predict(self.journey.orders(legs), self.times, overlap=self.overlap)
+    def _predict(self, ops: list[int]) -> Schedule:
+        return predict(self._orders(ops), self.times, overlap=self.overlap)
+
+    def _can_run(self, op: int, done: Sequence[int]) -> bool:
+        """Whether a micro-batch has arrived and has room, once each op has run `done` times."""
+        kind, stage, _, _ = self.ops[op][0]
+        if kind is Kind.FORWARD and done[op] - done[-1 - op] >= self.limits[stage]:
+            return False
+        return done[op] < (done[op - 1] if op else self.micro_batches)
+
+    def _feasible(self, ops: list[int]) -> list[int]:
+        """The same ops, each held back until it can run."""
+        done = [0] * len(self.ops)
+        ordered: list[int] = []
+        held: list[int] = []
+        for op in ops:
+            held.append(op)
+            while (ready := next((one for one in held if self._can_run(one, done)), -1)) >= 0:
+                held.remove(ready)
+                ordered.append(ready)
+                done[ready] += 1
+        return ordered
+
+    def _mirrored(self, ops: list[int]) -> list[int]:
+        """Run backwards, a schedule is a schedule again."""
+        return [len(self.ops) - 1 - op for op in reversed(ops)]
+
+    def _orders(self, ops: Sequence[int]) -> Orders:
+        orders: list[list[Kind]] = [[] for _ in self.limits]
+        for op in ops:
+            for operation in self.ops[op]:
+                orders[operation.stage].append(operation.kind)
+        return tuple(map(tuple, orders))
+
+    def _best_blocking(self, budget: int) -> Orders | None:
+        """The optimum with blocking transfers, or None if it takes more than `budget` steps.
+
+        Of two prefixes that did the same work, one that is ahead on every stage stands for both.
+        """
+        by_work: dict[tuple[int, ...], _Prefixes] = {
+            (0,) * len(self.ops): {(0.0,) * self.times.stages: ()}
+        }
+        for _ in range(len(self.ops) * self.micro_batches):
+            budget -= len(self.ops) * sum(map(len, by_work.values()))
+            if budget < 0:
+                return None
+            longer: dict[tuple[int, ...], _Prefixes] = defaultdict(dict)
+            for done, prefixes in by_work.items():
+                for op in (op for op in range(len(done)) if self._can_run(op, done)):
+                    then = longer[(*done[:op], done[op] + 1, *done[op + 1 :])]
+                    for clocks, ops in prefixes.items():
+                        then[self._after(op, clocks)] = (*ops, op)
+            by_work = {done: _not_behind(prefixes) for done, prefixes in longer.items()}
+        (finished,) = by_work.values()
+        return self._orders(finished[min(finished, key=max)])
+
+    def _after(self, op: int, clocks: _Clocks) -> _Clocks:
+        stages = [operation.stage for operation in self.ops[op]]
+        end = max(clocks[stage] for stage in stages) + self.times.of(self.ops[op][0])
+        return tuple(end if stage in stages else clock for stage, clock in enumerate(clocks))
 
 
 def _ample_warm_ups(times: StageTimes) -> list[int]:
@@ -164,3 +236,11 @@ def _ample_warm_ups(times: StageTimes) -> list[int]:
     work = [sum(pair) for pair in zip(times.forward, times.backward, strict=True)]
     leads = [1 + math.ceil(2 * delay / max(work)) for delay in times.link_delays]
     return [sum(leads[stage:]) for stage in range(times.stages)]
+
+
+def _not_behind(prefixes: _Prefixes) -> _Prefixes:
+    kept: _Prefixes = {}
+    for clocks in sorted(prefixes):
+        if not any(all(map(operator.le, other, clocks)) for other in kept):
+            kept[clocks] = prefixes[clocks]
+    return kept

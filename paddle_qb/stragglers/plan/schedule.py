@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from paddle_qb.stragglers.plan.graph import StepGraph
-from paddle_qb.stragglers.plan.pipeline import (
+from paddle_qb.stragglers.pipeline import (
     BACKWARDS,
     FORWARDS,
     PASSES,
     Kind,
     Operation,
+    StepGraph,
     link_of,
     step_graph,
 )

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from paddle_qb.stragglers.detect.findings import Cause, Diagnosis, Finding
-from paddle_qb.stragglers.detect.timings import PIPELINE, Layout, Timings
+from paddle_qb.stragglers.detect.timings import PIPELINE, RankLayout, Timings
 from paddle_qb.stragglers.plan.job import Job, Memory, even_split, lower_median, replica_grid
 from paddle_qb.stragglers.plan.replan import as_it_is
 from paddle_qb.stragglers.plan.schedule import StageTimes, one_f_one_b, predict
@@ -62,7 +62,7 @@ class Situation:
             micro_batches=self.assumed.micro_batches,
             memory=assumptions.memory,
             forward_share=self._traced.get("forward_share", Job.forward_share),
-            deals_evenly=assumptions.host_trainer or self.interleaved,
+            assigns_evenly=assumptions.host_trainer or self.interleaved,
         )
 
     @property
@@ -138,7 +138,7 @@ class Situation:
         )
 
 
-def _rank_grid(layout: Layout, tensor_parallel: int) -> np.ndarray:
+def _rank_grid(layout: RankLayout, tensor_parallel: int) -> np.ndarray:
     stages = list(layout.stages().values())
     if len(sizes := {len(columns) for columns in stages}) > 1:
         raise ValueError(f"a plan needs stages of one size, not of {sorted(sizes)} ranks")

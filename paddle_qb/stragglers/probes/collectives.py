@@ -9,7 +9,7 @@ from typing import Any
 
 from paddle.base import core
 
-from paddle_qb.stragglers.detect.phases import OTHER_AXIS, OWN_PHASES
+from paddle_qb.stragglers.detect.timings import OTHER_AXIS, OWN_PHASES
 from paddle_qb.stragglers.probes.stopwatch import Stopwatch
 
 _TRANSFERS = ("all", "barrier", "broadcast", "gather", "recv", "reduce", "scatter", "send", "_end_")

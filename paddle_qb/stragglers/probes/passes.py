@@ -5,7 +5,7 @@ from typing import Any
 
 import paddle
 
-from paddle_qb.stragglers.detect.phases import BACKWARD, DATA, FORWARD, UPDATE
+from paddle_qb.stragglers.detect.timings import BACKWARD, DATA, FORWARD, UPDATE
 from paddle_qb.stragglers.probes.stopwatch import Stopwatch
 
 

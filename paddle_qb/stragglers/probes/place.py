@@ -7,7 +7,7 @@ import numpy as np
 import paddle.distributed as dist
 
 from paddle_qb.parallel.groups import hybrid_group, stage
-from paddle_qb.stragglers.detect.timings import PIPELINE, Layout
+from paddle_qb.stragglers.detect.timings import PIPELINE, RankLayout
 from paddle_qb.stragglers.probes.exchange import gather_objects
 
 _GETTERS = {
@@ -37,12 +37,12 @@ def groups_by_axis() -> dict[str, Any]:
     return {axis: group for axis, group in groups.items() if group and group.nranks > 1}
 
 
-def gather_layout(groups: dict[str, Any]) -> Layout:
+def gather_layout(groups: dict[str, Any]) -> RankLayout:
     """A collective."""
     mine = stage(), socket.gethostname(), {axis: min(group.ranks) for axis, group in groups.items()}
     stages, hosts, labels = zip(*gather_objects(mine), strict=True)
     by_axis = {axis: np.array([each[axis] for each in labels]) for axis in groups}
-    return Layout(np.arange(len(hosts)), np.array(stages), hosts, by_axis)
+    return RankLayout(np.arange(len(hosts)), np.array(stages), hosts, by_axis)
 
 
 def _group(hybrid: Any, getter: str) -> Any:

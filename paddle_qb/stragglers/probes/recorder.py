@@ -9,9 +9,17 @@ import numpy as np
 import paddle
 
 from paddle_qb.balance.stats import StepStats
-from paddle_qb.stragglers.detect import phases
 from paddle_qb.stragglers.detect.corruption import Check
-from paddle_qb.stragglers.detect.timings import Timings
+from paddle_qb.stragglers.detect.timings import (
+    DATA,
+    GC,
+    OTHER_AXIS,
+    OWN_PHASES,
+    UNCOUNTED,
+    Timings,
+    gradient_axis,
+    own_work_and_waits,
+)
 from paddle_qb.stragglers.probes import integrity, place
 from paddle_qb.stragglers.probes.clocks import device_clock
 from paddle_qb.stragglers.probes.collectives import CollectiveProbe
@@ -45,7 +53,7 @@ class Recorder:
         self._checksums: dict[str, int] | None = None
         self._gpu = GpuProbe(paddle.get_device())
         self.stopwatch = Stopwatch(device_clock())
-        axis = phases.gradient_axis(self.layout)
+        axis = gradient_axis(self.layout)
         self.passes = PassProbe(model, self.stopwatch, axis, self._after_backward)
         self._collectives = CollectiveProbe(self.stopwatch, self._groups)
 
@@ -66,7 +74,7 @@ class Recorder:
         steps, self._steps = self._steps, []
         laps = self.stopwatch.take_steps()
         self._gather_began = time.perf_counter()  # Waiting for the device's own work is no cost.
-        names = [*phases.OWN_PHASES, *self._groups, phases.OTHER_AXIS]
+        names = [*OWN_PHASES, *self._groups, OTHER_AXIS]
         mine = [
             [
                 *(spent.get(name, 0 if spent else math.nan) for name in names),
@@ -80,13 +88,13 @@ class Recorder:
         self.gather_cost = float(took.min())
         spent = dict(zip(names, tables, strict=False))
         readings = zip(_READINGS, tables[len(names) :], strict=True)
-        seconds, waits = phases.own_work_and_waits(spent, self.layout)
+        seconds, waits = own_work_and_waits(spent, self.layout)
         return Timings(
             np.array([step.number for step in steps], np.int64),
             self.layout,
             seconds,
-            data=spent[phases.DATA],
-            gc=spent[phases.GC],
+            data=spent[DATA],
+            gc=spent[GC],
             waits=waits,
             **{name: table for name, table in readings if not np.isnan(table).all()},
         )
@@ -111,7 +119,7 @@ class Recorder:
     def _after_backward(self) -> None:
         """The one moment when replicas must agree: sharding may spread an update only later."""
         if self.check_is_due and self._checksums is None:
-            phase = self.stopwatch.switch(phases.UNCOUNTED)
+            phase = self.stopwatch.switch(UNCOUNTED)
             self._checksums = integrity.replica_checksums(self._model, self._groups)
             self.stopwatch.switch(phase)
 

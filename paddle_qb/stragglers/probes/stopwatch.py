@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from typing import Any
 
-from paddle_qb.stragglers.detect.phases import DATA, GC
+from paddle_qb.stragglers.detect.timings import DATA, GC
 from paddle_qb.stragglers.probes.clocks import Clock
 
 _MOST_MARKS = 100_000

@@ -11,7 +11,7 @@ import numpy as np
 import paddle.distributed as dist
 
 from paddle_qb.stragglers.plan.job import Job, Memory, lower_median, replica_grid
-from paddle_qb.stragglers.plan.replan import Plan, rearrange, redeal
+from paddle_qb.stragglers.plan.replan import Plan, rearrange, reassign
 from paddle_qb.stragglers.remedies.ranks import Place, from_every_rank, my_place
 
 _NOISE = 1.05  # ranks so close to their peers count as equal
@@ -64,7 +64,7 @@ def replan(
     job = _job(reports, layers, memory)
     # Machines may round differently, and replicas that disagreed would skip or repeat samples.
     # Their plans for a restart must agree too. All make one, so that all raise if none fits.
-    plans = (redeal(job), None if layers is None else rearrange(job))
+    plans = (reassign(job), None if layers is None else rearrange(job))
     agreed = from_every_rank(plans if dist.get_rank() == 0 else None)[0]
     assert agreed is not None
     now, after_restart = agreed

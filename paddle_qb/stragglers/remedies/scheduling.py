@@ -8,7 +8,7 @@ from typing import Any
 from paddle.distributed.fleet.meta_parallel import PipelineParallel
 from paddle.distributed.fleet.meta_parallel.pp_utils import utils as engine_utils
 
-from paddle_qb.stragglers.plan.pipeline import Kind
+from paddle_qb.stragglers.pipeline import Kind
 from paddle_qb.stragglers.plan.reshape import plan_schedule
 from paddle_qb.stragglers.plan.schedule import Schedule, StageTimes
 from paddle_qb.stragglers.remedies.ranks import from_every_rank

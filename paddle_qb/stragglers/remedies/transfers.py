@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import paddle
 import paddle.distributed as dist
 
-from paddle_qb.stragglers.plan.pipeline import BACKWARDS, FORWARDS, Kind
+from paddle_qb.stragglers.pipeline import BACKWARDS, FORWARDS, Kind
 from paddle_qb.stragglers.plan.schedule import Schedule
 
 Tensors: TypeAlias = paddle.Tensor | tuple[paddle.Tensor, ...]

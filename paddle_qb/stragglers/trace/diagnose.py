@@ -7,13 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from paddle_qb.stragglers.detect.analysis import analyse
-from paddle_qb.stragglers.detect.causes import duration
-from paddle_qb.stragglers.detect.findings import Cause, Diagnosis, Finding
-from paddle_qb.stragglers.detect.timings import PIPELINE, Layout, Timings
-from paddle_qb.stragglers.plan.pipeline import GRADIENT_SYNC, PASSES, TRANSFERS, Kind
+from paddle_qb.stragglers.detect.findings import Cause, Diagnosis, Finding, duration
+from paddle_qb.stragglers.detect.timings import PIPELINE, RankLayout, Timings
+from paddle_qb.stragglers.pipeline import GRADIENT_SYNC, PASSES, TRANSFERS, Kind
 from paddle_qb.stragglers.trace.read import read_trace
-from paddle_qb.stragglers.trace.replay import Replay
-from paddle_qb.stragglers.trace.summary import MOST_SUSPECTS, summarise
+from paddle_qb.stragglers.trace.replay import MOST_SUSPECTS, Replay, summarise
 
 _WORTH_NAMING = 1.03
 _WORTH_EXPLAINING = 1.1
@@ -49,7 +47,7 @@ def _timings(replay: Replay) -> Timings:
     counts = replay.micro_batches
     passes *= counts.mean() / counts[replica]
     groups = {"dp": stage, PIPELINE: replica}
-    layout = Layout(ranks[replica, stage], stage, (None,) * ranks.size, groups)
+    layout = RankLayout(ranks[replica, stage], stage, (None,) * ranks.size, groups)
     return Timings(replay.trace.steps, layout, seconds=passes + gc, gc=gc)
 
 

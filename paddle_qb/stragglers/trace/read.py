@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from paddle_qb.stragglers.plan.pipeline import PASSES, Kind, Operation
+from paddle_qb.stragglers.pipeline import PASSES, Kind, Operation
 
 MAX_ROWS = 20_000_000
 OPTYPES = {

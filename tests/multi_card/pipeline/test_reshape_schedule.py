@@ -10,7 +10,7 @@ import pytest
 from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import SharedLayerDesc
 
-from paddle_qb.stragglers.plan.pipeline import Kind
+from paddle_qb.stragglers.pipeline import Kind
 from paddle_qb.stragglers.plan.schedule import predict
 from paddle_qb.stragglers.remedies import reshape_schedule, scheduling
 from tests.support import staged_model as staged

@@ -8,10 +8,9 @@ import operator
 
 import numpy as np
 
-from paddle_qb.stragglers.plan.deal import replay
-from paddle_qb.stragglers.plan.graph import Deadlock
+from paddle_qb.stragglers.pipeline import Deadlock, Kind
 from paddle_qb.stragglers.plan.job import Job, Memory, even_split
-from paddle_qb.stragglers.plan.pipeline import Kind
+from paddle_qb.stragglers.plan.replan import one_f_one_b_seconds
 from paddle_qb.stragglers.plan.schedule import StageTimes, predict
 
 SHAPES = [(2, 2, 1), (2, 3, 1), (3, 2, 1), (2, 2, 2), (1, 4, 2), (4, 1, 2), (1, 5, 1)]
@@ -49,7 +48,7 @@ def best_plan_seconds(job):
     pace = np.reshape(list(paces), (-1, 1, job.replicas, job.stages))
     rows = (pace * job.seconds_with(np.array(splits))[:, None]).reshape(-1, job.stages)
     counts = range(1, total - job.replicas + 2)
-    seconds = np.array([replay(rows, count, job.forward_share) for count in counts])
+    seconds = np.array([one_f_one_b_seconds(rows, count, job.forward_share) for count in counts])
     seconds = seconds.reshape(len(counts), -1, job.replicas)
     return min(
         seconds[dealt - 1, :, range(job.replicas)].max(axis=0).min()

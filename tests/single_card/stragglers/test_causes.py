@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 
 from paddle_qb.stragglers import Cause
-from paddle_qb.stragglers.detect.analysis import analyse
+from paddle_qb.stragglers.detect.analysis import FIRST_STEPS, RECENT_STEPS, Monitor, analyse
+from paddle_qb.stragglers.detect.communication import WaitGraph
 from paddle_qb.stragglers.detect.corruption import Check, find_corruption
-from paddle_qb.stragglers.detect.online import FIRST_STEPS, RECENT_STEPS, Monitor
-from paddle_qb.stragglers.detect.phases import own_work_and_waits
-from paddle_qb.stragglers.detect.wait_graph import WaitGraph
+from paddle_qb.stragglers.detect.timings import own_work_and_waits
 from tests.support.simulated_jobs import noisy, table
 
 pytestmark = pytest.mark.filterwarnings("error")

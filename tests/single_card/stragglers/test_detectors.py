@@ -6,7 +6,7 @@ import pytest
 from paddle_qb.stragglers import Cause
 from paddle_qb.stragglers.detect import robust
 from paddle_qb.stragglers.detect.analysis import analyse
-from paddle_qb.stragglers.detect.change_points import ChangePointFilter, segment
+from paddle_qb.stragglers.detect.robust import ChangePointFilter, segment
 from tests.support.simulated_jobs import NOISES, noisy, simulate, table
 
 pytestmark = pytest.mark.filterwarnings("error")

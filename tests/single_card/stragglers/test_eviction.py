@@ -11,15 +11,15 @@ import pytest
 import paddle_qb as qb
 from examples.eviction import hooks
 from paddle_qb.stragglers import Cause, Diagnosis, Finding
-from paddle_qb.stragglers.detect.online import Monitor
-from paddle_qb.stragglers.detect.timings import Layout, Timings
+from paddle_qb.stragglers.detect.analysis import Monitor
+from paddle_qb.stragglers.detect.timings import RankLayout, Timings
 from paddle_qb.stragglers.remedies import evict
 from paddle_qb.stragglers.remedies.eviction import self_test
 from paddle_qb.stragglers.remedies.eviction.triggers import SlowSpells, Trigger
 from paddle_qb.stragglers.remedies.eviction.verdict import Answer, judge
 from tests.support.sleeping_model import SleepingModel, train
 
-LAYOUT = Layout(np.arange(8), np.zeros(8, int), tuple("aabbccdd"))
+LAYOUT = RankLayout(np.arange(8), np.zeros(8, int), tuple("aabbccdd"))
 
 
 def step_of_eviction(slow_steps, *, factor=2.0, step_seconds=10.0, steps=120):

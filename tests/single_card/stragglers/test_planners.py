@@ -5,11 +5,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from paddle_qb.stragglers.plan.deal import pipeline_seconds, replay
-from paddle_qb.stragglers.plan.graph import Deadlock
+from paddle_qb.stragglers.pipeline import Deadlock, Kind, Operation, step_graph
 from paddle_qb.stragglers.plan.job import Job, Memory
-from paddle_qb.stragglers.plan.pipeline import Kind, Operation, step_graph
-from paddle_qb.stragglers.plan.replan import as_it_is, rearrange, redeal
+from paddle_qb.stragglers.plan.replan import (
+    as_it_is,
+    one_f_one_b_seconds,
+    pipeline_seconds,
+    rearrange,
+    reassign,
+)
 from paddle_qb.stragglers.plan.reshape import plan_schedule
 from paddle_qb.stragglers.plan.schedule import (
     StageTimes,
@@ -76,7 +80,7 @@ def test_interpolated_counts_stay_close_to_the_model():
     table = pipeline_seconds(stage_seconds, 40, 1 / 3)
     for count in (5, 10, 14, 25, 40):
         np.testing.assert_allclose(
-            table[:, count - 1], replay(stage_seconds, count, 1 / 3), rtol=0.02
+            table[:, count - 1], one_f_one_b_seconds(stage_seconds, count, 1 / 3), rtol=0.02
         )
 
 
@@ -97,7 +101,9 @@ def test_replan_is_within_2_percent_of_brute_force(seed):
     assert_is_a_plan_for(job, plan)
     rows = job.group_slowness(plan.ranks) * job.seconds_with(np.array(plan.layers))
     pairs = zip(rows, plan.micro_batches, strict=True)
-    seconds = max(replay(row[None], count, job.forward_share)[0] for row, count in pairs)
+    seconds = max(
+        one_f_one_b_seconds(row[None], count, job.forward_share)[0] for row, count in pairs
+    )
     assert 1 - 1e-9 < seconds / brute_force.best_plan_seconds(job) < 1.02
     assert plan.seconds == pytest.approx(seconds, rel=0.01)
 
@@ -107,7 +113,7 @@ def test_a_plan_for_1024_ranks():
     job = job_of((16, 8, 8), {rank: 1.5 + rank % 3 for rank in range(5, 1024, 97)})
     plan = rearrange(job)
     assert_is_a_plan_for(job, plan)
-    assert plan.seconds < redeal(job).seconds < as_it_is(job).seconds
+    assert plan.seconds < reassign(job).seconds < as_it_is(job).seconds
 
 
 def test_slow_ranks_of_a_host_are_grouped_together():
@@ -132,7 +138,7 @@ def test_memory_limits_the_split():
 
 
 def test_a_very_slow_replica_keeps_one_micro_batch():
-    assert redeal(job_of((3, 1, 1), {1: 1000.0})).micro_batches == [24, 1, 23]
+    assert reassign(job_of((3, 1, 1), {1: 1000.0})).micro_batches == [24, 1, 23]
 
 
 @pytest.mark.slow

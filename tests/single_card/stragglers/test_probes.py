@@ -12,7 +12,7 @@ import pytest
 
 import paddle_qb as qb
 from paddle_qb.stragglers import Cause, diagnose
-from paddle_qb.stragglers.detect.online import Monitor
+from paddle_qb.stragglers.detect.analysis import Monitor
 from paddle_qb.stragglers.probes import clocks, integrity, recorder
 from paddle_qb.stragglers.probes.gpu import GpuProbe
 from paddle_qb.stragglers.probes.stopwatch import Stopwatch

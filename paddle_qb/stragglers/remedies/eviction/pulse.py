@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from paddle_qb.stragglers.detect.phases import OWN_PHASES, UNCOUNTED
-from paddle_qb.stragglers.detect.timings import Layout
+from paddle_qb.stragglers.detect.timings import OWN_PHASES, UNCOUNTED, RankLayout
 
 
 class Pulse:
@@ -13,7 +12,7 @@ class Pulse:
         self._stragglers = stragglers
         self._recorder = stragglers._recorder
         self._passes = 0
-        self.layout: Layout = self._recorder.layout
+        self.layout: RankLayout = self._recorder.layout
 
         def count_pass(*_: Any) -> None:  # a function, so that a copy of the model copies no pulse
             self._passes += 1

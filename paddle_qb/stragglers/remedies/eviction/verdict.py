@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 from typing import Any
 
 from paddle_qb.stragglers.detect.findings import name_ranks
-from paddle_qb.stragglers.detect.timings import Layout
+from paddle_qb.stragglers.detect.timings import RankLayout
 from paddle_qb.stragglers.remedies.eviction.triggers import CORRUPTION, HEARTBEAT, Trigger
 
 FORMAT = 1
@@ -32,7 +32,7 @@ class Answer:
     save_error: str | None = None
 
 
-def judge(trigger: Trigger, answers: Mapping[int, Answer], layout: Layout) -> dict[str, Any]:
+def judge(trigger: Trigger, answers: Mapping[int, Answer], layout: RankLayout) -> dict[str, Any]:
     """The verdict, as it is written. `answers` are by rank, and lack the ranks that gave none."""
     hosts = dict(enumerate(layout.hosts))
     excluded, evidence = _suspects(trigger, answers, layout)
@@ -75,7 +75,7 @@ def summary(verdict: Mapping[str, Any]) -> str:
 
 
 def _suspects(
-    trigger: Trigger, answers: Mapping[int, Answer], layout: Layout
+    trigger: Trigger, answers: Mapping[int, Answer], layout: RankLayout
 ) -> tuple[frozenset[int], list[str]]:
     """What points at most of a job is no fault of one machine, and must not drain a cluster."""
     half = len(layout.hosts) / 2
@@ -91,7 +91,7 @@ def _suspects(
 
 
 def _signs_of_a_hang(
-    answers: Mapping[int, Answer], layout: Layout
+    answers: Mapping[int, Answer], layout: RankLayout
 ) -> Iterator[tuple[list[int], str]]:
     """The surest first."""
     yield [rank for rank in range(len(layout.hosts)) if rank not in answers], "No answer"
@@ -101,7 +101,7 @@ def _signs_of_a_hang(
     yield _odd_stacks(answers, layout), "Stuck elsewhere than most of the stage"
 
 
-def _odd_stacks(answers: Mapping[int, Answer], layout: Layout) -> list[int]:
+def _odd_stacks(answers: Mapping[int, Answer], layout: RankLayout) -> list[int]:
     """A GPU's host runs ahead of its collectives, so its waiting shows only in its stack."""
     odd = []
     for stage in set(layout.stage.tolist()):

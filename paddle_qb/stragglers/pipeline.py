@@ -1,4 +1,4 @@
-"""The pipeline model: which operations of a training step wait for which, and which meet.
+"""The pipeline model: which operations of a step wait for which, and so when each one ends.
 
 What-if replay feeds it traced operations, and the planners feed it planned ones. It follows
 "Understanding Stragglers in Large Model Training Using What-if Analysis" (OSDI 2025).
@@ -7,9 +7,93 @@ What-if replay feeds it traced operations, and the planners feed it planned ones
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from enum import IntEnum
+from functools import cached_property
 from typing import NamedTuple
 
-from paddle_qb.stragglers.plan.graph import StepGraph
+import numpy as np
+
+
+class Deadlock(ValueError):
+    """Some operations wait for one another in a circle."""
+
+
+class _Level(NamedTuple):
+    """Sync groups that do not wait for one another, and so are replayed at once."""
+
+    awaited: np.ndarray  # what the groups wait for, end to end
+    offsets: np.ndarray  # where each group starts in `awaited`
+    operations: np.ndarray
+    sync_group: np.ndarray  # of each operation, counted within the level
+
+
+class StepGraph:
+    """Operations 0..N-1, in sync groups: a send with its receive, a collective, or a pass alone.
+
+    A group starts when all that its members wait for has ended. Each member then takes its
+    own duration.
+    """
+
+    def __init__(self, waits_for: Sequence[Sequence[int]], sync_groups: Sequence[Sequence[int]]):
+        self.size = len(waits_for)
+        awaited = [[other for op in members for other in waits_for[op]] for members in sync_groups]
+        order = _in_dependency_order(sync_groups, awaited, self.size)
+        self.sync_groups = [sync_groups[index] for index in order]
+        self._awaited = [awaited[index] for index in order]
+
+    def ends(self, durations: Sequence[float]) -> list[float]:
+        """When each operation ends. For one scenario this is quicker than `step_times`."""
+        ends = [0.0] * self.size
+        for members, awaited in zip(self.sync_groups, self._awaited, strict=True):
+            start = max([ends[other] for other in awaited], default=0.0)
+            for op in members:
+                ends[op] = start + durations[op]
+        return ends
+
+    def step_times(self, durations: np.ndarray) -> np.ndarray:
+        """durations [operations, scenarios] -> the length of the step [scenarios]."""
+        ends = np.zeros((self.size + 1, durations.shape[1]))  # the last row is the step's start
+        for level in self._levels:
+            starts = np.maximum.reduceat(ends[level.awaited], level.offsets)
+            ends[level.operations] = starts[level.sync_group] + durations[level.operations]
+        return ends.max(axis=0)
+
+    @cached_property
+    def _levels(self) -> list[_Level]:
+        depths = self.ends([1.0] * self.size)
+        by_depth: dict[float, list[int]] = {}
+        for index, members in enumerate(self.sync_groups):
+            by_depth.setdefault(depths[members[0]], []).append(index)
+        return [self._level(by_depth[depth]) for depth in sorted(by_depth)]
+
+    def _level(self, indices: list[int]) -> _Level:
+        awaited = [self._awaited[index] or [self.size] for index in indices]
+        members = [self.sync_groups[index] for index in indices]
+        return _Level(
+            awaited=np.array([op for ops in awaited for op in ops]),
+            offsets=np.cumsum([0, *map(len, awaited[:-1])]),
+            operations=np.array([op for ops in members for op in ops]),
+            sync_group=np.repeat(np.arange(len(members)), [len(ops) for ops in members]),
+        )
+
+
+def _in_dependency_order(
+    sync_groups: Sequence[Sequence[int]], awaited: list[list[int]], size: int
+) -> list[int]:
+    waiters: list[list[int]] = [[] for _ in range(size)]
+    for index, others in enumerate(awaited):
+        for other in others:
+            waiters[other].append(index)
+    missing = [len(others) for others in awaited]
+    order = [index for index, count in enumerate(missing) if count == 0]
+    for index in order:  # grows as groups become ready
+        for op in sync_groups[index]:
+            for waiter in waiters[op]:
+                missing[waiter] -= 1
+                if missing[waiter] == 0:
+                    order.append(waiter)
+    if len(order) < len(sync_groups):
+        raise Deadlock("the operations wait for one another in a circle")
+    return order
 
 
 class Kind(IntEnum):
@@ -80,7 +164,7 @@ def step_graph(operations: Sequence[Operation], *, blocking: bool = False) -> St
         ):
             for waiter, awaited in edges:
                 waits_for[waiter].append(awaited)
-    return StepGraph(waits_for, _meetings(operations, stages))
+    return StepGraph(waits_for, _sync_groups(operations, stages))
 
 
 def link_of(operation: Operation) -> int:
@@ -138,10 +222,10 @@ def _gradient_sync_order(worker: dict[int, Operation]) -> _Edges:
         last[kind, chunk] = index
 
 
-def _meetings(operations: Sequence[Operation], stages: int) -> list[list[int]]:
-    """The n-th operation of a kind on one worker meets the n-th on each of its peers."""
+def _sync_groups(operations: Sequence[Operation], stages: int) -> list[list[int]]:
+    """The n-th operation of a kind on one worker syncs with the n-th on each of its peers."""
     issued: dict[tuple[Kind, int, int], int] = defaultdict(int)
-    meetings: dict[Hashable, list[int]] = defaultdict(list)
+    sync_groups: dict[Hashable, list[int]] = defaultdict(list)
     for index, (kind, stage, replica, _) in enumerate(operations):
         place: Hashable = (kind, stage, replica)
         issued[kind, stage, replica] += 1
@@ -153,5 +237,5 @@ def _meetings(operations: Sequence[Operation], stages: int) -> list[list[int]]:
             place = (kind, replica)
         elif kind is Kind.CLIP:
             place = kind
-        meetings[place, issued[kind, stage, replica]].append(index)
-    return list(meetings.values())
+        sync_groups[place, issued[kind, stage, replica]].append(index)
+    return list(sync_groups.values())

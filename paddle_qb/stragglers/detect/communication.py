@@ -1,0 +1,229 @@
+"""Reads the time spent in collectives: who waits for whom, who comes late, which links are slow.
+
+A collective ends at about the same moment on all its ranks. So the rank that spent least time in it
+came last, and its time is that of the transfer. No two hosts' clocks are ever compared.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+
+from paddle_qb.stragglers.detect import robust
+from paddle_qb.stragglers.detect.episodes import (
+    Episode,
+    find_episodes,
+    find_pauses,
+    rises_over_the_past,
+)
+from paddle_qb.stragglers.detect.findings import (
+    Case,
+    Cause,
+    duration,
+    gather_coinciding,
+    name_ranks,
+    on_columns,
+)
+from paddle_qb.stragglers.detect.peers import Comparison
+from paddle_qb.stragglers.detect.timings import (
+    PIPELINE,
+    RankLayout,
+    Timings,
+    grouped_axes,
+    usual_step,
+)
+
+_LEAST_WAIT = 0.03
+"""Of a step."""
+_MOST_WALKS = 32
+_LEAST_RISE = np.log(1.15)
+"""Of the step, where a group has only its own past to be compared with."""
+
+
+class WaitGraph:
+    """Over some rows, each column points at the one that it waits for longest."""
+
+    def __init__(self, timings: Timings, rows: np.ndarray) -> None:
+        layout = timings.layout
+        self._waits_for = np.arange(len(layout.ranks))
+        self._longest = np.full(len(layout.ranks), _LEAST_WAIT * usual_step(timings))
+        for axis in grouped_axes(timings):
+            waits = robust.median(timings.waits[axis][rows], axis=0)
+            if axis == PIPELINE:
+                for columns in layout.stages().values():  # Each stage has a bubble of its own.
+                    waits[columns] -= np.fmin.reduce(waits[columns]) if len(columns) > 1 else 0
+            for members in layout.members(axis):
+                in_order = members[np.argsort(layout.stage[members], kind="stable")]
+                self._add_group(in_order, waits[in_order], chain=axis == PIPELINE)
+
+    def root(self, column: int) -> int:
+        """Where the waiting that holds `column` up begins; itself, if it waits for nobody."""
+        passed = set()
+        while column not in passed:
+            passed.add(column)
+            column = int(self._waits_for[column])
+        return column
+
+    def waiting_for(self, column: int) -> list[int]:
+        """All that `column` holds up, directly or through others."""
+        ends = self._waits_for
+        for _ in range(len(ends).bit_length()):
+            ends = ends[ends]
+        return [other for other in np.flatnonzero(ends == column).tolist() if other != column]
+
+    def _add_group(self, members: np.ndarray, waits: np.ndarray, *, chain: bool) -> None:
+        if np.isnan(waits).all():
+            return
+        last = int(np.nanargmin(waits))
+        places = np.arange(len(members))
+        target = members[places + np.sign(last - places)] if chain else members[last]
+        lost = waits - waits[last]
+        longer = lost > self._longest[members]
+        self._waits_for[members] = np.where(longer, target, self._waits_for[members])
+        self._longest[members[longer]] = lost[longer]
+
+
+def lateness(timings: Timings) -> np.ndarray:
+    """[S,R]: the seconds by which a rank came after the rest of its group, on its worst axis."""
+    late = np.full(timings.seconds.shape, np.nan)
+    stage = timings.layout.stage
+    for axis in grouped_axes(timings):
+        for members in [] if axis == PIPELINE else timings.layout.members(axis):
+            if (stage[members] == stage[members[0]]).all():
+                waits = timings.waits[axis][:, members]
+                late[:, members] = np.fmax(late[:, members], robust.median_of_others(waits) - waits)
+    return late
+
+
+def late_ranks(comparison: Comparison, named: set[int]) -> list[Case]:
+    """Ranks that others wait for, though they wait for nobody and their own work looks normal."""
+    timings = comparison.timings
+    if not grouped_axes(timings):
+        return []
+    late, step = lateness(timings), usual_step(timings)
+    measured = timings.seconds + sum(timings.waits.values())
+    unmeasured = comparison.of_peers(measured) - measured  # All ranks' steps are equally long.
+    unexplained = np.log1p(np.maximum(np.minimum(late, unmeasured) / step, -0.5))
+    unexplained[:, sorted(named)] = np.nan
+    cases = []
+    for episode in find_episodes(unexplained)[:_MOST_WALKS]:
+        if WaitGraph(timings, episode.slow_rows).root(episode.column) == episode.column:
+            by = duration(robust.typical(late[episode.slow_rows, episode.column]))
+            evidence = (
+                f"It reaches collectives {by} after its group, but its measured work does not say "
+                "why: the time goes elsewhere, as into logging."
+            )
+            case = Case(episodes=(episode,), cause=Cause.UNKNOWN, evidence=evidence)
+            cases.append(replace(case, bad_worker=True, in_own_work=False))
+    return cases
+
+
+def with_victims(cases: list[Case], timings: Timings) -> list[Case]:
+    """Adds to the evidence against each bad worker the ranks that wait for it."""
+    if not grouped_axes(timings):
+        return cases
+    told = [_with_victims(case, timings) for case in cases[:_MOST_WALKS]]
+    return told + cases[_MOST_WALKS:]
+
+
+def _with_victims(case: Case, timings: Timings) -> Case:
+    if not case.bad_worker or case.cause is Cause.SLOW_LINK:
+        return case
+    graph = WaitGraph(timings, case.episodes[0].slow_rows)
+    waiting = {other for column in case.columns for other in graph.waiting_for(column)}
+    if victims := sorted(waiting - set(case.columns)):
+        held_up = name_ranks(timings.ranks[victims].tolist())
+        return replace(case, evidence=f"{case.evidence} It holds up {held_up}.")
+    return case
+
+
+def slow_links(timings: Timings) -> list[Case]:
+    cases = []
+    for axis in grouped_axes(timings):
+        siblings = defaultdict(list)
+        for members in timings.layout.members(axis):
+            siblings[int(timings.layout.stage[members].min())].append(members)
+        for groups in siblings.values():
+            cases += _Siblings(timings, axis, groups).cases()
+    together = gather_coinciding(cases)
+    return [case for some in together for case in _narrowed(some, timings.layout)]
+
+
+class _Siblings:
+    """The groups of one axis and stage, which all move the same bytes."""
+
+    def __init__(self, timings: Timings, axis: str, groups: list[np.ndarray]) -> None:
+        self._layout, self._axis, self._groups = timings.layout, axis, groups
+        self._step = usual_step(timings)
+        waits = timings.waits[axis]
+        self._transfer = np.stack([waits[:, members].min(axis=1) for members in groups], axis=1)
+
+    def cases(self) -> list[Case]:
+        return self._against_the_past() + (self._against_each_other() if self._groups[1:] else [])
+
+    def _against_each_other(self) -> list[Case]:
+        usual = robust.median_of_others(self._transfer)
+        excess = self._in_steps(self._transfer - usual)
+        episodes = find_episodes(excess)
+        for episode in episodes:
+            excess[episode.slow_rows, episode.column] = np.nan
+        return [
+            self._case(episode, robust.typical(usual[episode.slow_rows, episode.column]))
+            for episode in episodes + find_pauses(excess)
+        ]
+
+    def _against_the_past(self) -> list[Case]:
+        transfer = robust.median(self._transfer, axis=1)
+        cases = []
+        for rise in rises_over_the_past(self._in_steps(transfer[:, None])):
+            if rise.level > _LEAST_RISE:
+                case = self._case(rise, robust.typical(transfer[: rise.start]))
+                cases.append(replace(case, episodes=on_columns(rise, np.concatenate(self._groups))))
+        return cases
+
+    def _in_steps(self, seconds: np.ndarray) -> np.ndarray:
+        return np.log1p(np.maximum(seconds / self._step, -0.5))
+
+    def _case(self, episode: Episode, usual: float) -> Case:
+        members = self._groups[episode.column]
+        transfers = self._transfer[episode.slow_rows, episode.column]
+        took = robust.typical(transfers)
+        evidence = (
+            f"Once all have arrived, {self._axis} transfers take {duration(took)} a step against "
+            f"{duration(usual)}."
+        )
+        spans = [len({self._layout.hosts[column] for column in group}) for group in self._groups]
+        if episode.pauses or robust.spread(transfers) > (took - usual) / 2:
+            cause = Cause.LINK_JITTER
+            evidence += " The delay comes and goes."
+        elif episode.start == 0 and spans[episode.column] > min(spans):
+            cause = Cause.ASYMMETRIC_TOPOLOGY
+            evidence += f" The group spans {spans[episode.column]} hosts, others {min(spans)}."
+        else:
+            cause = Cause.SLOW_LINK
+        episodes = on_columns(episode, members)
+        return Case(episodes=episodes, cause=cause, evidence=evidence, in_own_work=False)
+
+
+def _narrowed(cases: list[Case], layout: RankLayout) -> list[Case]:
+    """A bad NIC slows each group that it is in, so it lies where the slow groups cross."""
+    if cases[0].cause is Cause.ASYMMETRIC_TOPOLOGY:
+        return cases
+    suspects = _crossing(cases, layout) if len(cases) > 1 else []
+    if not suspects:
+        unsure = "The evidence cannot tell which of the group's links it is."
+        return [replace(case, evidence=f"{case.evidence} {unsure}") for case in cases]
+    evidence = f"{cases[0].evidence} All {len(cases)} slow groups pass through here."
+    episodes = on_columns(cases[0].episodes[0], suspects)
+    return [replace(cases[0], episodes=episodes, evidence=evidence, bad_worker=True)]
+
+
+def _crossing(cases: list[Case], layout: RankLayout) -> list[int]:
+    """The one rank, or else the ranks of the one host, that is in all of the groups."""
+    groups = [set(case.columns) for case in cases]
+    if len(shared := set.intersection(*groups)) == 1:
+        return list(shared)
+    hosts = set.intersection(*({layout.hosts[column] for column in group} for group in groups))
+    if len(hosts) != 1 or None in hosts or len(set(layout.hosts)) == 1:
+        return []
+    return sorted(column for column in set.union(*groups) if layout.hosts[column] in hosts)
