@@ -9,8 +9,8 @@ from paddle_qb.callbacks.hooks import TrainerHooks
 from paddle_qb.callbacks.settings import read_install_settings
 from paddle_qb.integrations import trainer as host
 from paddle_qb.integrations.attachment import attach, has_unattached_routers
-from paddle_qb.integrations.stages import from_each_stage
 from paddle_qb.log import get_logger, warn_once
+from paddle_qb.parallel.objects import from_each_stage
 
 
 def install(

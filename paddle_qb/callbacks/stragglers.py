@@ -12,9 +12,9 @@ import paddle.distributed as dist
 from paddle_qb.callbacks.balancing import QuantileBalancingCallback
 from paddle_qb.callbacks.hooks import TrainerHooks
 from paddle_qb.integrations import trainer
+from paddle_qb.parallel.objects import from_rank_0, require_same
 from paddle_qb.stragglers.detect.findings import Diagnosis
 from paddle_qb.stragglers.detect.timings import DATA
-from paddle_qb.stragglers.probes.exchange import from_rank_0
 from paddle_qb.stragglers.probes.recorder import Recorder
 from paddle_qb.stragglers.watch import SHORTEST_INTERVAL, Watch
 
@@ -80,6 +80,8 @@ class StragglerCallback(TrainerHooks):
         self._step = self._step + 1 if step is None else step
         recorder, gathered = self._recorder, False
         if recorder is None:
+            settings = {"every": self._every, "check_every": self._check_every, "step": self._step}
+            require_same("StragglerCallback's settings", settings)
             recorder = self._recorder = Recorder(model, self._local_experts)
         else:
             stats = self._balancing.stats if self._balancing else None
@@ -162,7 +164,7 @@ class StragglerCallback(TrainerHooks):
             verdict = self._watch.judge(timings, checks)
             self._watch.pace(timings, recorder.gather_cost)
         news = None if verdict == self.diagnosis else verdict
-        interval, news = from_rank_0(self._watch.interval, news)
+        interval, news = from_rank_0((self._watch.interval, news))
         recorder.end_gather(checked=check)
         self._interval = self._every or interval
         self.diagnosis = news or self.diagnosis

@@ -11,13 +11,13 @@ import paddle.distributed as dist
 
 from paddle_qb.demo.checkpoint import Checkpoint
 from paddle_qb.demo.progress import ProgressBar
-from paddle_qb.demo.ranks import on_rank_0
 from paddle_qb.demo.run_folder import RunFolder
 from paddle_qb.demo.start import end_of_run, new_run, resumed_run
 from paddle_qb.demo.summary import max_vio, summary
 from paddle_qb.demo.training import Training
 from paddle_qb.kernels.dispatch import describe
 from paddle_qb.log import print_rank_0
+from paddle_qb.parallel.objects import on_rank_0
 
 
 def train(

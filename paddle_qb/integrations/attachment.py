@@ -9,7 +9,7 @@ from paddle_qb.integrations import fleet, formers
 from paddle_qb.integrations.balancer import BIAS, HostBalancer
 from paddle_qb.integrations.fleet_balancer import FleetBalancer
 from paddle_qb.integrations.patches import patch, unpatch
-from paddle_qb.integrations.stages import from_each_stage
+from paddle_qb.parallel.objects import from_each_stage
 
 _NOTHING_FOUND = (
     f"found no router to attach to. Looked for layers with an {BIAS} and either "

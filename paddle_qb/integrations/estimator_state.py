@@ -15,9 +15,9 @@ import paddle.distributed as dist
 from paddle_qb._files import read_text, write_whole
 from paddle_qb.integrations.balancer import HostBalancer
 from paddle_qb.integrations.fleet import HistogramReader
-from paddle_qb.integrations.stages import from_each_stage, from_rank_0
 from paddle_qb.log import warn_once
 from paddle_qb.parallel.groups import stage
+from paddle_qb.parallel.objects import from_each_stage, from_rank_0
 
 FILE_NAME = "paddle_qb_state.json"
 FORMAT = 1

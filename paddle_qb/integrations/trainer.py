@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from paddle_qb.balance.stats import StepStats
-from paddle_qb.integrations.stages import from_each_stage
+from paddle_qb.parallel.objects import from_each_stage
 
 _HOSTS = ("paddleformers", "paddlefleet")
 _SIGN_RULE = "MoECorrectionBiasAdjustCallback"

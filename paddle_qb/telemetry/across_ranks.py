@@ -9,6 +9,7 @@ from paddle.distributed import collective
 from paddle.distributed.communication.group import Group
 
 from paddle_qb.parallel.groups import hybrid_group, token_groups
+from paddle_qb.parallel.objects import from_every_rank
 from paddle_qb.telemetry.reduce import (
     Metric,
     as_metrics,
@@ -42,7 +43,9 @@ def reduce_metrics(
     if not groups:
         return reduce_gathered([metrics], reductions)
     peers = _span(groups)
-    offers = _gather(_offer(metrics, reductions or {}), _group_holding(peers, groups))
+    holding = _group_holding(peers, groups)
+    gathered = from_every_rank(_offer(metrics, reductions or {}), holding)
+    offers = dict(zip(holding.ranks, gathered, strict=True))
     _check_agreement(offers)
     return reduce_gathered([offers[peer].metrics for peer in peers], reductions)
 
@@ -53,12 +56,6 @@ def _offer(metrics: Mapping[str, Any], reductions: Mapping[str, str]) -> _Offer:
         return _Offer(as_metrics(metrics), dict(reductions))
     except ValueError as error:
         return _Offer({}, {}, str(error))
-
-
-def _gather(offer: _Offer, group: Group) -> dict[int, _Offer]:
-    gathered: list[_Offer] = []
-    dist.all_gather_object(gathered, offer, group)
-    return dict(zip(group.ranks, gathered, strict=True))
 
 
 def _check_agreement(offers: Mapping[int, _Offer]) -> None:

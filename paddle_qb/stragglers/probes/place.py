@@ -7,8 +7,8 @@ import numpy as np
 import paddle.distributed as dist
 
 from paddle_qb.parallel.groups import hybrid_group, stage
+from paddle_qb.parallel.objects import from_every_rank
 from paddle_qb.stragglers.detect.timings import PIPELINE, RankLayout
-from paddle_qb.stragglers.probes.exchange import gather_objects
 
 _GETTERS = {
     "dp": "get_data_parallel_group",
@@ -40,7 +40,7 @@ def groups_by_axis() -> dict[str, Any]:
 def gather_layout(groups: dict[str, Any]) -> RankLayout:
     """A collective."""
     mine = stage(), socket.gethostname(), {axis: min(group.ranks) for axis, group in groups.items()}
-    stages, hosts, labels = zip(*gather_objects(mine), strict=True)
+    stages, hosts, labels = zip(*from_every_rank(mine), strict=True)
     by_axis = {axis: np.array([each[axis] for each in labels]) for axis in groups}
     return RankLayout(np.arange(len(hosts)), np.array(stages), hosts, by_axis)
 

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 import paddle
+import paddle.distributed as dist
 
 from paddle_qb.balance.stats import StepStats
+from paddle_qb.parallel.objects import from_every_rank
 from paddle_qb.stragglers.detect.corruption import Check
 from paddle_qb.stragglers.detect.timings import (
     DATA,
@@ -23,7 +25,6 @@ from paddle_qb.stragglers.detect.timings import (
 from paddle_qb.stragglers.probes import integrity, place
 from paddle_qb.stragglers.probes.clocks import device_clock
 from paddle_qb.stragglers.probes.collectives import CollectiveProbe
-from paddle_qb.stragglers.probes.exchange import gather_arrays, gather_objects
 from paddle_qb.stragglers.probes.gpu import GpuProbe
 from paddle_qb.stragglers.probes.passes import PassProbe
 from paddle_qb.stragglers.probes.stopwatch import Stopwatch
@@ -84,7 +85,7 @@ class Recorder:
             ]
             for step, spent in zip(steps, laps, strict=True)
         ]
-        *tables, took = gather_arrays(np.array(mine, np.float32)).transpose(2, 1, 0)
+        *tables, took = _gather_arrays(np.array(mine, np.float32)).transpose(2, 1, 0)
         self.gather_cost = float(took.min())
         spent = dict(zip(names, tables, strict=False))
         readings = zip(_READINGS, tables[len(names) :], strict=True)
@@ -109,7 +110,7 @@ class Recorder:
         if checksums is None:
             checksums = integrity.replica_checksums(self._model, self._groups)
         mine = Check(checksums, integrity.computes_right(), integrity.reduces_right())
-        return dict(enumerate(gather_objects(mine)))
+        return dict(enumerate(from_every_rank(mine)))
 
     def close(self) -> None:
         self._collectives.close()
@@ -139,3 +140,13 @@ class Recorder:
             shares = (np.array_split(load, group.nranks)[group.rank] for load in step.stats.load)
             return tokens, sum(share.sum() for share in shares)
         return tokens, math.nan
+
+
+def _gather_arrays(mine: np.ndarray) -> np.ndarray:
+    """[...] -> [ranks, ...]."""
+    ranks = dist.get_world_size()
+    if ranks == 1:
+        return mine[None]
+    everyone = paddle.empty([ranks * mine.size], mine.dtype)
+    dist.stream.all_gather(everyone, paddle.to_tensor(mine.ravel()))
+    return everyone.numpy().reshape(ranks, *mine.shape)

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle.distributed as dist
 
+from paddle_qb.parallel.groups import hybrid_group
+from paddle_qb.parallel.objects import from_every_rank
 from paddle_qb.stragglers.plan.job import Job, Memory, lower_median, replica_grid
 from paddle_qb.stragglers.plan.replan import Plan, rearrange, reassign
-from paddle_qb.stragglers.remedies.ranks import Place, from_every_rank, my_place
 
 _NOISE = 1.05  # ranks so close to their peers count as equal
 
@@ -79,6 +80,24 @@ def replan(
     if pipeline is not None:
         _give(pipeline, share)
     return share
+
+
+class Place(NamedTuple):
+    stage: int
+    tied_to: list[int]
+    """The first rank of each group that this one meets in every micro-batch."""
+
+
+def my_place() -> Place:
+    hybrid = hybrid_group()
+    if hybrid is None:
+        return Place(0, [])
+    groups: list[Any] = [hybrid.get_pipe_parallel_group(), hybrid.get_model_parallel_group()]
+    for axis in ("sep", "context", "expert"):
+        size = getattr(hybrid, f"get_{axis}_parallel_world_size", None)
+        if size and size() > 1:
+            groups.append(getattr(hybrid, f"get_{axis}_parallel_group")())
+    return Place(hybrid.get_stage_id(), [min(group.ranks) for group in groups if group])
 
 
 class _Report(NamedTuple):

@@ -8,10 +8,10 @@ from typing import Any
 from paddle.distributed.fleet.meta_parallel import PipelineParallel
 from paddle.distributed.fleet.meta_parallel.pp_utils import utils as engine_utils
 
+from paddle_qb.parallel.objects import from_every_rank
 from paddle_qb.stragglers.pipeline import Kind
 from paddle_qb.stragglers.plan.reshape import plan_schedule
 from paddle_qb.stragglers.plan.schedule import Schedule, StageTimes
-from paddle_qb.stragglers.remedies.ranks import from_every_rank
 from paddle_qb.stragglers.remedies.transfers import Blocking, Overlapped, open_lanes
 
 # Stages may pass dicts only in those releases of Paddle that have these two.

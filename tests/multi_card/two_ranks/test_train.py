@@ -8,8 +8,8 @@ import pytest
 from paddle_qb.demo.config import Config, read_config
 from paddle_qb.demo.corpus import Corpus
 from paddle_qb.demo.model import LanguageModel
-from paddle_qb.demo.ranks import on_rank_0
 from paddle_qb.demo.training import Training
+from paddle_qb.parallel.objects import on_rank_0
 from tests.single_card.demo.tiny import checkpoints, logged_losses, train, write_inputs
 
 

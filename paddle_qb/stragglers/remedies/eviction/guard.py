@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from paddle_qb.parallel.objects import from_rank_0
 from paddle_qb.stragglers.detect.findings import Diagnosis
-from paddle_qb.stragglers.probes.exchange import from_rank_0
 from paddle_qb.stragglers.remedies.eviction.ending import Ending, Hook, Save, Settings
 from paddle_qb.stragglers.remedies.eviction.pulse import Pulse
 from paddle_qb.stragglers.remedies.eviction.triggers import SlowSpells, Trigger, with_corruption
@@ -83,6 +83,6 @@ class _Guard:
             self._ending.between_steps(trigger)
         slow = self._spells.update(step, time.monotonic(), diagnosis)
         if diagnosis.slow_ranks:  # Clocks differ, so rank 0's decides.
-            _, self._slow = from_rank_0(0, slow)
+            self._slow = from_rank_0(slow)
         if self._slow:  # The last check may be long ago, and a corrupt state must not be saved.
             self.pulse.check_next_step()

@@ -14,8 +14,8 @@ from typing import Any
 import paddle.distributed as dist
 
 from paddle_qb._files import write_whole
+from paddle_qb.parallel.objects import from_every_rank
 from paddle_qb.stragglers.detect.findings import name_ranks
-from paddle_qb.stragglers.probes.exchange import gather_objects
 from paddle_qb.stragglers.remedies.eviction.verdict import Answer
 
 VERDICT = "verdict.json"
@@ -30,12 +30,12 @@ class Meeting:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
-        name, error = gather_objects(_prepare(folder) if self._rank == 0 else None)[0]
+        name, error = from_every_rank(_prepare(folder) if self._rank == 0 else None)[0]
         if error:
             raise ValueError(f"evict cannot write to its folder: {error}")
         self._room = folder / name
         self._answers = self._room / "answers"
-        sees = gather_objects(self._answers.is_dir())
+        sees = from_every_rank(self._answers.is_dir())
         if blind := [rank for rank, seen in enumerate(sees) if not seen]:
             raise ValueError(
                 f"evict needs a folder that all ranks share, but what rank 0 wrote to {folder} "
