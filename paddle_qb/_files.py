@@ -1,7 +1,8 @@
 """Reading the files that people write, and writing files that survive a crash."""
 
-import codecs
 import errno
+import json
+import math
 import os
 import re
 import shutil
@@ -15,47 +16,47 @@ import yaml
 SETTINGS_BYTES = 64 << 10
 SETTINGS_DEPTH = 8
 
-# UTF-32 comes first: its little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# What editors save text in. Among all code pages, a guess from a few letters is often wrong.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "gb18030", "cp1251", "cp932"]
 
 
 def encoding_of(start: bytes) -> str:
-    """The encoding that a file's first bytes announce; UTF-8 if they announce none."""
-    return next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
+    """That of JSON or YAML, by its first four bytes. Zeros, as a crash leaves them, tell none."""
+    return json.detect_encoding(start[:4] if any(start[:4]) else b"")
 
 
-def read_text(path: str | Path, *, limit: int) -> str:
-    """A text file of at most `limit` bytes, without its byte order mark and with `\\n` lines."""
+def read_bytes(path: str | Path, *, limit: int) -> bytes:
+    """A file of at most `limit` bytes. `json.loads` takes them in any Unicode encoding."""
     with Path(path).open("rb") as file:
         too_large = os.fstat(file.fileno()).st_size > limit
         data = b"" if too_large else file.read(limit + 1)  # a pipe has no size to ask for
     if too_large or len(data) > limit:
         raise ValueError(f"{path} is larger than the limit of {limit:,} bytes")
-    encoding = encoding_of(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(
-            f"{path}, line {line}: not {error.encoding.upper()} text; save the file as UTF-8"
-        ) from None
-    if "\0" in text:
-        raise ValueError(f"{path} holds NUL bytes, so it is not text; save the file as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return data
+
+
+def read_text(path: str | Path, *, limit: int) -> str:
+    """A text file of at most `limit` bytes, with `\\n` lines. For commands only."""
+    import charset_normalizer  # here, so that a training job does not load it
+
+    data = read_bytes(path, limit=limit)
+    matches = charset_normalizer.from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    # Not `best()`, which takes valid UTF-8 with few or rare letters for another encoding.
+    match = min(matches, key=lambda one: "utf_8" not in one.could_be_from_charset, default=None)
+    if match is None or "\0" in str(match):
+        raise ValueError(f"{path} is not text in a known encoding; save the file as UTF-8")
+    return str(match).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_settings(path: str | Path) -> dict[str, Any]:
     """A YAML file of `name: value` lines. An empty file has no settings."""
-    # Text pasted from a web page has non-breaking spaces, which YAML takes for letters.
-    text = re.sub(r"\xa0?:\xa0|\xa0:", ": ", read_text(path, limit=SETTINGS_BYTES))
+    data = read_bytes(path, limit=SETTINGS_BYTES)
+    text = data.decode(encoding_of(data), "replace")  # so a comment may be in any code page
     try:
-        _refuse_blow_ups(text)
-        settings = yaml.load(text, _SettingsLoader)
+        # Text pasted from a web page has non-breaking spaces, which YAML takes for letters.
+        settings = yaml.load(re.sub(r"\xa0?:\xa0|\xa0:", ": ", text), _SettingsLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ValueError(f"{path}{line}: {error.problem}") from None
@@ -66,26 +67,28 @@ def read_settings(path: str | Path) -> dict[str, Any]:
     return settings or {}
 
 
-def _refuse_blow_ups(text: str) -> None:
-    """Deep nesting overflows the parser's stack, and aliases of aliases grow exponentially."""
-    depth, scalar_anchors = 0, set()
-    for event in yaml.parse(text, yaml.SafeLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > SETTINGS_DEPTH:
-            raise _problem(f"nested deeper than the limit of {SETTINGS_DEPTH}", event)
-        if isinstance(event, yaml.ScalarEvent):
-            scalar_anchors.add(event.anchor)
-        elif isinstance(event, yaml.AliasEvent) and event.anchor not in scalar_anchors:
-            raise _problem(f"*{event.anchor} must stand for a single value", event)
-
-
 def _problem(text: str, where: yaml.Event | yaml.Node) -> yaml.MarkedYAMLError:
     mark: Any = where.start_mark
     return yaml.MarkedYAMLError(problem=text, problem_mark=mark)
 
 
 class _SettingsLoader(yaml.SafeLoader):
+    _depth = 0
+
+    def get_event(self) -> yaml.Event:
+        """Deep nesting overflows the parser's stack, and aliases of aliases grow exponentially."""
+        event = super().get_event()
+        self._depth += isinstance(event, yaml.CollectionStartEvent)
+        self._depth -= isinstance(event, yaml.CollectionEndEvent)
+        if self._depth > SETTINGS_DEPTH:
+            raise _problem(f"nested deeper than the limit of {SETTINGS_DEPTH}", event)
+        is_alias = isinstance(event, yaml.AliasEvent)
+        if is_alias and not isinstance(self.anchors.get(event.anchor), yaml.ScalarNode):
+            raise _problem(f"*{event.anchor} must stand for a single value", event)
+        if isinstance(event, yaml.ScalarEvent) and "\ufffd" in event.value:
+            raise _problem("not UTF-8 text; save the file as UTF-8", event)
+        return event
+
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         """PyYAML trusts a value to fit its tag, and fails in many ways on `!!bool maybe`."""
         try:
@@ -129,8 +132,9 @@ def write_whole(path: str | Path) -> Iterator[Path]:
         draft.replace(path)
         _flush_to_disk(path.parent)
     except OSError as error:
-        if error.filename == str(draft):
-            error.filename = str(path)
+        # A failed write or flush names no file, and the draft's name means nothing to the user.
+        error.strerror = error.strerror or str(error)
+        error.filename = str(error.filename or draft).replace(str(draft), str(path))
         raise
     finally:
         _remove(draft)

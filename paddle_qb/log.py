@@ -54,7 +54,7 @@ def warn_once(key: str, message: str, *, this_rank: bool = False) -> None:
         return
     _warned.add(key)
     if this_rank or _speaks_for_the_job(key):
-        get_logger(all_ranks=True).warning("%s", message)
+        get_logger(all_ranks=True).warning("\n".join(map(printable, message.split("\n"))))
 
 
 def forget_warnings() -> None:

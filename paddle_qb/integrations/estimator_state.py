@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from paddle_qb._files import read_text, write_whole
+from paddle_qb._files import read_bytes, write_whole
 from paddle_qb.integrations.balancer import HostBalancer
 from paddle_qb.integrations.fleet import HistogramReader
 from paddle_qb.log import warn_once
@@ -69,7 +69,7 @@ def _stateful(balancers: Mapping[str, HostBalancer]) -> dict[str, HostBalancer]:
 
 def _read_or_explain(file: Path) -> list[_Layers] | str:
     try:
-        return _parse(json.loads(read_text(file, limit=MAX_BYTES))) if file.exists() else []
+        return _parse(json.loads(read_bytes(file, limit=MAX_BYTES))) if file.exists() else []
     except (OSError, ValueError, OverflowError, RecursionError) as error:
         return f"cannot use {file}: {error}. Without the file, training resumes from the bias alone"
 

@@ -37,7 +37,7 @@ def run(tmp_path):
         ("--text", b"", "holds no text"),
         ("--text", b" \r\n" * 400, "holds no text"),
         ("--text", b"Too short.", "has 10 bytes, but sequence_length 32 needs at least 330"),
-        ("--text", "déjà".encode("cp1252"), "save the file as UTF-8"),
+        ("--text", b"\x7fELF\0\0\0", "save the file as UTF-8"),
         ("--config", b"stepz: 3", "unknown key 'stepz'"),
         ("--config", b"top_k: 32", "top_k=32 must be below num_experts=32"),
         ("--config", b"text: lost.txt", "lost.txt: No such file"),

@@ -1,9 +1,11 @@
 import errno
 import os
+import subprocess
+import sys
 
 import pytest
 
-from paddle_qb._files import read_settings, write_whole
+from paddle_qb._files import read_settings, read_text, write_whole
 
 
 @pytest.mark.parametrize(
@@ -57,3 +59,77 @@ def test_a_full_disk_leaves_the_old_file_alone(tmp_path, monkeypatch):
 def test_non_breaking_spaces_around_a_colon_are_spaces(tmp_path):
     (tmp_path / "pasted.yaml").write_text("a:\xa01\nb\xa0: 2\n", "utf-8")
     assert read_settings(tmp_path / "pasted.yaml") == {"a": 1, "b": 2}
+
+
+@pytest.mark.parametrize("error", [OSError(errno.EFBIG, "Too large"), OSError("9 of 20 written")])
+def test_a_failed_write_names_the_path_and_keeps_the_cause(tmp_path, error):
+    cause = error.args[-1]
+    with pytest.raises(OSError, match=cause) as failure, write_whole(tmp_path / "checkpoint"):
+        raise error
+    assert (failure.value.filename, failure.value.strerror) == (str(tmp_path / "checkpoint"), cause)
+
+
+def test_a_failure_inside_a_new_folder_names_the_file_by_its_final_path(tmp_path):
+    with pytest.raises(FileNotFoundError) as failure, write_whole(tmp_path / "out") as draft:
+        (draft / "weights").write_text("new")
+    assert failure.value.filename == str(tmp_path / "out" / "weights")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_settings_read_the_same_in_any_unicode_encoding(tmp_path, encoding):
+    (tmp_path / "ours.yaml").write_bytes("log_dir: 日志\r\nrate: 1e-3\r\n".encode(encoding))
+    assert read_settings(tmp_path / "ours.yaml") == {"log_dir": "日志", "rate": 0.001}
+
+
+def test_a_code_page_does_no_harm_in_a_comment_and_is_refused_in_a_value(tmp_path):
+    (path := tmp_path / "ours.yaml").write_bytes("# 日志\nsteps: 3\n".encode("gbk"))
+    assert read_settings(path) == {"steps": 3}
+    path.write_bytes("steps: 3\nlog_dir: 日志\n".encode("gbk"))
+    with pytest.raises(ValueError, match="line 2: not UTF-8 text"):
+        read_settings(path)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a: " + "[" * 5000, "nested deeper than the limit of 8"),
+        ("a: &list [1]\nb: [*list, *list]", "list must stand for a single value"),
+        ("a: 1\na: 2", "line 2: 'a' is set twice"),
+        ("#" * 70_000, "larger than the limit of 65,536 bytes"),
+    ],
+    ids=["deep", "aliases", "twice", "large"],
+)
+def test_settings_past_a_limit_are_refused(tmp_path, text, cause):
+    (tmp_path / "ours.yaml").write_text(text)
+    with pytest.raises(ValueError, match=cause):
+        read_settings(tmp_path / "ours.yaml")
+
+
+def test_an_alias_may_stand_for_a_single_value(tmp_path):
+    (tmp_path / "ours.yaml").write_text("a: &n 3\nb: *n")
+    assert read_settings(tmp_path / "ours.yaml") == {"a": 3, "b": 3}
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("rank,host\n0,т\n", "utf-8"),
+        ("█ é ñ ü 🚀", "utf-8"),
+        ("# coding: cp1252\ncafé", "utf-8"),
+        ("Größe der Straße\n" * 3, "cp1252"),
+        ("step,host\n1,节点一\n2,节点二\n", "gbk"),
+        ("two\nlines", "utf-32"),
+    ],
+)
+def test_a_text_reads_as_it_was_written(tmp_path, text, encoding):
+    (tmp_path / "text").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert read_text(tmp_path / "text", limit=1000) == text
+
+
+def test_reading_settings_loads_no_detector_of_encodings(tmp_path):
+    (tmp_path / "ours.yaml").write_text("a: 1")
+    script = (
+        "import sys; from paddle_qb._files import read_settings; read_settings(sys.argv[1]); "
+        "sys.exit('charset_normalizer' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path / "ours.yaml"], check=True)
