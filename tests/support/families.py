@@ -1,0 +1,200 @@
+"""A tiny model of each MoE family in PaddleFormers: its real class, on the CPU.
+
+Each has two MoE layers, in which a token takes 2 of 8 experts.
+"""
+
+import importlib
+import sys
+from types import ModuleType, SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+import paddle
+from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
+
+from examples.tiny_paddleformers import PAD, VOCABULARY, counting_data, stand_in_for_gpu_packages
+from tests.support import cpu_ops
+
+EXPERTS, TOP_K, LAYERS = 8, 2, 2
+
+_TEXT = {
+    "vocab_size": VOCABULARY,
+    "pad_token_id": PAD,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "moe_intermediate_size": 16,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+    "fuse_rms_norm": False,
+    "use_cache": False,
+}
+_GLM = _TEXT | {
+    "first_k_dense_replace": 0,
+    "n_routed_experts": EXPERTS,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": TOP_K,
+    "n_group": 4,
+    "topk_group": 2,
+}
+_DEEPSEEK = _GLM | {
+    "q_lora_rank": 16,
+    "kv_lora_rank": 16,
+    "v_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "qk_rope_head_dim": 8,
+    "rope_scaling": {"type": "yarn", "factor": 1.0},
+}
+_QWEN = _TEXT | {
+    "num_experts": EXPERTS,
+    "num_experts_per_tok": TOP_K,
+    "shared_expert_intermediate_size": 16,
+    "head_dim": 16,
+}
+_QWEN3_NEXT = _QWEN | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
+_GPT_OSS = _TEXT | {
+    "num_local_experts": EXPERTS,
+    "num_experts_per_tok": TOP_K,
+    "moe_intermediate_size": 32,
+    "head_dim": 16,
+}
+_ERNIE = _TEXT | {
+    "moe_num_experts": EXPERTS,
+    "moe_k": TOP_K,
+    "moe_use_aux_free": True,
+    "moe_capacity": [EXPERTS] * 3,  # room for every token
+    "moe_num_shared_experts": 1,
+    "moe_layer_start_index": 0,
+    "moe_layer_interval": 1,
+    "moe_group": "dummy",
+    "num_nextn_predict_layers": 0,
+    "tie_word_embeddings": False,
+}
+_ERNIE_PRETRAIN = _ERNIE | {"moe_gate": "top2_fused", "use_flash_attn": False, "seqlen": 32}
+_VISION = {"depth": 1, "hidden_size": 16, "num_heads": 2, "patch_size": 2}
+_ERNIE_VL = _ERNIE | {
+    "moe_num_experts": [EXPERTS, EXPERTS],
+    "moe_intermediate_size": [16, 8],
+    "moe_capacity": [2 * EXPERTS] * 3,
+    "moe_multimodal_dispatch_use_allgather": "v2-unpad",
+    "vision_config": _VISION | {"embed_dim": 16},
+    "pixel_hidden_size": 16,
+    "im_patch_id": VOCABULARY,
+    "max_text_id": VOCABULARY,
+    "freq_allocation": 2,
+}
+
+
+def _with_vision(text, rope, **vision):
+    vision |= {"intermediate_size": 16, "out_hidden_size": 32}
+    return {"text_config": text | rope, "vision_config": _VISION | vision}
+
+
+class Tiny(NamedTuple):
+    module: str  # below `paddleformers`
+    class_name: str
+    settings: dict
+
+
+TINY = {
+    "deepseek": Tiny("transformers.deepseek_v3.modeling", "DeepseekV3ForCausalLM", _DEEPSEEK),
+    "glm": Tiny("transformers.glm4_moe.modeling", "Glm4MoeForCausalLMDeprecated", _GLM),
+    "glm-v": Tiny(
+        "transformers.glm4v_moe.modeling",
+        "Glm4vMoeForConditionalGeneration",
+        _with_vision(
+            _GLM,
+            {"rope_scaling": {"rope_type": "default", "mrope_section": [2, 1, 1]}},
+            image_size=4,
+        ),
+    ),
+    "ernie": Tiny("transformers.ernie4_5_moe.modeling", "Ernie4_5_MoeForCausalLM", _ERNIE),
+    "ernie-vl": Tiny(
+        "transformers.ernie4_5_moe_vl.modeling", "Ernie4_5_VLMoeForConditionalGeneration", _ERNIE_VL
+    ),
+    "ernie-pretrain": Tiny(
+        "cli.train.ernie_pretrain.models.ernie.modeling_moe",
+        "ErnieMoEForCausalLM",
+        _ERNIE_PRETRAIN,
+    ),
+    "qwen2": Tiny("transformers.qwen2_moe.modeling", "Qwen2MoeForCausalLMDeprecated", _QWEN),
+    "qwen3": Tiny("transformers.qwen3_moe.modeling", "Qwen3MoeForCausalLMDeprecated", _QWEN),
+    "qwen3-next": Tiny("transformers.qwen3_next.modeling", "Qwen3NextForCausalLM", _QWEN3_NEXT),
+    "qwen3-vl": Tiny(
+        "transformers.qwen3_vl_moe.modeling",
+        "Qwen3VLMoeForConditionalGenerationDeprecated",
+        _with_vision(
+            _QWEN,
+            {"rope_scaling": {"rope_type": "default", "mrope_section": [4, 2, 2]}},
+            num_position_embeddings=4,
+            deepstack_visual_indexes=[],
+        ),
+    ),
+    "gpt-oss": Tiny("transformers.gpt_oss.modeling", "GptOssForCausalLM", _GPT_OSS),
+}
+
+
+# Imported beside a model class, and not called by it as configured here.
+_GPU_ONLY = {
+    "paddle.incubate.fp8": {"deep_gemm": None},
+    "paddleformers.transformers.qwen3_vl.modeling_fleet": {
+        "Qwen3VLModelDist": None,
+        "Qwen3VLProvider": None,
+    },
+}
+
+
+def model_class(family):
+    stand_in_for_gpu_packages()
+    if not paddle.is_compiled_with_cuda():
+        cpu_ops.provide()
+        for name, contents in _GPU_ONLY.items():
+            vars(sys.modules.setdefault(name, ModuleType(name))).update(contents)
+    tiny = TINY[family]
+    module = importlib.import_module(f"paddleformers.{tiny.module}")
+    _allow_one_process(family, module)
+    return getattr(module, tiny.class_name)
+
+
+def _allow_one_process(family, module):
+    """Without fleet's groups, ERNIE reads two names before anything has set them."""
+    if family == "ernie":
+        vars(sys.modules["paddleformers.nn.moe.utils"]).setdefault("async_loader", None)
+    if family == "ernie-pretrain":
+        module.MOELayer.config = SimpleNamespace(offline_quant_expert_weight=False)
+
+
+def tiny_model(family="deepseek", **changes):
+    """`changes` are set on the config of the language model."""
+    build = model_class(family)
+    # As in a new process: a checkpoint goes by tensor names, and a Trainer leaves seeds behind.
+    paddle.utils.unique_name.switch()
+    get_rng_state_tracker().reset()
+    paddle.seed(0)
+    config = build.config_class(**TINY[family].settings)
+    getattr(config, "text_config", config).update(changes)
+    return build(config)
+
+
+def tiny_data(family, samples=256, *, images=True):
+    """Rows for a Trainer. In ERNIE-VL's, 8 of each row's 32 tokens are of the vision type."""
+    rows = counting_data(samples)
+    if family == "ernie-vl":
+        kinds = np.zeros(33, np.int64)
+        kinds[4:12] = images
+        places = np.arange(32).repeat(3).reshape(32, 3)
+        rows = [row | {"token_type_ids": kinds, "position_ids": places} for row in rows]
+    return rows
+
+
+def tiny_batch(family, samples=16, **options):
+    """A model's keyword arguments."""
+    rows = tiny_data(family, samples, **options)
+    return {name: paddle.to_tensor(np.stack([row[name] for row in rows])) for name in rows[0]}
