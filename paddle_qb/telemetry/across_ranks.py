@@ -53,7 +53,7 @@ def reduce_metrics(
 def _offer(metrics: Mapping[str, Any], reductions: Mapping[str, str]) -> _Offer:
     try:
         check_reductions(reductions)
-        return _Offer(as_metrics(metrics), dict(reductions))
+        return _Offer(as_metrics(metrics, reductions), dict(reductions))
     except ValueError as error:
         return _Offer({}, {}, str(error))
 

@@ -15,12 +15,13 @@ def reduce_gathered(
 ) -> dict[str, float]:
     """Average each key, unless `reductions` names it `"min"`, `"max"` or `"sum"`.
 
-    A `(sum, count)` pair always gives total sum / total count, or NaN if nothing was counted.
+    A `(sum, count)` tuple always gives total sum / total count, or NaN if nothing was counted.
+    So does a list of two, which JSON makes of a tuple, unless its key has one of those reductions.
     NaN on any rank gives NaN. Values are numbers, or tensors or arrays of one element.
     """
     reductions = reductions or {}
     check_reductions(reductions)
-    per_rank = [as_metrics(metrics) for metrics in per_rank_dicts]
+    per_rank = [as_metrics(metrics, reductions) for metrics in per_rank_dicts]
     check_alike(dict(enumerate(per_rank)))
     return {
         key: _reduce([metrics[key] for metrics in per_rank], reductions.get(key, "mean"))
@@ -39,17 +40,26 @@ def as_number(value: Any) -> float:
     return int(value) if isinstance(value, numbers.Integral) else float(value)
 
 
-def as_metrics(metrics: Mapping[str, Any]) -> dict[str, Metric]:
+def as_metrics(metrics: Mapping[str, Any], reductions: Mapping[str, str]) -> dict[str, Metric]:
     if not isinstance(metrics, Mapping):
         raise ValueError(f"metrics must be a dict, but are a {type(metrics).__name__}")
     plain: dict[str, Metric] = {}
     for key, value in metrics.items():
         try:
-            is_pair = isinstance(value, tuple | list) and len(value) == 2
-            plain[key] = (as_number(value[0]), as_number(value[1])) if is_pair else as_number(value)
+            plain[key] = _as_metric(value, reductions.get(key, "mean"))
         except ValueError as error:
             raise ValueError(f"metric {key!r}: {error}") from None
     return plain
+
+
+def _as_metric(value: Any, how: str) -> Metric:
+    if isinstance(value, list) and how != "mean":
+        raise ValueError(
+            f"a list is ambiguous under {how!r}: pass its {how}, or a (sum, count) tuple"
+        )
+    if isinstance(value, tuple | list) and len(value) == 2:
+        return as_number(value[0]), as_number(value[1])
+    return as_number(value)
 
 
 def check_reductions(reductions: Mapping[str, str]) -> None:

@@ -13,15 +13,15 @@ def test_keys_are_averaged_whatever_their_names():
     assert reduce_gathered(ranks) == {"loss": 1.5, "length_max": 650}
 
 
-def test_m1_named_reductions():
+def test_a_key_gets_the_reduction_that_is_named_for_it():
     ranks = [{"most": 400, "least": 8, "all": 2**60}, {"most": 900, "least": 32, "all": 1}]
     reduced = reduce_gathered(ranks, {"most": "max", "least": "min", "all": "sum", "absent": "max"})
     assert reduced == {"most": 900, "least": 8, "all": 2**60 + 1}
 
 
 @pytest.mark.parametrize("reductions", [None, {"loss": "max"}, {"loss": "sum"}])
-def test_m2_a_pair_always_gives_total_over_count(reductions):
-    assert reduce_gathered([{"loss": (10.0, 1)}, {"loss": [8.0, 8]}], reductions) == {"loss": 2}
+def test_a_tuple_always_gives_total_over_count(reductions):
+    assert reduce_gathered([{"loss": (10.0, 1)}, {"loss": (8.0, 8)}], reductions) == {"loss": 2}
 
 
 def test_a_rank_without_samples_adds_nothing_and_no_samples_at_all_give_nan():
@@ -38,7 +38,7 @@ def test_nothing_gives_nothing():
     "values",
     [(1.0, math.nan, 3.0), (1e16, 1.0, -1e16), (math.inf, -math.inf, 1.0), (1e308, 1e308, -1e308)],
 )
-def test_m4_the_order_of_the_ranks_never_matters(how, values):
+def test_the_order_of_the_ranks_never_matters(how, values):
     results = {
         repr(reduce_gathered([{"x": value} for value in order], {"x": how})["x"])
         for order in itertools.permutations(values)
@@ -77,3 +77,11 @@ def test_one_process_takes_numbers_and_tensors():
 def test_reductions_must_name_their_keys():
     with pytest.raises(ValueError, match=r"reductions must be a dict .* not 'max'"):
         reduce_gathered([{"size": 1}], "max")
+
+
+@pytest.mark.parametrize("how", ["min", "max", "sum"])
+def test_a_list_is_a_pair_only_where_no_reduction_could_mean_its_items(how):
+    ranks = [{"n": [400, 900]}, {"n": [10, 20]}]
+    assert reduce_gathered(ranks) == {"n": 410 / 920}
+    with pytest.raises(ValueError, match=f"'n': a list is ambiguous under '{how}'"):
+        reduce_gathered(ranks, {"n": how})
