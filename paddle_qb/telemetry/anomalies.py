@@ -21,7 +21,7 @@ class Spike(NamedTuple):
     keep_loads: bool
 
 
-class SpikeWatch:
+class SpikeDetector:
     """Finds steps whose MaxVio is over 2 to 4 times the layer's recent median, by its noise.
 
     A run that spikes all the time must not fill the disk, so loads are kept on an allowance that
@@ -35,7 +35,7 @@ class SpikeWatch:
         self._full_allowance = self._allowance = float(_SPIKES_KEPT_AT_ONCE * layers)
         self._refill = layers / refill_steps
 
-    def see(self, max_vio: np.ndarray) -> list[Spike]:
+    def update(self, max_vio: np.ndarray) -> list[Spike]:
         """The spikes that begin, or grow much worse, in this step. NaN stands for no tokens."""
         self._allowance = min(self._allowance + self._refill, self._full_allowance)
         low, usual, high = self._quartiles(len(max_vio))
@@ -62,14 +62,14 @@ class SpikeWatch:
         return True
 
 
-class IdleWatch:
+class IdleTracker:
     """Since which step each expert has gone without a token."""
 
     def __init__(self, experts: Sequence[int]) -> None:
         self._since = [np.full(count, _BUSY) for count in experts]
         self._has_idle = np.zeros(len(experts), bool)
 
-    def see(
+    def update(
         self, step: int, loads: Sequence[np.ndarray], has_idle: np.ndarray, has_tokens: np.ndarray
     ) -> None:
         for layer in np.flatnonzero(has_tokens & (has_idle | self._has_idle)).tolist():

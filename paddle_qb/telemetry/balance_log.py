@@ -13,6 +13,7 @@ from paddle_qb.balance.stats import StepStats
 from paddle_qb.log import rank, warn_once
 from paddle_qb.parallel.groups import TokenGroup, hybrid_group
 from paddle_qb.telemetry.balance_stream import BalanceStream
+from paddle_qb.telemetry.earlier_jobs import set_aside_stage
 from paddle_qb.telemetry.reduce import as_number
 from paddle_qb.telemetry.run_log import RunLogWriter, run_folder
 
@@ -38,6 +39,7 @@ class BalanceLog:
         self._held_metrics: list[tuple[int, dict[str, Any]]] = []
         self._last_step: int | None = None
         self._last_metrics_step = 0
+        self._is_at_start = False
         self._stream: BalanceStream | None = None
         # Closed any later, a forgotten log would take this one's steps back.
         if earlier := _unclosed.get(self._folder):
@@ -55,6 +57,7 @@ class BalanceLog:
                 "Give each a log_dir of its own.",
                 this_rank=True,
             )
+        self._keep_earlier_job(step)
         if self._last_step is not None and step <= self._last_step:
             self._end_stream()  # A loop that goes back to a checkpoint is a resume too.
         before = step - 1 if self._last_step is None else self._last_step
@@ -69,6 +72,7 @@ class BalanceLog:
         """Numbers or tensors of one element, such as the loss, as the writing rank has them."""
         if not self._is_writer:
             return
+        self._keep_earlier_job(step)
         if step < self._last_metrics_step:
             self._end_metrics()
         self._last_metrics_step = step
@@ -88,6 +92,14 @@ class BalanceLog:
             del _unclosed[self._folder]
         self._end_stream()
         self._end_metrics()
+
+    def _keep_earlier_job(self, step: int) -> None:
+        """From step 1 on, this job would take back every step that the folder holds."""
+        was_at_start, self._is_at_start = self._is_at_start, step <= 1
+        if self._is_at_start and not was_at_start:
+            self._end_stream()
+            self._end_metrics()
+            set_aside_stage(self._folder, self._place["stage"], self._place["stages"])
 
     def _new_writer(self, name: str) -> RunLogWriter:
         return RunLogWriter(self._folder, f"{name}-{self._place['stage']}")

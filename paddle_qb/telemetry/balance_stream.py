@@ -1,4 +1,7 @@
-"""One pipeline stage's steps as `balance` and `loads` records. It reads each step it is given."""
+"""One pipeline stage's steps as `balance` and `loads` records, and as a sample of micro-batches.
+
+Every step that it is given is read from the device.
+"""
 
 import math
 from collections.abc import Collection
@@ -6,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from paddle_qb.telemetry.anomalies import IdleTracker, SpikeDetector
+from paddle_qb.telemetry.micro_batches import SampleWriter, Source
 from paddle_qb.telemetry.run_log import RunLogWriter
-from paddle_qb.telemetry.watch import IdleWatch, SpikeWatch
 
 if TYPE_CHECKING:
     from paddle_qb.balance.stats import StepStats
@@ -17,6 +21,7 @@ _EXPERTS_A_STEP = 64
 _LOADS_PER_DOUBLING = 4
 _INTERVALS_TO_REGAIN_A_SPIKE = 4
 _FEWEST_STEPS_TO_REGAIN_A_SPIKE = 100
+_MEASURED_AT_SOME_STEPS = ("rank_peak", "rerouted", "shadow_max_vio")
 
 
 class BalanceStream:
@@ -28,12 +33,16 @@ class BalanceStream:
         experts = [len(load) for load in first.load]
         self.names = first.names
         self._writer = writer
-        self._place = place
+        self._place = place | {
+            "expert_parallel": _new(first, "expert_parallel", place.get("expert_parallel"))
+        }
+        self._num_groups = _limiting_groups(first)
+        self._sample: SampleWriter | None = None
         self._every = every
         self._longest_interval = sum(experts) // _EXPERTS_A_STEP
         refill = _INTERVALS_TO_REGAIN_A_SPIKE * self._longest_interval
-        self._spikes = SpikeWatch(len(experts), max(refill, _FEWEST_STEPS_TO_REGAIN_A_SPIKE))
-        self._idle = IdleWatch(experts)
+        self._spikes = SpikeDetector(len(experts), max(refill, _FEWEST_STEPS_TO_REGAIN_A_SPIKE))
+        self._idle = IdleTracker(experts)
         self._window = _Window(len(experts))
         self._first_step: int | None = None
         self._last: tuple[int, StepStats] | None = None
@@ -44,11 +53,11 @@ class BalanceStream:
     def add(self, step: int, stats: "StepStats", *, is_log_step: bool) -> None:
         has_tokens = stats.tokens > 0
         max_vio = np.where(has_tokens, stats.max_vio, np.nan)
-        spikes = self._spikes.see(max_vio)
+        spikes = self._spikes.update(max_vio)
         spiking = {spike.layer for spike in spikes if spike.keep_loads}
         self._write_loads(spiking, "spike")  # of the step before
 
-        self._idle.see(step, stats.load, stats.idle_experts > 0, has_tokens)
+        self._idle.update(step, stats.load, stats.idle_experts > 0, has_tokens)
         self._window.add(stats, max_vio)
         self._window.spikes += [
             [self.names[layer], step, round(max_vio[layer], 4), round(usual, 4)]
@@ -58,6 +67,7 @@ class BalanceStream:
         is_first = self._first_step is None
         if is_first:
             self._first_step = step
+        self._add_to_sample(step, stats)
         if is_first or is_log_step:
             self.write_balance()
             if is_first or self._loads_are_due(step):
@@ -93,7 +103,25 @@ class BalanceStream:
             updates=window.updates,
             skipped=window.skipped,
             spikes=window.spikes,
+            observed=_new(stats, "observed", [False] * len(self.names)),
+            has_bias=_new(stats, "has_bias", [True] * len(self.names)),
+            trained=_new(stats, "trained", None),
+            expert_parallel_assumed=_new(stats, "expert_parallel_assumed", False),
+            **{name: values.round(4) for name, values in window.last_measured.items()},
+            **({"rank_peak_note": window.note} if window.note else {}),
         )
+
+    def _add_to_sample(self, step: int, stats: "StepStats") -> None:
+        if self._sample is None:
+            source = Source(
+                **self._place,
+                attempt=self._writer.attempt,
+                first_step=step,
+                layers=self.names,
+                num_groups=self._num_groups,
+            )
+            self._sample = SampleWriter(self._writer.path.parent, source)
+        self._sample.add(step, _new(stats, "micro_batches", None) or [None] * len(self.names))
 
     def _loads_are_due(self, step: int) -> bool:
         """At every log step at first, then ever more rarely, as far as the model's size asks."""
@@ -121,6 +149,7 @@ class BalanceStream:
             load=[stats.load[layer] for layer in layers],
             bias=[_shortened(stats.bias[layer]) for layer in layers],
             idle_since=[self._idle.idle_since(layer) for layer in layers],
+            num_groups=[self._num_groups[layer] for layer in layers],
             watched_from=self._first_step,
         )
 
@@ -135,6 +164,8 @@ class _Window:
         self.updates = np.zeros(layers, np.int64)
         self.skipped = np.zeros(layers, np.int64)
         self.spikes: list[list[Any]] = []
+        self.last_measured = {name: np.full(layers, np.nan) for name in _MEASURED_AT_SOME_STEPS}
+        self.note: str | None = None
 
     def add(self, stats: "StepStats", max_vio: np.ndarray) -> None:
         self.steps += 1
@@ -142,6 +173,21 @@ class _Window:
         self.bad_rows += stats.bad_rows
         self.updates += stats.updated
         self.skipped += stats.skipped
+        for name, known in self.last_measured.items():
+            values = _new(stats, name, known)
+            np.copyto(known, values, where=~np.isnan(values))
+        self.note = _new(stats, "rank_peak_note", None) or self.note
+
+
+def _new(stats: "StepStats", name: str, default: Any) -> Any:
+    return getattr(stats, name, default)
+
+
+def _limiting_groups(stats: "StepStats") -> list[int]:
+    """Each layer's expert groups, or 1 if a token may choose from all of them."""
+    ones = [1] * len(stats.names)
+    pairs = zip(_new(stats, "num_groups", ones), _new(stats, "top_groups", ones), strict=True)
+    return [int(groups) if top < groups else 1 for groups, top in pairs]
 
 
 def _shortened(bias: np.ndarray) -> np.ndarray:

@@ -50,14 +50,14 @@ class RunLogWriter:
         if folder.is_file():
             raise ValueError(f"the run log needs a folder, but {folder} is a file")
         self.path = folder / f"{stream}.jsonl"
-        self._attempt = time.time_ns() // 1000
+        self.attempt = time.time_ns() // 1000
         self._file: io.FileIO | None = None
 
     def append(self, kind: str, step: int, **fields: Any) -> None:
         """Write one line. NumPy values become plain ones; NaN and infinities become null."""
         if taken := [name for name in _ENVELOPE if name in fields]:
             raise ValueError(f"the run log keeps these field names for itself: {taken}")
-        record = {"format": FORMAT, "attempt": self._attempt, "kind": kind, "step": int(step)}
+        record = {"format": FORMAT, "attempt": self.attempt, "kind": kind, "step": int(step)}
         try:
             self._write(_json_line(record | fields))
         except OSError as error:
@@ -101,6 +101,22 @@ def read_records(
         for number, line in zip(range(max(wanted, default=-1) + 1), _lines(path), strict=False):
             if number in wanted and (record := _parse(line)):
                 yield record | {"stream": path.stem}
+
+
+def damaged_lines(path: Path) -> list[int]:
+    """The numbers, from 1, of a stream's lines that are neither blank nor a record."""
+    return [
+        number
+        for number, line in enumerate(_lines(path), 1)
+        if line.strip() and not _is_ours(_parse(line) or {}, path)
+    ]
+
+
+def newer_format(path: Path, version: int) -> ValueError:
+    return ValueError(
+        f"{path} is a run log of format {version}, and this paddle-qb reads up to {FORMAT}: "
+        "upgrade it"
+    )
 
 
 def _ends_mid_line(file: io.FileIO) -> bool:
@@ -152,10 +168,7 @@ def _heads(path: Path) -> Iterator[Head]:
 def _is_ours(record: Record, path: Path) -> bool:
     version, *rest = (record.get(name) for name in ("format", "attempt", "kind", "step"))
     if type(version) is int and version > FORMAT and "kind" in record:
-        raise ValueError(
-            f"{path} is a run log of format {version}, and this paddle-qb reads up to {FORMAT}: "
-            "upgrade it"
-        )
+        raise newer_format(path, version)
     return version == FORMAT and list(map(type, rest)) == [int, str, int]
 
 
@@ -174,4 +187,9 @@ def _parse(line: str) -> Record | None:
         record = json.loads(line.strip("\0\ufeff"))  # Some file systems leave zeros after a crash.
     except (ValueError, RecursionError):
         return None
-    return record if isinstance(record, dict) else None
+    if not isinstance(record, dict):
+        return None
+    for name in ("format", "attempt", "step", "stage", "stages"):  # Some tools save 1 as 1.0.
+        if isinstance(record.get(name), float) and record[name].is_integer():
+            record[name] = int(record[name])
+    return record

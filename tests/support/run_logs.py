@@ -11,11 +11,11 @@ EVEN = [1000] * 8
 UNEVEN = [4000, 1000, 1000, 500, 500, 500, 250, 250]  # MaxVio 3
 
 
-def stats_of(loads, *, bias=None, bad_rows=0, skipped=False, updated=True):
-    """What the writer reads of `StepStats`, for {layer: load}."""
+def stats_of(loads, *, bias=None, bad_rows=0, skipped=False, updated=True, **others):
+    """What the writer reads of `StepStats`, for {layer: load}. `others` replace fields."""
     load = [np.array(each) for each in loads.values()]
     layers = len(load)
-    return SimpleNamespace(
+    stats = SimpleNamespace(
         names=list(loads),
         load=load,
         tokens=np.array([each.sum() for each in load]),
@@ -27,16 +27,42 @@ def stats_of(loads, *, bias=None, bad_rows=0, skipped=False, updated=True):
         bad_rows=np.full(layers, bad_rows),
         skipped=np.full(layers, skipped),
         updated=np.full(layers, updated and not skipped),
+        rank_peak=np.full(layers, np.nan),
+        rank_peak_note=None,
+        rerouted=np.full(layers, np.nan),
+        shadow_max_vio=np.full(layers, np.nan),
+        observed=np.full(layers, False),
+        micro_batches=None,
+        expert_parallel=1,
+        num_groups=np.full(layers, 1),
+        top_groups=np.full(layers, 1),
+    )
+    vars(stats).update(others)
+    return stats
+
+
+def stats_of_micro_batches(micro_batches, ranks, **others):
+    """A log step's stats on `ranks` EP ranks, for {layer: [micro-batches, experts]}."""
+    loads = [np.array(each) for each in micro_batches.values()]
+    by_rank = [each.reshape(len(each), ranks, -1).sum(-1) for each in loads]
+    return stats_of(
+        {name: each.sum(0) for name, each in zip(micro_batches, loads, strict=True)},
+        micro_batches=loads,
+        expert_parallel=ranks,
+        rank_peak=np.array([each.max(1).sum() / each.mean(1).sum() for each in by_rank]),
+        **others,
     )
 
 
 def write_run(folder, stats_at, steps=range(1, 101), *, loss_at=None, every=10, **place):
     """One attempt at a run. `stats_at(step)` gives stats, or just {layer: load}."""
-    place = {"stage": 0, "stages": 1, "expert_parallel": 1} | place
+    place = {"stage": 0, "stages": 1} | place
+    expert_parallel = place.pop("expert_parallel", None)
     metrics, stream = RunLogWriter(folder, f"metrics-{place['stage']}"), None
     for step in steps:
         stats = stats_at(step)
         stats = stats_of(stats) if isinstance(stats, dict) else stats
+        stats.expert_parallel = expert_parallel or stats.expert_parallel
         stream = stream or BalanceStream(
             RunLogWriter(folder, f"balance-{place['stage']}"), stats, every=every, place=place
         )

@@ -8,7 +8,8 @@ import pytest
 import paddle_qb as qb
 from paddle_qb.telemetry import balance_log, read_records
 from paddle_qb.telemetry.balance_log import BalanceLog
-from tests.support.run_logs import EVEN, UNEVEN, stats_of, write_run
+from paddle_qb.telemetry.micro_batches import read_segments
+from tests.support.run_logs import EVEN, UNEVEN, stats_of, stats_of_micro_batches, write_run
 
 HOST_READS = ("numpy", "item", "tolist", "cpu", "__float__", "__int__", "__bool__", "__array__")
 
@@ -117,14 +118,59 @@ def test_a_failed_rank_exits_without_waiting_for_its_device(tmp_path, monkeypatc
 
 def test_a_forgotten_log_gives_way_to_the_next_and_two_at_once_warn(tmp_path, our_warnings):
     forgotten = BalanceLog(tmp_path, every=10, groups=[])
-    forgotten.record(1, stats_of({"a": UNEVEN}))
-    log = BalanceLog(tmp_path, every=1, groups=[])
-    log.record(1, stats_of({"a": EVEN}))
-    forgotten.close()
-    assert (column(tmp_path, "balance", "max_vio"), our_warnings()) == ({1: [0]}, [])
     forgotten.record(2, stats_of({"a": UNEVEN}))
+    log = BalanceLog(tmp_path, every=1, groups=[])
+    log.record(2, stats_of({"a": EVEN}))
+    forgotten.close()
+    assert (column(tmp_path, "balance", "max_vio"), our_warnings()) == ({2: [0]}, [])
+    forgotten.record(3, stats_of({"a": UNEVEN}))
     assert "log_dir of its own" in our_warnings()[0]
     log.close()
+
+
+def run_job(folder, load, steps, monkeypatch, stages=1):
+    for stage in range(stages):
+        place = {"stage": stage, "stages": stages}
+        monkeypatch.setattr(balance_log, "_place_in_job", lambda _, place=place: (True, place))
+        log = BalanceLog(folder, every=1, groups=[])
+        for step in steps:
+            log.record_metrics(step, {"loss": load[0]})
+            log.record(step, stats_of_micro_batches({f"layer {stage}": [load]}, ranks=2))
+        log.close()
+
+
+def test_a_job_that_starts_at_step_1_loses_nothing_of_earlier_ones(
+    tmp_path, monkeypatch, our_warnings
+):
+    jobs = {"earlier-1": (UNEVEN, 5, 3), "earlier-2": (EVEN, 4, 2), ".": ([7] * 8, 2, 2)}
+    for load, steps, stages in jobs.values():
+        run_job(tmp_path, load, range(1, steps + 1), monkeypatch, stages)
+    for name, (load, steps, stages) in jobs.items():
+        losses = [each["values"]["loss"] for each in read_records(tmp_path / name, "metrics")]
+        assert losses == [load[0]] * steps * stages
+        assert len(list(read_records(tmp_path / name, "balance"))) == steps * stages
+        sampled = [each.loads[0].tolist() for each in read_segments(tmp_path / name)]
+        assert sampled == [[load] * steps] * stages
+    assert [warning[-11:] for warning in our_warnings()] == ["/earlier-1.", "/earlier-2."]
+
+
+def test_a_resume_moves_nothing(tmp_path, monkeypatch):
+    run_job(tmp_path, UNEVEN, [1, 2, 3], monkeypatch)
+    run_job(tmp_path, EVEN, [2], monkeypatch)
+    assert column(tmp_path, "balance", "max_vio") == {1: [3], 2: [0]}
+    assert not list(tmp_path.glob("earlier*"))
+
+
+def test_figures_of_some_steps_are_logged_as_last_measured(tmp_path):
+    def stats_at(step):
+        if step != 8:
+            return stats_of({"a": UNEVEN}, rerouted=np.array([step / 100]), expert_parallel=2)
+        return stats_of_micro_batches({"a": [UNEVEN]}, ranks=2)
+
+    write_run(tmp_path, stats_at, range(1, 21))
+    assert column(tmp_path, "balance", "rank_peak") == {1: [None], 10: [1.625], 20: [None]}
+    assert column(tmp_path, "balance", "rerouted") == {1: [0.01], 10: [0.1], 20: [0.2]}
+    assert set(column(tmp_path, "balance", "expert_parallel").values()) == {2}
 
 
 def test_a_full_disk_warns_and_training_goes_on(tmp_path, our_warnings):

@@ -143,3 +143,19 @@ def test_mistakes_are_named(tmp_path):
         write(tmp_path, [1], attempt=1)
     with pytest.raises(ValueError, match="not a folder"):
         steps_in(tmp_path / "absent")
+
+
+def test_whole_numbers_saved_as_floats_are_read(tmp_path):
+    path = write(tmp_path, [1, 2])
+    lines = [
+        json.dumps(json.loads(line, parse_int=float)) for line in path.read_text().splitlines()
+    ]
+    path.write_text("\n".join(lines))
+    assert [repr(step) for step in steps_in(tmp_path)] == ["1", "2"]
+
+
+def test_damaged_lines_are_listed(tmp_path):
+    path = write(tmp_path, [1, 2])
+    first, second = path.read_text().splitlines()
+    path.write_text("\n".join([first, "", second[:-9], '{"step": 2}', second]))
+    assert run_log.damaged_lines(path) == [3, 4]
