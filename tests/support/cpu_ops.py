@@ -94,7 +94,12 @@ def moe_combine_grad(x, weights, row, grad):
     return paddle.zeros_like(x).index_add(row.flatten(), 0, shares), grad * _rows_of(x, row)
 
 
+def cal_aux_loss_grad(scores, tokens, shares, grad, experts, is_grouped, k):
+    return (grad * shares * experts / tokens / (k if is_grouped else 1)).expand(scores.shape)
+
+
 _OPERATORS = (
+    cal_aux_loss_grad,
     int_bincount,
     expand_modality_expert_id,
     moe_gate_dispatch_partial_nosoftmaxtopk,
