@@ -63,7 +63,11 @@ class Library:
         return self._exports.qb_workspace_bytes(args)
 
     def route(self, args: RouteArgs) -> None:
-        if code := self._exports.qb_route(args):
+        self.call("qb_route", args)
+
+    def call(self, export: str, args: ctypes.Structure) -> None:
+        """Runs an `int32_t export(const Args*)` whose result is 0, or a code for qb_error_text."""
+        if code := getattr(self._exports, export)(ctypes.byref(args)):
             raise KernelError(self._exports.qb_error_text(code).decode())
 
     def instruction_sets(self) -> list[str]:

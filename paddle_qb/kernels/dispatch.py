@@ -5,28 +5,14 @@ Both give the same integers and neither is collective, so each rank chooses by i
 
 from __future__ import annotations
 
-import functools
-import os
-
 import paddle
 
 from paddle_qb import _compat
 from paddle_qb._compat import Place
-from paddle_qb.kernels import native, plain
-from paddle_qb.kernels.abi import KernelError
+from paddle_qb.kernels import fallback, native, plain
 from paddle_qb.kernels.counts import Counts
 from paddle_qb.kernels.proof import prove
 from paddle_qb.kernels.routing import Routing, Weighting
-from paddle_qb.log import warn_once
-
-_SWITCH = "PADDLE_QB_KERNEL"
-_UNPROVED = (
-    "a kernel cannot be checked while a CUDA graph is being captured; "
-    "run one step before capturing it"
-)
-
-# By routing, dtype and device: what is wrong with the kernel, or None once it has passed.
-_faults: dict[tuple[Routing, paddle.dtype, str], str | None] = {}
 
 
 class RouterKernel:
@@ -150,42 +136,7 @@ def describe(routing: Routing, dtype: paddle.dtype | str, place: Place) -> str:
 
 def _why_plain(routing: Routing, dtype: paddle.dtype, place: Place) -> str | None:
     """None if the native kernel is to run."""
-    forced = _parse_switch(os.environ.get(_SWITCH, ""))
-    if forced == "plain":
-        return f"{_SWITCH}=plain"
-    key = routing, dtype, str(place)
-    if key not in _faults:
-        if _compat.is_capturing_cuda_graph():
-            if forced == "native":
-                return None
-            warn_once("kernel in capture", f"This graph will route with plain ops: {_UNPROVED}.")
-            return _UNPROVED
-        _faults[key] = _find_fault(routing, dtype, place)
-    if fault := _faults[key]:
-        if forced == "native":
-            raise ValueError(f"{_SWITCH}=native, but {fault}")
-        warn_once(
-            f"kernel on {place}",
-            f"Routing with plain ops, which give the same results more slowly: {fault}.",
-            this_rank=True,
-        )
-    return fault
-
-
-def _find_fault(routing: Routing, dtype: paddle.dtype, place: Place) -> str | None:
-    try:
-        prove(routing, dtype, place)
-    except KernelError as error:
-        return str(error)
-    return None
-
-
-@functools.cache
-def _parse_switch(setting: str) -> str:
-    choice = setting.strip().lower()
-    if choice not in ("", "native", "plain"):
-        raise ValueError(f"{_SWITCH} must be 'native', 'plain' or unset, not {setting!r}")
-    return choice
+    return fallback.why_plain((routing, dtype), place, lambda: prove(routing, dtype, place))
 
 
 # A kernel sees only addresses, so whatever is not checked here would be a memory fault there.

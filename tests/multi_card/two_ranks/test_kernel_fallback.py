@@ -4,7 +4,7 @@ import paddle
 import paddle.distributed as dist
 import pytest
 
-from paddle_qb.kernels import dispatch, native
+from paddle_qb.kernels import dispatch, fallback, native
 from paddle_qb.kernels.routing import Routing
 from tests.single_card.kernels.on_paddle import WatchedLibrary, refuse_to_launch
 from tests.support.ranks import assert_as_one_process, from_every_rank
@@ -14,7 +14,7 @@ from tests.support.ranks import assert_as_one_process, from_every_rank
 def test_one_rank_falls_back_alone(monkeypatch, our_warnings, faulty_rank):
     rank = dist.get_rank()
     monkeypatch.delenv("PADDLE_QB_KERNEL", raising=False)
-    monkeypatch.setattr(dispatch, "_faults", {})
+    monkeypatch.setattr(fallback, "_faults", {})
     if rank == faulty_rank:
         monkeypatch.setattr(native, "_load", lambda device: WatchedLibrary(refuse_to_launch))
 

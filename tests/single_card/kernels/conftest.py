@@ -1,7 +1,7 @@
 import paddle
 import pytest
 
-from paddle_qb.kernels import dispatch, toolchain
+from paddle_qb.kernels import fallback, toolchain
 from paddle_qb.kernels.abi import INSTRUCTION_SETS, Library
 
 
@@ -28,7 +28,7 @@ def either_path(request, monkeypatch):
 def first_use(monkeypatch):
     """The CPU, where no kernel has been proved yet and none is forced."""
     monkeypatch.delenv("PADDLE_QB_KERNEL", raising=False)
-    monkeypatch.setattr(dispatch, "_faults", {})
+    monkeypatch.setattr(fallback, "_faults", {})
     before = paddle.get_device()
     yield paddle.set_device("cpu")
     paddle.set_device(before)

@@ -1,8 +1,8 @@
 // The CPU library's side of the ABI: chooses an instruction set and shares the tokens out.
-#include <cfenv>
 #include <list>
 
 #include "helper.h"
+#include "ieee.h"
 #include "job.h"
 
 namespace qb {
@@ -36,20 +36,6 @@ RouteTiles* kernel_for(int instruction_set) {
       return nullptr;
   }
 }
-
-// Libraries built with -ffast-math leave the process flushing denormals to zero, which would change
-// the ties. The pool's threads start under this guard, and keep the state that they inherit.
-class IeeeArithmetic {
- public:
-  IeeeArithmetic() {
-    std::fegetenv(&callers_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  ~IeeeArithmetic() { std::fesetenv(&callers_); }
-
- private:
-  std::fenv_t callers_;
-};
 
 // A thread must repay its waking, and the clearing and adding of a histogram of its own.
 int threads_worth_using(const QbRouteArgs& args) {

@@ -2,13 +2,13 @@
 #include <algorithm>
 
 #include "count.cuh"
+#include "launch.cuh"
 #include "select.cuh"
 
 namespace qb {
 namespace {
 
 constexpr int32_t kBadWorkspace = kFirstLibraryError;
-constexpr int32_t kFirstCudaError = 1000;
 
 constexpr int kMostChunkRows = 1 << 17;
 static_assert(int64_t{kMostChunkRows} * QB_MAX_EXPERTS <= INT32_MAX, "offsets are 32 bits");
@@ -54,22 +54,13 @@ Chunk chunk_at(const QbRouteArgs& args, int64_t first_token) {
   return chunk;
 }
 
-template <class Kernel, class... Extra>
-cudaError_t launch(Kernel* kernel, dim3 grid, int threads, size_t shared_bytes, const Chunk& chunk,
-                   Extra... extra) {
-  const cudaLaunchConfig_t config{grid, dim3(threads), shared_bytes,
-                                  static_cast<cudaStream_t>(chunk.stream)};
-  // Unlike <<<>>>, this returns its own error, which no earlier one can be mistaken for.
-  return cudaLaunchKernelEx(&config, kernel, chunk, extra...);
-}
-
 cudaError_t launch_select(const Chunk& chunk) {
   static_assert(Tournament<4>::kCapacity >= QB_MAX_EXPERTS, "a row must fit a tournament");
   const int row_bytes = RowLayout(chunk).words * kWordBytes;
   const int warps = std::min(kSelectWarps, kSharedWithoutAsking / row_bytes);
   auto* kernel = chunk.experts <= Tournament<1>::kCapacity ? select_experts<1> : select_experts<4>;
   return launch(kernel, divide_up(chunk.padded_rows(), warps), warps * kLanes, warps * row_bytes,
-                chunk);
+                chunk.stream, chunk);
 }
 
 auto* count_kernel(const Chunk& chunk) {
@@ -102,7 +93,7 @@ cudaError_t launch_count(const Chunk& chunk, const Device& device) {
   }
   const dim3 grid(slices, tiles, windows);
   const int threads = std::min(kCountThreads / blocks_each, device.thread_limit);
-  return launch(kernel, grid, threads, shared_bytes, chunk, window);
+  return launch(kernel, grid, threads, shared_bytes, chunk.stream, chunk, window);
 }
 
 cudaError_t describe(int index, Device* device) {
@@ -126,15 +117,6 @@ cudaError_t enqueue(const QbRouteArgs& args) {
   return cudaSuccess;
 }
 
-cudaError_t enqueue_on_its_device(const QbRouteArgs& args) {
-  int current;
-  if (auto error = cudaGetDevice(&current)) return error;
-  if (current == args.device) return enqueue(args);
-  if (auto error = cudaSetDevice(args.device)) return error;
-  const cudaError_t error = enqueue(args), error_going_back = cudaSetDevice(current);
-  return error ? error : error_going_back;
-}
-
 bool lacks_workspace(const QbRouteArgs& args) {
   const auto address = reinterpret_cast<uintptr_t>(args.workspace);
   return args.histogram && (!address || address % alignof(Cutoff));
@@ -154,10 +136,7 @@ int32_t qb_route(const QbRouteArgs* args) {
   if (const qb::Error error = qb::validate(*args)) return error;
   if (args->tokens == 0) return qb::kOk;
   if (qb::lacks_workspace(*args)) return qb::kBadWorkspace;
-  const cudaError_t error = qb::enqueue_on_its_device(*args);
-  if (!error) return qb::kOk;
-  cudaGetLastError();  // It is reported here, so whoever looks next must not find it again.
-  return qb::kFirstCudaError + error;
+  return qb::on_device(args->device, [&] { return qb::enqueue(*args); });
 }
 
 const char* qb_error_text(int32_t code) {

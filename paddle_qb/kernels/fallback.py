@@ -1,0 +1,70 @@
+"""Chooses between a native kernel and plain ops: a kernel runs once it has proved itself.
+
+Both give the same integers and neither is collective, so each rank chooses by itself.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Hashable
+
+from paddle_qb._compat import Place, is_capturing_cuda_graph
+from paddle_qb.kernels import native
+from paddle_qb.kernels.abi import KernelError
+from paddle_qb.log import warn_once
+
+SWITCH = "PADDLE_QB_KERNEL"
+_UNPROVED = (
+    "a kernel cannot be checked while a CUDA graph is being captured; "
+    "run one step before capturing it"
+)
+
+# By kernel and device: what is wrong with it, or None once it has passed.
+_faults: dict[tuple[Hashable, str], str | None] = {}
+
+
+def why_plain(kernel: Hashable, place: Place, prove: Callable[[], None]) -> str | None:
+    """The reason to use plain ops, or None if the native kernel is to run.
+
+    `prove` is called once for each `kernel` and place, and raises KernelError on a wrong answer.
+    """
+    forced = _forced_path()
+    if forced == "plain":
+        return f"{SWITCH}=plain"
+    key = kernel, str(place)
+    if key not in _faults:
+        if is_capturing_cuda_graph():
+            if forced == "native":
+                return None
+            warn_once("kernel in capture", f"This graph will hold plain ops: {_UNPROVED}.")
+            return _UNPROVED
+        _faults[key] = _find_fault(place, prove)
+    if fault := _faults[key]:
+        if forced == "native":
+            raise ValueError(f"{SWITCH}=native, but {fault}")
+        warn_once(
+            f"kernel on {place}",
+            f"Using plain ops, which give the same results more slowly: {fault}.",
+            this_rank=True,
+        )
+    return fault
+
+
+def _find_fault(place: Place, prove: Callable[[], None]) -> str | None:
+    native.thread_count()  # A bad setting is the user's to mend, and no fault of the kernel.
+    try:
+        native.library_for(place)
+        prove()
+    except KernelError as error:
+        return str(error)
+    except Exception as error:  # Paddle's too: a release may lack a call that finds the stream.
+        return f"the kernel cannot run on {place}: {error!r}"
+    return None
+
+
+def _forced_path() -> str:
+    setting = os.environ.get(SWITCH, "")
+    choice = setting.strip().lower()
+    if choice not in ("", "native", "plain"):
+        raise ValueError(f"{SWITCH} must be 'native', 'plain' or unset, not {setting!r}")
+    return choice
