@@ -6,7 +6,7 @@ import numbers
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 __all__ = ["get_logger", "print_rank_0", "step_line"]
@@ -41,6 +41,21 @@ def step_line(step: int, metrics: Mapping[str, object]) -> str:
     """A step's numbers as `step:3 - loss:1.2`. Values that are not one number are left out."""
     shown = {name: _number_text(value) for name, value in metrics.items() if name != "step"}
     return " - ".join([f"step:{step}", *(f"{name}:{text}" for name, text in shown.items() if text)])
+
+
+def name_ranks(ranks: Iterable[int], *, most: int = 8) -> str:
+    """Like "rank 3" or "ranks 0-7, 12", cut short after `most` runs."""
+    ordered = sorted(ranks)
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and rank == runs[-1][-1] + 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    text = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs[:most])
+    left_out = sum(map(len, runs[most:]))
+    more = f" and {left_out} more" if left_out else ""
+    return f"rank {text}" if len(ordered) == 1 else f"ranks {text}{more}"
 
 
 def printable(line: str) -> str:

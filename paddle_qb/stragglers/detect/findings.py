@@ -1,12 +1,13 @@
 """What the detectors conclude: a `Case` in rows and columns, a `Finding` in steps and ranks."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
 
 import numpy as np
 
+from paddle_qb.log import name_ranks
 from paddle_qb.stragglers.detect.episodes import HICCUP, Episode
 from paddle_qb.stragglers.detect.timings import Timings
 
@@ -122,21 +123,6 @@ class Diagnosis:
             "notes": list(self.notes),
             **self.details,
         }
-
-
-def name_ranks(ranks: Iterable[int], *, most: int = 8) -> str:
-    """Like "rank 3" or "ranks 0-7, 12", cut short after `most` runs."""
-    ordered = sorted(ranks)
-    runs: list[list[int]] = []
-    for rank in ordered:
-        if runs and rank == runs[-1][-1] + 1:
-            runs[-1].append(rank)
-        else:
-            runs.append([rank])
-    text = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs[:most])
-    left_out = sum(map(len, runs[most:]))
-    more = f" and {left_out} more" if left_out else ""
-    return f"rank {text}" if len(ordered) == 1 else f"ranks {text}{more}"
 
 
 def _rounded(value: float | None) -> float | None:
