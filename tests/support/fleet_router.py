@@ -1,7 +1,8 @@
 """A stand-in for PaddleFleet's router and callback, or the real ones where they import.
 
-It has the router's attributes, seams and guards: counting only while grad is enabled, a fused
-branch that bypasses the top-k methods, groups masked with 0, and -1 for padding.
+It has the router's attributes, seams and guards: counting only while grad is enabled, -1 for
+padding, and groups masked with 0. Its fused branch bypasses the top-k methods, masks groups with
+-inf, and runs the Paddle ops that the real one runs around its Triton kernel.
 """
 
 import importlib.util
@@ -18,6 +19,7 @@ RANGE_FORMS = {
     "0-D buffers": lambda end: paddle.full([], end),
     "[1] buffers": lambda end: paddle.full([1], end),
 }
+_SCORES = {"sigmoid": F.sigmoid, "tanh": F.tanh}
 _DEFAULTS = {
     "hidden_size": HIDDEN,
     "n_routed_experts": EXPERTS,
@@ -37,21 +39,29 @@ _DEFAULTS = {
     "gpt_model_use_experimental_version": False,  # makes the bias [1, E]
     "sequence_parallel": False,
     "expert_model_parallel_size": 1,
+    "moe_token_dispatcher_type": "deepep",
 }
+
+
+class Config(SimpleNamespace):
+    def get(self, name, default=None):
+        return getattr(self, name, default)
 
 
 class StandInRouter(paddle.nn.Layer):
     def __init__(self, config):
         super().__init__()
         self.config = config
-        self.topk_method = config.topk_method
+        self.topk_method, self.scoring_func = config.topk_method, config.scoring_func
         self.num_experts = experts = config.n_routed_experts
         self.num_experts_per_tok = config.num_experts_per_tok
         self.n_group, self.topk_group = config.n_group, config.topk_group
         self.weight = self.create_parameter([experts, config.hidden_size])
         shape = [1, experts] if config.gpt_model_use_experimental_version else [experts]
-        self.register_buffer("e_score_correction_bias", paddle.zeros(shape))
-        self.expert_usage = paddle.zeros([experts], "int64")
+        self.is_hash_layer = False
+        if self.topk_method != "greedy":
+            self.register_buffer("e_score_correction_bias", paddle.zeros(shape))
+            self.expert_usage = paddle.zeros([experts], "int64")
         if self.topk_method == "quantile_balancing":
             self.qb_n_bins = config.qb_n_bins
             self.qb_histogram = paddle.zeros([experts, self.qb_n_bins], "int32")
@@ -59,18 +69,25 @@ class StandInRouter(paddle.nn.Layer):
             self.register_buffer("qb_bin_max", paddle.full([], 1.0))
 
     def set_layer_number(self, number):
-        if number < self.config.moe_n_hash_layers:
+        self.is_hash_layer = number < self.config.moe_n_hash_layers
+        if self.is_hash_layer:
             del self.e_score_correction_bias, self.expert_usage
 
     def forward(self, hidden, input_ids=None):
-        gates = F.sigmoid(hidden.reshape([-1, hidden.shape[-1]]) @ self.weight.T)
+        gates = self.gate_score_func(hidden.reshape([-1, hidden.shape[-1]]) @ self.weight.T)
         valid = None
         if input_ids is not None:
             valid = (input_ids != self.config.pad_token_id).reshape([-1, 1])
             gates = gates * valid.astype("float32")
         sizes = self.num_experts_per_tok, self.n_group, self.topk_group
-        if self.config.moe_topk_fusion:
-            weights, indices = _select(self, gates, *sizes)
+        is_normalized = self.config.moe_topk_fusion and self.topk_method == "noaux_tc"
+        if self.is_hash_layer:
+            indices = (input_ids.reshape([-1, 1]) + paddle.arange(sizes[0])) % self.num_experts
+            weights = gates.take_along_axis(indices, 1)
+        elif self.config.moe_topk_fusion:
+            bias = self.e_score_correction_bias
+            biased = gates + (bias if bias.ndim == 2 else bias.unsqueeze(0))
+            weights, indices = _FusedTopK.apply(gates, biased, sizes, is_normalized)
             self._count_if_grad(gates, valid)
         else:
             weights, indices = self._choose_eagerly(gates, sizes, valid)
@@ -78,19 +95,28 @@ class StandInRouter(paddle.nn.Layer):
         if valid is not None:
             chosen = chosen * valid.astype("float32")
             indices = indices.masked_fill(~valid, -1)
-        if paddle.is_grad_enabled():
+        if not is_normalized:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        if paddle.is_grad_enabled() and hasattr(self, "expert_usage"):
             self.expert_usage += chosen.sum(0).astype("int64")
-        return None, weights / (weights.sum(-1, keepdim=True) + 1e-20), indices
+        return None, weights, indices
+
+    def gate_score_func(self, logits):
+        return _SCORES[self.scoring_func](logits)
 
     def _choose_eagerly(self, gates, sizes, valid):
         return self._call_topk_method(self.topk_method, gates, *sizes, valid_mask=valid)
 
     def _call_topk_method(self, method, gates, k, n_group=None, topk_group=None, valid_mask=None):
+        if method == "greedy":
+            return gates.topk(k)
         self._count_if_grad(gates, valid_mask)
         return self._topk_noaux_tc(gates, k, n_group, topk_group)
 
     def _topk_noaux_tc(self, scores, k, n_group, topk_group):
-        return _select(self, scores, k, n_group, topk_group)
+        biased = (scores + self.e_score_correction_bias).numpy()
+        indices = paddle.to_tensor(_best(biased, k, n_group, topk_group, excluded=0))
+        return paddle.take_along_axis(scores, indices, 1), indices
 
     def _count_if_grad(self, gates, valid):
         if self.topk_method == "quantile_balancing" and paddle.is_grad_enabled():
@@ -150,14 +176,36 @@ class MoEQuantileBalancingCallback:
         raise AssertionError("a histogram has at least one bin")
 
 
-def _select(router, scores, k, n_group, topk_group):
-    biased = (scores + router.e_score_correction_bias).numpy()
+class _FusedTopK(paddle.autograd.PyLayer):
+    """NumPy takes the place of the one Triton launch."""
+
+    @staticmethod
+    def forward(ctx, gates, biased, sizes, normalize):
+        best = _best(biased.numpy(), *sizes, excluded=-np.inf)
+        picked = np.take_along_axis(gates.numpy(), best, 1)
+        total = picked.sum(1, keepdims=True).clip(min=1e-12) if normalize else np.float32(1)
+        indices, weights = paddle.empty(best.shape, "int32"), paddle.empty(best.shape)
+        if normalize:
+            paddle.empty(best.shape[:1])  # where the kernel keeps the sums
+        for output, values in (indices, best.astype(np.int32)), (weights, picked / total):
+            output.get_tensor().set(values, paddle.CPUPlace())
+        ctx.saved = gates.shape, best, picked / total * normalize, total
+        return weights, indices.astype("int64")
+
+    @staticmethod
+    def backward(ctx, grad, _):
+        shape, best, shares, total = ctx.saved
+        grad, dense = grad.numpy(), np.zeros(shape, np.float32)
+        np.put_along_axis(dense, best, (grad - (grad * shares).sum(1, keepdims=True)) / total, 1)
+        return paddle.to_tensor(dense), None
+
+
+def _best(biased, k, n_group, topk_group, *, excluded):
     if n_group > 1:
         strength = np.sort(biased.reshape(len(biased), n_group, -1), -1)[..., -2:].sum(-1)
         allowed = np.argsort(-strength, -1, kind="stable").argsort(-1) < topk_group
-        biased = biased * allowed.repeat(router.num_experts // n_group, -1)
-    indices = paddle.to_tensor(np.argsort(-biased, -1, kind="stable")[:, :k])
-    return paddle.take_along_axis(scores, indices, 1), indices
+        biased = np.where(allowed.repeat(biased.shape[1] // n_group, -1), biased, excluded)
+    return np.argsort(-biased, -1, kind="stable")[:, :k]
 
 
 def _bin_range(router):
@@ -176,7 +224,7 @@ def make_router(*, seed=0, range_form=None, stand_in=None, **settings):
         vars(config).update(settings)
         router = TopKRouter(config)
     else:
-        router = (stand_in or StandInRouter)(SimpleNamespace(**settings))
+        router = (stand_in or StandInRouter)(Config(**settings))
     router.set_layer_number(0)
     weight = np.random.default_rng(seed).standard_normal(router.weight.shape) / HIDDEN**0.5
     router.weight.set_value(weight.astype(np.float32))
