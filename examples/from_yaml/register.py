@@ -1,4 +1,4 @@
-"""Copy this folder, and add to the job's YAML: `custom_register_path: from_yaml/register.py`"""
+"""The file that a job names in `custom_register_path`. Copy it, with paddle_qb.yaml."""
 
 from pathlib import Path
 
