@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import ParamSpec, TypeAlias, TypeVar
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import paddle
 
@@ -84,3 +85,94 @@ def untraced(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
             set_tracer(tracer)
 
     return call
+
+
+def is_backward_flag_set() -> bool:
+    """Some thread is in backward. It may be false although one is: see balance/backward.py."""
+    return paddle.base.core.eager._is_run_in_backward()
+
+
+# Layers and optimizers
+
+
+def buffers_of(layer: paddle.nn.Layer) -> dict[str, paddle.Tensor]:
+    """The layer's own dict, which follows whatever rebinds a buffer."""
+    return layer._buffers
+
+
+def sublayers_of(layer: paddle.nn.Layer) -> dict[str, paddle.nn.Layer]:
+    """The layer's own dict of its children."""
+    return layer._sub_layers
+
+
+class UncastLayer(paddle.nn.Layer):
+    """`Layer.to` and AMP may move it, but not cast it. It also hears of a move and of a load."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._cast_to_low_precision = False
+
+    def _after_move(self) -> None:
+        pass
+
+    def _before_load(self) -> None:
+        pass
+
+    def _apply(self, move: Callable[..., Any], device: Any, _dtype: Any, *args: Any) -> None:
+        if device is not None:
+            super()._apply(move, device, None, *args)
+            self._after_move()
+
+    def _state_dict_impl(self, *args: Any, **kwargs: Any) -> Any:
+        # Paddle has no load hook, but only `set_state_dict` walks the layers without their hooks.
+        given = inspect.signature(super()._state_dict_impl).bind(*args, **kwargs)
+        if not given.arguments.get("use_hook", True):
+            self._before_load()
+        return super()._state_dict_impl(*args, **kwargs)
+
+
+def without_casting(
+    layer: paddle.nn.Layer, names: Sequence[str], after_move: Callable[[], None]
+) -> tuple[str, Callable[..., None]]:
+    """The attribute that lets `Layer.to` and AMP move these tensors of a layer, but not cast."""
+    return "_apply", functools.partial(_apply_without_casting, layer, names, after_move)
+
+
+def _apply_without_casting(
+    layer: paddle.nn.Layer,
+    names: Sequence[str],
+    after_move: Callable[[], None],
+    move: Callable[..., Any],
+    *args: Any,
+) -> None:
+    exact = {id(getattr(layer, name, None)) for name in names}
+
+    def move_exactly(tensor: paddle.Tensor, device: Any, dtype: Any, *rest: Any) -> Any:
+        return move(tensor, device, None if id(tensor) in exact else dtype, *rest)
+
+    type(layer)._apply(layer, move_exactly, *args)
+    after_move()
+
+
+def forward_pre_hooks_of(layer: paddle.nn.Layer) -> dict[int, Callable[..., Any]]:
+    return layer._forward_pre_hooks
+
+
+def has_forward_hooks(layer: paddle.nn.Layer) -> bool:
+    return bool(layer._forward_pre_hooks or layer._forward_post_hooks)
+
+
+def found_overflow(scaler: Any) -> bool | paddle.Tensor:
+    """Whether a `GradScaler`, if there is one, has skipped the last step."""
+    found = getattr(scaler, "_cache_found_inf", None)
+    return False if found is None else found
+
+
+def lr_ratio_of(optimizer: Any) -> Any:
+    """AdamW's `lr_ratio`, also from inside fleet's wrappers; None if it has none."""
+    while optimizer is not None:
+        attributes = getattr(optimizer, "__dict__", {})
+        if attributes.get("_lr_ratio") is not None:
+            return attributes["_lr_ratio"]
+        optimizer = attributes.get("_inner_opt", attributes.get("_optim"))
+    return None

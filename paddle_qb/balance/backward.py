@@ -1,36 +1,43 @@
-"""Telling a recomputed forward pass from the first one."""
+"""Detecting recompute, by checking whether a backward pass is running."""
 
-import inspect
+import sys
+from types import FrameType
 
-import paddle
+from paddle_qb._compat import is_backward_flag_set
 
-_ENTRY_POINTS = ("backward", "grad")
+_ENTRY_POINTS = frozenset({"backward", "grad"})
 _RECOMPUTE = "paddle.distributed.fleet.recompute.recompute"
 
 
 def in_backward() -> bool:
-    """Whether Paddle's backward pass is running, which is where recompute repeats a layer.
+    """Whether this thread is in Paddle's backward pass, which is where recompute repeats a layer.
 
     That grad is enabled tells nothing: non-reentrant recompute has it on in both passes. Paddle's
-    own flag is not enough either, since each reentrant layer's inner backward clears it for all
-    that follow. But the engine runs on the thread that called it, so that call is on our stack.
+    own flag is not enough either: each reentrant layer's inner backward clears it for all that
+    follow, and all threads share it. But the engine runs on the thread that called it, so that
+    call is on the stack.
     """
-    if paddle.base.core.eager._is_run_in_backward():
+    if _has_entered_backward(sys._getframe()):
         return True
-    frame = inspect.currentframe()
+    return is_backward_flag_set() and not any(
+        map(_has_entered_backward, sys._current_frames().values())
+    )
+
+
+def in_non_reentrant_recompute() -> bool:
+    """Whether this pass repeats one that had grad enabled too."""
+    frame: FrameType | None = sys._getframe()
     while frame:
-        is_entry = frame.f_code.co_name in _ENTRY_POINTS
-        if is_entry and frame.f_globals.get("__name__", "").startswith("paddle."):
+        if frame.f_code.co_name == "unpack" and frame.f_globals.get("__name__") == _RECOMPUTE:
             return True
         frame = frame.f_back
     return False
 
 
-def in_non_reentrant_recompute() -> bool:
-    """Whether this pass repeats one that had grad enabled too."""
-    frame = inspect.currentframe()
+def _has_entered_backward(frame: FrameType | None) -> bool:
     while frame:
-        if frame.f_code.co_name == "unpack" and frame.f_globals.get("__name__") == _RECOMPUTE:
-            return True
+        if frame.f_code.co_name in _ENTRY_POINTS:  # noqa: SIM102  (the first test is the cheap one)
+            if frame.f_globals.get("__name__", "").startswith("paddle."):
+                return True
         frame = frame.f_back
     return False

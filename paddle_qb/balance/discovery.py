@@ -1,46 +1,80 @@
-"""Finding a model's balancers, and pausing them."""
+"""Finding a model's routed layers, and pausing them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
 
 import paddle
 
+from paddle_qb._compat import sublayers_of
 from paddle_qb.balance.balancer import Balancer
+from paddle_qb.balance.counter import TokenCounter
+from paddle_qb.balance.routed_layer import RoutedLayer
 
-# A host's router keeps its balancer under this key of its `__dict__`. As a sublayer it would add
-# keys to the host's checkpoints.
-ATTACHED = "_qb_balancer"
+# A host's gate keeps its adapter under this key of its `__dict__`. As a sublayer it would add keys
+# to the host's checkpoints. An adapter's `layers` are its routed layers, by a suffix to the name.
+ATTACHED = "_qb_adapter"
 
 Model: TypeAlias = paddle.nn.Layer | Sequence[paddle.nn.Layer]
 
 
+def roots_of(model: Model) -> list[paddle.nn.Layer]:
+    """A list, as of pipeline chunks, is one model."""
+    roots = list(model) if isinstance(model, list | tuple) else [model]
+    for root in roots:
+        if not isinstance(root, paddle.nn.Layer):
+            raise ValueError(f"model must be a paddle.nn.Layer, not {type(root).__name__}")
+    return roots
+
+
 def named_layers(model: Model) -> Iterator[tuple[str, paddle.nn.Layer]]:
-    """Each layer once, however often it is used. A list, as of pipeline chunks, is one model."""
-    if isinstance(model, list | tuple):
-        model = paddle.nn.LayerList(model)
-    if not isinstance(model, paddle.nn.Layer):
-        raise ValueError(f"model must be a paddle.nn.Layer, not {type(model).__name__}")
-    return model.named_sublayers(include_self=True)
+    """Each layer once, however often it is used."""
+    roots = roots_of(model)
+    whole = paddle.nn.LayerList(roots) if isinstance(model, list | tuple) else roots[0]
+    return whole.named_sublayers(include_self=True)
 
 
-def named_balancers(model: Model) -> dict[str, Balancer]:
-    found = {}
+def routed_layers_of(name: str, layer: paddle.nn.Layer) -> dict[str, RoutedLayer]:
+    """Those that this very layer holds, by the names that users see."""
+    name = name or type(layer).__name__
+    if isinstance(layer, Balancer):
+        return {name: layer.routed_layer}
+    adapter = vars(layer).get(ATTACHED)
+    return {name + suffix: each for suffix, each in adapter.layers.items()} if adapter else {}
+
+
+def routed_layers(model: Model) -> dict[str, RoutedLayer]:
+    found: dict[str, RoutedLayer] = {}
     for name, layer in named_layers(model):
-        balancer = layer if isinstance(layer, Balancer) else vars(layer).get(ATTACHED)
-        if balancer is not None:
-            found[name or type(layer).__name__] = balancer
+        found |= routed_layers_of(name, layer)
     return found
+
+
+class ModelWatch:
+    """Tells whether a model may have gained or lost a router, without walking its layers.
+
+    It looks at `holders`, the layers above the known routers, and at `TokenCounter.changes`.
+    """
+
+    def __init__(self, holders: Iterable[paddle.nn.Layer]) -> None:
+        self._sublayers = [sublayers_of(layer) for layer in holders]
+        self._seen = self._look()
+
+    def has_changed(self) -> bool:
+        return self._look() != self._seen
+
+    def _look(self) -> tuple[int, list[paddle.nn.Layer]]:
+        return TokenCounter.changes, [child for each in self._sublayers for child in each.values()]
 
 
 @contextmanager
 def paused(model: Model) -> Iterator[None]:
     """Route as usual but count nothing: for log-probabilities in RL, or a teacher's pass."""
-    balancers = named_balancers(model).values()
-    for balancer in balancers:
-        balancer._pauses += 1
+    counters = [layer.counter for layer in routed_layers(model).values()]
+    for counter in counters:
+        counter.pauses += 1
     try:
         yield
     finally:
-        for balancer in balancers:
-            balancer._pauses -= 1
+        for counter in counters:
+            counter.pauses -= 1

@@ -10,10 +10,10 @@ import numpy as np
 import paddle
 
 from paddle_qb.balance.backward import in_backward
-from paddle_qb.balance.balancer import Balancer
-from paddle_qb.balance.discovery import Model, named_balancers, paused
+from paddle_qb.balance.discovery import Model, routed_layers
 from paddle_qb.balance.replay_hook import cued
 from paddle_qb.balance.replay_routes import NO_ROUTE, Routes, routers_of
+from paddle_qb.balance.routed_layer import Call, RoutedLayer
 
 MicroBatches: TypeAlias = paddle.Tensor | Sequence[paddle.Tensor]
 
@@ -39,7 +39,7 @@ def replay_routes(
         layers: for each of the model's routers, its layer in `routes`: for a pipeline stage. It
             is empty on a stage without a router, where nothing is replayed.
     """
-    if layers is not None and not len(layers) and not named_balancers(model):
+    if layers is not None and not len(layers) and not routed_layers(model):
         yield Replay({}, [])
         return
     balancers = routers_of(model)
@@ -62,7 +62,7 @@ def replay_routes(
 class Replay:
     """How far the routers have drifted from the routes. One entry a router, for this rank."""
 
-    def __init__(self, balancers: Mapping[str, Balancer], micro_batches: list[Routes]) -> None:
+    def __init__(self, balancers: Mapping[str, RoutedLayer], micro_batches: list[Routes]) -> None:
         self.names = list(balancers)
         self._numbers = {balancer: n for n, balancer in enumerate(balancers.values())}
         self._micro_batches = micro_batches
@@ -83,35 +83,27 @@ class Replay:
         """`[2, routers]`"""
         return paddle.stack(self._tallies, 1).numpy() if self.names else np.zeros([2, 0], np.int64)
 
-    def _play(
-        self, balancer: Balancer, call: int, scores: paddle.Tensor, mask: paddle.Tensor | None
-    ) -> paddle.Tensor:
-        router, tokens = self._numbers[balancer], scores.shape[0]
-        if call >= len(self._micro_batches):
+    def _play(self, balancer: RoutedLayer, number: int, call: Call) -> paddle.Tensor:
+        router, tokens = self._numbers[balancer], call.tokens
+        if number >= len(self._micro_batches):
             raise ValueError(
-                f"{self.names[router]} has used all {call} micro-batches of routes, and runs "
+                f"{self.names[router]} has used all {number} micro-batches of routes, and runs "
                 "again: pass a list with routes for each of its calls"
             )
-        ids, real = self._micro_batches[call].for_call(router, tokens, mask)
-        with paused(balancer):
-            fresh = balancer._select(scores, real)
+        ids, real = self._micro_batches[number].for_call(router, tokens, call.mask)
+        fresh = call.choose(real, False)
         if not tokens:
             return fresh
         replayed = real & (ids[:, 0] != NO_ROUTE)
         indices = paddle.where(replayed.unsqueeze(1).expand(ids.shape), ids, fresh)
         # The few tokens without a route stay out of the histogram too: alone, they would set the
         # bias from the ends of sequences.
-        if balancer._admit(tokens):
-            _add_to_load(balancer.counts.load, indices, real)
+        if balancer.counter.is_counting(call.training):
+            balancer.count_choices(indices, real)
         if not in_backward():
             changed = ~(indices.unsqueeze(2) == fresh.unsqueeze(1)).any(2).all(1)
             self._tallies[router] += paddle.stack([_count(replayed), _count(changed)])
         return indices
-
-
-def _add_to_load(load: paddle.Tensor, indices: paddle.Tensor, real: paddle.Tensor) -> None:
-    ones = real.astype(load.dtype).unsqueeze(1).expand(indices.shape).flatten()
-    load.add_(paddle.scatter_nd_add(paddle.zeros_like(load), indices.reshape([-1, 1]), ones))
 
 
 def _count(flags: paddle.Tensor) -> paddle.Tensor:

@@ -1,4 +1,4 @@
-"""Which micro-batch's routes a call of a Balancer gets, also when recompute repeats that call.
+"""Which micro-batch's routes a call of a routed layer gets, also when recompute repeats that call.
 
 Backward may come in any order, and after the replay's block has ended. But recompute saves fleet's
 random state before a layer and restores it to run the layer again, so our cues travel with that
@@ -16,53 +16,54 @@ import paddle
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
 from paddle_qb.balance.backward import in_backward
-from paddle_qb.balance.balancer import Balancer
+from paddle_qb.balance.routed_layer import Call, RoutedLayer
 
-Play: TypeAlias = Callable[[Balancer, int, paddle.Tensor, "paddle.Tensor | None"], paddle.Tensor]
+Play: TypeAlias = Callable[[RoutedLayer, int, Call], paddle.Tensor]
 Listener: TypeAlias = Callable[[paddle.Tensor, "paddle.Tensor | None"], None]
 
 
 class Cue(NamedTuple):
-    """What a Balancer's next call replays."""
+    """What a routed layer's next call replays."""
 
     play: Play
     micro_batch: int
 
 
-Cues: TypeAlias = dict[Balancer, Cue]
+Cues: TypeAlias = dict[RoutedLayer, Cue]
 
 _live: Cues = {}  # for forward passes
 _restored: Cues | None = None  # while recompute runs a layer again
 
 
 class Hook:
-    """A Balancer's `_selector`. It stays once set, since a backward may yet come."""
+    """A routed layer's `selector`. It stays once set, since a backward may yet come."""
 
     def __init__(self) -> None:
         self.listeners: list[Listener] = []
         self._last_call = _LastCall()
 
     @classmethod
-    def of(cls, balancer: Balancer) -> Hook:
-        if not isinstance(balancer._selector, cls):
-            balancer._selector = cls()
-        return balancer._selector
+    def of(cls, balancer: RoutedLayer) -> Hook:
+        if balancer.why_no_replay:
+            raise ValueError(f"routes cannot be recorded or replayed: {balancer.why_no_replay}")
+        if not isinstance(balancer.selector, cls):
+            balancer.selector = cls()
+        return balancer.selector
 
-    def __call__(
-        self, balancer: Balancer, scores: paddle.Tensor, mask: paddle.Tensor | None
-    ) -> paddle.Tensor:
+    def __call__(self, balancer: RoutedLayer, call: Call) -> paddle.Tensor:
         is_forward = not in_backward()
+        is_counting = balancer.counter.is_counting(call.training)
         if is_forward:
             cue = _advance(_live, balancer)
-            self._last_call.note(cue, is_training=balancer._is_counting())
+            self._last_call.note(cue, is_training=is_counting)
         else:
             cue = self._last_call.take() if _restored is None else _advance(_restored, balancer)
         if cue is None:
-            indices = balancer._select(scores, mask)
+            indices = call.choose(call.mask, is_counting)
         else:
-            indices = cue.play(balancer, cue.micro_batch, scores, mask)
+            indices = cue.play(balancer, cue.micro_batch, call)
         for listener in self.listeners if is_forward else []:
-            listener(indices, mask)
+            listener(indices, call.mask)
         return indices
 
     def __reduce__(self) -> tuple[type, tuple]:
@@ -70,7 +71,7 @@ class Hook:
 
 
 @contextmanager
-def cued(balancers: Iterable[Balancer], play: Play) -> Iterator[dict[Balancer, int]]:
+def cued(balancers: Iterable[RoutedLayer], play: Play) -> Iterator[dict[RoutedLayer, int]]:
     """Each balancer's n-th call goes to `play` with n. Afterwards the dict holds their calls."""
     calls = dict.fromkeys(balancers, 0)
     if calls.keys() & _live.keys():
@@ -85,7 +86,7 @@ def cued(balancers: Iterable[Balancer], play: Play) -> Iterator[dict[Balancer, i
         calls.update({balancer: _live.pop(balancer).micro_batch for balancer in calls})
 
 
-def _advance(cues: Cues, balancer: Balancer) -> Cue | None:
+def _advance(cues: Cues, balancer: RoutedLayer) -> Cue | None:
     if cue := cues.get(balancer):
         cues[balancer] = Cue(cue.play, cue.micro_batch + 1)
     return cue

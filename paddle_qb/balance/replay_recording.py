@@ -8,10 +8,10 @@ from functools import partial
 
 import paddle
 
-from paddle_qb.balance.balancer import Balancer
 from paddle_qb.balance.discovery import Model
 from paddle_qb.balance.replay_hook import Hook
 from paddle_qb.balance.replay_routes import NO_ROUTE, routers_of, smallest_dtype
+from paddle_qb.balance.routed_layer import RoutedLayer
 
 
 @contextmanager
@@ -30,7 +30,7 @@ def record_routes(model: Model) -> Iterator[Recording]:
 class Recording:
     """Routes are uint8 up to 256 experts, else int16. Masked rows hold -1, in uint8 as 255."""
 
-    def __init__(self, balancers: Mapping[str, Balancer]) -> None:
+    def __init__(self, balancers: Mapping[str, RoutedLayer]) -> None:
         self.names = list(balancers)
         self._dtype = smallest_dtype([each.routing for each in balancers.values()])
         self._calls: dict[str, list[paddle.Tensor]] = {name: [] for name in balancers}

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 
 import paddle
 
-from paddle_qb.balance.balancer import Balancer, as_mask
-from paddle_qb.balance.discovery import Model, named_balancers
+from paddle_qb.balance.discovery import Model, routed_layers
+from paddle_qb.balance.routed_layer import RoutedLayer, as_mask
 from paddle_qb.kernels.routing import Routing
 from paddle_qb.parallel.row_moves import on
 
@@ -23,9 +23,9 @@ _MOST_EXPERTS = {
 }
 
 
-def routers_of(model: Model) -> dict[str, Balancer]:
+def routers_of(model: Model) -> dict[str, RoutedLayer]:
     """The model's balancers, which must fit in one `[tokens, layers, k]` tensor."""
-    balancers = named_balancers(model)
+    balancers = routed_layers(model)
     if not balancers:
         raise ValueError("model has no Balancer: for a host's routers, call qb.attach(model) first")
     if len(top_ks := {each.routing.top_k for each in balancers.values()}) > 1:
@@ -55,7 +55,7 @@ class Routes:
         self,
         routes: paddle.Tensor,
         mask: paddle.Tensor | None,
-        balancers: Mapping[str, Balancer],
+        balancers: Mapping[str, RoutedLayer],
         layers: Sequence[int] | None,
     ) -> None:
         self._names = list(balancers)

@@ -7,8 +7,9 @@ import paddle
 import paddle.nn.functional as F
 
 from paddle_qb._compat import amp_off, untraced
-from paddle_qb.balance._ops import take
-from paddle_qb.balance.balancer import Balancer, as_mask
+from paddle_qb.balance.balancer import Balancer
+from paddle_qb.balance.routed_layer import as_mask
+from paddle_qb.balance.update.exact import take
 from paddle_qb.parallel.layouts import is_integer
 
 _TINY = 1e-20

@@ -1,30 +1,72 @@
 """What a step's balancing saw."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import paddle
+
+from paddle_qb.balance.micro_batches import MicroBatchLoads, rank_peak
+from paddle_qb.balance.routed_layer import RoutedLayer
+from paddle_qb.balance.update.batch import Outputs
+from paddle_qb.kernels.update_abi import Column
 
 
-class StackStats(NamedTuple):
-    """The device's side, for layers of one shape. Each tensor's first axis is the layer."""
+class StepRecord:
+    """The device's side of one step. Each of its tensors is read at most once, when first used."""
 
-    names: list[str]
-    top_k: int
-    tensors: dict[str, paddle.Tensor]
+    def __init__(
+        self,
+        outputs: Sequence[Outputs],
+        places: Mapping[RoutedLayer, tuple[int, int]],
+        on_first_read: Callable[[StepRecord], None],
+    ) -> None:
+        self._outputs = outputs
+        self._places = places
+        self._on_first_read = on_first_read
+        self._read: dict[str, list[np.ndarray]] = {}
+
+    def of(self, layer: RoutedLayer, field: str) -> np.ndarray:
+        """That layer's row of one of the `Outputs`."""
+        if field not in self._read:
+            is_first = not self._read
+            self._read[field] = [getattr(each, field).numpy() for each in self._outputs]
+            if is_first:
+                self._on_first_read(self)
+        stack, row = self._places[layer]
+        return self._read[field][stack][row]
+
+
+class ExpertParallel(NamedTuple):
+    ranks: int
+    is_assumed: bool
 
 
 class StepStats:
     """One entry a layer, in the model's order. Counts are global: those of all ranks together.
 
-    Nothing is read from the device until an attribute other than `names` is first used.
+    Nothing is read from the device until an attribute that needs it is first used.
+
+    Attributes:
+        names: the layers.
+        expert_parallel: the number of EP ranks that `rank_peak` is for.
+        expert_parallel_assumed: whether that is the callback's `expert_parallel`, not fleet's.
     """
 
-    def __init__(self, names: Sequence[str], stacks: Sequence[StackStats]) -> None:
-        self.names = list(names)
-        self._stacks = stacks
+    def __init__(
+        self,
+        layers: Mapping[str, RoutedLayer],
+        record: StepRecord,
+        micro_batches: MicroBatchLoads | None,
+        expert_parallel: ExpertParallel,
+    ) -> None:
+        self.names = list(layers)
+        self.expert_parallel, self.expert_parallel_assumed = expert_parallel
+        self._layers = list(layers.values())
+        self._record = record
+        self._micro_batches = micro_batches
 
     def __repr__(self) -> str:
         tokens, max_vio = self.tokens.tolist(), self.max_vio.round(4).tolist()
@@ -33,7 +75,7 @@ class StepStats:
     @cached_property
     def load(self) -> list[np.ndarray]:
         """How many tokens chose each expert."""
-        return self._read("load")
+        return [self._record.of(layer, "load") for layer in self._layers]
 
     @cached_property
     def tokens(self) -> np.ndarray:
@@ -43,12 +85,47 @@ class StepStats:
     @cached_property
     def local_tokens(self) -> np.ndarray:
         """Those of `tokens` that this rank routed."""
-        return self._per_token(self._read("local_choices"))
+        return self._per_token(self._column(Column.LOCAL_CHOICES))
 
     @cached_property
     def max_vio(self) -> np.ndarray:
         """The busiest expert's load / the mean load - 1; zero without tokens."""
-        return np.array([load.max() / load.mean() - 1 if load.any() else 0.0 for load in self.load])
+        return np.array([_max_vio(load) for load in self.load])
+
+    @cached_property
+    def shadow_max_vio(self) -> np.ndarray:
+        """The `max_vio` that an observed layer would have had under our bias; else NaN."""
+        shadows = (layer.shadow for layer in self._layers)
+        loads = (None if each is None else self._record.of(each, "load") for each in shadows)
+        return np.array([np.nan if x is None or not x.any() else _max_vio(x) for x in loads])
+
+    @property
+    def micro_batches(self) -> list[np.ndarray] | None:
+        """`[micro-batches, experts]`: the loads of this rank's EP group. None between log steps."""
+        return self._micro_batches.by_layer if self._micro_batches else None
+
+    @cached_property
+    def rank_peak(self) -> np.ndarray:
+        """The busiest EP rank's load / the mean rank's, each summed over the micro-batches.
+
+        NaN between log steps, without tokens, without EP, and where `rank_peak_note` says why.
+        """
+        peaks = np.full(len(self.names), np.nan)
+        for index, loads in enumerate((self.expert_parallel > 1 and self.micro_batches) or []):
+            if not self._layers[index].why_no_rank_peak:
+                peaks[index] = rank_peak(loads, self.expert_parallel)
+        return peaks
+
+    @property
+    def rank_peak_note(self) -> str | None:
+        """Why a job with EP has no `rank_peak` for some layer; None if it has one for all."""
+        ranks = self.expert_parallel
+        for layer in self._layers:
+            if layer.why_no_rank_peak:
+                return layer.why_no_rank_peak
+            if layer.routing.num_experts % ranks:
+                return f"{layer.routing.num_experts} experts do not divide among {ranks} EP ranks"
+        return None
 
     @cached_property
     def idle_experts(self) -> np.ndarray:
@@ -58,39 +135,68 @@ class StepStats:
     @cached_property
     def bad_rows(self) -> np.ndarray:
         """Rows left out for NaN, +inf or too few finite scores."""
-        return np.array(self._read("bad_rows"), np.int64)
+        return self._column(Column.BAD_ROWS).astype(np.int64)
 
     @cached_property
     def bias(self) -> list[np.ndarray]:
-        """The bias that the update gave."""
-        return self._read("bias")
+        """The bias that the update gave; an observed layer's own, or zeros if it has none."""
+        return [self._record.of(layer, "bias") for layer in self._layers]
 
     @cached_property
     def bias_change(self) -> np.ndarray:
         """The largest change of one expert's bias, less the shift that all have in common."""
-        return np.array(self._read("bias_change"), np.float64)
+        return self._column(Column.BIAS_CHANGE)
+
+    @cached_property
+    def rerouted(self) -> np.ndarray:
+        """The share of this step's choices that the update would change, estimated from loads."""
+        return self._column(Column.REROUTED)
 
     @cached_property
     def gain(self) -> np.ndarray:
         """The share of the balancing change that was applied; always one under `k3`."""
-        return np.array(self._read("gain"), np.float64)
+        return self._column(Column.GAIN)
 
     @cached_property
     def updated(self) -> np.ndarray:
-        """False where the layer was frozen or counted no token, or the step was skipped."""
-        return np.array(self._read("updated"), bool)
+        """False where the layer was frozen, observed or given no token, or the step was skipped."""
+        return self._column(Column.UPDATED).astype(bool)
 
     @cached_property
     def skipped(self) -> np.ndarray:
         """True where an overflow made the optimizer skip this step."""
-        return np.array(self._read("skipped"), bool)
+        return self._column(Column.SKIPPED).astype(bool)
 
-    def _read(self, field: str) -> list[Any]:
-        rows: dict[str, Any] = {}
-        for stack in self._stacks:
-            rows.update(zip(stack.names, stack.tensors[field].numpy(), strict=True))
-        return [rows[name] for name in self.names]
+    @property
+    def observed(self) -> np.ndarray:
+        """True where the host chose the experts, and we only counted."""
+        return np.array([layer.estimator is None for layer in self._layers], bool)
 
-    def _per_token(self, choices: Sequence[Any]) -> np.ndarray:
-        top_k = {name: stack.top_k for stack in self._stacks for name in stack.names}
-        return np.array(choices, np.int64) // np.array([top_k[n] for n in self.names], np.int64)
+    @property
+    def has_bias(self) -> np.ndarray:
+        """True where the gate has a bias that could balance it."""
+        return np.array([layer.bias is not None for layer in self._layers], bool)
+
+    @property
+    def trained(self) -> np.ndarray:
+        """True where the gate is known to have come with trained weights."""
+        return np.array([bool(layer.came_trained) for layer in self._layers], bool)
+
+    @property
+    def num_groups(self) -> np.ndarray:
+        return np.array([layer.routing.num_groups for layer in self._layers], np.int64)
+
+    @property
+    def top_groups(self) -> np.ndarray:
+        return np.array([layer.routing.top_groups for layer in self._layers], np.int64)
+
+    def _column(self, column: Column) -> np.ndarray:
+        return np.array([self._record.of(each, "summary")[column] for each in self._layers], float)
+
+    def _per_token(self, choices: Sequence[int] | np.ndarray) -> np.ndarray:
+        top_k = np.array([layer.routing.top_k for layer in self._layers], np.int64)
+        return np.array(choices, np.int64) // top_k
+
+
+def _max_vio(load: np.ndarray) -> float:
+    return load.max() / load.mean() - 1 if load.any() else 0.0

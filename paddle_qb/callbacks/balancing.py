@@ -1,21 +1,28 @@
 """The callback that sets each bias after the optimizer's step."""
 
+from __future__ import annotations
+
+import gc
+import numbers
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from paddle.distributed.communication.group import Group
 
-from paddle_qb.balance.balancer import Balancer
-from paddle_qb.balance.discovery import Model
+from paddle_qb._compat import found_overflow
+from paddle_qb.balance.discovery import Model, roots_of
 from paddle_qb.balance.stats import StepStats
-from paddle_qb.balance.update import groups_to_sum, update_biases
+from paddle_qb.balance.update.step import Updater
 from paddle_qb.callbacks.hooks import TrainerHooks
-from paddle_qb.integrations import estimator_state, routers, trainer
-from paddle_qb.integrations.watch import BiasWatch
-from paddle_qb.log import warn_once
-from paddle_qb.parallel.groups import hybrid_group
+from paddle_qb.callbacks.model_run import ModelRun, Settings
+from paddle_qb.integrations import estimator_state, trainer
+from paddle_qb.parallel.layouts import is_integer
 from paddle_qb.telemetry.balance_log import BalanceLog
+
+# Where nothing else reads a step from the device, a fault is still reported this often.
+_STEPS_BETWEEN_REVIEWS = 100
 
 
 class QuantileBalancingCallback(TrainerHooks):
@@ -25,7 +32,12 @@ class QuantileBalancingCallback(TrainerHooks):
         group: sum the counts over this group alone, whatever fleet's layout.
         freeze_at_step: update the biases in this many steps, and leave them alone from then on.
         log_dir: keep a run log in this folder, for `paddle-qb report`.
-        log_every: the steps between two writes to that log, each of which waits for the device.
+        log_every: the steps between two log steps. Those measure `stats.rank_peak` and write the
+            log, and so wait for the device.
+        expert_parallel: measure `stats.rank_peak` as if on this many EP ranks, where fleet has no
+            EP group.
+        max_rerouted: shorten each update so that it changes at most about this share of a
+            layer's choices.
     """
 
     def __init__(
@@ -35,19 +47,26 @@ class QuantileBalancingCallback(TrainerHooks):
         freeze_at_step: int | None = None,
         log_dir: str | Path | None = None,
         log_every: int = 10,
+        expert_parallel: int | None = None,
+        max_rerouted: float | None = None,
     ) -> None:
         if freeze_at_step is not None and freeze_at_step < 0:
             raise ValueError(f"freeze_at_step must not be negative, but is {freeze_at_step}")
         if log_every < 1:
             raise ValueError(f"log_every must be at least 1, but is {log_every}")
+        if expert_parallel is not None and not (
+            is_integer(expert_parallel) and expert_parallel > 0
+        ):
+            raise ValueError(f"expert_parallel must be a positive integer, not {expert_parallel!r}")
+        if max_rerouted is not None and not _is_share(max_rerouted):
+            raise ValueError(f"max_rerouted must be above 0 and at most 1, not {max_rerouted!r}")
         self.stats: StepStats | None = None
-        self._group = group
+        self._settings = Settings(group, log_every, expert_parallel, max_rerouted)
         self._freeze_at_step = freeze_at_step
         self._log_dir = log_dir
-        self._log_every = log_every
         self._log: BalanceLog | None = None
-        self._step: int | None = None
-        self._watch = BiasWatch()
+        self._logged: _Logged | None = None
+        self._runs: weakref.WeakKeyDictionary[Any, ModelRun] = weakref.WeakKeyDictionary()
 
     def step(
         self,
@@ -65,25 +84,23 @@ class QuantileBalancingCallback(TrainerHooks):
                 or for attached routers from `load_state`. Routers left as they are keep no number.
             metrics: numbers or tensors for the run log, such as `{"loss": loss}`.
         """
-        return self._update(self._claim(model), scaler, step, metrics=metrics)
+        return self._update(model, scaler, step, metrics=metrics)
 
     def save_state(self, model: Model, folder: str | Path) -> None:
         """Save what attached routers keep besides their bias. A Trainer does this by itself."""
-        estimator_state.save(routers.of_hosts(self._claim(model)), Path(folder))
+        estimator_state.save(self._run_of(model).routers.unsaved_estimators(), Path(folder))
 
     def load_state(self, model: Model, folder: str | Path) -> None:
         """Load what `save_state` saved, if anything, after the model's own checkpoint."""
-        hosted = routers.of_hosts(self._claim(model))
-        estimator_state.load(hosted, Path(folder))
-        routers.begin_training(hosted)
-        self._step = None
+        run = self._run_of(model)
+        estimator_state.load(run.routers.unsaved_estimators(), Path(folder))
+        run.routers.begin_training()
+        run.last_step = None
 
     def close(self) -> None:
         """Write what the run log still holds. A Trainer does this when training ends."""
-        self._watch.report()
-        if self._log:
-            self._log.close()
-            self._log = None
+        self._close_log()
+        self._review()
 
     def on_train_begin(
         self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
@@ -92,28 +109,35 @@ class QuantileBalancingCallback(TrainerHooks):
         if caller and self in trainer.callbacks_of(caller.trainer):
             trainer.refuse_other_writers(caller.trainer, self)
             trainer.put_first(caller.trainer, self)
-        balancers = self._claim(kwargs["model"])
-        groups_to_sum(balancers, self._group)  # fail before the first step
-        hosted = routers.of_hosts(balancers)
-        routers.follow_optimizer(hosted, kwargs.get("optimizer"))
-        routers.begin_training(hosted)
+        run = self._run_of(kwargs["model"])
         finished = getattr(state, "global_step", 0)
         is_frozen = getattr(args, "freeze_training", False) or self._is_past_freeze(finished + 1)
-        routers.follow_job(hosted, is_frozen=is_frozen)
+        run.routers.follow_optimizer(kwargs.get("optimizer"))
+        run.routers.begin_training()
+        run.routers.follow_job(is_frozen=is_frozen)
         if finished > 0 and args is not None:
-            estimator_state.load(hosted, trainer.resumed_folder(caller, args, state))
+            folder = trainer.resumed_folder(caller, args, state)
+            estimator_state.load(run.routers.unsaved_estimators(), folder)
+        for layer in run.routers.layers.values():
+            layer.counts_evaluation = False
+        run.check_start(finished + 1)  # to fail before the first step
 
     def on_optimizer_end(
         self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
     ) -> None:
         if kwargs.get("model") is None:  # PaddleFleet's callback allows this
             return
-        balancers = self._claim(kwargs["model"])
-        routers.follow_optimizer(routers.of_hosts(balancers), kwargs.get("optimizer"))
         finished = getattr(state, "global_step", None)
         step = None if finished is None else finished + 1
-        frozen = getattr(args, "freeze_training", False)
-        self._update(balancers, kwargs.get("scaler"), step, frozen=frozen)
+        every = getattr(args, "logging_steps", 0)
+        self._update(
+            kwargs["model"],
+            kwargs.get("scaler"),
+            step,
+            frozen=getattr(args, "freeze_training", False),
+            optimizer=kwargs.get("optimizer"),
+            trainer_logs=step is not None and every >= 1 and step % every == 0,
+        )
 
     def on_log(
         self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
@@ -123,7 +147,7 @@ class QuantileBalancingCallback(TrainerHooks):
             self._log.record_metrics(state.global_step, trainer.learning_metrics(logs))
         if "loss" in logs and self.stats is not None:
             logs.update(trainer.reported_metrics(self.stats))
-            self._watch.report()
+            self._review()
 
     def on_save(
         self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
@@ -137,56 +161,105 @@ class QuantileBalancingCallback(TrainerHooks):
     ) -> None:
         self.close()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy finds its models anew."""
+        return vars(self) | {"_runs": None, "_logged": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _runs=weakref.WeakKeyDictionary())
+
     def _update(
         self,
-        balancers: Mapping[str, Balancer],
+        model: Model,
         scaler: Any,
         step: int | None,
         *,
         frozen: bool = False,
+        optimizer: Any = None,
+        trainer_logs: bool = False,
         metrics: Mapping[str, Any] | None = None,
     ) -> StepStats:
-        self._step = self._next_step(balancers) if step is None else step
-        hosted = routers.of_hosts(balancers)
-        with routers.updating(hosted, self._watch):
-            self.stats = update_biases(
-                balancers,
-                group=self._group,
-                skipped=getattr(scaler, "_cache_found_inf", False),
-                frozen=frozen or self._is_past_freeze(self._step),
-            )
-        routers.follow_job(hosted, is_frozen=frozen or self._is_past_freeze(self._step + 1))
-        if self._log_dir is not None and self._log is None:
-            groups = groups_to_sum(balancers, self._group)
-            self._log = BalanceLog(self._log_dir, every=self._log_every, groups=groups)
-        if self._log:
+        run, every = self._run_of(model), self._settings.log_every
+        if step is None:
+            step = run.next_step(is_needed=(self._freeze_at_step, self._log_dir) != (None, None))
+        if optimizer is not None:
+            run.routers.follow_optimizer(optimizer)
+        is_first = run.check_start(step)
+        log = self._log_for(run, step)
+        before = step - 1 if run.last_step is None or run.last_step >= step else run.last_step
+        is_log_step = step // every > before // every
+        self.stats = run.update(
+            step,
+            skipped=found_overflow(scaler),
+            frozen=frozen or self._is_past_freeze(step),
+            is_log_step=is_log_step or trainer_logs,
+        )
+        run.routers.follow_job(is_frozen=frozen or self._is_past_freeze(step + 1))
+        if log:
             if metrics:
-                self._log.record_metrics(self._step, metrics)
-            self._log.record(self._step, self.stats)
+                log.record_metrics(step, metrics)
+            log.record(step, self.stats)
+        if is_first or (is_log_step and log) or step % _STEPS_BETWEEN_REVIEWS == 0:
+            run.review()
         return self.stats
+
+    def _run_of(self, model: Model) -> ModelRun:
+        """Each model has its own step number: one callback may step an actor and a critic."""
+        first = next(iter(roots_of(model)), self)
+        if run := self._runs.get(first):
+            run.refresh(model)
+        else:
+            run = self._runs[first] = ModelRun(model, self._settings)
+        return run
+
+    def _log_for(self, run: ModelRun, step: int) -> BalanceLog | None:
+        if self._log_dir is None:
+            return None
+        if self._logged and self._logged.updater() is not run.updater:
+            if step <= self._logged.step and self._logged.is_of_other_model(run):
+                raise ValueError(
+                    f"this callback has logged step {self._logged.step} of another model to "
+                    f"{self._log_dir}, which step {step} of this one would replace: give each "
+                    "model a callback and a log_dir of its own"
+                )
+            self._close_log()  # The layers have changed.
+        if self._log is None:
+            every, groups = self._settings.log_every, run.updater.groups()
+            self._log = BalanceLog(self._log_dir, every=every, groups=groups)
+        self._logged = _Logged(weakref.ref(run), weakref.ref(run.updater), step)
+        return self._log
+
+    def _close_log(self) -> None:
+        if self._log:
+            self._log.close()
+        self._log = self._logged = None
+
+    def _review(self) -> None:
+        for run in self._runs.values():
+            run.review()
 
     def _is_past_freeze(self, step: int) -> bool:
         return self._freeze_at_step is not None and step > self._freeze_at_step
 
-    def _claim(self, model: Model) -> dict[str, Balancer]:
-        balancers = routers.find_balancers(model)
-        for balancer in balancers.values():
-            balancer._has_callback = True
-        hybrid = hybrid_group()
-        if not balancers and not (hybrid and hybrid.get_pipe_parallel_world_size() > 1):
-            warn_once(
-                "no balancer",
-                "QuantileBalancingCallback found nothing to balance. Use a QuantileRouter or a "
-                "Balancer in the model, or call paddle_qb.attach(model) on a host's.",
-            )
-        return balancers
 
-    def _next_step(self, balancers: Mapping[str, Balancer]) -> int:
-        if self._step is not None:
-            return self._step + 1
-        if self._freeze_at_step is None and self._log_dir is None:
-            return 1  # nothing depends on the number, so it is not worth a read from the device
-        return 1 + max((int(each.steps.item()) for each in balancers.values()), default=0)
+class _Logged(NamedTuple):
+    """The last step in the run log."""
+
+    run: weakref.ref[ModelRun]
+    updater: weakref.ref[Updater]
+    step: int
+
+    def is_of_other_model(self, run: ModelRun) -> bool:
+        """A model that was dropped and built again, as for a rollback, is no other."""
+        gc.collect()
+        logged = self.run()
+        if logged is None or logged is run:
+            return False
+        return set(logged.routers.layers.values()).isdisjoint(run.routers.layers.values())
+
+
+def _is_share(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 < float(value) <= 1
 
 
 MoEQuantileBalancingCallback = QuantileBalancingCallback

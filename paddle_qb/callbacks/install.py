@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from paddle_qb.balance.discovery import Model, named_balancers
+from paddle_qb.balance.discovery import Model, routed_layers
 from paddle_qb.callbacks.balancing import QuantileBalancingCallback
 from paddle_qb.callbacks.hooks import TrainerHooks
 from paddle_qb.callbacks.settings import read_install_settings
@@ -30,12 +30,12 @@ def install(
         attach(model, method="margin" if method is None else method, num_bins=num_bins)
     host.put_first(trainer, callback, without=writers)
 
-    balancers = named_balancers(model)
+    layers = routed_layers(model)
     replaced = "".join(f", in place of {type(writer).__name__}" for writer in writers)
-    get_logger().info("Quantile balancing installed on %d routers%s.", len(balancers), replaced)
+    get_logger().info("Quantile balancing installed on %d routers%s.", len(layers), replaced)
     if any(host.has_rate_zero(writer) for writer in writers):
-        for balancer in balancers.values():
-            balancer.frozen = True
+        for bias in filter(None, (layer.bias for layer in layers.values())):
+            bias.frozen = True
         warn_once(
             "rate zero",
             "The host's bias callback had a rate of 0, so every bias stays frozen and loads are "
@@ -59,7 +59,7 @@ def install_from_yaml(path: str | Path) -> None:
 
 def _is_ready(model: Model) -> bool:
     """A router left out would never be balanced, once the host's callback is gone."""
-    here = bool(named_balancers(model)), has_unattached_routers(model)
+    here = bool(routed_layers(model)), has_unattached_routers(model)
     has_some, lacks_some = zip(*from_each_stage(here), strict=True)
     return any(has_some) and not any(lacks_some)
 

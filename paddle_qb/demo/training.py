@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from paddle_qb.balance.discovery import named_balancers
+from paddle_qb.balance.balancer import Balancer
 from paddle_qb.callbacks.balancing import QuantileBalancingCallback
 from paddle_qb.demo.checkpoint import Checkpoint
 from paddle_qb.demo.config import Config
@@ -23,7 +23,7 @@ class Training:
     def __init__(self, config: Config, corpus: Corpus, log_dir: Path | None = None) -> None:
         self.config, self.corpus, self.steps_done = config, corpus, 0
         self.model = LanguageModel(config, corpus.vocabulary_size)
-        self.balancers = list(named_balancers(self.model).values())
+        self.balancers = [each for each in self.model.sublayers() if isinstance(each, Balancer)]
         for balancer in self.balancers:
             # A frozen balancer still counts, so every rule writes the same run log.
             balancer.frozen = config.balance in ("sign", "none")

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 
 import paddle
 
+from paddle_qb.balance.counter import TokenCounter
 from paddle_qb.balance.discovery import ATTACHED, Model, named_layers
 from paddle_qb.integrations import fleet, formers
-from paddle_qb.integrations.balancer import BIAS, HostBalancer
-from paddle_qb.integrations.fleet_balancer import FleetBalancer
+from paddle_qb.integrations.adapter import Adapter
+from paddle_qb.integrations.fleet_adapter import FleetAdapter
+from paddle_qb.integrations.host_bias import BIAS
 from paddle_qb.integrations.patches import patch, unpatch
 from paddle_qb.parallel.objects import from_each_stage
 
@@ -31,33 +33,34 @@ def attach(model: Model, *, method: str = "margin", num_bins: int | None = None)
     """
     layers = dict(named_layers(model))
     # All are built before any is hooked, so that a refusal leaves the model as it was.
-    balancers = {
-        name: _balancer_for(name, layers, method, num_bins)
+    adapters = {
+        name: _adapter_for(name, layers, method, num_bins)
         for name, layer in layers.items()
         if _is_hosts(layer)
     }
-    if not any(from_each_stage(len(balancers))):
+    if not any(from_each_stage(len(adapters))):
         raise ValueError(_NOTHING_FOUND)
-    for name, balancer in balancers.items():
-        if balancer is not vars(layers[name]).get(ATTACHED):
-            balancer.discard()  # what the host has counted so far is in other bins
+    for name, adapter in adapters.items():
+        if adapter is not vars(layers[name]).get(ATTACHED):
+            adapter.discard()  # what the host has counted so far is in other bins
     for layer in layers.values():
         unpatch(layer)
-    for name, balancer in balancers.items():
-        patch(layers[name], ATTACHED, balancer)
-        balancer.hook(_ancestors(name, layers))
-    fleet.fit_bin_ranges(balancers.values())
-    return [name or type(layers[name]).__name__ for name in balancers]
+    for name, adapter in adapters.items():
+        patch(layers[name], ATTACHED, adapter)
+        adapter.hook(_ancestors(name, layers))
+    fleet.fit_bin_ranges(adapters.values())
+    return [name or type(layers[name]).__name__ for name in adapters]
 
 
 def detach(model: Model) -> list[str]:
     """Give the routers back to the host, with the bias that they have now. Returns their names."""
     names = []
     for name, layer in named_layers(model):
-        if (balancer := vars(layer).get(ATTACHED)) is not None:
+        if (adapter := vars(layer).get(ATTACHED)) is not None:
             names.append(name or type(layer).__name__)
-            fleet.fit_bin_ranges([balancer])
+            fleet.fit_bin_ranges([adapter])
         unpatch(layer)
+    TokenCounter.changes += 1
     return names
 
 
@@ -69,24 +72,24 @@ def _is_hosts(layer: paddle.nn.Layer) -> bool:
     return fleet.is_router(layer) or formers.is_gate(layer)
 
 
-def _balancer_for(
+def _adapter_for(
     name: str, layers: Mapping[str, paddle.nn.Layer], method: str, num_bins: int | None
-) -> HostBalancer:
+) -> Adapter:
     router = layers[name]
-    balancer: HostBalancer
+    adapter: Adapter
     try:
         if fleet.is_router(router):
-            balancer = FleetBalancer(router, method=method, num_bins=num_bins)
+            adapter = FleetAdapter(router, method=method, num_bins=num_bins)
         else:
             ancestors = _ancestors(name, layers)
-            balancer = formers.FormersBalancer(router, ancestors, method=method, num_bins=num_bins)
+            adapter = formers.FormersAdapter(router, ancestors, method=method, num_bins=num_bins)
     except ValueError as error:
         raise ValueError(f"cannot attach to {name or type(router).__name__}: {error}") from None
     earlier = vars(router).get(ATTACHED)
     if earlier is None:
-        return balancer
-    balancer.frozen = earlier._frozen
-    return earlier if earlier.routing == balancer.routing else balancer
+        return adapter
+    adapter.bias.frozen = earlier.bias.frozen
+    return earlier if earlier.layer.routing == adapter.layer.routing else adapter
 
 
 def _ancestors(name: str, layers: Mapping[str, paddle.nn.Layer]) -> list[paddle.nn.Layer]:

@@ -13,8 +13,7 @@ import paddle
 import paddle.distributed as dist
 
 from paddle_qb._files import read_bytes, write_whole
-from paddle_qb.integrations.balancer import HostBalancer
-from paddle_qb.integrations.fleet import HistogramReader
+from paddle_qb.balance.estimator import Estimator
 from paddle_qb.log import warn_once
 from paddle_qb.parallel.groups import stage
 from paddle_qb.parallel.objects import from_each_stage, from_rank_0
@@ -27,11 +26,11 @@ _FIELDS = {"gain": np.float32, "last_error": np.float32, "drift": np.float32, "s
 _Layers = dict[str, dict[str, np.ndarray]]
 
 
-def save(balancers: Mapping[str, HostBalancer], folder: Path) -> None:
+def save(estimators: Mapping[str, Estimator], folder: Path) -> None:
     """Every rank must call this."""
     layers = {
-        name: {field: getattr(balancer, field).tolist() for field in _FIELDS}
-        for name, balancer in _stateful(balancers).items()
+        name: {field: estimator.state[field].tolist() for field in _FIELDS}
+        for name, estimator in estimators.items()
     }
     stages = from_each_stage(layers)
     if dist.get_rank() != 0 or not any(stages):
@@ -44,27 +43,23 @@ def save(balancers: Mapping[str, HostBalancer], folder: Path) -> None:
         draft.write_text(json.dumps({"format": FORMAT, "stages": stages}) + "\n")
 
 
-def load(balancers: Mapping[str, HostBalancer], folder: Path) -> None:
+def load(estimators: Mapping[str, Estimator], folder: Path) -> None:
     """Every rank must call this. A layer without saved state starts afresh from its bias."""
     stages = from_rank_0(_read_or_explain(folder / FILE_NAME) if dist.get_rank() == 0 else [])
     if isinstance(stages, str):
         raise ValueError(stages)
     layers = stages[stage()] if stage() < len(stages) else {}
-    for name, balancer in _stateful(balancers).items():
+    for name, estimator in estimators.items():
         saved = layers.get(name)
-        if saved and saved["last_error"].size == balancer.routing.num_experts:
+        if saved and saved["last_error"].size == estimator.state["last_error"].shape[0]:
             for field, values in saved.items():
-                paddle.assign(paddle.to_tensor(values), getattr(balancer, field))
+                paddle.assign(paddle.to_tensor(values), estimator.state[field])
         elif stages:
             warn_once(
                 "state misfit",
                 f"{folder / FILE_NAME} holds nothing that fits {name}, as after a change of "
                 "pipeline stages. Its bias is kept, and its gain starts afresh.",
             )
-
-
-def _stateful(balancers: Mapping[str, HostBalancer]) -> dict[str, HostBalancer]:
-    return {name: each for name, each in balancers.items() if not isinstance(each, HistogramReader)}
 
 
 def _read_or_explain(file: Path) -> list[_Layers] | str:

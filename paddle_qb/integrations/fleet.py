@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 import paddle
 
-from paddle_qb.integrations.balancer import HostBalancer, has_bias
+from paddle_qb.integrations.adapter import Adapter
+from paddle_qb.integrations.host_bias import HostBias, has_bias
 
 QUANTILE = "quantile_balancing"
 _HISTOGRAM_STATE = ("qb_histogram", "qb_bin_min", "qb_bin_max")
@@ -48,46 +49,52 @@ def is_sequence_parallel(router: paddle.nn.Layer) -> bool | None:
     return None if expert_ranks is None else expert_ranks > 1
 
 
-class HistogramReader(HostBalancer):
+class HistogramReader(Adapter):
     """Takes a router that counts for itself through the same two all-reduces as any other."""
 
     def __init__(self, router: paddle.nn.Layer) -> None:
         super().__init__(
             router,
+            HostBias(router, keeps_bin_range=True),
             router.num_experts_per_tok,
             method="k3",
             num_bins=router.qb_histogram.shape[-1],
             sequence_parallel=is_sequence_parallel(router),
         )
-        self._borrow_counts()
+        self.layer.why_no_rank_peak = (
+            "routers that are not attached count whole steps only: call paddle_qb.attach(model)"
+        )
 
     def fits_router(self) -> bool:
-        sizes = self.router.num_experts_per_tok, *self.router.qb_histogram.shape
-        return sizes == (self.routing.top_k, self.routing.num_experts, self.routing.num_bins)
+        routing = self.layer.routing
+        sizes = self.gate.num_experts_per_tok, *self.gate.qb_histogram.shape
+        return sizes == (routing.top_k, routing.num_experts, routing.num_bins)
 
-    def collect(self) -> None:
-        """Counts binned in a range that misses the bias are dropped."""
-        self._borrow_counts()
-        low, high = self._bin_range().astype("float32").unbind()
-        fits = (low <= self.bias.min()) & (self.bias.max() <= high)
-        self.counts.histogram.multiply_(fits.astype(self.counts.histogram.dtype))
+    def begin_training(self) -> None:
+        super().begin_training()
+        self.discard()
 
-    def _borrow_counts(self) -> None:
-        # The host rebinds both tensors at every micro-batch.
-        load = getattr(self.router, "expert_usage", self.counts.load)
-        self.counts = self.counts._replace(histogram=self.router.qb_histogram, load=load)
-
-    def _bin_range(self) -> paddle.Tensor:
-        low, high = (_as_float64(end) for end in (self.router.qb_bin_min, self.router.qb_bin_max))
+    def before_update(self, name: str) -> None:
+        """Take up what the host has counted, unless it binned in a range that misses the bias."""
+        router, counter, estimator = self.gate, self.layer.counter, self.layer.estimator
+        assert estimator is not None
+        low, high = (_as_float64(end) for end in (router.qb_bin_min, router.qb_bin_max))
         high = paddle.where(high - low < _EMPTY_RANGE, low + _FALLBACK_WIDTH, high)
-        return paddle.concat([low, high])
+        estimator.bin_range = paddle.concat([low, high])
+        bias = self.bias.read().detach()
+        fits = (low.astype("float32") <= bias.min()) & (bias.max() <= high.astype("float32"))
+        # The host rebinds its tensors at every micro-batch.
+        histogram = router.qb_histogram.multiply_(fits.astype(router.qb_histogram.dtype))
+        counter.counts = counter.counts._replace(histogram=histogram)
+        if (usage := getattr(router, "expert_usage", None)) is not None:
+            paddle.assign(usage.astype("int32"), counter.counts.load)
 
 
-def fit_bin_ranges(balancers: Iterable[HostBalancer]) -> None:
+def fit_bin_ranges(adapters: Iterable[Adapter]) -> None:
     """Make each router's range reach one past its bias, in the form that its version keeps."""
     in_floats = []
-    for balancer in balancers:
-        router, bias = balancer.router, balancer.bias
+    for adapter in adapters:
+        router, bias = adapter.gate, adapter.bias.read().detach()
         if not keeps_histogram(router):
             continue
         if isinstance(router.qb_bin_min, paddle.Tensor):
@@ -99,6 +106,11 @@ def fit_bin_ranges(balancers: Iterable[HostBalancer]) -> None:
         routers, ends = zip(*in_floats, strict=True)
         for router, (least, most) in zip(routers, paddle.stack(ends).tolist(), strict=True):
             router.qb_bin_min, router.qb_bin_max = least - 1, most + 1
+
+
+def keeps_range_in_floats(router: paddle.nn.Layer) -> bool:
+    """The end of a step writes a range that is kept in tensors. This one costs a host sync."""
+    return keeps_histogram(router) and not isinstance(router.qb_bin_min, paddle.Tensor)
 
 
 def _write(value: paddle.Tensor, buffer: paddle.Tensor) -> None:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import paddle
 
-from paddle_qb.integrations.balancer import BIAS, HostBalancer, has_bias
+from paddle_qb.integrations.adapter import SCORES_AS_WEIGHTS, Adapter
+from paddle_qb.integrations.host_bias import BIAS, HostBias, has_bias
 from paddle_qb.integrations.padding import Padding
 from paddle_qb.integrations.patches import parameter_names, patch
 
@@ -18,7 +19,7 @@ def is_gate(layer: paddle.nn.Layer) -> bool:
     return is_noaux or hasattr(layer, "get_topk_indices")
 
 
-class FormersBalancer(HostBalancer):
+class FormersAdapter(Adapter):
     """`ancestors` are the layers around the gate, innermost first."""
 
     def __init__(
@@ -31,10 +32,13 @@ class FormersBalancer(HostBalancer):
     ) -> None:
         super().__init__(
             gate,
+            HostBias(gate),
             gate.top_k if hasattr(gate, "top_k") else gate.num_experts_per_tok,
             method=method,
             num_bins=num_bins,
             sequence_parallel=_is_sequence_parallel(gate, ancestors),
+            # Padding must not change a route: recompute does not know it, and must choose alike.
+            spread_masked=False,
         )
         self._padding: Padding | None = None
         if BIAS in parameter_names(gate, "_topk_noaux_tc"):
@@ -42,26 +46,43 @@ class FormersBalancer(HostBalancer):
 
     def hook(self, ancestors: Sequence[paddle.nn.Layer]) -> None:
         super().hook(ancestors)
-        if hasattr(self.router, "get_topk_indices"):
-            patch(self.router, "get_topk_indices", self.choose)
+        if hasattr(self.gate, "get_topk_indices"):
+            patch(self.gate, "get_topk_indices", self._choose)
         else:
-            patch(self.router, "_topk_noaux_tc", self._choose_and_weigh)
-        self._padding = Padding.watching(ancestors, gate_is_split=bool(self.sequence_parallel))
+            patch(self.gate, "_topk_noaux_tc", self._choose_and_weigh)
+        self._padding = Padding.watching(
+            ancestors, gate_is_split=bool(self.layer.sequence_parallel)
+        )
 
-    def _select_and_count(self, scores: paddle.Tensor, mask: paddle.Tensor | None) -> paddle.Tensor:
-        if mask is not None or self._padding is None or not self._is_counting():
-            return super()._select_and_count(scores, mask)
-        real = self._padding.take(scores.shape[0])
-        indices = super()._select_and_count(scores, real)
-        # Padding must not change a route: recompute would not know it, and has to choose the same.
-        return indices if real is None else self._route(scores, None, counted=False)
+    def _choose(self, scores: paddle.Tensor) -> paddle.Tensor:
+        """The gate's `get_topk_indices`: `scores [..., experts]` -> `[tokens, top_k]`."""
+        if scores.ndim != 2:
+            scores = scores.reshape([-1, self.layer.routing.num_experts])
+        return self.layer.select(scores, self._real(scores), self.gate.training, self._chooser())
+
+    def _choose_and_weigh(
+        self,
+        scores: paddle.Tensor,
+        k: int,
+        n_group: int | None = None,
+        topk_group: int | None = None,
+    ) -> tuple[paddle.Tensor, paddle.Tensor]:
+        """The gate's `_topk_noaux_tc`: unbiased weights and indices, both `[tokens, k]`."""
+        self._check_sizes(k, n_group, topk_group)
+        weights, indices = self.layer.route(
+            scores, SCORES_AS_WEIGHTS, self._real(scores), self.gate.training, self._chooser()
+        )
+        return weights.astype(scores.dtype), indices
+
+    def _real(self, scores: paddle.Tensor) -> paddle.Tensor | None:
+        return self._padding.take(scores.shape[0]) if self._padding else None
 
     def _hosts_choice(self, scores: paddle.Tensor) -> paddle.Tensor:
-        host, routing = type(self.router), self.routing
+        host, routing = type(self.gate), self.layer.routing
         if hasattr(host, "get_topk_indices"):
-            return host.get_topk_indices(self.router, scores)
+            return host.get_topk_indices(self.gate, scores)
         sizes = routing.top_k, routing.num_groups, routing.top_groups
-        return host._topk_noaux_tc(self.router, scores, *sizes)[1]
+        return host._topk_noaux_tc(self.gate, scores, *sizes)[1]
 
 
 def _is_sequence_parallel(

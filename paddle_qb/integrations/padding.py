@@ -8,6 +8,7 @@ from typing import Any
 
 import paddle
 
+from paddle_qb._compat import sublayers_of
 from paddle_qb.balance.backward import in_backward
 from paddle_qb.integrations.patches import Tap, patch
 from paddle_qb.log import warn_once
@@ -112,7 +113,7 @@ def _attended(inputs: dict[str, Any]) -> paddle.Tensor | None:
 
 
 def _holder_of(name: str, ancestors: Sequence[paddle.nn.Layer]) -> paddle.nn.Layer | None:
-    return next((layer for layer in ancestors if name in layer._sub_layers), None)
+    return next((layer for layer in ancestors if name in sublayers_of(layer)), None)
 
 
 def _warn_of_misfit(shape: list[int], rows: int) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 
 import paddle
 
+from paddle_qb._compat import forward_pre_hooks_of
+
 _REPLACED = "_qb_replaced"
 _HOOK_ID = -1  # Paddle's own count up from 0
 
@@ -21,11 +23,11 @@ def patch(layer: paddle.nn.Layer, name: str, value: Any) -> None:
 
 def before_forward(layer: paddle.nn.Layer, hook: Callable[..., None]) -> None:
     """Paddle's handle for a hook would still point at the original after a `deepcopy`."""
-    layer._forward_pre_hooks[_HOOK_ID] = hook
+    forward_pre_hooks_of(layer)[_HOOK_ID] = hook
 
 
 def unpatch(layer: paddle.nn.Layer) -> None:
-    layer._forward_pre_hooks.pop(_HOOK_ID, None)
+    forward_pre_hooks_of(layer).pop(_HOOK_ID, None)
     attributes = vars(layer)
     for name, original in attributes.pop(_REPLACED, {}).items():
         if original is None:

@@ -15,13 +15,13 @@ def sum_over(tensor: paddle.Tensor, groups: Sequence[TokenGroup]) -> None:
         dist.all_reduce(tensor, group=each.group)
 
 
-def sum_together(
+def all_reduce_coalesced(
     tensors: Sequence[paddle.Tensor], groups: Sequence[TokenGroup]
 ) -> list[paddle.Tensor]:
     """The sums of several int64 tensors, which travel as one message and may be overwritten."""
     # float32 is inexact above 2^24, and int32 overflows.
     assert all(tensor.dtype == paddle.int64 for tensor in tensors)
-    if not groups:
+    if not groups or not tensors:
         return list(tensors)
     flat = [tensor.flatten() for tensor in tensors]
     message = paddle.concat(flat) if len(flat) > 1 else flat[0]

@@ -26,6 +26,14 @@ def model_parallel_size() -> int:
     return hybrid.get_model_parallel_world_size() if hybrid else 1
 
 
+def expert_parallel_group() -> Group | None:
+    """None unless fleet has more than one EP rank."""
+    hybrid = hybrid_group()
+    has_ep = hasattr(hybrid, "get_expert_parallel_group")
+    group = hybrid.get_expert_parallel_group() if has_ep else None
+    return group if group is not None and group.nranks > 1 else None
+
+
 def stage() -> int:
     """This rank's pipeline stage."""
     hybrid = hybrid_group()

@@ -35,3 +35,7 @@ def counted(balancer):
     (tokens,) = set(balancer.counts.histogram.numpy().sum(1).tolist())
     assert balancer.counts.load.numpy().sum() == tokens * balancer.routing.top_k
     return tokens
+
+
+def estimator_state(layer):
+    return {name: tensor.tolist() for name, tensor in layer.estimator.state.items()}

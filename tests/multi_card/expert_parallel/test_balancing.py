@@ -9,7 +9,7 @@ import pytest
 from paddle.distributed import fleet
 
 import paddle_qb as qb
-from paddle_qb.balance import update
+from paddle_qb.balance.update import step as update
 from paddle_qb.parallel.groups import TokenGroup, token_groups
 from tests.support.balancing import bias_bytes, step
 from tests.support.ranks import assert_as_one_process, assert_two_rounds_over, from_every_rank

@@ -5,7 +5,7 @@ import paddle.distributed as dist
 import pytest
 
 import paddle_qb as qb
-from paddle_qb.balance.discovery import named_balancers
+from paddle_qb.balance.discovery import routed_layers
 from tests.support.fleet_router import hidden_states, make_router
 from tests.support.ranks import from_every_rank
 
@@ -34,6 +34,6 @@ def test_rank_0_reports_and_saves_for_the_other_stage(shared_folder):
 
     callback.save_state(trained, shared_folder)
     callback.load_state(resumed, shared_folder)
-    assert [each.steps.item() for each in named_balancers(resumed).values()] == [
+    assert [each.estimator.state["steps"].item() for each in routed_layers(resumed).values()] == [
         1
     ] * dist.get_rank()

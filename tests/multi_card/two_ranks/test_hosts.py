@@ -5,8 +5,8 @@ import paddle
 import paddle.distributed as dist
 
 import paddle_qb as qb
-from paddle_qb.balance.discovery import named_balancers
-from tests.support.balancing import state_bytes, step
+from paddle_qb.balance.discovery import routed_layers
+from tests.support.balancing import estimator_state, state_bytes, step
 from tests.support.fleet_router import hidden_states, make_router
 from tests.support.ranks import alone, watched_all_reduces
 
@@ -44,5 +44,5 @@ def test_a_rank_that_cannot_see_the_saved_state_still_gets_it(tmp_path):
     callback.save_state(trained, tmp_path)  # each rank has a folder of its own
     assert len(list(tmp_path.iterdir())) == (dist.get_rank() == 0)
     callback.load_state(resumed, tmp_path)
-    before, after = (named_balancers(model)["2"] for model in (trained, resumed))
-    assert state_bytes(after) == state_bytes(before) and after.steps.item() == 4
+    before, after = (estimator_state(routed_layers(model)["2"]) for model in (trained, resumed))
+    assert after == before and after["steps"] == [4]

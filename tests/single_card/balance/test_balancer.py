@@ -52,7 +52,8 @@ def test_b13_odd_sizes_views_and_dtypes_match_the_reference(experts, top_k, dtyp
     gate, balancer = Gate(experts), qb.Balancer(experts, top_k)
     balancer.bias.set_value(gate.logits(1)[0] / 10)
     view = paddle.to_tensor(gate.scores(21).T.copy()).astype(dtype).transpose([1, 0])
-    routed = reference.Routed(balancer(view).numpy(), *(each.numpy() for each in balancer.counts))
+    indices = balancer(view).numpy()
+    routed = reference.Routed(indices, *(each.numpy() for each in balancer.counts[:3]))
     expected = reference.route(view.numpy(), balancer.bias.numpy(), balancer.routing)
     reference.assert_same(routed, expected)
 
@@ -74,7 +75,12 @@ def test_leading_axes_are_kept_and_ties_go_to_the_lower_index(leading):
     [
         lambda model: model.to(dtype="bfloat16"),
         lambda model: model.to(device=paddle.get_device(), dtype="float16"),
-        lambda model: model.bfloat16(),
+        pytest.param(
+            lambda model: model.bfloat16(),
+            marks=pytest.mark.skipif(
+                not paddle.amp.is_bfloat16_supported(), reason="Paddle casts nothing here"
+            ),
+        ),
         lambda model: amp_initialize([model], "bfloat16", None),
     ],
     ids=["to", "to a device", "bfloat16", "O2"],

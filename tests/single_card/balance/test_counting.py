@@ -9,7 +9,7 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_qb as qb
-from paddle_qb.balance import balancer as balancer_module
+from paddle_qb.balance import counter
 from tests.support.balancing import bias_bytes, counted, step
 from tests.support.scores import Gate
 
@@ -59,7 +59,7 @@ def test_to_static_counts_every_call():
     router = paddle.jit.to_static(qb.QuantileRouter(16, 8, 2))
     for _ in range(3):
         router(paddle.randn([64, 16]))[0].sum().backward()
-    assert counted(router.balancer) == router.balancer._rows == 192
+    assert counted(router.balancer) == router.balancer.routed_layer.counter.tokens == 192
     assert router.gate.weight.grad.numpy().any()
     with pytest.raises(ValueError, match="full_graph=False"):
         paddle.jit.to_static(qb.Balancer(8, 2), full_graph=True)(paddle.rand([4, 8]))
@@ -124,7 +124,7 @@ def test_b6_bad_rows_are_routed_reported_and_left_out(method):
 
 def test_b11_a_missing_callback_is_one_warning(our_warnings):
     balancer, scores = qb.Balancer(4, 1), paddle.rand([1, 4])
-    for _ in range(balancer_module.CALLS_BEFORE_REMINDER + 5):
+    for _ in range(counter.MAX_MICRO_BATCHES + 5):
         balancer(scores)
     (warning,) = our_warnings()
     assert "QuantileBalancingCallback" in warning
@@ -132,8 +132,8 @@ def test_b11_a_missing_callback_is_one_warning(our_warnings):
 
 @pytest.mark.parametrize(("registered", "cause"), [(False, "never been updated"), (True, "full")])
 def test_b11_counting_stops_before_int32_is_full(monkeypatch, our_warnings, registered, cause):
-    assert np.iinfo(np.int32).max >= balancer_module.MAX_ROWS
-    monkeypatch.setattr(balancer_module, "MAX_ROWS", 100)
+    assert np.iinfo(np.int32).max >= counter.MAX_TOKENS
+    monkeypatch.setattr(counter, "MAX_TOKENS", 100)
     balancer, scores = qb.Balancer(4, 1), paddle.rand([40, 4])
     if registered:
         step(balancer)

@@ -5,7 +5,7 @@ import paddle
 import pytest
 
 import paddle_qb as qb
-from paddle_qb.balance import quantile
+from paddle_qb.balance.update import quantile
 from tests.support.balancing import step
 from tests.support.scores import Gate
 

@@ -11,7 +11,7 @@ from paddle.amp.auto_cast import amp_initialize
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_qb as qb
-from paddle_qb.balance.discovery import named_balancers
+from paddle_qb.balance.discovery import routed_layers
 from tests.support.balancing import counted, state_bytes, step
 from tests.support.fleet_router import (
     EXPERTS,
@@ -32,7 +32,7 @@ either_topk_method = pytest.mark.parametrize("topk_method", ["quantile_balancing
 
 
 def balancer_of(router):
-    (balancer,) = named_balancers(router).values()
+    (balancer,) = routed_layers(router).values()
     return balancer
 
 
@@ -229,7 +229,7 @@ def test_a_refusal_names_the_router_and_leaves_the_model_alone():
     model[1].e_score_correction_bias = model[1].e_score_correction_bias.astype("bfloat16")
     with pytest.raises(ValueError, match=r"cannot attach to 1: .*bfloat16"):
         qb.attach(model)
-    assert not named_balancers(model)
+    assert not routed_layers(model)
 
 
 def test_a_router_whose_k_changed_is_refused():
@@ -264,6 +264,7 @@ def test_a_step_reads_nothing_from_the_device(attached):
     callback = qb.QuantileBalancingCallback()
     if attached:
         qb.attach(model)
+    callback.step(model)  # The first checks the bias, and proves the kernel.
     reads = ("numpy", "item", "tolist", "__bool__", "__float__", "__int__")
     for _ in range(2):
         for router in model:
@@ -285,4 +286,4 @@ def test_install_leaves_out_no_router_of_a_partly_attached_model():
     model = paddle.nn.LayerList([make_router(topk_method="noaux_tc") for _ in range(2)])
     qb.attach(model[0])
     qb.install(SimpleNamespace(model=model, callback_handler=SimpleNamespace(callbacks=[])))
-    assert list(named_balancers(model)) == ["0", "1"]
+    assert list(routed_layers(model)) == ["0", "1"]

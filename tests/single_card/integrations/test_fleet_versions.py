@@ -6,7 +6,7 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_qb as qb
-from paddle_qb.balance.discovery import named_balancers
+from paddle_qb.balance.discovery import routed_layers
 from tests.single_card.integrations.bare_routers import (
     QUANTILE_ROUTERS,
     BareRouter,
@@ -82,7 +82,7 @@ def test_b1_b2_every_training_token_counts_once(version, fused, reentrant):
         model[1](uneven_scores(7))
     model.eval()
     model[2](uneven_scores(9))
-    assert [counted(each) for each in named_balancers(model).values()] == [69, 64, 64]
+    assert [counted(each) for each in routed_layers(model).values()] == [69, 64, 64]
 
 
 @pytest.mark.parametrize("version", [BareRouter, SignRuleRouter])

@@ -8,7 +8,7 @@ import paddle
 import pytest
 
 import paddle_qb as qb
-from paddle_qb.balance.discovery import named_balancers
+from paddle_qb.balance.discovery import routed_layers
 from paddle_qb.callbacks.settings import read_install_settings
 from tests.support.fleet_router import bias_of, hidden_states, make_router
 
@@ -58,10 +58,10 @@ def test_a_tilde_in_log_dir_is_the_home_folder(tmp_path):
 def test_a_state_of_format_1_opens():
     model = attached_model()
     qb.QuantileBalancingCallback().load_state(model, FORMAT_1)
-    balancer = named_balancers(model)["gate"]
-    assert (balancer.gain.item(), balancer.steps.item()) == (0.375, 120)
-    assert balancer.last_error.tolist() == [0.25, -0.125, 0, 0.5, -0.5, -0.25, 0.0625, 0.0625]
-    assert balancer.drift.tolist() == [-0.03125, 0.03125, 0, 0, 0, 0, 0, 0]
+    state = routed_layers(model)["gate"].estimator.state
+    assert (state["gain"].item(), state["steps"].item()) == (0.375, 120)
+    assert state["last_error"].tolist() == [0.25, -0.125, 0, 0.5, -0.5, -0.25, 0.0625, 0.0625]
+    assert state["drift"].tolist() == [-0.03125, 0.03125, 0, 0, 0, 0, 0, 0]
 
 
 def test_b10_a_loop_of_ones_own_resumes_bit_for_bit(tmp_path):
@@ -108,5 +108,5 @@ def test_a_state_of_another_shape_is_a_warning(tmp_path, our_warnings):
     (tmp_path / "paddle_qb_state.json").write_text(state)
     model = attached_model()
     qb.QuantileBalancingCallback().load_state(model, tmp_path)
-    assert named_balancers(model)["gate"].gain.item() == 1
+    assert routed_layers(model)["gate"].estimator.state["gain"].item() == 1
     assert "holds nothing that fits gate" in our_warnings()[0]

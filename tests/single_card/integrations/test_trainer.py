@@ -210,7 +210,7 @@ def test_installing_twice_leaves_one_callback_and_the_attached_method(tmp_path):
     first, second = qb.install(trainer, method="k3"), qb.install(trainer)
     trainer.train()
     assert first.stats is None and second.stats.updated.all()
-    assert vars(gates(trainer.model)[0])["_qb_balancer"].routing.method == "k3"
+    assert vars(gates(trainer.model)[0])["_qb_adapter"].layer.routing.method == "k3"
 
 
 def test_install_refuses_what_is_no_trainer():

@@ -5,7 +5,7 @@ import paddle
 import pytest
 
 import paddle_qb as qb
-from paddle_qb.integrations.zero_mask import lift
+from paddle_qb.balance.update.zero_mask import lift
 from paddle_qb.kernels.routing import Routing
 from tests.support.balancing import step
 from tests.support.fleet_router import bias_of, hidden_states, make_router, set_bias

@@ -7,7 +7,7 @@ the bias changes none of our choices, but a large bias loses more when it is rou
 import paddle
 import paddle.nn.functional as F
 
-from paddle_qb.balance._ops import take
+from paddle_qb.balance.update.exact import take
 from paddle_qb.kernels.routing import Routing
 
 # Keeps a score that has underflowed to zero from tying with the mask.

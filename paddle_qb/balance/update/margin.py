@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import paddle
 
-from paddle_qb.balance.quantile import Position
+from paddle_qb.balance.update.quantile import Position
+from paddle_qb.balance.update.rule import Evidence, Proposal, State
 from paddle_qb.kernels.routing import MARGIN_BINS
 
 _SIDE = MARGIN_BINS // 2  # 32 octaves of 4 bins
@@ -25,15 +26,6 @@ _DRIFT_MEMORY = 0.85  # a little shorter than that of the optimizer's momentum, 
 _TINY = 1e-30
 
 
-class State(NamedTuple):
-    """What is saved of each layer."""
-
-    bias: paddle.Tensor  # [layers, experts]
-    gain: paddle.Tensor  # [layers, 1]
-    last_error: paddle.Tensor  # [layers, experts]: load / fair share - 1
-    drift: paddle.Tensor  # [layers, experts]: the change that the next step is expected to need
-
-
 class _Trend(NamedTuple):
     """How this step compares with the last. Each is `[layers, 1]`."""
 
@@ -42,14 +34,13 @@ class _Trend(NamedTuple):
     agreement: paddle.Tensor  # the cosine between this change and one against the last error
 
 
-def new_state(state: State, position: Position, coarse_counts: paddle.Tensor, top_k: int) -> State:
-    """One update, from the global `coarse_counts [layers, experts, coarse bins]`."""
-    bias, gain, last_error, drift = (tensor.astype("float64") for tensor in state)
-    layers, experts = bias.shape
-    load, rest = (
-        coarse_counts.reshape([layers, experts, 2, -1]).sum(-1).astype("float64").unbind(-1)
-    )
-    fair_share = (load + rest).clip(min=1) * top_k / experts
+def target(fair_share: paddle.Tensor) -> paddle.Tensor:
+    return fair_share
+
+
+def propose(state: State, evidence: Evidence) -> Proposal:
+    bias, gain, last_error, drift = state
+    position, load, fair_share = evidence.position, evidence.load, evidence.fair_share
     error = load / fair_share - 1
 
     change = _balancing_change(bias, position, fair_share)
@@ -58,7 +49,7 @@ def new_state(state: State, position: Position, coarse_counts: paddle.Tensor, to
     drift = _DRIFT_MEMORY * drift + _lag(gain, trend) * change
     bias = bias + gain.clip(max=1) * change + drift
     bias = bias - bias.mean(-1, keepdim=True)
-    return State(*(tensor.astype("float32") for tensor in (bias, gain, error, drift)))
+    return Proposal(State(bias, gain, error, drift), change, paddle.zeros_like(gain))
 
 
 def _trend(change: paddle.Tensor, error: paddle.Tensor, last_error: paddle.Tensor) -> _Trend:

@@ -9,17 +9,18 @@ import paddle
 
 from paddle_qb._compat import untraced
 from paddle_qb.balance.backward import in_non_reentrant_recompute
-from paddle_qb.balance.balancer import Selector, as_mask
 from paddle_qb.integrations import fleet
-from paddle_qb.integrations.balancer import HostBalancer
+from paddle_qb.integrations.adapter import SCORES_AS_WEIGHTS, Adapter
+from paddle_qb.integrations.host_bias import HostBias
 from paddle_qb.integrations.patches import before_forward, can_replace, parameter_names, patch
+from paddle_qb.log import warn_once
 
 _DISPATCH = "_call_topk_method"
 _ACCUMULATE = "_accumulate_qb_histogram"
 _FUSION = "moe_topk_fusion"
 
 
-class FleetBalancer(HostBalancer):
+class FleetAdapter(Adapter):
     """Chooses and counts in place of the router's top-k method.
 
     Where that is missing or bypassed, the router chooses for itself, and this counts in place of
@@ -30,37 +31,26 @@ class FleetBalancer(HostBalancer):
         own_bins = router.qb_histogram.shape[-1] if fleet.keeps_histogram(router) else None
         super().__init__(
             router,
+            HostBias(router, keeps_bin_range=own_bins is not None),
             router.num_experts_per_tok,
             method=method,
             num_bins=own_bins if method == "k3" and num_bins is None else num_bins,
             sequence_parallel=fleet.is_sequence_parallel(router),
         )
-        self._shares_histogram = method == "k3" and self.routing.num_bins == own_bins
+        self._shares_histogram = method == "k3" and self.layer.routing.num_bins == own_bins
         self._top_k_method = self._find_top_k_method()
         self._is_given_mask = "valid_mask" in parameter_names(router, self._top_k_method)
         self._has_chosen = False  # in the router's current pass
         self._was_due = self._was_reached = False  # in this step
-
-    @property
-    def was_bypassed(self) -> bool:
-        return self._was_due and not self._was_reached
-
-    @property
-    def _selector(self) -> Selector | None:
-        return self._replay
-
-    @_selector.setter
-    def _selector(self, selector: Selector | None) -> None:
-        if selector is not None and self._top_k_method is None:
-            raise ValueError(
-                f"routes cannot be recorded or replayed: this {type(self.router).__name__} has "
-                f"no {_DISPATCH} that paddle_qb can replace, so it chooses its experts itself"
+        if self._top_k_method is None:
+            self.layer.why_no_replay = (
+                f"this {type(router).__name__} has no {_DISPATCH} that paddle_qb can replace, so "
+                "it chooses its experts itself"
             )
-        self._replay = selector
 
     def hook(self, ancestors: Sequence[paddle.nn.Layer]) -> None:
         super().hook(ancestors)
-        router, name = self.router, self._top_k_method
+        router, name = self.gate, self._top_k_method
         before_forward(router, self._begin_pass)
         if hasattr(router, _ACCUMULATE):
             patch(router, _ACCUMULATE, self._accumulate)
@@ -73,17 +63,24 @@ class FleetBalancer(HostBalancer):
         if vars(router).get(_FUSION):
             patch(router, _FUSION, False)
 
-    def collect(self) -> None:
+    def before_update(self, name: str) -> None:
         self._share_histogram()
+        if self._was_due and not self._was_reached:
+            warn_once(
+                "router bypassed",
+                f"{name} chose its experts by a path that paddle_qb does not know, such as a fused "
+                "kernel, so nothing was counted and its bias cannot move. Turn that path off.",
+            )
+        self._was_due = self._was_reached = False
 
     def _find_top_k_method(self) -> str | None:
-        method = fleet.topk_method(self.router)
+        method = fleet.topk_method(self.gate)
         ours: dict[str, Callable[..., Any]]
         ours = {_DISPATCH: self._dispatch, f"_topk_{method}": self._top_k}
         for name, replacement in ours.items():
-            if can_replace(self.router, name, replacement):
+            if can_replace(self.gate, name, replacement):
                 return name
-        if method == fleet.QUANTILE and can_replace(self.router, _ACCUMULATE, self._accumulate):
+        if method == fleet.QUANTILE and can_replace(self.gate, _ACCUMULATE, self._accumulate):
             return None
         names = [*ours, _ACCUMULATE] if method == fleet.QUANTILE else ours
         raise ValueError(f"it has no {' or '.join(names)} whose arguments paddle_qb knows")
@@ -91,7 +88,7 @@ class FleetBalancer(HostBalancer):
     @untraced
     def _begin_pass(self, _router: paddle.nn.Layer, _inputs: Any) -> None:
         self._has_chosen = False
-        self._was_due = self._was_due or (self.router.training and paddle.is_grad_enabled())
+        self._was_due = self._was_due or (self.gate.training and paddle.is_grad_enabled())
 
     def _dispatch(
         self,
@@ -118,7 +115,12 @@ class FleetBalancer(HostBalancer):
         if valid_mask is None and not self._is_given_mask:
             valid_mask = scores.detach().astype("bool").any(-1)
         mask = None if valid_mask is None else valid_mask.flatten()
-        return self._choose_and_weigh(scores, k, n_group, topk_group, mask)
+        self._check_sizes(k, n_group, topk_group)
+        self._share_histogram()
+        weights, indices = self.layer.route(
+            scores, SCORES_AS_WEIGHTS, mask, self.gate.training, self._chooser()
+        )
+        return weights.astype(scores.dtype), indices
 
     @untraced
     def _accumulate(
@@ -131,38 +133,26 @@ class FleetBalancer(HostBalancer):
     ) -> None:
         if self._has_chosen:  # and so counted
             return
-        self._was_reached, self.training = True, self.router.training
-        self._check_sizes(k, self.routing.num_groups, self.routing.top_groups)
-        self._check_scores(raw_scores)
-        scores = raw_scores.detach().flatten(0, -2)
-        mask = None if valid_mask is None else as_mask(valid_mask.flatten(), scores.shape[:1])
-        if self._admit(scores.shape[0]):
-            self._route(scores, mask, counted=True)
-
-    def _is_counting(self) -> bool:
-        if self._has_chosen:
-            return super()._is_counting()
+        self._was_reached, routing = True, self.layer.routing
+        self._check_sizes(k, routing.num_groups, routing.top_groups)
         # The host accumulates only with grad: reentrant recompute gets here in backward alone.
-        return self.training and not self._pauses and not in_non_reentrant_recompute()
-
-    def _admit(self, rows: int) -> bool:
-        self._share_histogram()
-        return super()._admit(rows)
+        if self.gate.training and not (self.layer.counter.pauses or in_non_reentrant_recompute()):
+            self._share_histogram()
+            mask = None if valid_mask is None else valid_mask.reshape(raw_scores.shape[:-1])
+            self.layer.count_scores(raw_scores, mask)
 
     def _share_histogram(self) -> None:
-        if self._shares_histogram and self.router.qb_histogram.dtype == paddle.int32:
-            self.counts = self.counts._replace(histogram=self.router.qb_histogram)
+        if self._shares_histogram:
+            counter, histogram = self.layer.counter, self.gate.qb_histogram
+            if histogram is not counter.counts.histogram and histogram.dtype == paddle.int32:
+                counter.counts = counter.counts._replace(histogram=histogram)
 
     def _hosts_choice(self, scores: paddle.Tensor) -> paddle.Tensor:
         assert self._top_k_method is not None
-        router, routing = self.router, self.routing
+        router, routing = self.gate, self.layer.routing
         method = [fleet.topk_method(router)] if self._top_k_method == _DISPATCH else []
         sizes = routing.top_k, routing.num_groups, routing.top_groups
         return getattr(type(router), self._top_k_method)(router, *method, scores, *sizes)[1]
-
-    def _clear_counts(self) -> None:
-        super()._clear_counts()
-        self._was_due = self._was_reached = False
 
 
 class _WithoutFusion:

@@ -4,13 +4,13 @@ Ranks first sum coarse bins, then only the fine bins of the coarse bin that hold
 The result is exactly that of the whole histogram.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import paddle
 
-from paddle_qb.balance._ops import take
+from paddle_qb.balance.update.exact import take
+from paddle_qb.kernels.update_abi import fine_bins
 
 
 class Position(NamedTuple):
@@ -24,11 +24,6 @@ class Position(NamedTuple):
         """How far into the bin the target lies, in float64."""
         missing = target.astype("float64") - self.before.astype("float64")
         return (missing / self.inside.astype("float64").clip(min=1)).clip(0, 1)
-
-
-def fine_bins(num_bins: int) -> int:
-    """How many bins make a coarse one: the divisor that sends least, as 25 for 1000."""
-    return max(size for size in range(1, math.isqrt(num_bins) + 1) if num_bins % size == 0)
 
 
 def coarse_counts(histograms: Sequence[paddle.Tensor]) -> paddle.Tensor:

@@ -1,0 +1,76 @@
+"""Where a layer's bias is kept: in our buffer, in a host's tensor, or in one row of that."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+import paddle
+
+
+class Mirrors(NamedTuple):
+    """A host's other tensors that the end of a step keeps current."""
+
+    counts: paddle.Tensor | None = None  # integers, cleared with our counts
+    low: paddle.Tensor | None = None  # float32 of one element, set to min(bias) - 1
+    high: paddle.Tensor | None = None  # likewise, max(bias) + 1
+
+
+_NO_MIRRORS = Mirrors()
+
+
+class BiasRef:
+    """What `look_up` returns, or one `row` of it. A host may rebind it at any time.
+
+    Args:
+        masks_with_zero: whether the model that will serve this bias masks excluded groups with 0.
+            The update then keeps the bias high enough for that model to choose as we do.
+    """
+
+    is_hosts = False  # a host's own rule might write it too
+
+    def __init__(
+        self,
+        look_up: Callable[[], paddle.Tensor],
+        *,
+        row: int | None = None,
+        masks_with_zero: bool = False,
+    ) -> None:
+        self.row = row
+        self.masks_with_zero = masks_with_zero
+        self.frozen = False  # by the user
+        self._look_up = look_up
+
+    @classmethod
+    def to_item(
+        cls, tensors: dict[str, paddle.Tensor], *, masks_with_zero: bool = False
+    ) -> BiasRef:
+        """To `tensors["bias"]`. Unlike a closure, a partial follows a `deepcopy` of the model."""
+        look_up = functools.partial(operator.getitem, tensors, "bias")
+        return cls(look_up, masks_with_zero=masks_with_zero)
+
+    def tensor(self) -> paddle.Tensor:
+        """All rows."""
+        return self._look_up()
+
+    def read(self) -> paddle.Tensor:
+        """`[experts]` or `[1, experts]`."""
+        return self.tensor() if self.row is None else self.tensor().detach()[self.row]
+
+    def write(self, bias: paddle.Tensor) -> None:
+        """In place: CUDA graphs and zero-cost checkpoints hold the address."""
+        whole = self.tensor().detach()
+        if self.row is not None:
+            rows = list(whole.unbind())
+            rows[self.row] = bias
+            bias = paddle.stack(rows)
+        paddle.assign(bias.reshape(whole.shape), whole)
+
+    def stays(self) -> bool:
+        """Whether the next update must leave the bias alone."""
+        return self.frozen
+
+    def mirrors(self) -> Mirrors:
+        return _NO_MIRRORS

@@ -1,0 +1,113 @@
+"""What would make balancing silently wrong: checked before the first sum, and as steps are read."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from paddle.distributed.communication.group import Group
+
+from paddle_qb.balance.estimator import STATE
+from paddle_qb.balance.routed_layer import RoutedLayer
+from paddle_qb.balance.stats import StepRecord
+from paddle_qb.kernels.update_abi import Column
+from paddle_qb.log import warn_once
+from paddle_qb.parallel.objects import require_same
+
+# Loading a checkpoint moves a bias too, but not this often.
+_OUTSIDE_MOVES_ALLOWED = 2
+_REROUTED_WITHOUT_HARM = 0.1
+
+
+def require_agreement(
+    layers: Mapping[str, RoutedLayer], settings: Mapping[str, Any], groups: Sequence[Group]
+) -> None:
+    """Raise the same error on every rank unless all have the same routers, in the same state."""
+    if not groups:
+        return
+    described = {"the number of routers": len(layers), **settings}
+    for number, (name, layer) in enumerate(layers.items(), 1):
+        described[f"router {number}"] = name
+        described |= {f"{key} of {name}": value for key, value in _describe(layer).items()}
+    require_same("the routers and their settings", described, groups)
+
+
+def check_start(name: str, layer: RoutedLayer) -> None:
+    """For a layer that is new or has just been loaded. It reads from the device."""
+    if layer.bias is not None and layer.estimator is not None:
+        bias, state = layer.bias.read().numpy(), layer.estimator.state
+        if wrong := np.count_nonzero(~(bias < np.inf)):
+            raise ValueError(
+                f"{wrong} of the {bias.size} values in the bias of {name} are NaN or +inf, so no "
+                "token can be routed by its scores: load a sound checkpoint, or zero the bias"
+            )
+        if spoilt := [key for key in STATE if not np.isfinite(state[key].numpy()).all()]:
+            raise ValueError(f"the {spoilt[0]} of {name} is not finite: load a sound checkpoint")
+        if state["steps"].item():
+            layer.came_trained = False  # We have balanced it all along.
+        elif layer.was_loaded or bias.any():
+            layer.came_trained = True
+    layer.needs_check = layer.was_loaded = False
+
+
+def warn_of_faults(layers: Mapping[str, RoutedLayer], record: StepRecord, *, capped: bool) -> None:
+    for name, layer in layers.items():
+        if layer.bias is None or layer.estimator is None:
+            continue
+        summary = record.of(layer, "summary")
+        if not np.isfinite(record.of(layer, "bias")).all():
+            warn_once(
+                f"bias of {name}",
+                f"The bias of {name} is not finite, so it is not updated. With NaN or +inf in it, "
+                "tokens go round-robin: load a sound checkpoint, or zero the bias.",
+            )
+        elif summary[Column.STEPS_MOSTLY_BAD]:
+            warn_once(
+                "mostly bad rows",
+                f"Most tokens of {name} had NaN, +inf or too few finite scores in a step, and went "
+                "round-robin. stats.bad_rows counts them for every layer.",
+            )
+        if summary[Column.OUTSIDE_MOVES] > _OUTSIDE_MOVES_ALLOWED and layer.bias.is_hosts:
+            warn_once(
+                "second writer",
+                f"Something else has changed the bias of {name} between "
+                f"{summary[Column.OUTSIDE_MOVES]:.0f} of paddle_qb's updates. Two rules fight each "
+                "other: remove the other one.",
+            )
+        rerouted = summary[Column.MOST_REROUTED]
+        if layer.came_trained and rerouted > _REROUTED_WITHOUT_HARM and not capped:
+            warn_once(
+                "rerouted",
+                f"One update changed about {rerouted:.0%} of the choices of {name}, which came "
+                "with trained weights. That can raise the loss. To fine-tune, pass observe=True "
+                "and place the experts, or limit each update with max_rerouted=0.01.",
+            )
+
+
+def require_one_bias(layers: Mapping[str, RoutedLayer], record: StepRecord) -> None:
+    for name, layer in layers.items():
+        if record.of(layer, "summary")[Column.STEPS_APART]:
+            raise ValueError(
+                f"the ranks no longer hold the same bias for {name}, so they route differently: "
+                "load a checkpoint, or set the bias, on every rank alike"
+            )
+
+
+def _describe(layer: RoutedLayer) -> dict[str, Any]:
+    described = vars(layer.routing) | {
+        "sequence_parallel": layer.sequence_parallel,
+        "observe": layer.estimator is None,
+        "shadow": layer.shadow is not None,
+    }
+    if layer.bias is not None and layer.estimator is not None:
+        state = layer.estimator.state
+        described["the checksum of the bias"] = _checksum(layer.bias.read().numpy() + 0.0)
+        described["steps"] = state["steps"].item()
+        described |= {f"the checksum of {key}": _checksum(state[key].numpy()) for key in STATE}
+    return described
+
+
+def _checksum(values: np.ndarray) -> str:
+    return hashlib.blake2b(values.tobytes(), digest_size=4).hexdigest()

@@ -1,0 +1,101 @@
+"""One layer's counts between two optimizer steps, and whether a pass adds to them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+
+from paddle_qb._compat import Place, is_capturing_cuda_graph, to_device
+from paddle_qb.balance.backward import in_backward
+from paddle_qb.kernels.counts import Counts
+from paddle_qb.kernels.routing import Routing
+from paddle_qb.log import warn_once
+
+# No int32 counter gains more than one a token.
+MAX_TOKENS = 2**31 - 1
+# More than any step is likely to hold. Later calls count, but not as micro-batches of their own.
+MAX_MICRO_BATCHES = 1024
+_FIRST_MICRO_BATCHES = 64
+
+
+class TokenCounter:
+    """Calls and tokens are tallied on the host, so that no decision waits for the device."""
+
+    # Goes up whenever a model may have gained or lost a counter, which saves walking its layers.
+    changes = 0
+
+    def __init__(self, routing: Routing, *, histogram: bool) -> None:
+        # Not buffers: sharding would broadcast one rank's counts to the others.
+        self.counts = Counts.zeros(routing, rows=_FIRST_MICRO_BATCHES, histogram=histogram)
+        self.tokens = 0
+        self.micro_batches = 0  # the rows of `counts.micro_batches` that are in use
+        self.pauses = 0
+        self.has_callback = False
+        self._capacity = _FIRST_MICRO_BATCHES
+        TokenCounter.changes += 1
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy is not paused, as no block would end its pause, and has met no callback."""
+        vars(self).update(state, pauses=0, has_callback=False)
+        TokenCounter.changes += 1
+
+    def is_counting(self, training: bool) -> bool:
+        return training and not self.pauses and not in_backward()
+
+    def admit(self, tokens: int) -> tuple[Counts | None, int | None]:
+        """What a call that counts adds to: the counts, unless they are full, and its row."""
+        row = self.micro_batches
+        if not self.has_callback:
+            self._remind_of_callback(tokens)
+        if self.tokens + tokens > MAX_TOKENS:
+            self._warn_of_full_counts()
+            return None, None
+        self.tokens += tokens
+        # A CUDA graph is replayed without Python, and would put every micro-batch in one row.
+        if row == MAX_MICRO_BATCHES or is_capturing_cuda_graph():
+            return self.counts, None
+        if row == self._capacity:
+            self._grow()
+        self.micro_batches = row + 1
+        return self.counts, row
+
+    def clear(self) -> None:
+        self.counts.clear()
+        self.note_cleared()
+
+    def note_cleared(self) -> None:
+        """For the end of a step, whose kernel clears the tensors."""
+        self.tokens = self.micro_batches = 0
+
+    def move_to(self, place: Place) -> None:
+        histogram, *others = self.counts
+        self.counts = Counts(
+            None if histogram is None else to_device(histogram, place),
+            *(to_device(each, place) for each in others),
+        )
+
+    def _grow(self) -> None:
+        rows = self.counts.micro_batches
+        doubled = paddle.concat([rows, paddle.zeros_like(rows)])
+        self.counts, self._capacity = self.counts._replace(micro_batches=doubled), len(doubled)
+
+    def _remind_of_callback(self, tokens: int) -> None:
+        if not self.micro_batches:
+            TokenCounter.changes += 1  # It may have been built long ago, and added only now.
+        if self.micro_batches == MAX_MICRO_BATCHES or self.tokens + tokens > MAX_TOKENS:
+            warn_once(
+                "no callback",
+                "A router is counting tokens, but its counts have never been read, so its bias "
+                "has never been updated. Register a QuantileBalancingCallback, or call its "
+                "step(model) after each optimizer step.",
+            )
+
+    def _warn_of_full_counts(self) -> None:
+        if self.has_callback:
+            warn_once(
+                "counts full",
+                f"A router's counts are full at {MAX_TOKENS:,} tokens. Further tokens are not "
+                "counted until the callback's next step.",
+                this_rank=True,
+            )

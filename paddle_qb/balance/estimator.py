@@ -1,0 +1,34 @@
+"""What the rule that sets a bias keeps from one step to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import paddle
+
+STATE = ("gain", "last_error", "drift", "steps")
+
+
+def initial_state(experts: int) -> dict[str, paddle.Tensor]:
+    """Both methods keep the same keys, so that a run can change method across a checkpoint.
+
+    None is 0-D, which distributed checkpoints cannot reshard.
+    """
+    return {
+        "gain": paddle.ones([1], "float32"),
+        "last_error": paddle.zeros([experts], "float32"),
+        "drift": paddle.zeros([experts], "float32"),
+        "steps": paddle.zeros([1], "int64"),
+    }
+
+
+class Estimator:
+    """`margin` or `k3`, as the layer's `Routing` says. The rules themselves are in `update/`.
+
+    `state` holds at least the tensors of `initial_state`. They are only changed in place.
+    """
+
+    def __init__(self, state: Mapping[str, paddle.Tensor]) -> None:
+        self.state = state
+        # float64 [2]: the ends of a `k3` histogram that a host has filled in a range of its own.
+        self.bin_range: paddle.Tensor | None = None

@@ -1,0 +1,76 @@
+"""Each micro-batch's loads within the EP group, and the busiest rank that they make.
+
+They are gathered at log steps only, and never feed the bias.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle.distributed.communication.group import Group
+
+from paddle_qb.balance.counter import TokenCounter
+
+
+class MicroBatchLoads:
+    """A copy of the counters' rows, taken before the end of the step clears them.
+
+    With a `group`, every rank of it must make one, which waits for the device.
+    """
+
+    def __init__(self, counters: Sequence[TokenCounter], group: Group | None) -> None:
+        self._rows = [counter.micro_batches for counter in counters]
+        alike = defaultdict(list)
+        for index, counter in enumerate(counters):
+            alike[tuple(counter.counts.micro_batches.shape)].append(index)
+        self._copies = []
+        for indices in alike.values():
+            stacked = paddle.stack([counters[index].counts.micro_batches for index in indices])
+            used = max(1, *(self._rows[index] for index in indices))
+            self._copies.append((indices, stacked[:, :used].clone()))
+        if group is not None and counters:
+            self.by_layer = _summed(self.by_layer, group)
+
+    @cached_property
+    def by_layer(self) -> list[np.ndarray]:
+        """int64 `[micro-batches, experts]` for each layer."""
+        loads: dict[int, np.ndarray] = {}
+        for indices, copy in self._copies:
+            loads.update(zip(indices, copy.numpy().astype(np.int64), strict=True))
+        self._copies = []
+        return [loads[index][:rows] for index, rows in enumerate(self._rows)]
+
+
+def rank_peak(loads: np.ndarray, ranks: int) -> float:
+    """The busiest rank's load over the mean rank's, each summed over the micro-batches.
+
+    Rank r holds the r-th run of experts of `loads [micro-batches, experts]`. NaN without tokens.
+    """
+    if loads.shape[1] % ranks or not loads.any():
+        return np.nan
+    by_rank = loads.reshape(len(loads), ranks, -1).sum(-1)
+    return float(by_rank.max(1).sum() * ranks / by_rank.sum())
+
+
+def _summed(loads: list[np.ndarray], group: Group) -> list[np.ndarray]:
+    # A rank that skipped a call must still send a message of the same size.
+    rows = _all_reduce(np.array([len(each) for each in loads], np.int64), dist.ReduceOp.MAX, group)
+    padded = [
+        np.pad(each, [(0, n - len(each)), (0, 0)]) for each, n in zip(loads, rows, strict=True)
+    ]
+    if not rows.any():
+        return padded
+    flat = _all_reduce(np.concatenate(padded, axis=None), dist.ReduceOp.SUM, group)
+    parts = np.split(flat, np.cumsum([each.size for each in padded])[:-1])
+    return [part.reshape(each.shape) for part, each in zip(parts, padded, strict=True)]
+
+
+def _all_reduce(values: np.ndarray, op: dist.ReduceOp, group: Group) -> np.ndarray:
+    tensor = paddle.to_tensor(values)
+    dist.all_reduce(tensor, op=op, group=group)
+    return tensor.numpy()

@@ -1,0 +1,259 @@
+"""One MoE layer's routing, from its parts: a token counter, a bias and an estimator."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import paddle
+from paddle import Tensor
+from paddle.distributed.communication.group import Group
+
+from paddle_qb._compat import untraced
+from paddle_qb.balance.bias import BiasRef
+from paddle_qb.balance.counter import TokenCounter
+from paddle_qb.balance.estimator import Estimator, initial_state
+from paddle_qb.kernels.counts import Counts
+from paddle_qb.kernels.dispatch import RouterKernel
+from paddle_qb.kernels.routing import Routing, Weighting
+from paddle_qb.log import warn_once
+
+_SIXTEEN_BITS = (paddle.float16, paddle.bfloat16)
+_UNCOUNTED = (None, None)
+
+
+class Call(NamedTuple):
+    """One call of a routed layer, as a selector sees it: with the tokens on one axis."""
+
+    tokens: int
+    mask: Tensor | None  # bool [tokens]
+    training: bool
+    # (mask, whether to count) -> the `[tokens, top_k]` that the layer would choose by itself
+    choose: Callable[[Tensor | None, bool], Tensor]
+
+
+Selector: TypeAlias = Callable[["RoutedLayer", Call], Tensor]
+
+
+class RoutedLayer:
+    """Chooses and counts, or only counts what a host chose. It is no `paddle.nn.Layer`.
+
+    A mask has the leading shape of the scores, and is true for a real token. `training` is the
+    mode of the `paddle.nn.Layer` that makes the call.
+
+    Args:
+        bias: None for a gate without one.
+        estimator: None to only observe.
+        sequence_parallel: whether TP ranks give this layer different tokens; None if not known.
+        spread_masked: route masked rows round-robin. Otherwise they go by their scores, and the
+            mask only keeps them out of the counts.
+    """
+
+    def __init__(
+        self,
+        routing: Routing,
+        bias: BiasRef | None = None,
+        estimator: Estimator | None = None,
+        *,
+        sequence_parallel: bool | None = None,
+        jitter: bool = False,
+        spread_masked: bool = True,
+    ) -> None:
+        assert bias is not None or estimator is None
+        self.routing = routing
+        self.bias = bias
+        self.estimator = estimator
+        self.counter = TokenCounter(routing, histogram=estimator is not None)
+        self.sequence_parallel = sequence_parallel
+        self.jitter = jitter
+        self.spread_masked = spread_masked
+        self.selector: Selector | None = None  # recording and replay plug in here
+        self.shadow: RoutedLayer | None = None  # balances a private bias while this one observes
+        # A model that is only loaded may be observed, until it shows that it is being trained.
+        self.counts_evaluation = estimator is None
+        self.came_trained: bool | None = None  # whether the weights were trained before this job
+        self.was_loaded = False  # from a state dict
+        self.needs_check = True  # the bias and the state are new, or have just been loaded
+        self.expert_group: Group | None = None  # the host's EP group, if not fleet's
+        self.why_no_replay: str | None = None
+        self.why_no_rank_peak: str | None = None
+        self._kernel = RouterKernel(routing)
+        self._lock = threading.Lock()  # the CPU kernel adds to the counts without the GIL
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
+    @property
+    def counts(self) -> Counts:
+        return self.counter.counts
+
+    def add_shadow(self, bias: Tensor, *, masks_with_zero: bool = False) -> None:
+        """Also run the estimator, from a copy of `bias`, on the scores that `observe` is given."""
+        experts = self.routing.num_experts
+        state = {"bias": bias.detach().astype("float32").flatten().clone()} | initial_state(experts)
+        self.shadow = RoutedLayer(
+            self.routing,
+            BiasRef.to_item(state, masks_with_zero=masks_with_zero),
+            Estimator(state),
+            sequence_parallel=self.sequence_parallel,
+        )
+
+    @untraced
+    def select(
+        self,
+        scores: Tensor,  # [..., experts]
+        mask: Tensor | None = None,
+        training: bool = True,
+        choose: Callable[[Tensor], Tensor] | None = None,
+    ) -> Tensor:  # int64 [..., top_k]
+        """Each token's experts. `choose`, given `[tokens, experts]`, stands in for the kernel."""
+        if self.selector is None and choose is None:
+            indices = self._select(scores, mask, self.counter.is_counting(training), training)
+        else:
+            ours = functools.partial(self._select, training=training)
+            pick = ours if choose is None else functools.partial(self._follow, choose)
+            indices = self._through_selector(scores, mask, training, pick)
+        if training and scores.dtype in _SIXTEEN_BITS and not self.jitter:
+            _warn_of_ties()
+        return indices
+
+    @untraced
+    def route(
+        self,
+        logits: Tensor,  # [..., experts]
+        weighting: Weighting,
+        mask: Tensor | None = None,
+        training: bool = True,
+        choose: Callable[[Tensor], Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """As `select`, with the differentiable weights first. Both are `[..., top_k]`."""
+        if weighting.score is None and training and logits.dtype in _SIXTEEN_BITS:
+            _warn_of_ties()
+        if self.selector is None and choose is None:
+            return self._route(
+                logits, weighting, mask, self.counter.is_counting(training), training
+            )
+
+        def ours(rows: Tensor, mask: Tensor | None, counted: bool) -> Tensor:
+            return self._route(rows, weighting, mask, counted, training)[1]
+
+        pick = ours if choose is None else functools.partial(self._follow, choose)
+        given = self._through_selector(logits, mask, training, pick)
+        with self._lock:
+            return self._kernel.route(
+                logits, self._bias(), weighting, mask, None, None, None, self.spread_masked, given
+            )
+
+    @untraced
+    def observe(
+        self,
+        indices: Tensor,  # [..., any k]; ids of no expert, such as -1, are left out
+        mask: Tensor | None = None,
+        training: bool = True,
+        scores: Tensor | None = None,  # [..., experts], for the shadow
+    ) -> None:
+        """Count the experts that a host has chosen."""
+        if self.counts_evaluation and training and paddle.is_grad_enabled():
+            self.counts_evaluation = False
+        if self.counter.is_counting(training or self.counts_evaluation):
+            self.count_choices(indices, mask)
+            if self.shadow and scores is not None:
+                self.shadow.count_scores(scores, mask)
+
+    def count_choices(self, indices: Tensor, mask: Tensor | None) -> None:
+        """Add to the loads but not to the histogram. The caller knows that this pass counts."""
+        with self._lock:
+            counts, row = self.counter.admit(math.prod(indices.shape[:-1]))
+            if counts:
+                self._kernel.count(indices, mask, counts, row)
+
+    def count_scores(self, scores: Tensor, mask: Tensor | None) -> None:
+        """Count as `select` would. The caller knows that this pass counts."""
+        self._select(scores, mask, True, True)
+
+    def _bias(self) -> Tensor:
+        assert self.bias is not None, "a layer without a bias can only observe"
+        return self.bias.read()
+
+    def _admit(self, scores: Tensor) -> tuple[Counts | None, int | None]:
+        if not isinstance(scores, Tensor):
+            return _UNCOUNTED  # and the kernel says what is wrong
+        return self.counter.admit(math.prod(scores.shape[:-1]))
+
+    def _jitter_step(self) -> Tensor | None:
+        return self.estimator.state["steps"] if self.estimator else None
+
+    def _select(self, scores: Tensor, mask: Tensor | None, counted: bool, training: bool) -> Tensor:
+        step = self._jitter_step() if self.jitter and training else None
+        with self._lock:
+            counts, row = self._admit(scores) if counted else _UNCOUNTED
+            return self._kernel.select(
+                scores, self._bias(), mask, counts, row, step, self.spread_masked
+            )
+
+    def _route(
+        self,
+        logits: Tensor,
+        weighting: Weighting,
+        mask: Tensor | None,
+        counted: bool,
+        training: bool,
+    ) -> tuple[Tensor, Tensor]:
+        step = self._jitter_step() if self.jitter and training else None
+        with self._lock:
+            counts, row = self._admit(logits) if counted else _UNCOUNTED
+            return self._kernel.route(
+                logits, self._bias(), weighting, mask, counts, row, step, self.spread_masked
+            )
+
+    def _follow(
+        self, choose: Callable[[Tensor], Tensor], rows: Tensor, mask: Tensor | None, counted: bool
+    ) -> Tensor:
+        indices = choose(rows)
+        if counted:
+            self.count_choices(indices, mask)
+        return indices
+
+    def _through_selector(
+        self,
+        scores: Tensor,
+        mask: Tensor | None,
+        training: bool,
+        pick: Callable[[Tensor, Tensor | None, bool], Tensor],
+    ) -> Tensor:
+        experts = self.routing.num_experts
+        if not isinstance(scores, Tensor) or scores.shape[-1:] != [experts]:
+            return self._select(scores, mask, False, training)  # which says what is wrong
+        leading = scores.shape[:-1]
+        rows = scores.detach().reshape([math.prod(leading), experts])
+        if mask is not None:
+            mask = as_mask(mask, leading).reshape([len(rows)])
+        call = Call(len(rows), mask, training, functools.partial(pick, rows))
+        if self.selector:
+            indices = self.selector(self, call)
+        else:
+            indices = call.choose(mask, self.counter.is_counting(training))
+        return indices.reshape([*leading, self.routing.top_k])
+
+
+def as_mask(mask: Tensor, shape: list[int]) -> Tensor:
+    """`mask` as booleans. It is never broadcast: with tokens = experts a guess would be silent."""
+    if not isinstance(mask, Tensor):
+        raise ValueError(f"mask must be a paddle.Tensor, not {type(mask).__name__}")
+    if list(mask.shape) != list(shape):
+        raise ValueError(f"mask has shape {mask.shape}, but the tokens have shape {shape}")
+    return mask if mask.dtype == paddle.bool else mask.detach().astype("bool")
+
+
+def _warn_of_ties() -> None:
+    warn_once(
+        "16-bit scores",
+        "A router was given 16-bit scores. Many of them tie, and no bias can part tied tokens: "
+        "compute the scores in float32, or give the Balancer jitter=True.",
+    )

@@ -1,0 +1,1 @@
+"""The end of a step: from every rank's counts to one new bias."""

@@ -1,0 +1,194 @@
+"""The end of a step in Paddle's own ops: where there is no kernel, and to check where there is."""
+
+from __future__ import annotations
+
+import math
+
+import paddle
+
+from paddle_qb.balance.update import k3, margin, quantile, zero_mask
+from paddle_qb.balance.update.batch import Batch, LayerInputs, Outputs
+from paddle_qb.balance.update.exact import centred, choose, clip, number, total
+from paddle_qb.balance.update.rule import Evidence, Proposal, Rule, State
+from paddle_qb.kernels.update_abi import Column
+
+_RULES: dict[str, Rule] = {"margin": margin, "k3": k3}
+_STATE = State._fields[1:]
+_TALLIES = 4  # bad rows, frozen, skipped, and the bias's checksum
+# A change this many times the needed one is past what the loads can tell.
+_MOST_OVERSHOOT = 2.0
+
+
+class PlainPath:
+    def round_one(self, batch: Batch) -> paddle.Tensor:
+        self._batch, layers = batch, batch.layers
+        self._bias = paddle.stack([self._read_bias(each) for each in layers])
+        load = paddle.stack([each.counts.load for each in layers]).astype("int64")
+        self._local_choices = load.sum(-1, keepdim=True)
+        counts = [load, paddle.stack([each.counts.bad_rows for each in layers]).astype("int64")]
+        if batch.kind.has_estimator:
+            self._histograms = [each.counts.histogram for each in layers]
+            counts.insert(0, quantile.coarse_counts(self._histograms).flatten(1))
+        skipped = batch.skipped
+        if not isinstance(skipped, paddle.Tensor):
+            skipped = number(bool(skipped), "int64")
+        self._checksum = _checksum(self._bias) * number(batch.kind.has_estimator, "int64")
+        # The flags are summed too, so that ranks that disagree still end with one bias.
+        flags = [
+            _flags([each.frozen for each in layers]),
+            skipped.astype("int64").reshape([1, 1]).expand([len(layers), 1]),
+            self._checksum,
+        ]
+        return paddle.concat([self._sent(paddle.concat(counts, -1)), *flags], -1)
+
+    def round_two(self, summed: paddle.Tensor) -> paddle.Tensor | None:
+        routing = self._batch.kind.routing
+        experts = routing.num_experts
+        self._tallies = summed[:, -_TALLIES:]
+        self._load = summed[:, -_TALLIES - experts : -_TALLIES].clone()
+        if not self._batch.kind.has_estimator:
+            return None
+        self._coarse = summed[:, : -_TALLIES - experts].reshape([len(summed), experts, -1])
+        self._tokens = self._coarse.sum(-1)
+        choices = self._tokens * number(routing.top_k, "int64")
+        fair_share = paddle.floor_divide(choices, number(experts, "int64"))
+        self._target = _RULES[routing.method].target(fair_share)
+        self._position = quantile.locate(self._coarse, self._target)
+        return self._sent(quantile.fine_counts(self._histograms, self._position).flatten(1))
+
+    def finish(self, summed: paddle.Tensor | None) -> Outputs:
+        batch, old = self._batch, self._bias
+        bad_rows, frozen, skipped, checksums = self._tallies.split(_TALLIES, -1)
+        choices = self._load.sum(-1, keepdim=True)
+        mostly_bad = bad_rows * number(batch.kind.routing.top_k, "int64") > choices
+        columns = {
+            Column.LOCAL_CHOICES: self._local_choices,
+            Column.BAD_ROWS: bad_rows,
+            Column.SKIPPED: skipped > 0,
+            Column.STEPS_MOSTLY_BAD: mostly_bad & (skipped == 0),
+            Column.STEPS_APART: checksums != self._checksum * number(batch.ranks, "int64"),
+        }
+        bias = old
+        if summed is not None:
+            bias = self._update(summed, frozen + skipped == 0, columns)
+        for layer in batch.layers:
+            layer.counts.clear()
+            if layer.mirrors.counts is not None:
+                layer.mirrors.counts.zero_()
+        return Outputs(self._load, bias, self._summary(columns))
+
+    def _update(
+        self, fine: paddle.Tensor, may_move: paddle.Tensor, columns: dict[Column, paddle.Tensor]
+    ) -> paddle.Tensor:
+        batch, routing = self._batch, self._batch.kind.routing
+        saved = (paddle.stack([each.state[name] for each in batch.layers]) for name in _STATE)
+        old = State(self._bias, *saved)
+        wide = State(*(tensor.astype("float64") for tensor in old))
+        evidence = self._evidence(fine)
+        proposal = _RULES[routing.method].propose(wide, evidence)
+        proposed, rerouted = _capped(wide, proposal, evidence, batch.max_rerouted)
+        new = State(*(tensor.astype("float32") for tensor in proposed))
+        if batch.kind.lifts:
+            new = new._replace(bias=zero_mask.lift(new.bias, routing))
+
+        is_finite = (self._bias.abs() < math.inf).all(-1, keepdim=True)
+        updated = may_move & is_finite & (self._tokens.max(-1, keepdim=True) > 0)
+        new = State(*(choose(updated, *pair) for pair in zip(new, old, strict=True)))
+        for layer, *rows in zip(batch.layers, *(tensor.unbind() for tensor in new), strict=True):
+            _write(layer, State(*rows))
+        change = centred(new.bias.astype("float64") - wide.bias).abs().max(-1, keepdim=True)
+        columns[Column.UPDATED] = updated
+        columns[Column.BIAS_CHANGE] = choose(updated, change, 0)
+        columns[Column.GAIN] = clip(new.gain.astype("float64"), 0, 1)
+        columns[Column.REROUTED] = choose(updated, rerouted, 0)
+        columns[Column.STATUS] = choose(updated, proposal.status, 0)
+        if batch.previous is not None:
+            # Not `!=`, which has a tolerance on the CPU, and takes a NaN for a change.
+            has_moved = (self._bias - batch.previous.bias).abs() > 0
+            columns[Column.OUTSIDE_MOVES] = has_moved.any(-1, keepdim=True)
+        return new.bias
+
+    def _evidence(self, fine: paddle.Tensor) -> Evidence:
+        layers, routing = self._batch.layers, self._batch.kind.routing
+        fine = fine.reshape([*self._target.shape, -1])
+        position = quantile.refine(self._position, fine, self._target)
+        if routing.method == "margin":  # Replayed tokens are in the loads, but not in these bins.
+            load = self._coarse[..., : self._coarse.shape[-1] // 2].sum(-1)
+        else:
+            load = self._load
+        tokens = clip(self._tokens.astype("float64"), 1, math.inf)
+        fair_share = tokens * number(routing.top_k) / number(routing.num_experts)
+        ours = paddle.stack([self._bias.min(-1) - 1, self._bias.max(-1) + 1], -1).astype("float64")
+        if any(each.bin_range is not None for each in layers):
+            pairs = zip(layers, ours.unbind(), strict=True)
+            ours = paddle.stack([a.bin_range if a.bin_range is not None else b for a, b in pairs])
+        load = load.astype("float64")
+        return Evidence(
+            position, self._target, self._coarse, load, fair_share, ours, routing.num_bins
+        )
+
+    def _summary(self, columns: dict[Column, paddle.Tensor]) -> paddle.Tensor:
+        zeros = paddle.zeros([len(self._bias), 1], "float64")
+        now = [columns.get(column, zeros).astype("float64") for column in Column]
+        now[Column.MOST_REROUTED] = now[Column.REROUTED]
+        if self._batch.previous is not None:
+            before = self._batch.previous.summary.split(len(Column), -1)
+            for column in range(Column.MOST_REROUTED, len(Column)):
+                combine = paddle.maximum if column == Column.MOST_REROUTED else paddle.add
+                now[column] = combine(now[column], before[column])
+        return paddle.concat(now, -1)
+
+    def _read_bias(self, layer: LayerInputs) -> paddle.Tensor:
+        if layer.bias is None:
+            return paddle.zeros([self._batch.kind.routing.num_experts], "float32")
+        return layer.bias.read().detach().flatten()
+
+    def _sent(self, counts: paddle.Tensor) -> paddle.Tensor:
+        layers = self._batch.layers
+        if not any(each.silent for each in layers):
+            return counts
+        return counts * _flags([not each.silent for each in layers])
+
+
+def _capped(
+    old: State, proposal: Proposal, evidence: Evidence, most: float
+) -> tuple[State, paddle.Tensor]:
+    """The proposed state, drawn back until it moves at most that share of the choices; that share.
+
+    The needed change takes an expert to its fair share, and a part of it that part of the way.
+    """
+    new, needed = proposal.state, proposal.needed.abs()
+    change = centred(new.bias - old.bias)
+    part = choose(needed > 0, clip(change.abs() / needed, 0, _MOST_OVERSHOOT), 0)
+    moved = total((evidence.fair_share - evidence.load).abs() * part)
+    share = clip(moved / (2 * total(evidence.fair_share)), 0, 1)
+    is_over, factor = share > number(most), number(most) / share
+    bias = choose(is_over, old.bias + factor * change, new.bias)
+    drift = choose(is_over, factor * new.drift, new.drift)
+    return new._replace(bias=bias, drift=drift), choose(is_over, most, share)
+
+
+def _write(layer: LayerInputs, state: State) -> None:
+    assert layer.bias is not None
+    layer.bias.write(state.bias)
+    for name in _STATE:
+        paddle.assign(getattr(state, name), layer.state[name])
+    layer.state["steps"].add_(paddle.ones([1], "int64"))
+    _, low, high = layer.mirrors
+    if low is not None and high is not None:
+        paddle.assign((state.bias.min() - 1).reshape(low.shape), low.detach())
+        paddle.assign((state.bias.max() + 1).reshape(high.shape), high.detach())
+
+
+def _checksum(bias: paddle.Tensor) -> paddle.Tensor:
+    """int64 `[layers, 1]`, of 31 bits. Ranks whose biases differ will hardly have the same."""
+    bias = bias.astype("float64")
+    fixed = (choose(bias.abs() < 256, bias, 0) * number(2**30)).astype("int64")
+    weights = paddle.arange(1, bias.shape[-1] + 1, dtype="int64")
+    return (fixed * weights).sum(-1, keepdim=True) & paddle.full([1], 2**31 - 1, "int64")
+
+
+def _flags(values: list[bool]) -> paddle.Tensor:
+    """int64 `[len(values), 1]`, made on the device, since an upload waits for it."""
+    no, yes = paddle.zeros([1], "int64"), paddle.ones([1], "int64")
+    return paddle.stack([yes if value else no for value in values])

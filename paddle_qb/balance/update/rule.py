@@ -1,0 +1,39 @@
+"""What an estimator's rule is given, and what it answers. All are float64 unless noted."""
+
+from typing import NamedTuple, Protocol
+
+import paddle
+
+from paddle_qb.balance.update.quantile import Position
+
+
+class State(NamedTuple):
+    bias: paddle.Tensor  # [layers, experts]
+    gain: paddle.Tensor  # [layers, 1]
+    last_error: paddle.Tensor  # [layers, experts]
+    drift: paddle.Tensor  # [layers, experts]
+
+
+class Evidence(NamedTuple):
+    """From the histograms of all ranks."""
+
+    position: Position  # of each expert's quantile
+    target: paddle.Tensor  # int64 [layers, experts]: the count that was looked for
+    coarse: paddle.Tensor  # int64 [layers, experts, coarse bins]
+    load: paddle.Tensor  # [layers, experts]
+    fair_share: paddle.Tensor  # [layers, experts]
+    bin_range: paddle.Tensor  # [layers, 2]: the ends of a `k3` histogram
+    num_bins: int
+
+
+class Proposal(NamedTuple):
+    state: State
+    needed: paddle.Tensor  # [layers, experts]: the change that would have balanced this step
+    status: paddle.Tensor  # [layers, 1]
+
+
+class Rule(Protocol):
+    def target(self, fair_share: paddle.Tensor) -> paddle.Tensor:
+        """The running count at which an expert's quantile lies, in int64."""
+
+    def propose(self, state: State, evidence: Evidence) -> Proposal: ...

@@ -1,0 +1,130 @@
+"""Every layer's new bias, from two rounds of all-reduce."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+
+import paddle
+from paddle.distributed.communication.group import Group
+
+from paddle_qb._compat import amp_off
+from paddle_qb.balance.bias import Mirrors
+from paddle_qb.balance.routed_layer import RoutedLayer
+from paddle_qb.balance.update.batch import Batch, Kind, LayerInputs, Outputs, Path
+from paddle_qb.balance.update.plain import PlainPath
+from paddle_qb.balance.update.zero_mask import excludes_groups
+from paddle_qb.parallel.collectives import all_reduce_coalesced
+from paddle_qb.parallel.groups import TokenGroup, model_parallel_size, token_groups
+
+
+class Updater:
+    """Takes a fixed set of routed layers, and their shadows, through the end of each step."""
+
+    def __init__(self, layers: Mapping[str, RoutedLayer], group: Group | None) -> None:
+        self._layers = layers
+        self._group = group
+        alike: dict[Kind, list[RoutedLayer]] = defaultdict(list)
+        for layer in layers.values():
+            for each in filter(None, (layer, layer.shadow)):
+                alike[_kind_of(each)].append(each)
+        self._stacks = [_Stack(kind, members) for kind, members in alike.items()]
+        # For each layer, its stack and its row there.
+        self.places = {
+            layer: (index, row)
+            for index, members in enumerate(alike.values())
+            for row, layer in enumerate(members)
+        }
+
+    def groups(self) -> list[TokenGroup]:
+        """Those to sum over."""
+        split = [layer.sequence_parallel for layer in self._layers.values()]
+        if None in split and self._group is None and model_parallel_size() > 1:
+            name = list(self._layers)[split.index(None)]
+            raise ValueError(
+                f"mp={model_parallel_size()}, so {name} needs sequence_parallel=True if TP ranks "
+                "give it different tokens, or False if the same: a wrong guess would miscount "
+                "silently"
+            )
+        return token_groups(sequence_parallel=any(split), group=self._group)
+
+    def step(
+        self, *, skipped: bool | paddle.Tensor, frozen: bool, max_rerouted: float
+    ) -> list[Outputs]:
+        """Sum the counts over the ranks, set each bias from them, and clear them.
+
+        Both rounds always run: whether a rank joins a collective never depends on what it alone
+        saw. Returns each stack's outputs.
+        """
+        if not self._stacks:
+            return []
+        groups = self.groups()
+        ranks = math.prod(each.group.nranks for each in groups)
+        # Where only some layers are sequence-parallel, the first mp rank speaks for the others.
+        repeats = any(each.name == "mp" and each.group.rank > 0 for each in groups)
+        with paddle.no_grad(), amp_off():
+            batches = [
+                Batch(
+                    each.kind, each.inputs(frozen, repeats), skipped, ranks, max_rerouted, each.last
+                )
+                for each in self._stacks
+            ]
+            paths = [
+                stack.path_for(batch) for stack, batch in zip(self._stacks, batches, strict=True)
+            ]
+            sent = [path.round_one(batch) for path, batch in zip(paths, batches, strict=True)]
+            summed = all_reduce_coalesced(sent, groups)
+            sent = [path.round_two(sums) for path, sums in zip(paths, summed, strict=True)]
+            fine = iter(all_reduce_coalesced([each for each in sent if each is not None], groups))
+            for stack, path, message in zip(self._stacks, paths, sent, strict=True):
+                stack.end_step(path.finish(None if message is None else next(fine)))
+        return [stack.last for stack in self._stacks if stack.last]
+
+
+class _Stack:
+    """Layers of one kind, which go through the end of a step as one batch."""
+
+    def __init__(self, kind: Kind, layers: list[RoutedLayer]) -> None:
+        self.kind = kind
+        self.last: Outputs | None = None
+        self._layers = layers
+
+    def inputs(self, frozen: bool, repeats: bool) -> list[LayerInputs]:
+        return [_inputs_of(layer, frozen, repeats) for layer in self._layers]
+
+    def path_for(self, batch: Batch) -> Path:
+        return PlainPath()
+
+    def end_step(self, outputs: Outputs) -> None:
+        self.last = outputs
+        for layer in self._layers:
+            layer.counter.note_cleared()
+
+
+def _kind_of(layer: RoutedLayer) -> Kind:
+    if layer.estimator is None or layer.bias is None:
+        return Kind(layer.routing, has_estimator=False, lifts=False)
+    lifts = layer.bias.masks_with_zero and excludes_groups(layer.routing)
+    return Kind(layer.routing, has_estimator=True, lifts=lifts)
+
+
+def _inputs_of(layer: RoutedLayer, frozen: bool, repeats: bool) -> LayerInputs:
+    counter, bias, estimator = layer.counter, layer.bias, layer.estimator
+    silent = repeats and not layer.sequence_parallel
+    if bias is None or estimator is None:
+        # An observed layer's bias is only reported, and its host's tensors are left alone.
+        shown = bias if bias and bias.tensor().dtype == paddle.float32 else None
+        return LayerInputs(
+            counter.counts, counter.micro_batches, shown, {}, None, Mirrors(), True, silent
+        )
+    return LayerInputs(
+        counter.counts,
+        counter.micro_batches,
+        bias,
+        estimator.state,
+        estimator.bin_range,
+        bias.mirrors(),
+        frozen or bias.stays(),
+        silent,
+    )

@@ -1,0 +1,128 @@
+"""What the balancing callback remembers of one model from step to step."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any, NamedTuple
+
+import paddle
+from paddle.distributed.communication.group import Group
+
+from paddle_qb.balance import checks
+from paddle_qb.balance.discovery import Model, roots_of
+from paddle_qb.balance.micro_batches import MicroBatchLoads
+from paddle_qb.balance.stats import ExpertParallel, StepRecord, StepStats
+from paddle_qb.balance.update.step import Updater
+from paddle_qb.integrations.routers import Routers
+from paddle_qb.log import warn_once
+from paddle_qb.parallel.groups import expert_parallel_group, hybrid_group, token_groups
+
+
+class Settings(NamedTuple):
+    group: Group | None
+    log_every: int
+    expert_parallel: int | None
+    max_rerouted: float | None
+
+
+class ModelRun:
+    """A model's routers, its step number and its checks. It does not keep the model alive."""
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self.last_step: int | None = None
+        self._settings = settings
+        self._record: StepRecord | None = None
+        self._find_routers(model)
+        self._start_afresh()
+
+    def refresh(self, model: Model) -> None:
+        """Notice routers that were added, removed or loaded since the last step."""
+        if [root() for root in self._roots] != roots_of(model) or not self.routers.is_current():
+            before = list(self.routers.layers.items())
+            self._find_routers(model)
+            if list(self.routers.layers.items()) != before:
+                self._start_afresh()
+        if any(layer.was_loaded for layer in self.routers.layers.values()):
+            self.last_step = None
+
+    def next_step(self, *, is_needed: bool) -> int:
+        """It goes on from the number in the checkpoint, which takes a read from the device."""
+        if self.last_step is not None:
+            return self.last_step + 1
+        if not is_needed and self.expert_parallel()[0].ranks == 1:
+            return 1
+        estimators = filter(None, (layer.estimator for layer in self.routers.layers.values()))
+        return 1 + max((each.state["steps"].item() for each in estimators), default=0)
+
+    def expert_parallel(self) -> tuple[ExpertParallel, Group | None]:
+        layers, assumed = self.routers.layers.values(), self._settings.expert_parallel
+        group = next((each.expert_group for each in layers if each.expert_group), None)
+        group = group or expert_parallel_group()
+        if group is None:
+            return ExpertParallel(assumed or 1, is_assumed=assumed is not None), None
+        if assumed not in (None, group.nranks):
+            raise ValueError(
+                f"expert_parallel={assumed}, but this job's EP group has {group.nranks} ranks: "
+                "leave the option out"
+            )
+        return ExpertParallel(group.nranks, is_assumed=False), group
+
+    def check_start(self, step: int) -> bool:
+        """Check routers that are new or were loaded. Returns whether there were any."""
+        if not self._ranks_agree:
+            self._require_agreement(step)
+        unchecked = {name: each for name, each in self.routers.layers.items() if each.needs_check}
+        for name, layer in unchecked.items():
+            checks.check_start(name, layer)
+        return bool(unchecked)
+
+    def update(
+        self, step: int, *, skipped: bool | paddle.Tensor, frozen: bool, is_log_step: bool
+    ) -> StepStats:
+        layers, cap = self.routers.layers, self._settings.max_rerouted
+        expert_parallel, group = self.expert_parallel()
+        self.routers.before_update()
+        micro_batches = None
+        if is_log_step:
+            micro_batches = MicroBatchLoads([each.counter for each in layers.values()], group)
+        outputs = self.updater.step(skipped=skipped, frozen=frozen, max_rerouted=cap or 1.0)
+        self.routers.after_update()
+        self.last_step = step
+        warn = functools.partial(checks.warn_of_faults, layers, capped=cap is not None)
+        self._record = StepRecord(outputs, self.updater.places, warn)
+        return StepStats(layers, self._record, micro_batches, expert_parallel)
+
+    def review(self) -> None:
+        """Read the last step from the device, which warns of whatever has gone wrong so far."""
+        if self._record:
+            checks.require_one_bias(self.routers.layers, self._record)
+
+    def _find_routers(self, model: Model) -> None:
+        self._roots = [weakref.ref(root) for root in roots_of(model)]
+        self.routers = Routers(model)
+        for layer in self.routers.layers.values():
+            for each in filter(None, (layer, layer.shadow)):
+                each.counter.has_callback = True
+        hybrid = hybrid_group()
+        if not self.routers.layers and not (hybrid and hybrid.get_pipe_parallel_world_size() > 1):
+            warn_once(
+                "no balancer",
+                "QuantileBalancingCallback found nothing to balance. Use a QuantileRouter or a "
+                "Balancer in the model, or call paddle_qb.attach(model) on a host's.",
+            )
+
+    def _start_afresh(self) -> None:
+        self.updater = Updater(self.routers.layers, self._settings.group)
+        self._record = None
+        self._ranks_agree = False
+
+    def _require_agreement(self, step: int) -> None:
+        settings: dict[str, Any] = {"max_rerouted": self._settings.max_rerouted}
+        if self.expert_parallel()[1]:  # whose ranks must have the same log steps
+            settings |= {"log_every": self._settings.log_every, "the step": step}
+        # TP ranks hold the same routers, whether or not they are summed over.
+        peers = token_groups(sequence_parallel=True, group=self._settings.group)
+        checks.require_agreement(self.routers.layers, settings, [each.group for each in peers])
+        self.updater.groups()
+        self._ranks_agree = True

@@ -1,0 +1,78 @@
+"""A bias that belongs to a host's gate."""
+
+from __future__ import annotations
+
+import functools
+
+import paddle
+
+from paddle_qb.balance.bias import BiasRef, Mirrors
+
+BIAS = "e_score_correction_bias"
+
+
+def has_bias(layer: paddle.nn.Layer) -> bool:
+    """PaddleFleet's hash layers have none."""
+    return isinstance(getattr(layer, BIAS, None), paddle.Tensor)
+
+
+class HostBias(BiasRef):
+    """It stays wherever the host would leave it alone, or would not save it.
+
+    Args:
+        gate: the layer whose weight tells whether this router trains.
+        holder: the layer that has the bias, if that is another.
+    """
+
+    is_hosts = True
+
+    def __init__(
+        self,
+        gate: paddle.nn.Layer,
+        *,
+        holder: paddle.nn.Layer | None = None,
+        row: int | None = None,
+        weight_name: str = "weight",
+        keeps_bin_range: bool = False,
+    ) -> None:
+        look_up = functools.partial(getattr, gate if holder is None else holder, BIAS)
+        super().__init__(look_up, row=row, masks_with_zero=True)
+        self.under_lora = False  # which saves only what trains
+        self.gate_has_no_rate = False
+        self._gate = gate
+        self._weight_name = weight_name
+        self._keeps_bin_range = keeps_bin_range
+
+    @property
+    def gate_weight(self) -> paddle.Tensor | None:
+        """The parameter by which the hosts decide whether this layer trains."""
+        if (weight := getattr(self._gate, self._weight_name, None)) is not None:
+            return weight
+        return next((each for name, each in self._gate.named_parameters() if name != BIAS), None)
+
+    @property
+    def gate_trains(self) -> bool:
+        weight = self.gate_weight
+        return weight is None or not weight.stop_gradient
+
+    @property
+    def left_out_of_checkpoints(self) -> bool:
+        return self.under_lora and self.tensor().stop_gradient
+
+    def require_float32(self) -> None:
+        if (dtype := self.tensor().dtype) != paddle.float32:
+            raise ValueError(
+                f"{BIAS} is {dtype}, which rounds updates away and reroutes tokens: keep it "
+                "in float32, as by calling paddle_qb.attach(model) before model.to(dtype=...)"
+            )
+
+    def stays(self) -> bool:
+        gate_is_fixed = self.gate_has_no_rate or not self.gate_trains
+        return self.frozen or gate_is_fixed or self.left_out_of_checkpoints
+
+    def mirrors(self) -> Mirrors:
+        gate = self._gate
+        usage = getattr(gate, "expert_usage", None)
+        if self._keeps_bin_range and isinstance(low := gate.qb_bin_min, paddle.Tensor):
+            return Mirrors(usage, low, gate.qb_bin_max)
+        return Mirrors(usage)
