@@ -8,19 +8,27 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from paddle_qb import __version__
 from paddle_qb._lazy import how_to_get
+from paddle_qb.cli._terminal import plain_output
+from paddle_qb.log import printable
 
 __all__ = ["main"]
 
-_COMMANDS = ("train", "report", "doctor", "stragglers", "plan")
+_COMMANDS = ("train", "report", "renumber", "doctor", "stragglers", "plan")
 _USER_ERROR = 2
 _INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    with plain_output():
+        return _run(arguments)
+
+
+def _run(arguments: argparse.Namespace) -> int:
     try:
         return arguments.run(arguments) or 0
     except KeyboardInterrupt:
@@ -37,10 +45,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     return _USER_ERROR
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="paddle-qb", description="Keep mixture-of-experts training balanced."
-    )
+    parser = _Parser(prog="paddle-qb", description="Keep mixture-of-experts training balanced.")
     parser.add_argument("--version", action="version", version=f"paddle-qb {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name in _COMMANDS:

@@ -1,6 +1,7 @@
 """Check the installation and a launch's groups, or the biases of a checkpoint."""
 
 import argparse
+from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -8,7 +9,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "checkpoint",
         nargs="?",
         metavar="CHECKPOINT",
-        help="a safetensors file, index or folder: check its routing biases instead",
+        type=Path,
+        help="a folder, or a file or index of weights: check its routing biases instead",
+    )
+    parser.add_argument(
+        "--config", type=Path, metavar="FILE", help="the config.json, if CHECKPOINT has none"
+    )
+    parser.add_argument(
+        "--adapter",
+        type=Path,
+        metavar="DIR",
+        help="also check that this LoRA adapter numbers the experts as CHECKPOINT does",
     )
     parser.add_argument(
         "--layout",
@@ -23,17 +34,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.checkpoint is None:
-        all_is_well = _check_this_process(arguments)
-    else:
-        from paddle_qb.checkpoints.biases import inspect_checkpoint
+    check = _check_this_process if arguments.checkpoint is None else _check_checkpoint
+    return 0 if check(arguments) else 1
 
-        lines, all_is_well = inspect_checkpoint(arguments.checkpoint)
-        print(*lines, sep="\n")
-    return 0 if all_is_well else 1
+
+def _check_checkpoint(arguments: argparse.Namespace) -> bool:
+    from paddle_qb.checkpoints.biases import inspect_checkpoint
+    from paddle_qb.doctor.numbering import inspect_numbering
+
+    biases, are_fit = inspect_checkpoint(arguments.checkpoint, arguments.config)
+    numbers, agree = inspect_numbering(arguments.checkpoint, arguments.adapter)
+    print(*biases, *numbers, sep="\n")
+    return are_fit and agree
 
 
 def _check_this_process(arguments: argparse.Namespace) -> bool:
+    if arguments.config or arguments.adapter:
+        raise ValueError("--config and --adapter need a CHECKPOINT")
+
     import paddle.distributed as dist
 
     from paddle_qb.doctor import installation, ranks

@@ -1,1 +1,1 @@
-"""What `paddle-qb doctor` finds out about an installation and a launch, as lines of text."""
+"""What `paddle-qb doctor` finds out about an installation, a launch or an adapter."""

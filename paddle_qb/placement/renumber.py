@@ -1,0 +1,195 @@
+"""A copy of a checkpoint whose experts have other numbers, and which computes the same function.
+
+Dispatchers give each expert-parallel (EP) rank a consecutive run of experts' numbers, so the copy
+has its placement in any trainer or server.
+"""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from paddle_qb.checkpoints import copying, folders, numbering
+from paddle_qb.checkpoints.blocks import Block, Role, find_blocks
+from paddle_qb.checkpoints.config import ModelConfig
+from paddle_qb.checkpoints.layer_names import Layer, layers_of, match_layers, original_numbers
+from paddle_qb.checkpoints.numbering import Numbering
+from paddle_qb.checkpoints.tensor_files import json_object
+from paddle_qb.placement.renumber_block import BlockRenumbering
+from paddle_qb.placement.slots import Placement
+
+_STATE_FILE = "paddle_qb_state.json"
+
+Orders = dict[str, np.ndarray]  # by layer: the present number of the expert that gets each number
+
+
+@dataclass(frozen=True)
+class Renumbered:
+    numbering: Numbering
+    moved: int  # experts that have a new number
+    notes: list[str]
+
+
+def renumber(
+    checkpoint: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    placement: Placement | Numbering,
+    *,
+    config: Path | None = None,
+    keep: Sequence[str] = (),
+    leave_out: Sequence[str] = (),
+    gate_axis: int | None = None,
+) -> Renumbered:
+    """Write the new folder `out`, whole or not at all.
+
+    Args:
+        checkpoint: a folder, or one file or index of weights.
+        placement: fitted on a run of this checkpoint; or the numbering that the copy is to have,
+            of which `Numbering()` is the original one.
+        config: the model's `config.json`, if it is not in the checkpoint.
+        keep: patterns of tensors' names in MoE blocks that do not go by expert.
+        leave_out: patterns of files and folders not to copy.
+        gate_axis: the axis of experts in a square gate, for where the checkpoint does not tell.
+    """
+    source, out = Path(checkpoint), Path(out)
+    before, root = Numbering.load(source), folders.folder_of(source)
+    copying.check_destination(source, out)
+    files = copying.files_to_copy(source, [*leave_out, numbering.FILE_NAME])
+    model = folders.config_of(source, config)
+    tensors = folders.all_tensors(files)
+    is_adapter = any("lora_" in tensor.name for tensor in tensors)
+    blocks = find_blocks(tensors, model)
+    if not blocks:
+        why = "the adapter fits any numbering" if is_adapter else "there is nothing to renumber"
+        raise ValueError(f"{source} holds no MoE block, so {why}")
+    if not before and not placement:
+        raise ValueError(f"{source} has no {numbering.FILE_NAME}, so its numbers are the original")
+    for block in blocks:
+        _require_whole(block, _experts_in(placement or before) if is_adapter else None)
+
+    layers = layers_of(blocks)
+    present = original_numbers(before, layers)
+    orders = _orders(placement, present, layers, is_adapter)
+    after = Numbering(
+        {name: each[orders.get(name, slice(None))].tolist() for name, each in present.items()},
+        tuple(dict.fromkeys([*before.keep, *keep])),
+        before.gate_axis if gate_axis is None else gate_axis,
+    )
+    changes = [change for block in blocks for change in _changes(block, orders, model, after)]
+    texts = {numbering.FILE_NAME: after.to_json()} if after else {}
+    if root / _STATE_FILE in files:
+        texts[_STATE_FILE] = _estimator_state(root / _STATE_FILE, layers, orders)
+    copying.write_copy(root, files, changes, texts, out)
+
+    moved = sum(int((order != np.arange(len(order))).sum()) for order in orders.values())
+    unplaced = [name for name in present if name not in orders]
+    return Renumbered(after, moved, list(_notes(placement, before, model, unplaced)))
+
+
+def _experts_in(placement: Placement | Numbering) -> int:
+    if isinstance(placement, Placement):
+        return placement.num_experts
+    return max(map(len, placement.layers.values()))
+
+
+def _require_whole(block: Block, experts_of_adapter: int | None) -> None:
+    """Experts must move with their gate. Only an adapter may hold one without the other."""
+    members = block.members
+    if experts_of_adapter and not members[Role.GATE]:
+        block.num_experts = experts_of_adapter
+        block.kinds = 2 if block.listed == 2 * experts_of_adapter else 1
+    elif not block.num_experts or not (members[Role.GATE] or members[Role.HASH_TABLE]):
+        raise ValueError(f"no gate fits the experts in {block.name!r}: give the whole checkpoint")
+    elif not (experts_of_adapter or members[Role.EXPERT] or members[Role.STACKED]):
+        raise ValueError(
+            f"{block.name!r} has a gate but no experts: give the whole checkpoint, with the "
+            "experts beside their router"
+        )
+
+
+def _orders(
+    placement: Placement | Numbering, present: Orders, layers: list[Layer], is_adapter: bool
+) -> Orders:
+    """For the layers that the placement covers. `present` has their experts' original numbers."""
+    if isinstance(placement, Numbering):
+        wanted = original_numbers(placement, layers, partial=is_adapter)
+        _require_same_experts(wanted, present)
+        return {name: np.argsort(present[name])[wanted[name]] for name in wanted}
+    if placement.spare:
+        raise ValueError(
+            "the placement has spare slots, but a checkpoint holds each expert once. Place "
+            "without --spare, or give a server the map that `paddle-qb place --format` writes"
+        )
+    slots = dict(zip(placement.layers, placement.slots, strict=True))
+    matched = match_layers(slots, layers, partial=is_adapter)
+    orders = {layer.name: slots[name] for name, layer in matched.items()}
+    _require_same_experts(orders, present)
+    is_repeated = all(np.array_equal(order, present[name]) for name, order in orders.items())
+    if is_repeated and any((np.diff(order) < 0).any() for order in orders.values()):
+        raise ValueError("the checkpoint has this placement already; twice would lose its gain")
+    return orders
+
+
+def _require_same_experts(orders: Orders, present: Orders) -> None:
+    for name, order in orders.items():
+        if len(order) != len(present[name]):
+            raise ValueError(f"{name} has {len(present[name])} experts, not {len(order)}")
+
+
+def _changes(
+    block: Block, orders: Orders, model: ModelConfig, options: Numbering
+) -> Iterator[copying.Change]:
+    unchanged = np.arange(block.num_experts or 0)
+    rows = np.array([orders.get(layer.name, unchanged) for layer in layers_of([block])])
+    if (rows == unchanged).all():
+        return
+    group_of = rows * model.num_groups // len(unchanged)
+    if any(np.ptp(group, axis=1).any() for group in np.array_split(group_of, model.num_groups, 1)):
+        raise ValueError(
+            f"the placement splits the {model.num_groups} expert groups of {block.name}, which "
+            f"would change its routes: fit it with num_groups={model.num_groups}"
+        )
+    yield from BlockRenumbering(block, rows, model, options.keep, options.gate_axis).changes()
+
+
+def _estimator_state(file: Path, layers: list[Layer], orders: Orders) -> str:
+    """The file's text, with each list that has a value for each expert in the new order."""
+    saved = json_object(file)
+    try:
+        if saved["format"] != 1:
+            raise ValueError(f"its format {saved['format']} needs a newer paddle_qb")
+        stages = saved["stages"]
+        states = {name: stage[name] for stage in stages for name in stage}
+        if len(states) < sum(map(len, stages)):
+            states = {f"stage {n}: {name}": s[name] for n, s in enumerate(stages) for name in s}
+        for name, layer in match_layers(states, layers).items():
+            order = orders.get(layer.name, ())
+            for field, values in states[name].items():
+                if isinstance(values, list) and len(values) == len(order):
+                    states[name][field] = [values[old] for old in order]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        cause = error if isinstance(error, ValueError) else "it is not an estimator's state"
+        raise ValueError(
+            f"cannot renumber {file}: {cause}. With --leave-out {file.name}, training resumes "
+            "from the bias alone"
+        ) from None
+    return json.dumps(saved) + "\n"
+
+
+def _notes(
+    placement: Placement | Numbering, before: Numbering, model: ModelConfig, unplaced: list[str]
+) -> Iterator[str]:
+    if not isinstance(placement, Placement):
+        return
+    if unplaced:
+        yield f"Not in the placement, so numbered as before: {', '.join(unplaced)}."
+    if before:
+        yield "The checkpoint was renumbered before: the placement must come from a run since then."
+    if not model:
+        yield (
+            f"Without config.json, the placement's num_groups={placement.num_groups} was taken "
+            "on trust; --config checks it."
+        )
