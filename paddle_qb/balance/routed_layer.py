@@ -153,16 +153,22 @@ class RoutedLayer:
     @untraced
     def observe(
         self,
-        indices: Tensor,  # [..., any k]; ids of no expert, such as -1, are left out
+        indices: Tensor | None,  # [..., any k]; ids of no expert, such as -1, are left out
         mask: Tensor | None = None,
         training: bool = True,
         scores: Tensor | None = None,  # [..., experts], for the shadow
     ) -> None:
-        """Count the experts that a host has chosen."""
+        """Count the experts that a host has chosen.
+
+        `indices` is None if it chooses inside a fused op: then the best biased `scores` count.
+        """
         if self.counts_evaluation and training and paddle.is_grad_enabled():
             self.counts_evaluation = False
         if self.counter.is_counting(training or self.counts_evaluation):
-            self.count_choices(indices, mask)
+            if indices is None:
+                self.count_scores(scores, mask)
+            else:
+                self.count_choices(indices, mask)
             if self.shadow and scores is not None:
                 self.shadow.count_scores(scores, mask)
 
@@ -178,8 +184,11 @@ class RoutedLayer:
         self._select(scores, mask, True, True)
 
     def _bias(self) -> Tensor:
-        assert self.bias is not None, "a layer without a bias can only observe"
-        return self.bias.read()
+        return self.bias.read() if self.bias else self._zero_bias
+
+    @functools.cached_property
+    def _zero_bias(self) -> Tensor:
+        return paddle.zeros_like(self.counts.load, "float32")
 
     def _admit(self, scores: Tensor) -> tuple[Counts | None, int | None]:
         if not isinstance(scores, Tensor):
