@@ -3,6 +3,7 @@
 from paddle_qb._lazy import lazy_exports
 
 _HOMES = {
+    "fit": ".fitting",
     "Placement": ".slots",
 }
 __all__ = list(_HOMES)

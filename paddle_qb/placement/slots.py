@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from paddle_qb._files import read_text, write_whole
+from paddle_qb._files import read_bytes, write_whole
 
 FORMAT = 1
 
@@ -35,8 +35,8 @@ class Placement:
         layers: Sequence[str] | None = None,
     ) -> None:
         self.slots = _table(slots)
-        self.ranks = whole_number("ranks", ranks, least=1)
-        self.num_groups = whole_number("num_groups", num_groups, least=1)
+        self.ranks = _whole_number("ranks", ranks, least=1)
+        self.num_groups = _whole_number("num_groups", num_groups, least=1)
         self.layers = _names(layers, len(self.slots))
         self.num_experts = int(self.slots.max()) + 1
         self.spare, rest = divmod(self.slots.shape[1] - self.num_experts, self.ranks)
@@ -73,10 +73,10 @@ class Placement:
     @classmethod
     def load(cls, path: str | Path) -> "Placement":
         """Read what `save` or `paddle-qb place -o` wrote."""
-        text = read_text(path, limit=_LARGEST_FILE)
+        data = read_bytes(path, limit=_LARGEST_FILE)
         try:
-            return cls(**_fields(json.loads(text)))
-        except (json.JSONDecodeError, RecursionError) as error:
+            return cls(**_fields(json.loads(data)))
+        except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
             raise ValueError(f"{path} is not a placement, which is JSON: {error}") from None
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
@@ -98,7 +98,10 @@ class Placement:
 
 
 def check_shape(experts: int, ranks: int, spare: int, num_groups: int) -> None:
-    """Whether any placement of this shape exists."""
+    """Raise unless a placement of this shape exists."""
+    _whole_number("ranks", ranks, least=1)
+    _whole_number("spare", spare, least=0)
+    _whole_number("num_groups", num_groups, least=1)
     for count, parts in ((ranks, "ranks"), (num_groups, "groups")):
         if experts % count:
             raise ValueError(f"{experts} experts do not divide evenly among {count} {parts}")
@@ -108,7 +111,7 @@ def check_shape(experts: int, ranks: int, spare: int, num_groups: int) -> None:
         )
 
 
-def whole_number(name: str, value: Any, *, least: int) -> int:
+def _whole_number(name: str, value: Any, *, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
     return int(value)

@@ -55,7 +55,8 @@ def as_metrics(metrics: Mapping[str, Any], reductions: Mapping[str, str]) -> dic
 def _as_metric(value: Any, how: str) -> Metric:
     if isinstance(value, list) and how != "mean":
         raise ValueError(
-            f"a list is ambiguous under {how!r}: pass its {how}, or a (sum, count) tuple"
+            f"a list is ambiguous under {how!r}: pass its {how}, or a "
+ "tuple for (sum, count)"
         )
     if isinstance(value, tuple | list) and len(value) == 2:
         return as_number(value[0]), as_number(value[1])

@@ -14,13 +14,13 @@ def mine(*by_rank):
     return by_rank[dist.get_rank()]
 
 
-def test_m1_maxima_and_minima_are_not_averaged():
+def test_maxima_and_minima_are_not_averaged():
     metrics = {"longest": paddle.to_tensor(mine(400, 900)), "shortest": mine(8, 32)}
     reduced = reduce_metrics(metrics, {"longest": "max", "shortest": "min"})
     assert reduced == {"longest": 900, "shortest": 8}
 
 
-def test_m2_ranks_weigh_by_their_samples():
+def test_ranks_weigh_by_their_samples():
     loss = (paddle.to_tensor([mine(10.0, 8.0)]), mine(1, 8))
     assert reduce_metrics({"loss": loss}) == {"loss": 2}
 
@@ -35,14 +35,14 @@ def test_m2_ranks_weigh_by_their_samples():
         ({"loss": 1}, {"loss": "max"}, "reductions of .'loss'. differ"),
     ],
 )
-def test_m3_one_ranks_mistake_is_the_same_error_on_both(metrics, reductions, cause):
+def test_one_ranks_mistake_is_the_same_error_on_both(metrics, reductions, cause):
     with pytest.raises(ValueError, match=cause) as error:
         reduce_metrics(*mine(({"loss": 1}, None), (metrics, reductions)))
     assert len(set(from_every_rank(str(error.value)))) == 1
 
 
 @pytest.mark.parametrize("values", [(math.nan, 1.0), (1.0, math.nan)])
-def test_m4_nan_wins_on_either_rank(values):
+def test_nan_wins_on_either_rank(values):
     assert math.isnan(reduce_metrics({"norm": mine(*values)}, {"norm": "max"})["norm"])
 
 
