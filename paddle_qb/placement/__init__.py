@@ -5,6 +5,7 @@ from paddle_qb._lazy import lazy_exports
 _HOMES = {
     "fit": ".fitting",
     "Placement": ".slots",
+    "Numbering": "..checkpoints.numbering",
 }
 __all__ = list(_HOMES)
 __getattr__ = lazy_exports(__name__, _HOMES)

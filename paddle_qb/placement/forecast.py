@@ -1,4 +1,4 @@
-"""What a placement would gain in a run: fitted on its earlier loads, and judged on its later ones."""
+"""What a placement would gain in a run: fitted on its earlier loads, judged on its later ones."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -70,13 +70,12 @@ def forecast(
     quick: bool = False,
     progress: bool = False,
 ) -> Forecast:
-    """`ranks` and `num_groups` are by default the run's. `quick` takes a few evenly spaced layers."""
+    """`ranks` and `num_groups` are by default the run's. `quick` takes only a few layers."""
     run = read_loads(folder, across_resumes=across_resumes)
     usable = _usable_layers(run)
     ranks = _degree(run, ranks, usable[0].loads.shape[1])
     layers = _spread(usable) if quick else usable
-    # A placement that keeps the finest groups whole keeps those of every layer whole.
-    groups = max(layer.num_groups for layer in usable) if num_groups is None else num_groups
+    groups = _groups(usable) if num_groups is None else num_groups
     check_shape(layers[0].loads.shape[1], ranks, spare, groups)
 
     slots, peaks = [], []
@@ -96,7 +95,8 @@ def forecast(
         placed=placed / mean,
         overall_now=float(now.sum() / mean.sum()),
         overall_placed=float(placed.sum() / mean.sum()),
-        worthwhile=placed.sum() <= (1 - _SMALLEST_GAIN) * now.sum() and _is_beyond_chance(peaks),
+        worthwhile=bool(1 - placed.sum() / now.sum() >= _SMALLEST_GAIN)
+        and _is_beyond_chance(peaks),
         fitted_on=samples - samples // _HELD_OUT,
         judged_on=samples // _HELD_OUT,
         whole_steps=run.whole_steps,
@@ -136,6 +136,13 @@ def _degree(run: RunLoads, ranks: int | None, experts: int) -> int:
     if experts % ranks:
         raise TooLittleData(f"{experts} experts do not divide evenly among {ranks} ranks.")
     return ranks
+
+
+def _groups(layers: list[LayerLoads]) -> int:
+    groups = {layer.num_groups for layer in layers} - {1}
+    if len(groups) > 1:
+        raise TooLittleData(f"The layers differ in their expert groups: {sorted(groups)}.")
+    return max(groups, default=1)
 
 
 def _spread(layers: list[LayerLoads]) -> list[LayerLoads]:

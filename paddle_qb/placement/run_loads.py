@@ -143,7 +143,10 @@ class _WholeSteps:
 
     def _add_loads(self, record: Record) -> None:
         stage, names = int(record["stage"]), list(map(str, record["layers"]))
-        loads = {name: np.array([load], np.float32) for name, load in zip(names, record["load"], strict=True)}
+        loads = {
+            name: np.array([load], np.float32)
+            for name, load in zip(names, record["load"], strict=True)
+        }
         if not all(x.ndim == 2 and np.isfinite(x).all() and x.min() >= 0 for x in loads.values()):
             raise ValueError("not one load for each expert")
         for name, groups in zip(names, record.get("num_groups", ()), strict=False):

@@ -24,7 +24,9 @@ class Moves(NamedTuple):
     may_copy: np.ndarray  # bool [slots, E]: may this slot be given to a copy of that expert?
 
 
-def search(model: LoadModel, slots: np.ndarray, ranks: int, moves: Moves, rounds: int) -> np.ndarray:
+def search(
+    model: LoadModel, slots: np.ndarray, ranks: int, moves: Moves, rounds: int
+) -> np.ndarray:
     """Improve `slots [slots]`. A round prices all moves once, so the clock decides nothing."""
     state = _Search(model, ranks, moves, rounds)
     for _ in range(2):  # The right beta is known only once the ranks are about even.
@@ -103,7 +105,9 @@ class _Search:
         cost = (top + np.log(total)) @ self._weights / self._beta
         return float(cost), terms * (self._weights / total)
 
-    def _swapped(self, slots: np.ndarray, exponents: np.ndarray, pressure: np.ndarray) -> np.ndarray:
+    def _swapped(
+        self, slots: np.ndarray, exponents: np.ndarray, pressure: np.ndarray
+    ) -> np.ndarray:
         """After the best swaps that share no rank, whose prices therefore add up."""
         factors, own = np.exp(exponents[slots]), pressure[self._rank_of]
         # [i, j]: the change on the rank of slot i if it takes the expert of slot j.

@@ -148,12 +148,10 @@ def _place_in_job(groups: Sequence[TokenGroup]) -> tuple[bool, dict[str, int]]:
     if hybrid is None:
         # The job may have stages of its own making, so each group's first rank writes as one.
         is_first = all(each.group.rank == 0 for each in groups)
-        return is_first, {"stage": rank(), "stages": 0, "expert_parallel": 1}
-    expert_parallel = getattr(hybrid, "get_expert_parallel_world_size", lambda: 1)()
+        return is_first, {"stage": rank(), "stages": 0}
     return 0 in hybrid.get_pipe_parallel_group().ranks, {
         "stage": hybrid.get_stage_id(),
         "stages": hybrid.get_pipe_parallel_world_size(),
-        "expert_parallel": expert_parallel,
     }
 
 

@@ -33,9 +33,7 @@ class BalanceStream:
         experts = [len(load) for load in first.load]
         self.names = first.names
         self._writer = writer
-        self._place = place | {
-            "expert_parallel": _new(first, "expert_parallel", place.get("expert_parallel"))
-        }
+        self._place = place | {"expert_parallel": first.expert_parallel}
         self._num_groups = _limiting_groups(first)
         self._sample: SampleWriter | None = None
         self._every = every
@@ -103,10 +101,10 @@ class BalanceStream:
             updates=window.updates,
             skipped=window.skipped,
             spikes=window.spikes,
-            observed=_new(stats, "observed", [False] * len(self.names)),
-            has_bias=_new(stats, "has_bias", [True] * len(self.names)),
-            trained=_new(stats, "trained", None),
-            expert_parallel_assumed=_new(stats, "expert_parallel_assumed", False),
+            observed=stats.observed,
+            has_bias=stats.has_bias,
+            trained=stats.trained,
+            expert_parallel_assumed=stats.expert_parallel_assumed,
             **{name: values.round(4) for name, values in window.last_measured.items()},
             **({"rank_peak_note": window.note} if window.note else {}),
         )
@@ -121,7 +119,7 @@ class BalanceStream:
                 num_groups=self._num_groups,
             )
             self._sample = SampleWriter(self._writer.path.parent, source)
-        self._sample.add(step, _new(stats, "micro_batches", None) or [None] * len(self.names))
+        self._sample.add(step, stats.micro_batches or [None] * len(self.names))
 
     def _loads_are_due(self, step: int) -> bool:
         """At every log step at first, then ever more rarely, as far as the model's size asks."""
@@ -174,19 +172,14 @@ class _Window:
         self.updates += stats.updated
         self.skipped += stats.skipped
         for name, known in self.last_measured.items():
-            values = _new(stats, name, known)
+            values = getattr(stats, name)
             np.copyto(known, values, where=~np.isnan(values))
-        self.note = _new(stats, "rank_peak_note", None) or self.note
-
-
-def _new(stats: "StepStats", name: str, default: Any) -> Any:
-    return getattr(stats, name, default)
+        self.note = stats.rank_peak_note or self.note
 
 
 def _limiting_groups(stats: "StepStats") -> list[int]:
     """Each layer's expert groups, or 1 if a token may choose from all of them."""
-    ones = [1] * len(stats.names)
-    pairs = zip(_new(stats, "num_groups", ones), _new(stats, "top_groups", ones), strict=True)
+    pairs = zip(stats.num_groups, stats.top_groups, strict=True)
     return [int(groups) if top < groups else 1 for groups, top in pairs]
 
 

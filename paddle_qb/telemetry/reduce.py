@@ -5,9 +5,9 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-Metric = float | tuple[float, float]
+from paddle_qb.log import name_ranks
 
-_RANKS_NAMED = 8
+Metric = float | tuple[float, float]
 
 
 def reduce_gathered(
@@ -55,8 +55,7 @@ def as_metrics(metrics: Mapping[str, Any], reductions: Mapping[str, str]) -> dic
 def _as_metric(value: Any, how: str) -> Metric:
     if isinstance(value, list) and how != "mean":
         raise ValueError(
-            f"a list is ambiguous under {how!r}: pass its {how}, or a "
- "tuple for (sum, count)"
+            f"a list is ambiguous under {how!r}: pass its {how}, or a tuple for (sum, count)"
         )
     if isinstance(value, tuple | list) and len(value) == 2:
         return as_number(value[0]), as_number(value[1])
@@ -77,16 +76,11 @@ def check_alike(by_rank: Mapping[int, Mapping[str, Metric]]) -> None:
         missing = [rank for rank, metrics in by_rank.items() if key not in metrics]
         paired = [rank for rank, metrics in by_rank.items() if isinstance(metrics.get(key), tuple)]
         if missing:
-            problems.append(f"{key!r} is missing on {_name_ranks(missing)}")
+            problems.append(f"{key!r} is missing on {name_ranks(missing)}")
         elif 0 < len(paired) < len(by_rank):
-            problems.append(f"{key!r} is a (sum, count) pair only on {_name_ranks(paired)}")
+            problems.append(f"{key!r} is a (sum, count) pair only on {name_ranks(paired)}")
     if problems:
         raise ValueError(f"metrics differ between ranks: {'; '.join(problems)}")
-
-
-def _name_ranks(ranks: Sequence[int]) -> str:
-    more = f" and {len(ranks) - _RANKS_NAMED} more" if len(ranks) > _RANKS_NAMED else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_RANKS_NAMED]))}{more}"
 
 
 def _reduce(values: list[Any], how: str) -> float:

@@ -1,9 +1,12 @@
 """Micro-batches' loads for the tests and the benchmark of placement, and EPLB's rule."""
 
+import math
 import os
 from pathlib import Path
 
 import numpy as np
+
+from tests.support.run_logs import stats_of_micro_batches, write_run
 
 _DOCUMENTS_A_MICRO_BATCH = 8
 
@@ -49,6 +52,31 @@ def simulated_loads(
     rate = random.dirichlet(np.full(topics, 1 / topics), micro_batches) @ taste
     rate *= np.exp(0.05 * random.normal(size=rate.shape))
     return random.multinomial(tokens * experts, rate / rate.sum(-1, keepdims=True))
+
+
+def write_loads(folder, loads, *, ranks=4, per_step=6, first_step=1, stage=0, stages=1, **fields):
+    """A run with these micro-batches, of a model whose layer 0 is dense."""
+
+    def stats_at(step):
+        start = (step - first_step) * per_step
+        by_name = {
+            f"model.layers.{number}.mlp.gate": layer[start : start + per_step]
+            for number, layer in enumerate(loads, 1)
+        }
+        with np.errstate(invalid="ignore"):
+            return stats_of_micro_batches(by_name, ranks, **fields)
+
+    steps = range(first_step, first_step + math.ceil(len(loads[0]) / per_step))
+    return write_run(folder, stats_at, steps, every=1, stage=stage, stages=stages)
+
+
+def peak_of(loads, slots, ranks):
+    """The busiest rank's load over the mean rank's, each summed over layers and micro-batches."""
+    busiest = 0
+    for layer, row in zip(loads, map(np.array, slots), strict=True):
+        by_slot = layer[:, row] / np.bincount(row)[row]
+        busiest += by_slot.reshape(len(layer), ranks, -1).sum(axis=2).max(axis=1).sum()
+    return busiest * ranks / np.sum(loads)
 
 
 def by_mean_load(loads, ranks, spare=0):

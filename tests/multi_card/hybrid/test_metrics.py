@@ -14,7 +14,7 @@ def test_metrics_span_dp_and_sharding_but_not_mp():
 
 
 def test_a_key_on_one_rank_stops_all_eight():
-    with pytest.raises(ValueError, match="'extra' is missing on ranks 0, 1, 2, 3, 4, 6, 7"):
+    with pytest.raises(ValueError, match="'extra' is missing on ranks 0-4, 6-7"):
         reduce_metrics({"extra": 1} if dist.get_rank() == 5 else {})
 
 

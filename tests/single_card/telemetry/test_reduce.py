@@ -51,7 +51,7 @@ def test_the_order_of_the_ranks_never_matters(how, values):
     ("ranks", "reductions", "cause"),
     [
         ([{"a": 1}, {"b": 1}], None, "'a' is missing on rank 1; 'b' is missing on rank 0"),
-        ([{"a": 1}] + [{}] * 20, None, "ranks 1, 2, .* 8 and 12 more"),
+        ([{"a": 1}] + [{}] * 20, None, "missing on ranks 1-20$"),
         ([{"a": 1}, {"a": (1, 1)}], None, "'a' is a .* pair only on rank 1"),
         ([{"a": 1}], {"a": "median"}, "'a': 'median'"),
         ([{"a": "1.5"}], None, "'a'.*is a str"),
