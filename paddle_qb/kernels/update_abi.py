@@ -1,7 +1,30 @@
 """csrc/qb_update.h as ctypes sees it. Nothing here needs Paddle."""
 
+import array
+import ctypes
 import enum
 import math
+from collections.abc import Iterable
+
+from paddle_qb.kernels.abi import METHODS
+from paddle_qb.kernels.routing import Routing
+
+TALLIES = 4  # bad rows, frozen, skipped, and the bias's checksum
+VECTORS = 8  # of workspace
+# QbLayer, whose fields all have 64 bits. Zero is a null pointer.
+LAYER_FIELDS = (
+    *("histogram", "load", "bad_rows", "micro_batches"),
+    *("bias", "gain", "last_error", "drift", "steps", "bin_range", "host_low", "host_high"),
+    *("host_counts", "host_count_words", "micro_batch_rows", "frozen", "silent"),
+)
+
+_POINTERS = (
+    "layers coarse fine load bias summary previous_bias previous_summary workspace overflow stream"
+)
+_INTEGERS = (
+    "num_layers experts top_k groups top_groups bins fine_bins method has_estimator lifts skipped "
+    "device"
+)
 
 
 class Column(enum.IntEnum):
@@ -19,6 +42,41 @@ class Column(enum.IntEnum):
     STEPS_MOSTLY_BAD = 9
     STEPS_APART = 10  # in which the ranks held different biases
     OUTSIDE_MOVES = 11  # times that the bias was not as the last update had left it
+
+
+class UpdateArgs(ctypes.Structure):
+    """QbUpdateArgs. Pointers are set as integer addresses, and None is null."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in _POINTERS.split()),
+        ("max_rerouted", ctypes.c_double),
+        ("ranks", ctypes.c_int64),
+        *((name, ctypes.c_int32) for name in _INTEGERS.split()),
+    )
+
+    @classmethod
+    def of(cls, routing: Routing, **fields: float | None) -> "UpdateArgs":
+        return cls(
+            experts=routing.num_experts,
+            top_k=routing.top_k,
+            groups=routing.num_groups,
+            top_groups=routing.top_groups,
+            bins=routing.num_bins,
+            fine_bins=fine_bins(routing.num_bins),
+            method=METHODS[routing.method],
+            **fields,
+        )
+
+    def set_layers(self, words: Iterable[int]) -> None:
+        """Each layer's LAYER_FIELDS, end to end."""
+        self._table = array.array("q", words)  # kept alive with this structure
+        self.layers, size = self._table.buffer_info()
+        self.num_layers = size // len(LAYER_FIELDS)
+
+    def coarse_width(self) -> int:
+        """Of a layer's row in the first message."""
+        coarse_bins = self.bins // self.fine_bins if self.has_estimator else 0
+        return self.experts * (coarse_bins + 1) + TALLIES
 
 
 def fine_bins(num_bins: int) -> int:

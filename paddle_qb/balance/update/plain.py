@@ -2,24 +2,43 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import paddle
 
+from paddle_qb._compat import Place
 from paddle_qb.balance.update import k3, margin, quantile, zero_mask
 from paddle_qb.balance.update.batch import Batch, LayerInputs, Outputs
 from paddle_qb.balance.update.exact import centred, choose, clip, number, total
 from paddle_qb.balance.update.rule import Evidence, Proposal, Rule, State
-from paddle_qb.kernels.update_abi import Column
+from paddle_qb.kernels.plain import exactly_on
+from paddle_qb.kernels.update_abi import TALLIES, Column
 
 _RULES: dict[str, Rule] = {"margin": margin, "k3": k3}
 _STATE = State._fields[1:]
-_TALLIES = 4  # bad rows, frozen, skipped, and the bias's checksum
 # A change this many times the needed one is past what the loads can tell.
 _MOST_OVERSHOOT = 2.0
 
 
+def _exactly(stage: Callable[..., Any]) -> Callable[..., Any]:
+    """On the layers' device, without gradients, AMP or the check for NaN."""
+
+    @functools.wraps(stage)
+    def run(self: PlainPath, given: Any) -> Any:
+        with exactly_on(self.place):
+            return stage(self, given)
+
+    return run
+
+
 class PlainPath:
+    def __init__(self, place: Place) -> None:
+        self.place = place
+
+    @_exactly
     def round_one(self, batch: Batch) -> paddle.Tensor:
         self._batch, layers = batch, batch.layers
         self._bias = paddle.stack([self._read_bias(each) for each in layers])
@@ -41,14 +60,15 @@ class PlainPath:
         ]
         return paddle.concat([self._sent(paddle.concat(counts, -1)), *flags], -1)
 
+    @_exactly
     def round_two(self, summed: paddle.Tensor) -> paddle.Tensor | None:
         routing = self._batch.kind.routing
         experts = routing.num_experts
-        self._tallies = summed[:, -_TALLIES:]
-        self._load = summed[:, -_TALLIES - experts : -_TALLIES].clone()
+        self._tallies = summed[:, -TALLIES:]
+        self._load = summed[:, -TALLIES - experts : -TALLIES].clone()
         if not self._batch.kind.has_estimator:
             return None
-        self._coarse = summed[:, : -_TALLIES - experts].reshape([len(summed), experts, -1])
+        self._coarse = summed[:, : -TALLIES - experts].reshape([len(summed), experts, -1])
         self._tokens = self._coarse.sum(-1)
         choices = self._tokens * number(routing.top_k, "int64")
         fair_share = paddle.floor_divide(choices, number(experts, "int64"))
@@ -56,9 +76,10 @@ class PlainPath:
         self._position = quantile.locate(self._coarse, self._target)
         return self._sent(quantile.fine_counts(self._histograms, self._position).flatten(1))
 
+    @_exactly
     def finish(self, summed: paddle.Tensor | None) -> Outputs:
         batch, old = self._batch, self._bias
-        bad_rows, frozen, skipped, checksums = self._tallies.split(_TALLIES, -1)
+        bad_rows, frozen, skipped, checksums = self._tallies.split(TALLIES, -1)
         choices = self._load.sum(-1, keepdim=True)
         mostly_bad = bad_rows * number(batch.kind.routing.top_k, "int64") > choices
         columns = {
@@ -87,7 +108,7 @@ class PlainPath:
         evidence = self._evidence(fine)
         proposal = _RULES[routing.method].propose(wide, evidence)
         proposed, rerouted = _capped(wide, proposal, evidence, batch.max_rerouted)
-        new = State(*(tensor.astype("float32") for tensor in proposed))
+        new = State(*(_stored(tensor) for tensor in proposed))
         if batch.kind.lifts:
             new = new._replace(bias=zero_mask.lift(new.bias, routing))
 
@@ -166,6 +187,11 @@ def _capped(
     bias = choose(is_over, old.bias + factor * change, new.bias)
     drift = choose(is_over, factor * new.drift, new.drift)
     return new._replace(bias=bias, drift=drift), choose(is_over, most, share)
+
+
+def _stored(values: paddle.Tensor) -> paddle.Tensor:
+    """With no -0 and no denormal, on which devices differ."""
+    return choose(values.abs() > number(1e-30), values, 0).astype("float32")
 
 
 def _write(layer: LayerInputs, state: State) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Mapping
@@ -9,12 +10,14 @@ from collections.abc import Mapping
 import paddle
 from paddle.distributed.communication.group import Group
 
-from paddle_qb._compat import amp_off
 from paddle_qb.balance.bias import Mirrors
 from paddle_qb.balance.routed_layer import RoutedLayer
 from paddle_qb.balance.update.batch import Batch, Kind, LayerInputs, Outputs, Path
+from paddle_qb.balance.update.native import NativePath
 from paddle_qb.balance.update.plain import PlainPath
+from paddle_qb.balance.update.proof import prove
 from paddle_qb.balance.update.zero_mask import excludes_groups
+from paddle_qb.kernels.fallback import why_plain
 from paddle_qb.parallel.collectives import all_reduce_coalesced
 from paddle_qb.parallel.groups import TokenGroup, model_parallel_size, token_groups
 
@@ -25,10 +28,10 @@ class Updater:
     def __init__(self, layers: Mapping[str, RoutedLayer], group: Group | None) -> None:
         self._layers = layers
         self._group = group
-        alike: dict[Kind, list[RoutedLayer]] = defaultdict(list)
-        for layer in layers.values():
+        alike: dict[Kind, dict[RoutedLayer, str]] = defaultdict(dict)
+        for name, layer in layers.items():
             for each in filter(None, (layer, layer.shadow)):
-                alike[_kind_of(each)].append(each)
+                alike[_kind_of(each)][each] = name
         self._stacks = [_Stack(kind, members) for kind, members in alike.items()]
         # For each layer, its stack and its row there.
         self.places = {
@@ -63,43 +66,42 @@ class Updater:
         ranks = math.prod(each.group.nranks for each in groups)
         # Where only some layers are sequence-parallel, the first mp rank speaks for the others.
         repeats = any(each.name == "mp" and each.group.rank > 0 for each in groups)
-        with paddle.no_grad(), amp_off():
-            batches = [
-                Batch(
-                    each.kind, each.inputs(frozen, repeats), skipped, ranks, max_rerouted, each.last
-                )
-                for each in self._stacks
-            ]
-            paths = [
-                stack.path_for(batch) for stack, batch in zip(self._stacks, batches, strict=True)
-            ]
-            sent = [path.round_one(batch) for path, batch in zip(paths, batches, strict=True)]
-            summed = all_reduce_coalesced(sent, groups)
-            sent = [path.round_two(sums) for path, sums in zip(paths, summed, strict=True)]
-            fine = iter(all_reduce_coalesced([each for each in sent if each is not None], groups))
-            for stack, path, message in zip(self._stacks, paths, sent, strict=True):
-                stack.end_step(path.finish(None if message is None else next(fine)))
-        return [stack.last for stack in self._stacks if stack.last]
+        paths, sent = [], []
+        for stack in self._stacks:
+            inputs = [_inputs_of(layer, frozen, repeats) for layer in stack.layers]
+            batch = Batch(stack.kind, inputs, skipped, ranks, max_rerouted, stack.last)
+            paths.append(stack.path_for(batch))
+            sent.append(paths[-1].round_one(batch))
+        summed = all_reduce_coalesced(sent, groups)
+        sent = [path.round_two(sums) for path, sums in zip(paths, summed, strict=True)]
+        fine = iter(all_reduce_coalesced([each for each in sent if each is not None], groups))
+        outputs = [
+            path.finish(None if message is None else next(fine))
+            for path, message in zip(paths, sent, strict=True)
+        ]
+        for stack, each in zip(self._stacks, outputs, strict=True):
+            stack.last = each
+            for layer in stack.layers:
+                layer.counter.note_cleared()
+        return outputs
 
 
 class _Stack:
     """Layers of one kind, which go through the end of a step as one batch."""
 
-    def __init__(self, kind: Kind, layers: list[RoutedLayer]) -> None:
+    def __init__(self, kind: Kind, layers: dict[RoutedLayer, str]) -> None:
         self.kind = kind
+        self.layers = list(layers)
         self.last: Outputs | None = None
-        self._layers = layers
-
-    def inputs(self, frozen: bool, repeats: bool) -> list[LayerInputs]:
-        return [_inputs_of(layer, frozen, repeats) for layer in self._layers]
+        self._native = NativePath(kind, list(layers.values()))
 
     def path_for(self, batch: Batch) -> Path:
-        return PlainPath()
-
-    def end_step(self, outputs: Outputs) -> None:
-        self.last = outputs
-        for layer in self._layers:
-            layer.counter.note_cleared()
+        """Both give the same bits and neither is collective, so each rank chooses by itself."""
+        place = batch.layers[0].counts.load.place
+        proof = functools.partial(prove, self.kind, place)
+        if self._native.takes(batch, place) and not why_plain(self.kind, place, proof):
+            return self._native
+        return PlainPath(place)
 
 
 def _kind_of(layer: RoutedLayer) -> Kind:

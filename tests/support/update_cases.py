@@ -1,0 +1,145 @@
+"""Layers for the end-of-step kernels, and a way to run them on any library. Needs no Paddle."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from paddle_qb.kernels.routing import DEFAULT_BINS, Routing
+from paddle_qb.kernels.update_abi import LAYER_FIELDS, VECTORS, Column, UpdateArgs
+
+STAGES = ("qb_round_one", "qb_round_two", "qb_finish")
+_GARBAGE = 0xA5
+
+
+@dataclass(frozen=True)
+class UpdateCase:
+    routing: Routing
+    layers: int = 3
+    has_estimator: bool = True
+    max_rerouted: float = 1.0
+    seed: int = 0
+
+    @property
+    def lifts(self):
+        return self.has_estimator and self.routing.top_groups < self.routing.num_groups
+
+    def inputs(self):
+        """For each layer, its arrays and numbers by the names of QbLayer's fields."""
+        rng = np.random.default_rng(self.seed)
+        return [self._layer(rng, number) for number in range(self.layers)]
+
+    def _layer(self, rng, number):
+        experts, bins = self.routing.num_experts, self.routing.num_bins
+        scale = 10.0 ** rng.integers(-4, 2)
+        layer = {
+            "load": rng.integers(0, 50, experts).astype(np.int32),
+            "bad_rows": np.array([rng.choice([0, 1, 5000])], np.int32),
+            "micro_batches": rng.integers(0, 9, (2, experts)).astype(np.int32),
+            "bias": (rng.normal(0, 1, experts).round(1) * scale).astype(np.float32),
+            "micro_batch_rows": 2,
+            "frozen": number % 5 == 4,
+            "silent": number % 7 == 6,
+        }
+        if not self.has_estimator:
+            return layer | ({"bias": None} if number % 2 else {})
+        # Each expert has the same tokens, in bins around one of its own. Some lie in an end bin.
+        tokens = rng.choice([1, 40, 3000])
+        centres = rng.choice([0.5, 0.5, 0.5, 0.4, 0.7, -1, 2], (experts, 1))
+        odds = np.exp(-np.abs(np.linspace(0, 1, bins) - centres) * rng.choice([5, 60]))
+        layer |= {
+            "histogram": rng.multinomial(tokens, odds / odds.sum(1, keepdims=True)).astype("i4"),
+            "gain": np.array([rng.choice([0.1, 0.5, 1, 2])], np.float32),
+            "last_error": (rng.normal(0, 1, experts) * rng.choice([0, 0.01, 3])).astype("f4"),
+            "drift": rng.normal(0, scale / 100, experts).astype(np.float32),
+            "steps": np.array([rng.choice([0, 7, 5000])]),
+        }
+        if number % 2:
+            layer |= {name: np.zeros(1, np.float32) for name in ("host_low", "host_high")}
+            layer |= {"host_counts": np.ones(experts, np.int64), "host_count_words": 2 * experts}
+        if number % 3 == 2:
+            layer["bin_range"] = np.array([-0.25, 3.0])
+        return layer
+
+
+def routing_of(experts, top_k, method="margin", bins=None, groups=1, top_groups=1):
+    return Routing(experts, top_k, method, bins or DEFAULT_BINS[method], groups, top_groups)
+
+
+def small_cases():
+    """Between them they reach every branch."""
+    yield UpdateCase(routing_of(2, 1), layers=8)
+    yield UpdateCase(routing_of(40, 3, groups=4, top_groups=2), max_rerouted=0.05)
+    yield UpdateCase(routing_of(150, 4, "k3", 12, groups=3, top_groups=1), seed=1)
+    yield UpdateCase(routing_of(5, 2, "k3", 1), max_rerouted=0.01, seed=2)
+    yield UpdateCase(routing_of(33, 2), has_estimator=False)
+
+
+def all_cases():
+    yield from small_cases()
+    for seed, method in enumerate(["margin", "k3"] * 2):
+        yield UpdateCase(routing_of(256, 8, method, groups=8, top_groups=4), seed=seed)
+    yield UpdateCase(routing_of(896, 16), layers=2, max_rerouted=0.1)
+    yield UpdateCase(routing_of(4096, 64, "k3", 97), layers=1)
+    yield UpdateCase(routing_of(3, 1, "k3", 4), layers=130)  # more than one launch holds
+
+
+class HostMemory:
+    """For the CPU library, and the emulated CUDA one. A GPU's framework has the same methods."""
+
+    upload = download = staticmethod(np.copy)
+    stream = synchronize = staticmethod(lambda: None)
+
+
+class Update:
+    """One case's tensors in `memory`, ready to go through the end of a step again and again."""
+
+    def __init__(self, library, case, memory=HostMemory):
+        self._library, self._memory, self._tensors = library, memory, {}
+        options = {"has_estimator": case.has_estimator, "lifts": case.lifts, "ranks": 1}
+        self.args = args = UpdateArgs.of(case.routing, max_rerouted=case.max_rerouted, **options)
+        args.set_layers(
+            self._word(f"{name} of layer {number}", layer.get(name))
+            for number, layer in enumerate(case.inputs())
+            for name in LAYER_FIELDS
+        )
+        layers, experts = case.layers, args.experts
+        outputs = {
+            "coarse": (np.int64, layers, args.coarse_width()),
+            "fine": (np.int64, layers, experts, args.fine_bins),
+            "load": (np.int64, layers, experts),
+            "bias": (np.float32, layers, experts),
+            "summary": (np.float64, layers, len(Column)),
+            "workspace": (np.float64, layers, VECTORS, experts),
+        }
+        for name, (dtype, *shape) in outputs.items():
+            garbage = np.full(math.prod(shape) * np.dtype(dtype).itemsize, _GARBAGE, np.uint8)
+            setattr(args, name, self._word(name, garbage.view(dtype).reshape(shape)))
+        args.previous_bias = self._word("previous bias", np.zeros((layers, experts), np.float32))
+        args.previous_summary = self._word("previous summary", np.ones((layers, len(Column))) / 4)
+        args.overflow = self._word("overflow", np.zeros(1, np.uint8))
+
+    def __call__(self):
+        self.args.stream = self._memory.stream()
+        for stage in STAGES:
+            self._library.call(stage, self.args)
+        return self
+
+    def results(self):
+        self._memory.synchronize()
+        kept = (name for name in self._tensors if name != "workspace")
+        return {name: self._memory.download(self._tensors[name]) for name in kept}
+
+    def _word(self, name, value):
+        if not isinstance(value, np.ndarray):
+            return int(value or 0)
+        tensor = self._tensors[name] = self._memory.upload(value)
+        return tensor.ctypes.data if isinstance(tensor, np.ndarray) else tensor.data_ptr()
+
+
+def assert_same_bits(got, wanted):
+    assert list(got) == list(wanted)
+    for name in wanted:
+        if got[name].tobytes() != wanted[name].tobytes():
+            np.testing.assert_array_equal(got[name], wanted[name], name)
+            raise AssertionError(f"{name} has the same values in other bits")
