@@ -1,9 +1,16 @@
-"""Time the end of a step on two ranks, beside a loop that reduces each layer's whole histogram."""
+"""What the end of a step costs: Paddle ops, launches and host time, and time on two ranks.
+
+python tools/bench_step.py [--layers 92]
+"""
 
 import argparse
+import os
+import re
 import statistics
+import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
 
@@ -13,10 +20,65 @@ import paddle
 import paddle.distributed as dist
 
 import paddle_qb as qb
+from paddle_qb.kernels.abi import Library
+from tests.support.fleet_router import hidden_states, make_router
 from tests.support.launch import launch
 from tests.support.scores import Gate
+from tests.support.update_cases import STAGES
 
 EXPERTS, TOP_K, TOKENS = 896, 16, 8192
+KINDS = [(owner, method) for owner in ("own", "attached") for method in ("margin", "k3")]
+
+
+def small_step(owner: str, method: str, layers: int) -> Callable[[], float]:
+    """With 8 experts the kernels have next to no work, so what is left is the host's time."""
+    if owner == "own":
+        model = [qb.QuantileRouter(16, 8, 2, method=method) for _ in range(layers)]
+    else:
+        model = [make_router(qb_n_bins=256) for _ in range(layers)]
+        qb.attach(model, method=method)
+    callback, hidden = qb.QuantileBalancingCallback(log_every=10**9), hidden_states(16)
+
+    def seconds() -> float:
+        for router in model:
+            router(hidden)
+        print("BEGIN", file=sys.stderr, flush=True)
+        start = time.perf_counter()
+        callback.step(model)
+        taken = time.perf_counter() - start
+        print("END", file=sys.stderr, flush=True)
+        return taken
+
+    seconds()
+    return seconds
+
+
+def count_ops(layers: int) -> list[int]:
+    """Of each kind's second step. Paddle prints each op that it dispatches, if told at import."""
+    command = [sys.executable, __file__, "--layers", str(layers), "--two-steps-each"]
+    environment = os.environ | {"GLOG_vmodule": "api=6"}
+    log = subprocess.run(
+        command, env=environment, capture_output=True, text=True, check=True
+    ).stderr
+    return [text.count("API kernel key") for text in re.findall(r"BEGIN(.*?)END", log, re.S)[1::2]]
+
+
+def host_costs(layers: int, repeats: int) -> None:
+    print("| Routers | Paddle ops | Launches | ms | ms with plain ops |\n|---|---|---|---|---|")
+    for (owner, method), ops in zip(KINDS, count_ops(layers), strict=True):
+        with mock.patch("sys.stderr"):
+            step = small_step(owner, method, layers)
+            with mock.patch.object(
+                Library, "call", autospec=True, side_effect=Library.call
+            ) as call:
+                step()
+            launches = sum(each.args[1] in STAGES for each in call.call_args_list)
+            native = min(step() for _ in range(repeats))
+            with mock.patch.dict(os.environ, PADDLE_QB_KERNEL="plain"):
+                plain = min(step() for _ in range(3))
+        print(
+            f"| {owner}, `{method}` | {ops} | {launches} | {native * 1e3:.2f} | {plain * 1e3:.1f} |"
+        )
 
 
 def loop_over_layers(balancers: list[qb.Balancer]) -> None:
@@ -31,7 +93,9 @@ def loop_over_layers(balancers: list[qb.Balancer]) -> None:
         inside = paddle.index_sample(histogram, at).astype("float64")
         before = paddle.index_sample(running, at).astype("float64") - inside
         fraction = ((target.astype("float64") - before) / inside.clip(min=1)).clip(0, 1)
-        low, high = balancer._bin_range().astype("float64")
+        low, high = paddle.stack([balancer.bias.min() - 1, balancer.bias.max() + 1]).astype(
+            "float64"
+        )
         bias = (low + (at.astype("float64") + fraction) * (high - low) / bins).astype("float32")
         paddle.assign((bias - bias.mean()).flatten(), balancer.bias)
         balancer.counts.clear()
@@ -73,7 +137,7 @@ def wait_for_all() -> None:
     dist.barrier()
 
 
-def measure(layers: int, repeats: int) -> None:
+def on_two_ranks(layers: int, repeats: int) -> None:
     dist.init_parallel_env()
     loop, *_ = contenders = [
         Contender("loop over layers, whole `k3` histograms", "k3", layers, loop=True),
@@ -99,10 +163,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=92)
     parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--two-steps-each", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if dist.get_world_size() > 1:
-        measure(arguments.layers, arguments.repeats)
+    if arguments.two_steps_each:
+        for kind in KINDS:
+            small_step(*kind, arguments.layers)()
+    elif dist.get_world_size() > 1:
+        on_two_ranks(arguments.layers, arguments.repeats)
     else:
+        host_costs(arguments.layers, 3 * arguments.repeats)
+        print()
         log = launch(str(Path(__file__).resolve()), *sys.argv[1:], ranks=2).logs[0]
         print(*(line for line in log.splitlines() if line.startswith("|")), sep="\n")
 

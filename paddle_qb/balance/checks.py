@@ -52,7 +52,7 @@ def check_start(name: str, layer: RoutedLayer) -> None:
     layer.needs_check = layer.was_loaded = False
 
 
-def warn_of_faults(layers: Mapping[str, RoutedLayer], record: StepRecord, *, capped: bool) -> None:
+def warn_of_faults(layers: Mapping[str, RoutedLayer], record: StepRecord) -> None:
     for name, layer in layers.items():
         if layer.bias is None or layer.estimator is None:
             continue
@@ -77,7 +77,7 @@ def warn_of_faults(layers: Mapping[str, RoutedLayer], record: StepRecord, *, cap
                 "other: remove the other one.",
             )
         rerouted = summary[Column.MOST_REROUTED]
-        if layer.came_trained and rerouted > _REROUTED_WITHOUT_HARM and not capped:
+        if layer.came_trained and rerouted > _REROUTED_WITHOUT_HARM:
             warn_once(
                 "rerouted",
                 f"One update changed about {rerouted:.0%} of the choices of {name}, which came "

@@ -89,7 +89,7 @@ class ModelRun:
         outputs = self.updater.step(skipped=skipped, frozen=frozen, max_rerouted=cap or 1.0)
         self.routers.after_update()
         self.last_step = step
-        warn = functools.partial(checks.warn_of_faults, layers, capped=cap is not None)
+        warn = functools.partial(checks.warn_of_faults, layers)
         self._record = StepRecord(outputs, self.updater.places, warn)
         return StepStats(layers, self._record, micro_batches, expert_parallel)
 

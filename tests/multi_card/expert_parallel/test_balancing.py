@@ -60,7 +60,7 @@ def test_one_more_sum_over_cp_would_double_the_counts(hybrid, monkeypatch):
 
 
 @pytest.mark.parametrize("total", [2**24 + 1, 2**32 + 3])
-def test_b5_sums_past_float32_and_int32_are_exact(hybrid, total):
+def test_sums_past_float32_and_int32_are_exact(hybrid, total):
     shard = hybrid.get_sharding_parallel_group().rank
     half = total // 2
 
@@ -78,7 +78,7 @@ def test_b5_sums_past_float32_and_int32_are_exact(hybrid, total):
     assert balancer.bias.tolist() == pytest.approx([-0.5, 0.5], abs=1e-6)
 
 
-def test_b7_b9_ranks_that_saw_different_things_agree(hybrid):
+def test_ranks_that_saw_different_things_agree(hybrid):
     is_first = hybrid.get_sharding_parallel_group().rank == 0
     empty, sparse, half_frozen = model = [
         qb.Balancer(8, 2, sequence_parallel=False) for _ in range(3)

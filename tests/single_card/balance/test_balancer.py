@@ -28,7 +28,7 @@ from tests.support.scores import Gate
         (8, 2, {"sequence_parallel": "false"}, "sequence_parallel"),
     ],
 )
-def test_b12_impossible_routing_is_refused_by_name(experts, top_k, options, named):
+def test_impossible_routing_is_refused_by_name(experts, top_k, options, named):
     with pytest.raises(ValueError, match=named):
         qb.Balancer(experts, top_k, **options)
 
@@ -48,7 +48,7 @@ def test_wrong_scores_are_refused(scores, cause):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "float64"])
 @pytest.mark.parametrize(("experts", "top_k"), [(3, 2), (257, 8), (896, 16)])
-def test_b13_odd_sizes_views_and_dtypes_match_the_reference(experts, top_k, dtype):
+def test_odd_sizes_views_and_dtypes_match_the_reference(experts, top_k, dtype):
     gate, balancer = Gate(experts), qb.Balancer(experts, top_k)
     balancer.bias.set_value(gate.logits(1)[0] / 10)
     view = paddle.to_tensor(gate.scores(21).T.copy()).astype(dtype).transpose([1, 0])
@@ -58,7 +58,7 @@ def test_b13_odd_sizes_views_and_dtypes_match_the_reference(experts, top_k, dtyp
     reference.assert_same(routed, expected)
 
 
-def test_b14_negative_scores_stay_in_the_chosen_groups():
+def test_negative_scores_stay_in_the_chosen_groups():
     scores = paddle.to_tensor([[-9.0, -1, -8, -7, -3, -2, -4, -5]])
     assert qb.Balancer(8, 3, num_groups=2, top_groups=1)(scores).tolist() == [[5, 4, 6]]
 
@@ -85,7 +85,7 @@ def test_leading_axes_are_kept_and_ties_go_to_the_lower_index(leading):
     ],
     ids=["to", "to a device", "bfloat16", "O2"],
 )
-def test_b4_casting_the_model_leaves_bias_and_counts(cast):
+def test_casting_the_model_leaves_bias_and_counts(cast):
     router = qb.QuantileRouter(16, 8, 2)
     balancer = router.balancer
     balancer.bias.set_value(np.linspace(6.817, 7.063, 8, dtype="f4"))

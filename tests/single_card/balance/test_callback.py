@@ -59,7 +59,7 @@ def test_layers_of_different_kinds_update_as_each_would_alone():
 
 
 @both_methods
-def test_b7_a_layer_without_tokens_keeps_its_state(method):
+def test_a_layer_without_tokens_keeps_its_state(method):
     idle, busy = (qb.Balancer(8, 2, method=method) for _ in range(2))
     train_on(idle, [SCORES.numpy()] * 2)
     before = state_bytes(idle)
@@ -71,7 +71,7 @@ def test_b7_a_layer_without_tokens_keeps_its_state(method):
 
 
 @both_methods
-def test_b8_each_live_router_updates_once_and_a_frozen_one_never(method):
+def test_each_live_router_updates_once_and_a_frozen_one_never(method):
     frozen, shared, head, twin = (qb.Balancer(8, 2, method=method) for _ in range(4))
     frozen.frozen = True
     layers = {"dense": paddle.nn.Linear(2, 2), "frozen": frozen, "a": shared, "b": shared}
@@ -92,7 +92,7 @@ def test_b8_each_live_router_updates_once_and_a_frozen_one_never(method):
     assert counted(frozen) == 0
 
 
-def test_b9_a_skipped_step_drops_the_counts_and_keeps_the_bias(monkeypatch):
+def test_a_skipped_step_drops_the_counts_and_keeps_the_bias(monkeypatch):
     monkeypatch.setattr(amp_global_state(), "amp_dtype", "float16")  # or it scales nothing
     with monkeypatch.context() as patch:  # Paddle turns a GradScaler off on the CPU
         patch.setattr(paddle.amp.grad_scaler, "_dygraph_tracer", lambda: ON_A_GPU)
@@ -127,7 +127,7 @@ def reloaded(balancer, **options):
 
 
 @both_methods
-def test_b10_a_resumed_run_goes_on_bit_for_bit(method):
+def test_a_resumed_run_goes_on_bit_for_bit(method):
     gate, options = Gate(8), {"method": method, "jitter": True}
     batches, unbroken = [gate.scores(200) for _ in range(12)], qb.Balancer(8, 2, **options)
     train_on(unbroken, batches[:6])
@@ -138,7 +138,7 @@ def test_b10_a_resumed_run_goes_on_bit_for_bit(method):
 
 
 @both_methods
-def test_b15_state_and_counts_change_in_place(method):
+def test_state_and_counts_change_in_place(method):
     balancer = qb.Balancer(8, 2, method=method)
     held = balancer.state_dict()
 

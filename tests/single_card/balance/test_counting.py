@@ -20,7 +20,7 @@ both_methods = pytest.mark.parametrize("method", ["margin", "k3"])
     "reentrant", [(True, True, True), (False, False, False), (False, False, True)], ids=str
 )
 @pytest.mark.parametrize("jitter", [False, True])
-def test_b1_recompute_counts_once_and_chooses_the_same(reentrant, jitter):
+def test_recompute_counts_once_and_chooses_the_same(reentrant, jitter):
     choices = {qb.QuantileRouter(16, 8, 2, jitter=jitter): [] for _ in reentrant}
 
     def block(router, hidden):
@@ -66,7 +66,7 @@ def test_to_static_counts_every_call():
 
 
 @pytest.mark.parametrize("context", [paddle.no_grad, contextlib.nullcontext])
-def test_b2_evaluation_is_not_counted(context):
+def test_evaluation_is_not_counted(context):
     router = qb.QuantileRouter(16, 8, 2)
     router(paddle.randn([64, 16]))
     router.eval()
@@ -91,7 +91,7 @@ def test_paused_nests_and_ends_with_its_block():
 
 @both_methods
 @pytest.mark.parametrize("dtype", ["bool", "int64", "float32"])
-def test_b3_padding_is_as_if_absent(method, dtype):
+def test_padding_is_as_if_absent(method, dtype):
     scores, real = Gate(8).scores(8), np.arange(8) % 2 == 0
     padded, plain = (qb.Balancer(8, 2, method=method) for _ in range(2))
     indices = padded(paddle.to_tensor(scores), paddle.to_tensor(real.astype(dtype))).numpy()
@@ -103,13 +103,13 @@ def test_b3_padding_is_as_if_absent(method, dtype):
 
 
 @pytest.mark.parametrize("shape", [[8, 8], [8, 1], [1, 8], [1], [], [2, 4]])
-def test_b3_a_mask_of_another_shape_is_refused(shape):
+def test_a_mask_of_another_shape_is_refused(shape):
     with pytest.raises(ValueError, match="mask has shape"):
         qb.Balancer(8, 2)(paddle.rand([8, 8]), paddle.ones(shape, "bool"))
 
 
 @both_methods
-def test_b6_bad_rows_are_routed_reported_and_left_out(method):
+def test_bad_rows_are_routed_reported_and_left_out(method):
     good = Gate(8).scores(100)
     bad = np.array([[np.nan] * 8, [-np.inf] * 8, [np.inf] + [0] * 7, [1, 1] + [-np.inf] * 6], "f4")
     spoilt, clean = (qb.Balancer(8, 2, method=method) for _ in range(2))
@@ -122,7 +122,7 @@ def test_b6_bad_rows_are_routed_reported_and_left_out(method):
     assert bias_bytes(spoilt) == bias_bytes(clean)
 
 
-def test_b11_a_missing_callback_is_one_warning(our_warnings):
+def test_a_missing_callback_is_one_warning(our_warnings):
     balancer, scores = qb.Balancer(4, 1), paddle.rand([1, 4])
     for _ in range(counter.MAX_MICRO_BATCHES + 5):
         balancer(scores)
@@ -131,7 +131,7 @@ def test_b11_a_missing_callback_is_one_warning(our_warnings):
 
 
 @pytest.mark.parametrize(("registered", "cause"), [(False, "never been updated"), (True, "full")])
-def test_b11_counting_stops_before_int32_is_full(monkeypatch, our_warnings, registered, cause):
+def test_counting_stops_before_int32_is_full(monkeypatch, our_warnings, registered, cause):
     assert np.iinfo(np.int32).max >= counter.MAX_TOKENS
     monkeypatch.setattr(counter, "MAX_TOKENS", 100)
     balancer, scores = qb.Balancer(4, 1), paddle.rand([40, 4])

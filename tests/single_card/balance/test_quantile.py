@@ -65,7 +65,7 @@ def test_k3_follows_the_published_rule_bit_for_bit(tokens, bins):
 
 
 @pytest.mark.parametrize("method", ["margin", "k3"])
-def test_b5_counts_past_float32_and_int32_are_exact(method):
+def test_counts_past_float32_and_int32_are_exact(method):
     balancer = qb.Balancer(4, 3, method=method)
     load = np.array([2**31 - 1, 2**31 - 1, 2**31 - 1 - (2**24 + 1), 2**24 + 1], "i4")
     balancer.counts.load.set_value(load)
