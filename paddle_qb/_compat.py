@@ -176,3 +176,93 @@ def lr_ratio_of(optimizer: Any) -> Any:
             return attributes["_lr_ratio"]
         optimizer = attributes.get("_inner_opt", attributes.get("_optim"))
     return None
+
+
+# Collectives
+
+
+def job_store() -> Any:
+    """The key-value store that all ranks reach, once the process group exists."""
+    return paddle.base.core.create_or_get_global_tcp_store()
+
+
+def communication_methods() -> set[tuple[type, str]]:
+    """Each method, by class and name, in which Python starts a transfer or waits for one."""
+    group, task = paddle.base.core.ProcessGroup, paddle.base.core.task
+    starts = ("all", "barrier", "broadcast", "gather", "recv", "reduce", "scatter", "send", "_end_")
+    owners = (group, *group.__subclasses__())
+    methods = {(owner, name) for owner in owners for name in vars(owner) if name.startswith(starts)}
+    return methods | {(task, "wait"), (task, "synchronize")}
+
+
+def is_task(value: object) -> bool:
+    """Whether it is the handle of an asynchronous transfer."""
+    return isinstance(value, paddle.base.core.task)
+
+
+def after_this_backward(hook: Callable[[], None]) -> None:
+    paddle.base.core.eager._add_backward_final_hook(hook)
+
+
+def slice_view(flat: paddle.Tensor, start: int, stop: int) -> paddle.Tensor:
+    """Unlike `flat[start:stop]`, it shares memory whatever FLAGS_use_stride_kernel is."""
+    return flat._slice(start, stop)
+
+
+# Pipelines
+
+
+class PipelineEngine:
+    """The inside of fleet's `PipelineParallel`."""
+
+    def __init__(self, pipeline: Any) -> None:
+        self.pipeline = pipeline
+        self.hybrid_group = pipeline._hcg
+        self.is_interleaved = pipeline._layers.get_num_virtual_stages() > 1
+        self.release_output = pipeline._release_output
+        self.backward = pipeline._backward_step
+        self.send_forward = functools.partial(self._transfer, "send_forward")
+        self.recv_forward = functools.partial(self._transfer, "recv_forward")
+        self.send_backward = functools.partial(self._transfer, "send_backward")
+        self.recv_backward = functools.partial(self._transfer, "recv_backward")
+
+    def is_on(self, option: str) -> bool:
+        """For one of `pp_configs`. A release that lacks it has it off."""
+        return getattr(self.pipeline, f"_{option}", False)
+
+    def map_losses(self, change: Callable[[Any], Any]) -> None:
+        layers = self.pipeline._layers
+        layers._loss_fn = [None if loss is None else change(loss) for loss in layers._loss_fn]
+
+    def forward(self, inputs: Any, micro_batches: Any, index: int) -> Any:
+        """One micro-batch, from tensors as they are received to tensors as they are sent."""
+        utils = paddle.distributed.fleet.meta_parallel.pp_utils.utils
+        passes_dicts = hasattr(utils, "dict_to_tuple_helper")  # in newer releases
+        inputs = utils.tuple_to_dict_helper(inputs)[0] if passes_dicts else inputs
+        output = self.pipeline._forward_step(inputs, micro_batches, step_id=index)
+        if hasattr(self.pipeline, "_maybe_loss_compute"):  # such releases return two more values
+            output = output[0]
+        return utils.dict_to_tuple_helper(output) if passes_dicts else output
+
+    def _transfer(self, name: str, *tensors: Any) -> Any:
+        method = getattr(self.pipeline._p2p_helper, name)
+        return method(*tensors, False, batch_p2p_comm=self.pipeline._use_batch_p2p_comm)
+
+    def step_with(self, loop: Callable[[Any], None], *args: Any, **options: Any) -> Any:
+        """Its own step, with `loop(micro_batches)` in the place of its 1F1B loop.
+
+        It sizes that loop and then wraps its data. Told of no micro-batches, it skips the loop;
+        ours runs as it wraps. All else stays its own: shared weights, gradient buffers, the loss.
+        """
+        pipeline, count = self.pipeline, self.pipeline.accumulate_steps
+
+        def wrap_data(data: Any) -> None:
+            pipeline.accumulate_steps = count
+            loop(type(pipeline)._wrap_data(pipeline, data))
+
+        pipeline.accumulate_steps, pipeline._wrap_data = 0, wrap_data
+        try:
+            return type(pipeline).forward_backward_pipeline(pipeline, *args, **options)
+        finally:
+            pipeline.accumulate_steps = count
+            del pipeline._wrap_data

@@ -1,18 +1,20 @@
 """Rank-aware logging on the standard `logging` module, the same with or without a launcher."""
 
+import contextlib
 import functools
 import logging
 import numbers
 import os
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 __all__ = ["get_logger", "print_rank_0", "step_line"]
 
 _PACKAGE = "paddle_qb"
 _SECONDS_FOR_RANK_0 = 2.0
+_CAUSE_CHARACTERS = 400  # Paddle's errors begin with a C++ traceback
 
 _warned: set[str] = set()
 _times_forgotten = 0
@@ -72,6 +74,16 @@ def warn_once(key: str, message: str, *, this_rank: bool = False) -> None:
         get_logger(all_ranks=True).warning("\n".join(map(printable, message.split("\n"))))
 
 
+@contextlib.contextmanager
+def warn_on_error(what: str) -> Iterator[None]:
+    """For measurements, which must never stop a job: an error ends only this block."""
+    try:
+        yield
+    except Exception as error:
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())[-_CAUSE_CHARACTERS:]}"
+        warn_once(what, f"Training goes on without {what}. {cause}", this_rank=True)
+
+
 def forget_warnings() -> None:
     """Let every warning appear again. For tests; in a job, every rank must call it."""
     global _times_forgotten
@@ -111,7 +123,9 @@ def _job_store() -> Any:
     distributed = sys.modules.get("paddle.distributed")
     if distributed is None or not distributed.is_initialized() or distributed.get_world_size() < 2:
         return None
-    return sys.modules["paddle"].base.core.create_or_get_global_tcp_store()
+    from paddle_qb import _compat  # here, since it imports Paddle
+
+    return _compat.job_store()
 
 
 def _number_text(value: Any) -> str | None:

@@ -15,8 +15,8 @@ from paddle_qb.integrations import trainer
 from paddle_qb.parallel.objects import from_rank_0, require_same
 from paddle_qb.stragglers.detect.findings import Diagnosis
 from paddle_qb.stragglers.detect.timings import DATA
-from paddle_qb.stragglers.probes.recorder import Recorder
-from paddle_qb.stragglers.watch import SHORTEST_INTERVAL, Watch
+from paddle_qb.stragglers.online import SHORTEST_INTERVAL, OnlineAnalysis
+from paddle_qb.stragglers.probes.recorder import Recorder, TrainingProgress
 
 Listener = Callable[[int, Diagnosis], object]
 
@@ -50,8 +50,11 @@ class StragglerCallback(TrainerHooks):
         for name, steps in (("every", every), ("check_every", check_every)):
             if steps is not None and not (isinstance(steps, int) and steps >= 1):
                 raise ValueError(f"{name} must be a whole number of steps or None, not {steps!r}")
+        if local_experts is not None and any(expert < 0 for expert in local_experts):
+            raise ValueError(f"local_experts must be numbers from 0 on, not {local_experts!r}")
         self.diagnosis = Diagnosis()
-        self._watch = Watch(log_dir)
+        self.progress: TrainingProgress | None = None  # for the remedies
+        self._analysis = OnlineAnalysis(log_dir)
         self._balancing = balancing
         self._local_experts = local_experts
         self._every = every
@@ -83,16 +86,18 @@ class StragglerCallback(TrainerHooks):
             settings = {"every": self._every, "check_every": self._check_every, "step": self._step}
             require_same("StragglerCallback's settings", settings)
             recorder = self._recorder = Recorder(model, self._local_experts)
+            self.progress = recorder.progress
         else:
             stats = self._balancing.stats if self._balancing else None
             recorder.end_step(self._step, tokens, stats)
-            check = self._is_check(self._step)
-            if gathered := check or recorder.steps_held >= self._interval:
+            requested = recorder.progress.check_requested
+            check = recorder.check_is_due = self._is_check(self._step, requested)
+            if gathered := check or requested or recorder.steps_held >= self._interval:
                 self._gather(recorder, check=check)
                 for listener in self._listeners:
                     listener(self._step, self.diagnosis)
                 recorder.stopwatch.restart()
-        recorder.check_is_due = self._is_check(self._step + 1)
+        recorder.check_is_due = self._is_check(self._step + 1, recorder.progress.check_requested)
         return self.diagnosis if gathered else None
 
     def subscribe(self, listener: Listener) -> None:
@@ -101,13 +106,13 @@ class StragglerCallback(TrainerHooks):
 
     def close(self) -> None:
         """Gather the last steps and remove the probes. A Trainer does this when training ends."""
-        recorder, self._recorder = self._recorder, None
+        recorder, self._recorder, self.progress = self._recorder, None, None
         if recorder is not None:
             recorder.close()
             failing = sys.exc_info()[0] is not None  # Then the other ranks may never come.
             if recorder.steps_held and not failing:
                 self._gather(recorder, check=False)
-        self._watch.close()
+        self._analysis.close()
 
     def on_train_begin(
         self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
@@ -152,19 +157,18 @@ class StragglerCallback(TrainerHooks):
     ) -> None:
         self.close()
 
-    def _is_check(self, step: int) -> bool:
-        return self._check_every is not None and step % self._check_every == 0
+    def _is_check(self, step: int, requested: bool) -> bool:
+        return self._check_every is not None and (requested or step % self._check_every == 0)
 
     def _gather(self, recorder: Recorder, *, check: bool) -> None:
-        """Rank 0 judges for all: two kinds of CPU could round their way to two verdicts."""
+        """Rank 0 analyses for all: two kinds of CPU could round their way to two diagnoses."""
         timings = recorder.gather()
         checks = recorder.gather_checks() if check else {}
-        verdict = self.diagnosis
+        analysis = self._analysis
         if dist.get_rank() == 0:
-            verdict = self._watch.judge(timings, checks)
-            self._watch.pace(timings, recorder.gather_cost)
-        news = None if verdict == self.diagnosis else verdict
-        interval, news = from_rank_0((self._watch.interval, news))
+            analysis.update(timings, checks, recorder.gather_cost)
+        changed = None if analysis.diagnosis == self.diagnosis else analysis.diagnosis
+        interval, changed = from_rank_0((analysis.interval, changed))
         recorder.end_gather(checked=check)
         self._interval = self._every or interval
-        self.diagnosis = news or self.diagnosis
+        self.diagnosis = changed or self.diagnosis

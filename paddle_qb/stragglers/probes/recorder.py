@@ -1,8 +1,14 @@
-"""All of one rank's probes, and the gather that makes a table of their readings."""
+"""All of one rank's probes, and the gather that makes a table of their readings.
+
+No probe may stop a job. One that fails warns and reads as unknown, and its rank still joins every
+collective.
+"""
 
 import math
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +16,7 @@ import paddle
 import paddle.distributed as dist
 
 from paddle_qb.balance.stats import StepStats
+from paddle_qb.log import warn_on_error
 from paddle_qb.parallel.objects import from_every_rank
 from paddle_qb.stragglers.detect.corruption import Check
 from paddle_qb.stragglers.detect.timings import (
@@ -18,18 +25,35 @@ from paddle_qb.stragglers.detect.timings import (
     OTHER_AXIS,
     OWN_PHASES,
     UNCOUNTED,
+    RankLayout,
     Timings,
     gradient_axis,
     own_work_and_waits,
 )
-from paddle_qb.stragglers.probes import integrity, place
-from paddle_qb.stragglers.probes.clocks import device_clock
-from paddle_qb.stragglers.probes.collectives import CollectiveProbe
-from paddle_qb.stragglers.probes.gpu import GpuProbe
-from paddle_qb.stragglers.probes.passes import PassProbe
+from paddle_qb.stragglers.probes import health
+from paddle_qb.stragglers.probes.hooks import CollectiveProbe, PassProbe
+from paddle_qb.stragglers.probes.layout import gather_layout, groups_by_axis
 from paddle_qb.stragglers.probes.stopwatch import Stopwatch
 
 _READINGS = ("tokens", "expert_load", "gpu_clock", "throttle")
+
+
+@dataclass
+class TrainingProgress:
+    """What a remedy may know and ask of a run, from its first step until the callback closes."""
+
+    layout: RankLayout
+    stopwatch: Stopwatch
+    step: int = 0
+    """The last one that ended."""
+    check_requested: bool = False
+    """Set on all ranks, it has each step end in a gather and, unless they are off, an SDC check."""
+    on_close: ExitStack = field(default_factory=ExitStack)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the training thread is inside a collective or a transfer."""
+        return self.stopwatch.phase not in (*OWN_PHASES, UNCOUNTED)
 
 
 class _Step(NamedTuple):
@@ -42,8 +66,8 @@ class Recorder:
     """Making one is a collective. Nothing is read from the device between gathers."""
 
     def __init__(self, model: paddle.nn.Layer, local_experts: Sequence[int] | None) -> None:
-        self._groups = place.groups_by_axis()
-        self.layout = place.gather_layout(self._groups)
+        self._groups = groups_by_axis()
+        self._layout = gather_layout(self._groups)
         self.check_is_due = False
         self.gather_cost = math.nan
         """The seconds of the gather before the latest, on the rank that waited least in it."""
@@ -52,11 +76,13 @@ class Recorder:
         self._local_experts = local_experts
         self._steps: list[_Step] = []
         self._checksums: dict[str, int] | None = None
-        self._gpu = GpuProbe(paddle.get_device())
-        self.stopwatch = Stopwatch(device_clock())
-        axis = gradient_axis(self.layout)
-        self.passes = PassProbe(model, self.stopwatch, axis, self._after_backward)
-        self._collectives = CollectiveProbe(self.stopwatch, self._groups)
+        self._gpu = health.GpuProbe(paddle.get_device())
+        self.stopwatch = Stopwatch()
+        axis = gradient_axis(self._layout)
+        self.passes = PassProbe(model, self.stopwatch, axis, self._sum_weights_if_due)
+        self.progress = TrainingProgress(self._layout, self.stopwatch)
+        for probe in (self.stopwatch, self.passes, CollectiveProbe(self.stopwatch, self._groups)):
+            self.progress.on_close.callback(probe.close)
 
     @property
     def steps_held(self) -> int:
@@ -65,6 +91,7 @@ class Recorder:
     def end_step(
         self, step: int, tokens: float | paddle.Tensor | None, stats: StepStats | None
     ) -> None:
+        self.progress.step = step
         self.stopwatch.end_step()
         self.passes.end_step()
         self._steps.append(_Step(step, tokens, stats))
@@ -89,10 +116,10 @@ class Recorder:
         self.gather_cost = float(took.min())
         spent = dict(zip(names, tables, strict=False))
         readings = zip(_READINGS, tables[len(names) :], strict=True)
-        seconds, waits = own_work_and_waits(spent, self.layout)
+        seconds, waits = own_work_and_waits(spent, self._layout)
         return Timings(
             np.array([step.number for step in steps], np.int64),
-            self.layout,
+            self._layout,
             seconds,
             data=spent[DATA],
             gc=spent[GC],
@@ -101,49 +128,51 @@ class Recorder:
         )
 
     def end_gather(self, *, checked: bool) -> None:
-        """The verdict has arrived. A check has an interval of its own, so its time says nothing."""
+        """The diagnosis has come. A check has an interval of its own, so its time says nothing."""
         self._gather_took = math.nan if checked else time.perf_counter() - self._gather_began
 
     def gather_checks(self) -> dict[int, Check]:
-        """A collective: every rank's check for corruption."""
-        checksums, self._checksums = self._checksums, None
-        if checksums is None:
-            checksums = integrity.replica_checksums(self._model, self._groups)
-        mine = Check(checksums, integrity.computes_right(), integrity.reduces_right())
-        return dict(enumerate(from_every_rank(mine)))
+        """A collective: every rank's SDC check. A test that cannot run is no evidence."""
+        self._sum_weights_if_due()
+        checksums, self._checksums = self._checksums or {}, None
+        computed_right = reduced_right = True
+        with warn_on_error("the SDC check of a matrix product"):
+            computed_right = health.computes_right()
+        with warn_on_error("the SDC check of an all-reduce"):
+            reduced_right = health.reduces_right()
+        return dict(enumerate(from_every_rank(Check(checksums, computed_right, reduced_right))))
 
     def close(self) -> None:
-        self._collectives.close()
-        self.passes.close()
-        self.stopwatch.close()
+        with warn_on_error("removing the probes"):
+            self.progress.on_close.close()
 
-    def _after_backward(self) -> None:
-        """The one moment when replicas must agree: sharding may spread an update only later."""
+    def _sum_weights_if_due(self) -> None:
+        """Best after backward, when replicas must agree: sharding may spread an update late."""
         if self.check_is_due and self._checksums is None:
-            phase = self.stopwatch.switch(UNCOUNTED)
-            self._checksums = integrity.replica_checksums(self._model, self._groups)
+            phase, self._checksums = self.stopwatch.switch(UNCOUNTED), {}
+            with warn_on_error("the SDC check of the weights"):
+                self._checksums = health.replica_checksums(self._model, self._groups)
             self.stopwatch.switch(phase)
 
     def _work(self, step: _Step) -> tuple[float, float]:
         """The tokens, and the load on this rank's experts."""
-        tokens = math.nan if step.tokens is None else float(step.tokens)
-        if step.stats is None or not step.stats.names:
-            return tokens, math.nan
-        if step.tokens is None:
-            tokens = float(step.stats.local_tokens.max())
-        if self._local_experts is not None:
-            experts = min(map(len, step.stats.load))
-            if not all(0 <= expert < experts for expert in self._local_experts):
-                raise ValueError(f"local_experts must lie in [0, {experts}): {self._local_experts}")
-            return tokens, sum(load[list(self._local_experts)].sum() for load in step.stats.load)
-        if group := self._groups.get("ep"):
-            shares = (np.array_split(load, group.nranks)[group.rank] for load in step.stats.load)
-            return tokens, sum(share.sum() for share in shares)
-        return tokens, math.nan
+        tokens = load = math.nan
+        stats = step.stats if step.stats is not None and step.stats.names else None
+        with warn_on_error("counting the tokens"):
+            if step.tokens is not None:
+                tokens = float(step.tokens)
+            elif stats:
+                tokens = float(stats.local_tokens.max())
+        with warn_on_error("counting the load of local_experts"):
+            if stats and self._local_experts is not None:
+                load = sum(layer[list(self._local_experts)].sum() for layer in stats.load)
+            elif stats and (ep := self._groups.get("ep")):
+                load = sum(np.array_split(layer, ep.nranks)[ep.rank].sum() for layer in stats.load)
+        return tokens, load
 
 
 def _gather_arrays(mine: np.ndarray) -> np.ndarray:
-    """[...] -> [ranks, ...]."""
+    """[...] -> [ranks, ...], in one collective."""
     ranks = dist.get_world_size()
     if ranks == 1:
         return mine[None]

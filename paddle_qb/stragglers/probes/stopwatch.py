@@ -1,19 +1,66 @@
 """Splits each step's time among phases. At any moment the step is in exactly one."""
 
 import gc
-import time
 from collections import defaultdict
+from itertools import pairwise
+from time import perf_counter, sleep
 from typing import Any
 
-from paddle_qb.stragglers.detect.timings import DATA, GC
-from paddle_qb.stragglers.probes.clocks import Clock
+import paddle
 
-_MOST_MARKS = 100_000
+from paddle_qb import _compat
+from paddle_qb.log import warn_on_error
+from paddle_qb.stragglers.detect.timings import DATA, GC
+
+_MOST_STAMPS = 100_000
 """In one step. More mean that training is over, and that nobody closed the callback."""
+
+
+class HostClock:
+    def now(self) -> float:
+        return perf_counter()
+
+    def intervals(self, stamps: list[float]) -> list[float]:
+        return [end - start for start, end in pairwise(stamps)]
+
+
+class EventClock:
+    """Times the current stream, so that the host's delays count only where they leave it idle."""
+
+    def __init__(self) -> None:
+        self._spare: list[Any] = []
+
+    def now(self) -> Any:
+        if _compat.is_capturing_cuda_graph():  # An event inside a graph has no time of its own.
+            return None
+        event = self._spare.pop() if self._spare else paddle.device.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def intervals(self, stamps: list[Any]) -> list[float]:
+        """The seconds from each event to the next. The events are used up."""
+        for event in reversed(stamps):  # They may lie on several streams.
+            event.synchronize()
+        seconds = [start.elapsed_time(end) / 1000 for start, end in pairwise(stamps)]
+        self._spare += stamps
+        return seconds
+
+
+def device_clock() -> HostClock | EventClock:
+    if paddle.get_device() != "cpu":
+        with warn_on_error("timing by events (the host's clock may miss a slow device)"):
+            clock = EventClock()
+            start = clock.now()
+            sleep(0.002)
+            if clock.intervals([start, clock.now()])[0] <= 0:
+                raise RuntimeError("they read zero")
+            return clock
+    return HostClock()
 
 
 class _Lap:
     def __init__(self) -> None:
+        self.is_whole = True
         self.phases: list[str] = []
         self.stamps: list[Any] = []
         self.collecting: dict[str, float] = defaultdict(float)
@@ -21,21 +68,30 @@ class _Lap:
 
 
 class Stopwatch:
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self) -> None:
         self.phase = DATA
-        self._clock = clock
-        self._lap = _Lap()
+        self.ticks = 0
+        """Grows with every step, forward pass and collective."""
+        self._clock = device_clock()
         self._finished: list[_Lap] = []
         self._collection_began = 0.0
+        self.restart()
         gc.callbacks.append(self._on_collection)
-        self.switch(DATA)
+
+    def tick(self) -> None:
+        self.ticks += 1
 
     def switch(self, phase: str) -> str:
         """Begin `phase`, and return the one that it ends."""
+        self.tick()
         lap = self._lap
-        if len(lap.stamps) < _MOST_MARKS and (stamp := self._clock.now()) is not None:
-            lap.stamps.append(stamp)
-            lap.phases.append(phase)
+        if lap.is_whole:
+            lap.is_whole = False
+            with warn_on_error("timing a step"):
+                if (stamp := self._clock.now()) is not None:
+                    lap.stamps.append(stamp)
+                    lap.phases.append(phase)
+                lap.is_whole = len(lap.stamps) < _MOST_STAMPS
         ended, self.phase = self.phase, phase
         return ended
 
@@ -55,16 +111,16 @@ class Stopwatch:
         self.switch(DATA)
 
     def take_steps(self) -> list[dict[str, float]]:
-        """The seconds by phase of each step that has ended. With events, this waits for them."""
+        """Each ended step's seconds by phase; none if unknown. With events, this waits for them."""
         laps, self._finished = self._finished, []
-        return [self._seconds(lap) for lap in laps]
+        with warn_on_error("timing a step"):
+            return [self._seconds(lap) if lap.is_whole else {} for lap in laps]
+        return [{} for _ in laps]
 
     def close(self) -> None:
         gc.callbacks.remove(self._on_collection)
 
     def _seconds(self, lap: _Lap) -> dict[str, float]:
-        if len(lap.stamps) == _MOST_MARKS:
-            return {}
         seconds: dict[str, float] = defaultdict(float)
         for phase, interval in zip(lap.phases, self._clock.intervals(lap.stamps), strict=False):
             seconds[phase] += interval
@@ -77,6 +133,6 @@ class Stopwatch:
     def _on_collection(self, event: str, details: dict[str, int]) -> None:
         """Uses the host's clock: the collector may strike on any thread, even inside `switch`."""
         if event == "start":
-            self._collection_began = time.perf_counter()
+            self._collection_began = perf_counter()
         else:
-            self._lap.collecting[self.phase] += time.perf_counter() - self._collection_began
+            self._lap.collecting[self.phase] += perf_counter() - self._collection_began

@@ -3,9 +3,9 @@
 from paddle_qb._lazy import lazy_exports
 
 _HOMES = {
-    "all_reduce_around": ".reducing",
-    "evict": ".eviction.guard",
-    "replan": ".dealing",
+    "all_reduce_around": ".all_reduce",
+    "evict": ".eviction.runner",
+    "replan": ".micro_batches",
     "reshape_schedule": ".scheduling",
 }
 __all__ = list(_HOMES)

@@ -1,4 +1,4 @@
-"""Moves activations and gradients between pipeline stages, on the compute stream or beside it."""
+"""Moves activations and gradients between pipeline stages, beside the compute stream."""
 
 import functools
 import itertools
@@ -10,92 +10,71 @@ from typing import Any, NamedTuple, TypeAlias
 import paddle
 import paddle.distributed as dist
 
+from paddle_qb._compat import PipelineEngine
 from paddle_qb.stragglers.pipeline import BACKWARDS, FORWARDS, Kind
 from paddle_qb.stragglers.plan.schedule import Schedule
 
 Tensors: TypeAlias = paddle.Tensor | tuple[paddle.Tensor, ...]
 
 
-class Blocking:
-    """The engine's own transfers."""
-
-    def __init__(self, engine: Any):
-        self._p2p, self._batched = engine._p2p_helper, engine._use_batch_p2p_comm
-
-    def recv_forward(self) -> Tensors:
-        return self._p2p.recv_forward(False, batch_p2p_comm=self._batched)
-
-    def send_forward(self, outputs: Tensors) -> None:
-        self._p2p.send_forward(outputs, False, batch_p2p_comm=self._batched)
-
-    def recv_backward(self) -> Tensors:
-        return self._p2p.recv_backward(False, batch_p2p_comm=self._batched)
-
-    def send_backward(self, gradients: Tensors) -> None:
-        self._p2p.send_backward(gradients, False, batch_p2p_comm=self._batched)
-
-    def finish(self) -> None:
-        pass
-
-
-class Overlapped(Blocking):
+class Overlapped:
     """One step's transfers, with receives posted ahead and sends left to finish by themselves.
 
     The first activations still go the engine's way, which tells the receiver their shapes.
     """
 
-    def __init__(self, engine: Any, schedule: Schedule):
-        super().__init__(engine)
-        self._lanes = open_lanes(engine._hcg)
+    def __init__(self, engine: PipelineEngine, schedule: Schedule):
+        self._engine = engine
+        self._channels = open_channels(engine.hybrid_group)
         # No more than the first stage holds can be on their way anywhere.
         self._window = schedule.in_flight[0]
         self._unposted = schedule.micro_batches - 1
-        self._incoming: _Form | None = None
-        self._outgoing: _Form | None = None
+        self._incoming: _Shapes | None = None
+        self._outgoing: _Shapes | None = None
 
     def recv_forward(self) -> Tensors:
-        lane = self._lanes[Kind.FORWARD_RECV]
-        inputs = lane.take() if self._incoming else super().recv_forward()
-        self._incoming = self._incoming or _Form.of(inputs)
-        while self._unposted and len(lane.pending) < self._window:
-            lane.post(self._incoming.empty())
+        channel = self._channels[Kind.FORWARD_RECV]
+        inputs = channel.take() if self._incoming else self._engine.recv_forward()
+        self._incoming = self._incoming or _Shapes.of(inputs)
+        while self._unposted and len(channel.pending) < self._window:
+            channel.post(self._incoming.empty())
             self._unposted -= 1
         return inputs
 
     def send_forward(self, outputs: Tensors) -> None:
-        form = _Form.of(outputs)
+        shapes = _Shapes.of(outputs)
         if self._outgoing is None:
-            super().send_forward(outputs)
-            self._outgoing = form
-        elif form == self._outgoing:
+            self._engine.send_forward(outputs)
+            self._outgoing = shapes
+        elif shapes == self._outgoing:
             self._send(Kind.FORWARD_SEND, outputs)
         else:
             raise ValueError(
                 "overlap needs a step's micro-batches to be of one shape, but this stage gave "
-                f"{self._outgoing} and then {form}"
+                f"{self._outgoing} and then {shapes}"
             )
-        self._lanes[Kind.BACKWARD_RECV].post(form.of_gradients().empty())
+        self._channels[Kind.BACKWARD_RECV].post(shapes.of_gradients().empty())
 
     def recv_backward(self) -> Tensors:
-        return self._lanes[Kind.BACKWARD_RECV].take()
+        return self._channels[Kind.BACKWARD_RECV].take()
 
     def send_backward(self, gradients: Tensors) -> None:
         self._send(Kind.BACKWARD_SEND, gradients)
 
     def finish(self) -> None:
-        for lane in self._lanes.values():
-            while lane.pending:
-                lane.take()
+        for channel in self._channels.values():
+            while channel.pending:
+                channel.take()
 
     def _send(self, kind: Kind, tensors: Tensors) -> None:
-        lane = self._lanes[kind]
+        channel = self._channels[kind]
         # An alias keeps the data alive when the engine releases its output.
-        lane.post(tuple(tensor.detach().contiguous() for tensor in _each(tensors)))
-        if len(lane.pending) > self._window:
-            lane.take()
+        channel.post(tuple(tensor.detach().contiguous() for tensor in _each(tensors)))
+        if len(channel.pending) > self._window:
+            channel.take()
 
 
-class _Lane:
+class _Channel:
     """One end of one direction of a link. It has its own group, so nothing queues behind others."""
 
     def __init__(self, group: Any, peer: int, sends: bool):
@@ -123,21 +102,21 @@ class _Lane:
 
 
 @functools.cache
-def open_lanes(hybrid: Any) -> dict[Kind, _Lane]:
-    """This rank's lanes. The first call makes groups, and so must be made by every rank."""
-    lanes, me = {}, dist.get_rank()
+def open_channels(hybrid: Any) -> dict[Kind, _Channel]:
+    """This rank's channels. The first call makes groups, and so must be made by every rank."""
+    channels, me = {}, dist.get_rank()
     for pipeline in hybrid.topology().get_comm_list("pipe"):
         for link, way in itertools.product(itertools.pairwise(pipeline), (FORWARDS, BACKWARDS)):
             group = dist.new_group(list(link))
             if me in link:
                 sender, receiver = link[:: way.hop]
                 sends = me == sender
-                lane = _Lane(group, receiver if sends else sender, sends)
+                channel = _Channel(group, receiver if sends else sender, sends)
                 # NCCL connects on first use and blocks until both ends come, so let that be now.
-                lane.post(paddle.zeros([1]))
-                lane.take()
-                lanes[way.send if sends else way.recv] = lane
-    return lanes
+                channel.post(paddle.zeros([1]))
+                channel.take()
+                channels[way.send if sends else way.recv] = channel
+    return channels
 
 
 class _Spec(NamedTuple):
@@ -154,24 +133,24 @@ class _Spec(NamedTuple):
         return tensor
 
 
-class _Form(NamedTuple):
+class _Shapes(NamedTuple):
     """All that a receiver must know to make room for a transfer."""
 
     specs: list[_Spec]
     is_tuple: bool
 
     @classmethod
-    def of(cls, tensors: Tensors) -> "_Form":
+    def of(cls, tensors: Tensors) -> "_Shapes":
         specs = [
             _Spec(list(t.shape), t.dtype, t.stop_gradient, getattr(t, "key", None))
             for t in _each(tensors)
         ]
         return cls(specs, isinstance(tensors, tuple))
 
-    def of_gradients(self) -> "_Form":
+    def of_gradients(self) -> "_Shapes":
         needed = [spec for spec in self.specs if not spec.stop_gradient]
         specs = [spec._replace(stop_gradient=True, key=None) for spec in needed]
-        return _Form(specs, self.is_tuple)
+        return _Shapes(specs, self.is_tuple)
 
     def empty(self) -> Tensors:
         tensors = tuple(spec.empty() for spec in self.specs)

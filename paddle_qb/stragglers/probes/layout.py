@@ -1,5 +1,6 @@
 """Where this rank stands in the job, and where all do."""
 
+import contextlib
 import socket
 from typing import Any
 
@@ -7,8 +8,11 @@ import numpy as np
 import paddle.distributed as dist
 
 from paddle_qb.parallel.groups import hybrid_group, stage
-from paddle_qb.parallel.objects import from_every_rank
+from paddle_qb.parallel.objects import from_every_rank, has_peers
 from paddle_qb.stragglers.detect.timings import PIPELINE, RankLayout
+
+LOCKSTEP_AXES = ("mp", "sep", "cp", "ep")
+"""Their groups run collectives inside every pass."""
 
 _GETTERS = {
     "dp": "get_data_parallel_group",
@@ -24,16 +28,14 @@ _GETTERS = {
 
 def groups_by_axis() -> dict[str, Any]:
     """This rank's groups of more than one. Without `fleet.init` the world is data-parallel."""
-    if dist.get_world_size() == 1:
+    if not has_peers():
         return {}
-    if not dist.is_initialized():
-        raise ValueError(
-            f"this job has {dist.get_world_size()} ranks but no process group: "
-            "call paddle.distributed.init_parallel_env() or fleet.init() first"
-        )
     if (hybrid := hybrid_group()) is None:
         return {"dp": dist.get_group()}
-    groups = {axis: _group(hybrid, getter) for axis, getter in _GETTERS.items()}
+    groups = {}
+    for axis, getter in _GETTERS.items():
+        with contextlib.suppress(AttributeError, AssertionError):  # Fleet lacks that axis.
+            groups[axis] = getattr(hybrid, getter)()
     return {axis: group for axis, group in groups.items() if group and group.nranks > 1}
 
 
@@ -45,8 +47,6 @@ def gather_layout(groups: dict[str, Any]) -> RankLayout:
     return RankLayout(np.arange(len(hosts)), np.array(stages), hosts, by_axis)
 
 
-def _group(hybrid: Any, getter: str) -> Any:
-    try:
-        return getattr(hybrid, getter)()
-    except (AttributeError, AssertionError):  # Fleet's two ways to say that an axis is absent.
-        return None
+def members_on(layout: RankLayout, axes: tuple[str, ...]) -> list[np.ndarray]:
+    """The ranks of every group on those of `axes` that the job has."""
+    return [group for axis in axes if axis in layout.groups for group in layout.members(axis)]

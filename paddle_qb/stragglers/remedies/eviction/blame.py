@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from datetime import datetime, timezone
 from typing import Any
 
-from paddle_qb.stragglers.detect.findings import name_ranks
+from paddle_qb.log import name_ranks
 from paddle_qb.stragglers.detect.timings import RankLayout
 from paddle_qb.stragglers.remedies.eviction.triggers import CORRUPTION, HEARTBEAT, Trigger
 

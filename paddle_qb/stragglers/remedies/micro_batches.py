@@ -2,18 +2,24 @@
 
 import math
 import numbers
-import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import paddle.distributed as dist
 
-from paddle_qb.parallel.groups import hybrid_group
-from paddle_qb.parallel.objects import from_every_rank
+from paddle_qb._compat import PipelineEngine
+from paddle_qb.parallel.objects import from_every_rank, on_rank_0
+from paddle_qb.stragglers.detect.timings import PIPELINE, RankLayout
 from paddle_qb.stragglers.plan.job import Job, Memory, lower_median, replica_grid
 from paddle_qb.stragglers.plan.replan import Plan, rearrange, reassign
+from paddle_qb.stragglers.probes.layout import (
+    LOCKSTEP_AXES,
+    gather_layout,
+    groups_by_axis,
+    members_on,
+)
 
 _NOISE = 1.05  # ranks so close to their peers count as equal
 
@@ -44,7 +50,7 @@ def replan(
     layer_memory: float | None = None,
     activation_memory: float = 0.0,
 ) -> Share:
-    """Deals the global batch by speed. Every rank calls it, between two steps.
+    """Splits the global batch by speed. Every rank calls it, between two steps.
 
     Args:
         seconds: this rank's own time for one micro-batch, forward and backward, without waiting.
@@ -57,18 +63,13 @@ def replan(
         activation_memory: what a layer keeps of one micro-batch.
     """
     memory = Memory.if_given(memory_limit, layer_memory, activation_memory)
-    if pipeline is not None:
-        _check(pipeline)
-    reports = from_every_rank(
-        _Report(float(seconds), micro_batches, socket.gethostname(), my_place())
-    )
-    job = _job(reports, layers, memory)
+    engine = None if pipeline is None else _engine(pipeline)
+    layout = gather_layout(groups_by_axis())
+    job = _job(from_every_rank((float(seconds), micro_batches)), layout, layers, memory)
     # Machines may round differently, and replicas that disagreed would skip or repeat samples.
-    # Their plans for a restart must agree too. All make one, so that all raise if none fits.
-    plans = (reassign(job), None if layers is None else rearrange(job))
-    agreed = from_every_rank(plans if dist.get_rank() == 0 else None)[0]
-    assert agreed is not None
-    now, after_restart = agreed
+    now, after_restart = on_rank_0(
+        lambda: (reassign(job), None if layers is None else rearrange(job))
+    )
     replica = int(np.argwhere(job.ranks == dist.get_rank())[0, 0])
     first = sum(now.micro_batches[:replica])
     share = Share(
@@ -77,89 +78,65 @@ def replan(
         now=now,
         after_restart=after_restart,
     )
-    if pipeline is not None:
-        _give(pipeline, share)
+    if engine:
+        _apply(share, engine)
     return share
 
 
-class Place(NamedTuple):
-    stage: int
-    tied_to: list[int]
-    """The first rank of each group that this one meets in every micro-batch."""
-
-
-def my_place() -> Place:
-    hybrid = hybrid_group()
-    if hybrid is None:
-        return Place(0, [])
-    groups: list[Any] = [hybrid.get_pipe_parallel_group(), hybrid.get_model_parallel_group()]
-    for axis in ("sep", "context", "expert"):
-        size = getattr(hybrid, f"get_{axis}_parallel_world_size", None)
-        if size and size() > 1:
-            groups.append(getattr(hybrid, f"get_{axis}_parallel_group")())
-    return Place(hybrid.get_stage_id(), [min(group.ranks) for group in groups if group])
-
-
-class _Report(NamedTuple):
-    seconds: float
-    micro_batches: int
-    host: str
-    place: Place
-
-
-def _job(reports: list[_Report], layers: Sequence[int] | None, memory: Memory | None) -> Job:
+def _job(
+    reports: list[tuple[float, int]],
+    layout: RankLayout,
+    layers: Sequence[int] | None,
+    memory: Memory | None,
+) -> Job:
     """Every rank checks every report, so that all raise together and none is left waiting."""
-    for rank, report in enumerate(reports):
-        if not 0 < report.seconds < math.inf:
-            raise ValueError(f"seconds must be positive, but rank {rank} gave {report.seconds}")
-        if not isinstance(report.micro_batches, numbers.Integral):
+    total = reports[0][1]
+    for rank, (own, count) in enumerate(reports):
+        if not 0 < own < math.inf:
+            raise ValueError(f"seconds must be positive, but rank {rank} gave {own}")
+        if not isinstance(count, numbers.Integral) or count != total:
             raise ValueError(
-                "micro_batches is the global batch's count, one whole number, but "
-                f"rank {rank} gave {report.micro_batches!r}"
+                "micro_batches is the global batch's count, one whole number for all ranks, but "
+                f"rank {rank} gave {count!r}" + (f" and rank 0 gave {total}" if rank else "")
             )
-        if report.micro_batches != reports[0].micro_batches:
-            raise ValueError(
-                f"micro_batches is the global batch's count, but rank 0 gave "
-                f"{reports[0].micro_batches} and rank {rank} gave {report.micro_batches}"
-            )
-    tied = [(rank, other) for rank, report in enumerate(reports) for other in report.place.tied_to]
-    ranks = replica_grid([report.place.stage for report in reports], tied)
-    seconds = np.array([report.seconds for report in reports])[ranks]
+    tied = [group.tolist() for group in members_on(layout, (PIPELINE, *LOCKSTEP_AXES))]
+    ranks = replica_grid(layout.stage.tolist(), tied)
+    seconds = np.array([own for own, _ in reports])[ranks]
     usual = np.array([lower_median(seconds[:, stage]) for stage in range(ranks.shape[1])])
     ratios = zip(ranks.ravel().tolist(), (seconds / usual[:, None]).ravel().tolist(), strict=True)
     return Job(
         ranks=ranks,
         slowness={rank: ratio for rank, ratio in ratios if not 1 / _NOISE < ratio < _NOISE},
-        hosts={rank: report.host for rank, report in enumerate(reports)},
+        hosts=dict(enumerate(map(str, layout.hosts))),
         stage_seconds=usual,
         layers=[1] * len(usual) if layers is None else list(layers),
-        micro_batches=reports[0].micro_batches,
+        micro_batches=total,
         memory=memory,
     )
 
 
-def _check(pipeline: Any) -> None:
+def _engine(pipeline: Any) -> PipelineEngine:
     if not hasattr(pipeline, "forward_backward_pipeline"):
         raise ValueError(
             "pipeline must be what fleet.distributed_model returns for a PipelineLayer, "
             f"not a {type(pipeline).__name__}"
         )
-    if pipeline._layers.get_num_virtual_stages() > 1:
-        raise ValueError("micro-batches cannot be re-dealt in an interleaved pipeline")
-    for option in _NEEDS_EVEN_SHARES:
-        if getattr(pipeline, f"_{option}"):
-            raise ValueError(f"micro-batches cannot be re-dealt while pp_configs.{option} is on")
+    engine = PipelineEngine(pipeline)
+    if engine.is_interleaved:
+        raise ValueError("micro-batches cannot be reassigned in an interleaved pipeline")
+    for option in filter(engine.is_on, _NEEDS_EVEN_SHARES):
+        raise ValueError(f"micro-batches cannot be reassigned while pp_configs.{option} is on")
+    return engine
 
 
-def _give(pipeline: Any, share: Share) -> None:
-    count = pipeline.accumulate_steps = len(share.micro_batches)
+def _apply(share: Share, engine: PipelineEngine) -> None:
+    count = engine.pipeline.accumulate_steps = len(share.micro_batches)
     for name in ("forward_hooks", "backward_hooks"):
-        if hooks := getattr(pipeline, name, None):
+        if hooks := getattr(engine.pipeline, name, None):
             hooks.set_hooks_capacity(count)
-    # The engine divides by its own count, which would give a short share too much say.
-    layer, weight = pipeline._layers, count * share.loss_weight
-    plain = [each.loss if isinstance(each, _Weighted) else each for each in layer._loss_fn]
-    layer._loss_fn = [None if loss is None else _Weighted(loss, weight) for loss in plain]
+    # The engine divides by its own count, which would give a short share too much weight.
+    weight = count * share.loss_weight
+    engine.map_losses(lambda old: _Weighted(old.loss if type(old) is _Weighted else old, weight))
 
 
 @dataclass(frozen=True)

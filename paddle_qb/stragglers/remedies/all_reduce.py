@@ -10,6 +10,8 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
+from paddle_qb._compat import slice_view
+from paddle_qb.parallel.objects import has_peers
 from paddle_qb.stragglers.plan.late_rank import NOBODY, after_arrival, before_arrival, turns
 
 
@@ -23,7 +25,7 @@ def all_reduce_around(tensor: paddle.Tensor, *, late_rank: int, group: Any = Non
         late_rank: the global rank that is expected last. Every rank must name the same one.
         group: by default, all ranks.
     """
-    members = _members(group)
+    members = list((group or dist.get_group()).ranks) if group or has_peers() else [0]
     _check(tensor, late_rank, members)
     if len(members) == 1 or 0 in tensor.shape:
         return
@@ -92,10 +94,10 @@ def _in_turns(buffers: dict[_Transfer, paddle.Tensor], turns: int, group: Any) -
         if one := by_turn.get(turn):
             one.start(buffers[one], one.peer, group).wait()
         elif dist.get_backend(group) == "GLOO":
-            _pass_a_turn(group)
+            _skip_turn(group)
 
 
-def _pass_a_turn(group: Any) -> None:
+def _skip_turn(group: Any) -> None:
     """Paddle's gloo pairs a send with a receive by how many calls each rank has made on the group.
 
     An empty all-reduce counts as a call, but gloo refuses it before it involves any other rank.
@@ -107,15 +109,7 @@ def _pass_a_turn(group: Any) -> None:
 def _chunks(flat: paddle.Tensor, count: int) -> dict[int, paddle.Tensor]:
     """Views of nearly equal size. Empty ones are left out, on every rank alike."""
     edges = pairwise(flat.shape[0] * index // count for index in range(count + 1))
-    return {index: flat._slice(*edge) for index, edge in enumerate(edges) if edge[0] < edge[1]}
-
-
-def _members(group: Any) -> list[int]:
-    if group is not None:
-        return list(group.ranks)
-    if dist.get_world_size() > 1 and not dist.is_initialized():
-        raise ValueError("call paddle.distributed.init_parallel_env() or fleet.init() first")
-    return list(range(dist.get_world_size()))
+    return {index: slice_view(flat, a, b) for index, (a, b) in enumerate(edges) if a < b}
 
 
 def _check(tensor: paddle.Tensor, late_rank: int, members: list[int]) -> None:

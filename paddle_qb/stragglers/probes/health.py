@@ -1,0 +1,134 @@
+"""The health of this rank's device: its clock, and tests for silent data corruption (SDC)."""
+
+import contextlib
+import hashlib
+import math
+import os
+import time
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+
+from paddle_qb import _compat
+from paddle_qb.log import warn_on_error
+from paddle_qb.parallel.groups import stage
+
+_ELEMENTS_AT_ONCE = 1 << 24
+_INTEGER_OF_SIZE = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
+_EXPERT_MARKS = ("no_sync", "expert", "is_moe_param")
+_SELF_TEST_PRODUCTS = 3
+_SELF_TEST_WORDS = 1 << 20
+
+
+class GpuProbe:
+    """Asks NVML, if `nvidia-ml-py` is installed. `device` is Paddle's name, like "gpu:3"."""
+
+    def __init__(self, device: str) -> None:
+        self._nvml: Any = None
+        kind, _, index = device.partition(":")
+        if kind != "gpu":
+            return
+        with warn_on_error("reading the GPU's clock"), contextlib.suppress(ImportError):
+            import pynvml
+
+            pynvml.nvmlInit()
+            # NVML numbers all of the host's GPUs, and CUDA only the visible ones.
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            name = visible.split(",")[int(index or 0)].strip() if visible else index or "0"
+            if name.isdigit():
+                self._handle = pynvml.nvmlDeviceGetHandleByIndex(int(name))
+            else:
+                self._handle = pynvml.nvmlDeviceGetHandleByUUID(name)
+            self._nvml = pynvml
+
+    def read(self) -> tuple[float, float]:
+        """MHz, and the bit mask of the reasons why the clock is held down; NaN if unknown."""
+        clock = math.nan
+        if nvml := self._nvml:
+            with warn_on_error("reading the GPU's clock"):
+                clock = nvml.nvmlDeviceGetClockInfo(self._handle, nvml.NVML_CLOCK_SM)
+                # An old package or driver lacks the first, and CUDA 14 is to drop the second.
+                with contextlib.suppress(AttributeError, nvml.NVMLError):
+                    return clock, nvml.nvmlDeviceGetCurrentClocksEventReasons(self._handle)
+                return clock, nvml.nvmlDeviceGetCurrentClocksThrottleReasons(self._handle)
+        return clock, math.nan
+
+
+def replica_checksums(model: paddle.nn.Layer, groups: Mapping[str, Any]) -> dict[str, int]:
+    """By a name that the ranks holding the same weights share."""
+    whole = [
+        parameter
+        for parameter in model.parameters()
+        # Sharding stage 3 keeps only a slice, in `fw_storage`.
+        if _compat.holds_memory(parameter) and not hasattr(parameter, "fw_storage")
+    ]
+    part = groups["mp"].rank if "mp" in groups else 0
+    sets = {f"stage {stage()} part {part}": [one for one in whole if not _is_expert(one)]}
+    if "moe_sharding" in groups:
+        name = f"experts of rank {min(groups['moe_sharding'].ranks)}"
+        sets[name] = [one for one in whole if _is_expert(one)]
+    return {name: checksum(parameters) for name, parameters in sets.items() if parameters}
+
+
+def checksum(tensors: Sequence[paddle.Tensor]) -> int:
+    """Of the bits, summed as integers: exact, and changed by any one flipped bit."""
+    # Paddle cannot view a tensor as integers without this flag, so then NumPy sums on the host.
+    (on_device,) = paddle.get_flags("FLAGS_use_stride_kernel").values()
+    sums = []
+    for tensor in tensors:
+        values = tensor.detach() if on_device else tensor.numpy()
+        bits = values.reshape([-1]).view(_INTEGER_OF_SIZE[tensor.element_size()])
+        for start in range(0, bits.shape[0], _ELEMENTS_AT_ONCE):
+            sums.append(bits[start : start + _ELEMENTS_AT_ONCE].astype("int64").sum())
+    stacked = paddle.stack(sums).numpy() if on_device and sums else np.array(sums, np.int64)
+    return int.from_bytes(hashlib.blake2b(stacked.tobytes(), digest_size=8).digest(), "little")
+
+
+def computes_right() -> bool:
+    matrix, answer = _known_product(128 if paddle.get_device() == "cpu" else 1024)
+    with _compat.amp_off():
+        on_device = paddle.to_tensor(matrix)
+        return np.array_equal(paddle.matmul(on_device, on_device).numpy(), answer)
+
+
+def reduces_right() -> bool:
+    """A collective."""
+    ranks = dist.get_world_size()
+    pattern = np.random.default_rng(0).integers(1 << 32, size=1024)
+    total = paddle.to_tensor(pattern * (dist.get_rank() + 1))
+    if ranks > 1:
+        dist.all_reduce(total)
+    return np.array_equal(total.numpy(), pattern * (ranks * (ranks + 1) // 2))
+
+
+def self_test() -> dict[str, Any]:
+    """It needs no other rank, so it can run in a hung job. `passed` is None if it cannot tell."""
+    began = time.perf_counter()
+    try:
+        if not all(computes_right() for _ in range(_SELF_TEST_PRODUCTS)):
+            return {"passed": False, "detail": "a matrix product came out wrong"}
+        pattern = np.random.default_rng(0).integers(-(1 << 63), 1 << 63, _SELF_TEST_WORDS)
+        for words in (pattern, ~pattern):  # each bit as 0 and as 1
+            if not np.array_equal(paddle.to_tensor(words).clone().numpy(), words):
+                return {"passed": False, "detail": "memory did not hold what was written to it"}
+    except MemoryError:
+        return {"passed": None, "detail": "no memory was free for it"}
+    except Exception as error:  # A device that has failed raises whatever its driver reports.
+        return {"passed": False, "detail": repr(error)}
+    return {"passed": True, "detail": f"took {time.perf_counter() - began:.3f} s"}
+
+
+@cache
+def _known_product(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Whole numbers so small that float32 and TF32 give the same sums in any order."""
+    matrix = np.random.default_rng(0).integers(-63, 64, (size, size)).astype(np.float32)
+    return matrix, matrix.astype(np.float64) @ matrix.astype(np.float64)
+
+
+def _is_expert(parameter: paddle.Tensor) -> bool:
+    """Trainers mark the parameters that differ between data-parallel ranks."""
+    return any(getattr(parameter, mark, False) for mark in _EXPERT_MARKS)

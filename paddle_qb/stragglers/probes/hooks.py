@@ -1,0 +1,160 @@
+"""Tells the stopwatch where passes and collectives begin and end."""
+
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import paddle
+
+from paddle_qb import _compat
+from paddle_qb.log import warn_on_error
+from paddle_qb.stragglers.detect.timings import (
+    BACKWARD,
+    DATA,
+    FORWARD,
+    OTHER_AXIS,
+    OWN_PHASES,
+    UPDATE,
+)
+from paddle_qb.stragglers.probes.stopwatch import Stopwatch
+
+_PASSES = "timing the passes"
+
+
+class PassProbe:
+    """For one step it hooks every layer and parameter, to learn which come first and last.
+
+    From the last gradient to the end of `backward()` a rank has nothing left to compute: it has
+    arrived at the gradients' all-reduce, and waits.
+    """
+
+    def __init__(
+        self,
+        model: paddle.nn.Layer,
+        stopwatch: Stopwatch,
+        gradient_axis: str,
+        after_backward: Callable[[], None],
+    ) -> None:
+        self._stopwatch = stopwatch
+        self._gradient_axis = gradient_axis
+        self._after_backward = after_backward
+        self._layers_run: list[paddle.nn.Layer] = []
+        self._gradients_made: list[paddle.Tensor] = []
+        self._hooks: list[Any] = []
+        with warn_on_error(_PASSES):
+            layers = model.sublayers(include_self=True)
+            self._first_leaf = next(layer for layer in layers if not layer.sublayers())
+            for layer in layers:
+                self._hook(layer.register_forward_pre_hook, self._note_layer, layer)
+            for parameter in model.parameters():
+                if not parameter.stop_gradient:
+                    self._hook(parameter.register_hook, self._gradients_made.append, parameter)
+
+    def end_step(self) -> None:
+        if not self._gradients_made:
+            return
+        first, last = self._gradients_made[0], self._gradients_made[-1]
+        self._gradients_made.clear()
+        with warn_on_error(_PASSES):
+            self.close()
+            for layer in self._layers_run:
+                self._hook(layer.register_forward_pre_hook, self.begin_forward)
+            # An evaluation ends no step, and may bypass the wrapper that training calls.
+            self._hook(self._first_leaf.register_forward_pre_hook, self._stopwatch.tick)
+            if not (first.stop_gradient or last.stop_gradient):
+                self._hook(first.register_hook, self._stopwatch.switch, BACKWARD)
+                self._hook(last.register_hook, self._arrive)
+
+    def begin_forward(self) -> None:
+        self._stopwatch.tick()
+        if self._stopwatch.phase == UPDATE:  # No update followed, but another micro-batch.
+            self._stopwatch.rename(DATA)
+        if self._stopwatch.phase == DATA:
+            self._stopwatch.switch(FORWARD)
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _hook(self, register: Callable[..., Any], action: Callable[..., Any], *args: Any) -> None:
+        self._hooks.append(register(_Hook(action, args)))
+
+    def _note_layer(self, layer: paddle.nn.Layer) -> None:
+        if not self._layers_run and layer.training:
+            self._layers_run.append(layer)
+        self.begin_forward()
+
+    def _arrive(self) -> None:
+        _compat.after_this_backward(_Hook(self._end_backward))
+        self._stopwatch.switch(self._gradient_axis)
+
+    def _end_backward(self) -> None:
+        self._stopwatch.switch(UPDATE)
+        self._after_backward()
+
+
+class _Hook:
+    """It changes no value and raises nothing, and copying or pickling a model copies no probe."""
+
+    def __init__(self, action: Callable[..., Any], args: tuple[Any, ...] = ()) -> None:
+        self._action, self._args = action, args
+
+    def __call__(self, *_: Any) -> None:
+        with warn_on_error(_PASSES):
+            self._action(*self._args)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Hook":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """`{}.get(layer, inputs)` is a pre-hook that does nothing, and loads without paddle_qb."""
+        return getattr, ({}, "get")
+
+
+_open: list["CollectiveProbe"] = []
+_originals: dict[tuple[type, str], Any] = {}
+
+
+class CollectiveProbe:
+    """Times every collective and pipeline transfer that is started from Python.
+
+    Paddle has no hook for them, so the methods of its `ProcessGroup` are wrapped while a probe is
+    open. If several are, the newest one measures. `groups` are by axis.
+    """
+
+    def __init__(self, stopwatch: Stopwatch, groups: Mapping[str, Any]) -> None:
+        self._stopwatch = stopwatch
+        self._last_axis = OTHER_AXIS
+        self._thread = threading.get_ident()
+        with warn_on_error("timing the collectives"):
+            self._axes = {id(group.process_group): axis for axis, group in groups.items()}
+            methods = _compat.communication_methods()
+            _open.append(self)
+            for owner, name in methods - _originals.keys():
+                _originals[owner, name] = vars(owner)[name]
+                setattr(owner, name, _timed(getattr(owner, name)))
+
+    def close(self) -> None:
+        if self in _open:
+            _open.remove(self)
+        while _originals and not _open:
+            (owner, name), original = _originals.popitem()
+            setattr(owner, name, original)
+
+    def run(self, method: Callable[..., Any], caller: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._stopwatch.phase not in OWN_PHASES or threading.get_ident() != self._thread:
+            return method(caller, *args, **kwargs)  # no new wait of the training thread
+        if not _compat.is_task(caller):  # A task does not know its group: take the latest.
+            self._last_axis = self._axes.get(id(caller), OTHER_AXIS)
+        phase = self._stopwatch.switch(self._last_axis)
+        try:
+            return method(caller, *args, **kwargs)
+        finally:
+            self._stopwatch.switch(phase)
+
+
+def _timed(method: Callable[..., Any]) -> Callable[..., Any]:
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        return _open[-1].run(method, *args, **kwargs) if _open else method(*args, **kwargs)
+
+    return timed
