@@ -1,6 +1,5 @@
 """A model whose work is sleep, so that ranks that share a few cores still keep their own pace."""
 
-import functools
 import gc
 import time
 from contextlib import contextmanager
@@ -8,36 +7,38 @@ from contextlib import contextmanager
 import numpy as np
 import paddle
 
-from tests.support.ranks import from_every_rank
-
 WORK = 0.02
 """Seconds in each of the two passes."""
 
 
 class _SlowBackward(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(context, hidden, seconds):
-        context.seconds = seconds
+    def forward(context, hidden, work):
+        context.work = work
         return hidden.clone()
 
     @staticmethod
     def backward(context, gradient):
-        time.sleep(context.seconds)
+        context.work()
         return gradient
 
 
 class SleepingModel(paddle.nn.Layer):
-    def __init__(self, work=WORK):
+    def __init__(self, work=WORK, sleep=time.sleep):
         super().__init__()
         paddle.seed(0)
         self.first, self.last = paddle.nn.Linear(8, 8), paddle.nn.Linear(8, 8)
         self.forward_seconds = self.backward_seconds = work
-        self.in_forward = lambda hidden: None
+        self.sleep = sleep
+
+    def in_forward(self, hidden):
+        """For a test to replace."""
 
     def forward(self, hidden):
-        time.sleep(self.forward_seconds)
+        self.sleep(self.forward_seconds)
         self.in_forward(hidden)
-        return self.last(_SlowBackward.apply(self.first(hidden), self.backward_seconds)).mean()
+        hidden = _SlowBackward.apply(self.first(hidden), lambda: self.sleep(self.backward_seconds))
+        return self.last(hidden).mean()
 
 
 def train(model, callback, steps, before_step=lambda step: None):
@@ -62,42 +63,27 @@ def flip_a_bit(parameter, bit=20):
     parameter.set_value(values)
 
 
-def collect_for(seconds):
+def collect_for(seconds, sleep=time.sleep):
     """A real collection that takes this long, however small the heap is."""
 
     class Lingering:
         def __del__(self):
-            time.sleep(seconds)
+            sleep(seconds)
 
-    garbage = Lingering()
-    garbage.cycle = garbage
-    del garbage
-    gc.collect(0)
-
-
-def in_three_tries(test):
-    """A busy machine can really slow one rank for a while. A defect fails every try."""
-
-    @functools.wraps(test)
-    def tried(*args, **kwargs):
-        for _ in range(3):
-            failure = None
-            try:
-                test(*args, **kwargs)
-            except AssertionError as error:
-                failure = error
-            if not any(from_every_rank(failure is not None)):  # All try again, or none.
-                return
-        raise failure or AssertionError("it failed on another rank")
-
-    return tried
+    with no_chance_collections():
+        garbage = Lingering()
+        garbage.cycle = garbage
+        del garbage
+        gc.collect(0)
 
 
 @contextmanager
 def no_chance_collections():
     """In a process as large as a test run's, a full collection is a straggler of its own."""
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        gc.enable()
+        if was_enabled:
+            gc.enable()

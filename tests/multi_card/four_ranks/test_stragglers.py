@@ -1,20 +1,20 @@
 """Faults injected into data-parallel training on four real ranks."""
 
-import time
-
+import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
 
 import paddle_qb as qb
 from paddle_qb.stragglers import Cause, diagnose
+from paddle_qb.stragglers.probes import health, stopwatch
+from tests.support.controlled_clock import controlled_clock
 from tests.support.ranks import from_every_rank
 from tests.support.sleeping_model import (
     WORK,
     SleepingModel,
     collect_for,
     flip_a_bit,
-    in_three_tries,
     no_chance_collections,
     train,
 )
@@ -22,19 +22,20 @@ from tests.support.sleeping_model import (
 STEPS, ONSET, DELAY = 24, 12, 3 * WORK
 
 
-@pytest.fixture(autouse=True)
-def _quiet_collector():
-    with no_chance_collections():
-        yield
+@pytest.fixture
+def clock():
+    with controlled_clock() as clock:
+        yield clock
 
 
-def run(fault, *, rank, model=None, buckets="one", **options):
+def run(clock, fault, *, rank, model=None, buckets="one", **options):
     """`fault(model)` runs on `rank` before each step from the onset on."""
-    model = model or SleepingModel()
+    model = model or SleepingModel(sleep=clock.sleep)
     megabytes = 25 if buckets == "one" else 1e-5
     replica = paddle.DataParallel(
         model, comm_buffer_size=megabytes, last_comm_buffer_size=megabytes
     )
+    clock.wait_in_buckets([model.first.weight] if buckets == "one" else model.parameters())
 
     def before_step(step):
         if step >= ONSET and dist.get_rank() == rank:
@@ -52,44 +53,65 @@ def assert_blames(diagnosis, rank, cause):
     assert [speed for other, speed in diagnosis.speed.items() if other != rank] == [1, 1, 1]
 
 
-@in_three_tries
-def test_a_clean_run_names_no_rank():
-    diagnosis = run(lambda model: None, rank=0, check_every=8)
-    # Other programs on the machine may well slow all four down, and that is a true finding.
-    assert [one for one in diagnosis.findings if one.size is None or len(one.ranks) < 4] == []
-    assert diagnosis.slow_ranks == []
+@pytest.mark.parametrize("seed", range(3))
+def test_a_clean_run_has_no_finding(seed):
+    with controlled_clock(seed) as clock:
+        diagnosis = run(clock, lambda model: None, rank=0, check_every=8)
+    assert diagnosis.findings == ()
     assert diagnosis.speed == {0: 1, 1: 1, 2: 1, 3: 1}
 
 
 @pytest.mark.parametrize("buckets", ["one", "many"])
-@in_three_tries
-def test_s1_a_slow_loader_is_named_and_not_the_peers_that_wait_in_backward(buckets, shared_folder):
-    diagnosis = run(lambda model: time.sleep(DELAY), rank=2, buckets=buckets, log_dir=shared_folder)
+def test_a_slow_loader_is_named_and_not_the_peers_that_wait(clock, buckets, shared_folder):
+    options = {"rank": 2, "buckets": buckets, "log_dir": shared_folder}
+    diagnosis = run(clock, lambda model: clock.sleep(DELAY), **options)
     assert_blames(diagnosis, 2, Cause.DATA_LOADING)
     assert "holds up ranks 0-1, 3" in diagnosis.findings[0].evidence
     assert diagnose(shared_folder).slow_ranks == [2]
 
 
 @pytest.mark.parametrize("part", ["forward_seconds", "backward_seconds"])
-@in_three_tries
-def test_slow_compute(part):
-    diagnosis = run(lambda model: setattr(model, part, WORK + DELAY), rank=1)
+def test_slow_compute(clock, part):
+    diagnosis = run(clock, lambda model: setattr(model, part, WORK + DELAY), rank=1)
     assert_blames(diagnosis, 1, Cause.SLOW_COMPUTE)
 
 
-@in_three_tries
-def test_slow_compute_shows_through_a_collective_in_the_forward_pass():
-    model = SleepingModel()
+def test_slow_compute_shows_through_a_collective_in_the_forward_pass(clock):
+    model = SleepingModel(sleep=clock.sleep)
     model.in_forward = lambda hidden: dist.all_reduce(hidden.clone())
     diagnosis = run(
-        lambda model: setattr(model, "forward_seconds", WORK + DELAY), rank=0, model=model
+        clock, lambda model: setattr(model, "forward_seconds", WORK + DELAY), rank=0, model=model
     )
     assert_blames(diagnosis, 0, Cause.SLOW_COMPUTE)
 
 
-@in_three_tries
-def test_collector_pauses():
-    assert_blames(run(lambda model: collect_for(DELAY), rank=3), 3, Cause.GARBAGE_COLLECTION)
+def test_collector_pauses(clock):
+    diagnosis = run(clock, lambda model: collect_for(DELAY, clock.sleep), rank=3)
+    assert_blames(diagnosis, 3, Cause.GARBAGE_COLLECTION)
+
+
+def test_in_real_time_the_wait_in_dataparallel_is_not_taken_for_work(shared_folder):
+    """One rank's backward takes 300 ms where the others' takes 20. The machine may add 100."""
+    model = SleepingModel()
+    model.backward_seconds = 0.3 if dist.get_rank() == 2 else WORK
+    callback = qb.StragglerCallback(log_dir=shared_folder)
+    with no_chance_collections():
+        diagnosis = train(paddle.DataParallel(model), callback, 17)
+    assert min(diagnosis.speed, key=diagnosis.speed.get) == 2
+    timings = diagnose(shared_folder).timings
+    assert (np.median(timings.seconds, axis=0) > 0.17).tolist() == [False, False, True, False]
+    assert (np.median(timings.waits["dp"], axis=0)[[0, 1, 3]] > 0.15).all()
+
+
+def test_a_rank_whose_probes_all_fail_still_joins_every_gather(monkeypatch, shared_folder):
+    if dist.get_rank() == 1:
+        monkeypatch.setattr(stopwatch.HostClock, "now", lambda _: 1 / 0)
+        for name in ("checksum", "computes_right"):
+            monkeypatch.setattr(health, name, lambda *_: 1 / 0)
+    callback = qb.StragglerCallback(check_every=2, log_dir=shared_folder)
+    assert train(paddle.DataParallel(SleepingModel(work=0)), callback, 6).findings == ()
+    unknown = np.isnan(diagnose(shared_folder).timings.seconds)
+    assert unknown.tolist() == [[False, True, False, False]] * 5
 
 
 def test_a_flipped_bit_is_found_at_the_next_check(shared_folder):
@@ -114,18 +136,18 @@ def test_a_wrong_product_names_its_rank(monkeypatch):
     assert (finding.cause, finding.ranks) == (Cause.CORRUPTION, (2,))
 
 
-@in_three_tries
-def test_a_rank_with_busier_experts_is_not_blamed():
+def test_a_rank_with_busier_experts_is_not_blamed(clock):
     """Rank r holds expert r, and its time grows with that expert's load."""
-    model, balancing = SleepingModel(), qb.QuantileBalancingCallback()
+    model, balancing = SleepingModel(sleep=clock.sleep), qb.QuantileBalancingCallback()
     model.balancer = qb.Balancer(4, 1)
     model.balancer.frozen = True
     replica = paddle.DataParallel(model)
+    clock.wait_in_buckets([model.first.weight])
 
     def route_and_work(hidden):
         choices = [0, 1, 2, 3] + [3] * 3
         model.balancer(paddle.nn.functional.one_hot(paddle.to_tensor(choices), 4))
-        time.sleep(WORK * choices.count(dist.get_rank()))
+        clock.sleep(WORK * choices.count(dist.get_rank()))
         balancing.step(model)
 
     model.in_forward = route_and_work

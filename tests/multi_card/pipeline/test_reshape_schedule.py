@@ -9,10 +9,11 @@ import paddle.distributed as dist
 import pytest
 from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import SharedLayerDesc
+from paddle.distributed.fleet.meta_parallel.pp_utils import utils as engine_utils
 
 from paddle_qb.stragglers.pipeline import Kind
 from paddle_qb.stragglers.plan.schedule import predict
-from paddle_qb.stragglers.remedies import reshape_schedule, scheduling
+from paddle_qb.stragglers.remedies import reshape_schedule, scheduling, transfers
 from tests.support import staged_model as staged
 from tests.support.ranks import from_every_rank
 
@@ -89,7 +90,7 @@ def test_blocking_transfers_in_an_order_that_the_engine_never_takes(strategy, mo
 
 @pytest.mark.parametrize("container", ["tuple", "dict"])
 def test_stages_may_pass_several_tensors(strategy, container):
-    if container == "dict" and not hasattr(scheduling.engine_utils, "dict_to_tuple_helper"):
+    if container == "dict" and not hasattr(engine_utils, "dict_to_tuple_helper"):
         pytest.skip("this Paddle passes no dicts")
 
     def spread(hidden):
@@ -132,6 +133,25 @@ def test_passes_go_on_while_a_transfer_is_held_up(strategy, monkeypatch):
     model.forward_hooks.register_hook(3, lambda _: fourth_began.set())
     train(model, steps=1)
     assert from_every_rank(held)[0] == [True] * (COUNT - 1)
+
+
+@pytest.mark.parametrize(("overlap", "would_hang"), [(None, False), (True, True)])
+def test_on_nccl_a_stage_may_by_default_wait_for_its_whole_device(
+    strategy, monkeypatch, overlap, would_hang
+):
+    """That wait never ends if a posted receive needs this stage's next send."""
+    channels = transfers.open_channels(fleet.get_hybrid_communicate_group())
+    model = staged.pipeline_of(staged.blocks(), strategy, COUNT)
+    with monkeypatch.context() as patch:
+        patch.setattr(dist, "get_backend", lambda *_: "NCCL")
+        reshape_schedule(model, **SLOW_LINK | ({"overlap": overlap} if overlap else {}))
+    posted = []
+    for index in range(COUNT):
+        model.forward_hooks.register_hook(
+            index, lambda _: posted.append(any(one.pending for one in channels.values()))
+        )
+    train(model, steps=1)
+    assert (len(posted), any(posted)) == (COUNT, would_hang)
 
 
 def test_rank_0_figures_hold_for_all(strategy):

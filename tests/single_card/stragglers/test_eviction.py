@@ -3,6 +3,7 @@
 import json
 import subprocess
 import threading
+from dataclasses import replace
 
 import numpy as np
 import paddle
@@ -13,10 +14,11 @@ from examples.eviction import hooks
 from paddle_qb.stragglers import Cause, Diagnosis, Finding
 from paddle_qb.stragglers.detect.analysis import Monitor
 from paddle_qb.stragglers.detect.timings import RankLayout, Timings
+from paddle_qb.stragglers.probes import health
 from paddle_qb.stragglers.remedies import evict
-from paddle_qb.stragglers.remedies.eviction import self_test
-from paddle_qb.stragglers.remedies.eviction.triggers import SlowSpells, Trigger
-from paddle_qb.stragglers.remedies.eviction.verdict import Answer, judge
+from paddle_qb.stragglers.remedies.eviction import runner
+from paddle_qb.stragglers.remedies.eviction.blame import Answer, judge
+from paddle_qb.stragglers.remedies.eviction.triggers import SlowRanks, Trigger
 from tests.support.sleeping_model import SleepingModel, train
 
 LAYOUT = RankLayout(np.arange(8), np.zeros(8, int), tuple("aabbccdd"))
@@ -26,10 +28,14 @@ def step_of_eviction(slow_steps, *, factor=2.0, step_seconds=10.0, steps=120):
     """With the real detectors and the default limits. Rank 5 is slow."""
     seconds = step_seconds * np.random.default_rng(0).normal(1, 0.01, (steps, 8))
     seconds[slow_steps, 5] *= factor
-    clock, monitor, spells = seconds.max(axis=1).cumsum(), Monitor(), SlowSpells(1.25, 300)
+    clock, monitor, slow_ranks = (
+        seconds.max(axis=1).cumsum(),
+        Monitor(),
+        SlowRanks(LAYOUT, 1.25, 300),
+    )
     for rows in np.arange(steps).reshape(-1, 5):
         diagnosis = monitor.update(Timings(rows, LAYOUT, seconds[rows]))
-        if trigger := spells.update(rows[-1], clock[rows[-1]], diagnosis):
+        if trigger := slow_ranks.update(rows[-1], clock[rows[-1]], diagnosis):
             assert trigger.suspects == {5}
             return rows[-1]
     return None
@@ -50,7 +56,7 @@ def test_a_lasting_slowdown_evicts_once_it_has_lasted():
         {"slow_steps": [*range(30, 42), *range(60, 72), *range(90, 102)]},
         {"slow_steps": range(40, 120), "factor": 1.15},
     ],
-    ids=["one stall", "280 s", "six long steps", "ten long steps", "three spells", "mild"],
+    ids=["one stall", "280 s", "six long steps", "ten long steps", "three periods", "mild"],
 )
 def test_a_hiccup_never_evicts(case):
     assert step_of_eviction(**case) is None
@@ -62,8 +68,42 @@ def test_a_hiccup_never_evicts(case):
 def test_what_is_not_the_machines_fault_never_evicts(cause, bad_worker):
     fields = {"ranks": (1,), "first_step": 0, "size": 2, "evidence": ""}
     findings = (Finding(cause=cause, bad_worker=bad_worker, **fields),)
-    diagnosis, spells = Diagnosis(findings=findings, speed={1: 0.5}), SlowSpells(1.25, 0)
-    assert not any(spells.update(step, step, diagnosis) for step in range(50))
+    diagnosis, slow_ranks = Diagnosis(findings=findings, speed={1: 0.5}), SlowRanks(LAYOUT, 1.25, 0)
+    assert not any(slow_ranks.update(step, step, diagnosis) for step in range(50))
+
+
+def suspects_among_256(slow, *, throttled=(), ep=64, factor=1.5):
+    """Those that eviction settles on, with the real detectors. A host has 8 ranks."""
+    ranks = np.arange(256)
+    hosts = tuple(f"host{rank // 8}" for rank in ranks)
+    layout = RankLayout(ranks, 0 * ranks, hosts, {"ep": ranks // ep} if ep else {})
+    seconds = np.random.default_rng(0).normal(1, 0.01, (60, 256))
+    seconds[20:, slow] *= factor
+    clock = np.full_like(seconds, 1980)
+    clock[20:, list(throttled)] = 1200
+    timings = Timings(np.arange(60), layout, seconds, data=0 * seconds, gc=0 * seconds)
+    timings = replace(timings, gpu_clock=clock if throttled else None)
+    monitor, slow_ranks = Monitor(), SlowRanks(layout, 1.25, 0)
+    for rows in np.arange(60).reshape(-1, 10):
+        diagnosis = monitor.update(timings.rows(rows))
+        trigger = slow_ranks.update(rows[-1], rows[-1], diagnosis)
+    assert diagnosis.slow_ranks
+    return sorted(trigger.suspects) if trigger else []
+
+
+@pytest.mark.parametrize("ep", [64, None], ids=["fleet's group", "the model's own group"])
+def test_ranks_that_wait_unseen_for_a_slow_gpu_are_spared(ep, our_warnings):
+    assert suspects_among_256(range(64, 128), throttled=[70], ep=ep) == [70]
+    assert suspects_among_256(range(64, 128), ep=ep) == []
+    assert suspects_among_256(range(64, 128), ep=ep, factor=1.25) == []  # half are past the limit
+    assert "may only wait for one rank" in our_warnings()[0]
+
+
+@pytest.mark.parametrize(
+    ("slow", "ep"), [([3, 40, 70, 200], 64), ([3, 40, 70, 200], None), (range(8, 16), 8)]
+)
+def test_scattered_slow_ranks_or_one_whole_host_are_still_evicted(slow, ep):
+    assert suspects_among_256(slow, ep=ep) == list(slow)
 
 
 def verdict_on(reason, suspects=(), *, silent=(), odd=None, **usual):
@@ -104,15 +144,48 @@ def test_a_checkpoint_counts_only_if_every_rank_saved_and_is_sound():
     assert (verdict["checkpoint"], verdict["exclude_ranks"]) == (None, [2, 7])
 
 
-def test_a_self_test_that_is_stuck_tells_nothing(monkeypatch):
-    assert self_test.self_test(60)["passed"] is True
+def end_in_corruption(folder, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(health, "computes_right", lambda: False)
+        stragglers = qb.StragglerCallback(check_every=2)
+        evict(stragglers, folder, heartbeat_timeout=20)
+        with pytest.raises(SystemExit, match="75"):
+            train(SleepingModel(work=0), stragglers, 4)
+
+
+@pytest.mark.slow
+def test_a_self_test_that_is_stuck_tells_nothing(tmp_path, monkeypatch):
+    assert health.self_test()["passed"] is True
     freed = threading.Event()
-    monkeypatch.setattr(self_test, "computes_right", lambda: not freed.wait())
-    assert self_test.self_test(0.01)["passed"] is None
+    monkeypatch.setattr(runner, "self_test", freed.wait)
+    end_in_corruption(tmp_path, monkeypatch)
     freed.set()
+    (rank,) = json.loads((tmp_path / "verdict.json").read_text())["ranks"]
+    assert rank["answer"]["self_test"] == {"passed": None, "detail": "not finished after 2.5 s"}
+
+
+def test_a_verdict_outlasts_the_launchers_own_restarts_but_not_a_new_launch(
+    tmp_path, monkeypatch, our_warnings
+):
+    def verdicts_after_a_healthy_run():
+        stragglers = qb.StragglerCallback(every=1)
+        evict(stragglers, tmp_path)
+        train(SleepingModel(work=0), stragglers, 3)
+        return sorted(path.name for path in tmp_path.glob("*.json"))
+
+    monkeypatch.setenv("PADDLE_TRAINER_ID", "0")
+    monkeypatch.setenv("POD_NAME", "first")
+    end_in_corruption(tmp_path, monkeypatch)
+    assert verdicts_after_a_healthy_run() == ["verdict.json"]
+    assert "still stands" in our_warnings()[-1]
+    end_in_corruption(tmp_path, monkeypatch)
+    assert verdicts_after_a_healthy_run() == ["verdict-1.json", "verdict.json"]
+    monkeypatch.setenv("POD_NAME", "second")
+    assert verdicts_after_a_healthy_run() == ["verdict-1.json", "verdict-2.json"]
 
 
 def test_a_wrong_product_ends_one_process_and_earlier_verdicts_are_kept(tmp_path, monkeypatch):
+    monkeypatch.delenv("POD_NAME", raising=False)
     right = paddle.matmul
     monkeypatch.setattr(paddle, "matmul", lambda *factors: right(*factors) + 1)
     for _ in range(3):
@@ -127,7 +200,7 @@ def test_a_wrong_product_ends_one_process_and_earlier_verdicts_are_kept(tmp_path
     assert verdict["ranks"][0]["answer"]["self_test"]["passed"] is False
 
 
-def test_closing_the_callback_disarms_the_job(tmp_path):
+def test_closing_the_callback_waits_for_the_watchdog_to_end(tmp_path):
     model, stragglers, watchdogs = SleepingModel(work=0), qb.StragglerCallback(every=1), set()
     evict(stragglers, tmp_path, heartbeat_timeout=5)
     stragglers.subscribe(
@@ -136,7 +209,6 @@ def test_closing_the_callback_disarms_the_job(tmp_path):
     before = set(threading.enumerate())
     train(model, stragglers, 3)
     (watchdog,) = watchdogs - before
-    watchdog.join(60)
     assert not watchdog.is_alive()
     assert not any(layer._forward_pre_hooks for layer in model.sublayers(include_self=True))
 

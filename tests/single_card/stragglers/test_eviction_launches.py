@@ -55,13 +55,7 @@ def test_a_trainer_is_evicted_with_a_checkpoint_of_its_own_kind(tmp_path):
 
 
 def test_the_example_goes_on_without_the_slow_worker_as_if_nothing_had_happened(tmp_path):
-    # Rarely, rank 0 dies of SIGSEGV at the very end, for a cause not yet found. That alone gets a
-    # second try, so a crash that repeats still fails.
-    for folder in (tmp_path / "first", tmp_path / "second"):
-        folder.mkdir()
-        run = launch(ROOT / "examples/eviction/restart.py", folder, ranks=1, check=False)
-        if "Exit code -11" not in run.logs[0]:
-            break
+    run = launch(ROOT / "examples/eviction/restart.py", tmp_path, ranks=1, check=False)
     assert run.ok, run.explain()
     log = run.logs[0]
     assert "going on after step" in log.partition("restarting on a and c")[2]
@@ -70,6 +64,21 @@ def test_the_example_goes_on_without_the_slow_worker_as_if_nothing_had_happened(
         train.loss_of(model, step).backward()
         optimizer.step()
         optimizer.clear_grad()
-    ended = paddle.load(str(folder / "checkpoint.pdparams"))
+    ended = paddle.load(str(tmp_path / "checkpoint.pdparams"))
     assert ended["step"] == train.STEPS
     np.testing.assert_allclose(ended["model"]["weight"].numpy(), model.weight.numpy(), atol=1e-5)
+
+
+def test_a_job_that_never_closes_its_callback_leaves_no_watchdog_at_exit(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import atexit, threading\n"
+        "atexit.register(lambda: print('left:', [one.name for one in threading.enumerate()]))\n"
+        "import paddle, paddle_qb as qb\n"
+        "from paddle_qb.stragglers.remedies import evict\n"
+        "model, stragglers = paddle.nn.Linear(2, 2), qb.StragglerCallback(every=1)\n"
+        "evict(stragglers, 'eviction')\n"
+        "stragglers.step(model), stragglers.step(model)\n"
+        "print('running:', threading.active_count())\n"
+    )
+    log = launch(tmp_path / "job.py", ranks=1).logs[0]
+    assert "running: 2" in log and "left: ['MainThread']" in log
