@@ -1,4 +1,4 @@
-"""Measures the all-reduce around a late rank, and prints the tables of docs/late-rank.md.
+"""Measures the all-reduce around a late rank, and prints tables for docs/benchmarks.md.
 
     python tools/bench_late_rank.py [--ranks 4]
 

@@ -1,4 +1,4 @@
-"""Measures re-planning and reshaped schedules, and prints the tables of docs/remedies.md.
+"""Measures re-planning and reshaped schedules, and prints tables for docs/benchmarks.md.
 
     python tools/bench_remedies.py [planners] [redeal] [reshape]
 
