@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 import paddle
 
 from paddle_qb.balance.discovery import Model, routed_layers
-from paddle_qb.balance.routed_layer import RoutedLayer, as_mask
+from paddle_qb.balance.routed_layer import RoutedLayer
+from paddle_qb.kernels.checks import as_mask
 from paddle_qb.kernels.routing import Routing
 from paddle_qb.parallel.row_moves import on
 

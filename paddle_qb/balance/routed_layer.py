@@ -16,6 +16,7 @@ from paddle_qb._compat import untraced
 from paddle_qb.balance.bias import BiasRef
 from paddle_qb.balance.counter import TokenCounter
 from paddle_qb.balance.estimator import Estimator, initial_state
+from paddle_qb.kernels.checks import as_mask
 from paddle_qb.kernels.counts import Counts
 from paddle_qb.kernels.dispatch import RouterKernel
 from paddle_qb.kernels.routing import Routing, Weighting
@@ -249,15 +250,6 @@ class RoutedLayer:
         else:
             indices = call.choose(mask, self.counter.is_counting(training))
         return indices.reshape([*leading, self.routing.top_k])
-
-
-def as_mask(mask: Tensor, shape: list[int]) -> Tensor:
-    """`mask` as booleans. It is never broadcast: with tokens = experts a guess would be silent."""
-    if not isinstance(mask, Tensor):
-        raise ValueError(f"mask must be a paddle.Tensor, not {type(mask).__name__}")
-    if list(mask.shape) != list(shape):
-        raise ValueError(f"mask has shape {mask.shape}, but the tokens have shape {shape}")
-    return mask if mask.dtype == paddle.bool else mask.detach().astype("bool")
 
 
 def _warn_of_ties() -> None:

@@ -1,26 +1,17 @@
 """A gate and its Balancer."""
 
-import numbers
+from dataclasses import replace
 from typing import Any
 
 import paddle
-import paddle.nn.functional as F
 
-from paddle_qb._compat import amp_off, untraced
-from paddle_qb.balance.balancer import Balancer
-from paddle_qb.balance.routed_layer import as_mask
-from paddle_qb.balance.update.exact import take
+from paddle_qb._compat import amp_off, has_forward_hooks, untraced
+from paddle_qb.balance.balancer import Balancer, refuse_resizing
+from paddle_qb.kernels.checks import as_mask
+from paddle_qb.kernels.dispatch import RouterKernel
+from paddle_qb.kernels.plain_scores import scores_of
+from paddle_qb.kernels.routing import Weighting
 from paddle_qb.parallel.layouts import is_integer
-
-_TINY = 1e-20
-
-
-def _sqrt_softplus(logits: paddle.Tensor) -> paddle.Tensor:
-    # Softplus underflows to zero, where the root's gradient is infinite.
-    return F.softplus(logits).clip(min=_TINY).sqrt()
-
-
-SCORES = {"sigmoid": F.sigmoid, "softmax": F.softmax, "sqrt-softplus": _sqrt_softplus}
 
 
 class Float32Gate(paddle.nn.Linear):
@@ -35,7 +26,7 @@ class Float32Gate(paddle.nn.Linear):
         self._mark_weight()
 
     def forward(self, hidden: paddle.Tensor) -> paddle.Tensor:
-        return F.linear(hidden, self.weight.astype("float32"))
+        return paddle.matmul(hidden, _as_float32(self.weight))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -54,6 +45,8 @@ class QuantileRouter(paddle.nn.Layer):
         score: `"sigmoid"`, `"softmax"` or `"sqrt-softplus"`.
         renormalize: make each token's weights sum to one.
         scale: multiply the weights by this, after renormalising.
+        select_on: add the bias to the `"scores"`, or to the `"logits"`, where it can also balance a
+            peaked softmax. The weights come from the scores either way.
         **options: those of `Balancer`.
     """
 
@@ -66,22 +59,23 @@ class QuantileRouter(paddle.nn.Layer):
         score: str = "sigmoid",
         renormalize: bool = False,
         scale: float = 1.0,
+        select_on: str = "scores",
         **options: Any,
     ) -> None:
         super().__init__()
-        self.score = str(score).replace("_", "-")
-        if self.score not in SCORES:
-            raise ValueError(f"score must be one of {', '.join(SCORES)}, not {score!r}")
         if not is_integer(hidden_size) or hidden_size < 1:
             raise ValueError(f"hidden_size must be a positive integer, not {hidden_size!r}")
-        if not isinstance(scale, float | numbers.Real):
-            raise ValueError(f"scale must be a number, not {scale!r}")
         self.hidden_size = int(hidden_size)
-        self.renormalize = renormalize
-        self.scale = float(scale)
         self.balancer = Balancer(num_experts, top_k, **options)
         is_split = bool(self.balancer.sequence_parallel)
         self.gate = Float32Gate(hidden_size, num_experts, sequence_parallel=is_split)
+        self.weighting = self._checked(Weighting(_score_name(score), renormalize, scale, select_on))
+
+    # These are set through `__setattr__`, which checks them.
+    score = property(lambda self: self.weighting.score)
+    renormalize = property(lambda self: self.weighting.renormalize)
+    scale = property(lambda self: self.weighting.scale)
+    select_on = property(lambda self: self.weighting.select_on)
 
     @property
     def frozen(self) -> bool:
@@ -101,29 +95,59 @@ class QuantileRouter(paddle.nn.Layer):
         """
         return self._route(hidden, mask)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "weighting" in vars(self):
+            if name in vars(self.weighting):
+                value = _score_name(value) if name == "score" else value
+                name, value = "weighting", self._checked(replace(self.weighting, **{name: value}))
+            refuse_resizing(self.balancer.routing, name, value)
+            if name == "hidden_size" and value != self.hidden_size:
+                raise ValueError(
+                    f"hidden_size is fixed at {self.hidden_size} when a router is built"
+                )
+        super().__setattr__(name, value)
+
+    def _checked(self, weighting: Weighting) -> Weighting:
+        if weighting.select_on == "logits" and self.balancer.routing.method == "k3":
+            raise ValueError("select_on='logits' needs method='margin': k3 bins scores from 0 to 1")
+        return weighting
+
     @untraced
     def _route(
         self, hidden: paddle.Tensor, mask: paddle.Tensor | None
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
         if not isinstance(hidden, paddle.Tensor):
             raise ValueError(f"hidden must be a paddle.Tensor, not {type(hidden).__name__}")
-        if hidden.shape[-1:] != [self.hidden_size]:
+        *leading, width = hidden.shape or [None]
+        if width != self.hidden_size:
             raise ValueError(f"hidden has shape {hidden.shape}, but hidden_size={self.hidden_size}")
         with amp_off():
-            hidden = hidden.astype("float32")
+            hidden = _as_float32(hidden)
             if mask is not None:
-                mask = as_mask(mask, hidden.shape[:-1])
+                mask = as_mask(mask, leading)
                 # Padding may hold NaN, which a weight of zero would not keep out of the gradient.
                 hidden = _zero_where_masked(hidden, mask)
-            scores = SCORES[self.score](self.gate(hidden))
-            indices = self.balancer(scores, mask)
-            weights = self._weigh(take(scores, indices))
-            return (weights if mask is None else _zero_where_masked(weights, mask)), indices
+            logits, balancer = self.gate(hidden), self.balancer
+            if type(balancer) is Balancer and not has_forward_hooks(balancer):
+                return balancer.routed_layer.route(logits, self.weighting, mask, balancer.training)
+            return self._route_by_calling(balancer, logits, mask)
 
-    def _weigh(self, chosen_scores: paddle.Tensor) -> paddle.Tensor:
-        if self.renormalize:
-            chosen_scores = chosen_scores / (chosen_scores.sum(-1, keepdim=True) + _TINY)
-        return chosen_scores if self.scale == 1 else chosen_scores * self.scale
+    def _route_by_calling(
+        self, balancer: Balancer, logits: paddle.Tensor, mask: paddle.Tensor | None
+    ) -> tuple[paddle.Tensor, paddle.Tensor]:
+        """A hook or a subclass is shown the scores, which the fused kernel never writes."""
+        on_scores = self.select_on == "scores"
+        indices = balancer(scores_of(logits, self.score) if on_scores else logits, mask)
+        kernel = RouterKernel(balancer.routing)
+        return kernel.route(logits, balancer.bias, self.weighting, mask, given=indices)
+
+
+def _score_name(score: object) -> str:
+    return str(score).replace("_", "-")
+
+
+def _as_float32(tensor: paddle.Tensor) -> paddle.Tensor:
+    return tensor if tensor.dtype is paddle.float32 else tensor.astype("float32")
 
 
 def _zero_where_masked(rows: paddle.Tensor, mask: paddle.Tensor) -> paddle.Tensor:

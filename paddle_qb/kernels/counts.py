@@ -17,10 +17,6 @@ class Counts(NamedTuple):
     bad_rows: paddle.Tensor  # [1]
     micro_batches: paddle.Tensor  # [rows, experts]; a call with `row` adds its load there too
 
-    @staticmethod
-    def shapes(routing: Routing) -> tuple[list[int], ...]:
-        return [routing.num_experts, routing.num_bins], [routing.num_experts], [1]
-
     @classmethod
     def zeros(cls, routing: Routing, *, rows: int = 1, histogram: bool = True) -> Counts:
         experts = routing.num_experts

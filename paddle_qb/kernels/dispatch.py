@@ -1,177 +1,211 @@
-"""Routes through the native kernel where it has proved itself, and through plain ops elsewhere.
-
-Both give the same integers and neither is collective, so each rank chooses by itself.
-"""
+"""A routed layer's way into the kernels: checks the tensors, and takes the native or plain path."""
 
 from __future__ import annotations
 
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 import paddle
 
-from paddle_qb import _compat
-from paddle_qb._compat import Place
-from paddle_qb.kernels import fallback, native, plain
+from paddle_qb._compat import Place, empty, is_capturing_cuda_graph, same_place
+from paddle_qb.kernels import fallback, proof
+from paddle_qb.kernels.checks import as_mask, check, check_counts, contiguous, readable, shape_of
 from paddle_qb.kernels.counts import Counts
-from paddle_qb.kernels.proof import prove
+from paddle_qb.kernels.native import DTYPE_NAMES, NativeRouter, library_for, thread_count
+from paddle_qb.kernels.plain import PlainRouter
 from paddle_qb.kernels.routing import Routing, Weighting
+
+_KERNEL_FLOATS = tuple(DTYPE_NAMES)
+_KERNEL_INTEGERS = (paddle.int64, paddle.int32)
+_SHORT_INTEGERS = (paddle.int16, paddle.int8, paddle.uint8)
+
+
+class _Path(NamedTuple):
+    conditions: tuple[object, ...]
+    place: Place
+    router: NativeRouter | PlainRouter
+
+
+class _CheckedCounts(NamedTuple):
+    counts: Counts
+    addresses: list[int]
+    rows: int
+    place: Place
 
 
 class RouterKernel:
-    """One routed layer's calls to the kernels, as csrc/qb.h defines them."""
+    """One routed layer's calls to the kernels, as csrc/qb.h defines them.
+
+    A call on a few tokens is all host time, so the path and the counts are checked again only when
+    they change.
+    """
 
     def __init__(self, routing: Routing) -> None:
-        self.routing = routing
+        self._routing = routing
+        self._bias_shapes = [routing.num_experts], [1, routing.num_experts]
+        self._paths: dict[Callable[..., None], _Path] = {}  # the last one taken, for each proof
+        self._checked: _CheckedCounts | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RouterKernel, (self._routing,)
+
+    @property
+    def routing(self) -> Routing:
+        return self._routing
 
     def select(
         self,
-        scores: paddle.Tensor,  # [..., E]
-        bias: paddle.Tensor,  # float32 [E] or [1, E]
-        mask: paddle.Tensor | None = None,  # [...], true for a real token
-        counts: Counts | None = None,
-        row: int | None = None,
-        jitter_step: paddle.Tensor | None = None,  # int64 [1]
-        spread_masked: bool = True,
-    ) -> paddle.Tensor:  # int64 [..., k]
-        """Each token's experts. Adds to `counts` in place."""
-        routing, leading = self.routing, scores.shape[:-1]
-        rows, bias = scores.detach().reshape([-1, routing.num_experts]), bias.detach().flatten()
-        mask = None if mask is None else mask.astype("bool").flatten()
-        if counts is not None and counts.histogram is None:
-            counts = counts._replace(histogram=Counts.zeros(routing).histogram)
-        before = None if counts is None or row is None else counts.load.clone()
-        indices = route(rows, bias, routing, mask=mask, counts=counts, jitter_step=jitter_step)
-        if counts is not None and before is not None:
-            counts.micro_batches[row] += counts.load - before
-        if mask is not None and not spread_masked:
-            indices = route(rows, bias, routing, jitter_step=jitter_step)
-        return indices.reshape([*leading, routing.top_k])
-
-    def route(
-        self,
-        logits: paddle.Tensor,
+        scores: paddle.Tensor,
         bias: paddle.Tensor,
-        weighting: Weighting,
         mask: paddle.Tensor | None = None,
         counts: Counts | None = None,
         row: int | None = None,
         jitter_step: paddle.Tensor | None = None,
         spread_masked: bool = True,
-        given: paddle.Tensor | None = None,
+    ) -> paddle.Tensor:
+        """`route` for scores that need no weights: the indices alone."""
+        return self.route(scores, bias, None, mask, counts, row, jitter_step, spread_masked)[1]
+
+    def route(
+        self,
+        logits: paddle.Tensor,  # [..., E], of any float dtype and strides
+        bias: paddle.Tensor,  # float32 [E] or [1, E]
+        weighting: Weighting | None,
+        mask: paddle.Tensor | None = None,  # [...], true for a real token
+        counts: Counts | None = None,  # added to in place
+        row: int | None = None,  # of `counts.micro_batches`
+        jitter_step: paddle.Tensor | None = None,  # int64 [1]
+        spread_masked: bool = True,  # if false, masked tokens choose too, and are only not counted
+        given: paddle.Tensor | None = None,  # [..., k], to weigh instead of choosing and counting
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
-        """Differentiable float32 weights, and their experts: the `given` ones, if any."""
-        with _compat.amp_off():
-            scores = logits = logits.astype("float32")
-            if weighting.score == "sqrt-softplus":
-                scores = paddle.nn.functional.softplus(logits).clip(min=1e-20).sqrt()
-            elif weighting.score:
-                scores = getattr(paddle.nn.functional, weighting.score)(logits)
-            basis = scores if weighting.select_on == "scores" else logits
-            indices = given
-            if indices is None:
-                indices = self.select(basis, bias, mask, counts, row, jitter_step, spread_masked)
-            weights = paddle.take_along_axis(scores, indices, -1)
-            if weighting.renormalize:
-                weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-            if mask is not None and spread_masked:
-                weights = weights * mask.astype("float32").unsqueeze(-1)
-            return weights * weighting.scale, indices
+        """Differentiable float32 weights and int64 indices, both `[..., k]`."""
+        routing, shape = self._routing, shape_of("scores", logits)
+        *leading, experts = shape or [None]
+        if experts != routing.num_experts:
+            raise ValueError(
+                f"scores have shape {list(shape)}, but num_experts={routing.num_experts}"
+            )
+        dtype, place = logits.dtype, logits.place
+        if dtype not in _KERNEL_FLOATS:
+            if dtype != paddle.float64:
+                raise ValueError(f"scores must be floating point, not {dtype}")
+            logits, dtype = logits.astype("float32"), paddle.float32
+        if mask is not None:
+            mask = as_mask(mask, leading)
+        if 0 in leading:
+            return _no_tokens(logits, leading, routing.top_k)
+
+        check("bias", bias, paddle.float32, *self._bias_shapes)
+        if mask is not None:
+            mask = readable(mask, place)
+        if jitter_step is not None:
+            check("jitter_step", jitter_step, paddle.int64, [1])
+            jitter_step = readable(jitter_step, place)
+        if given is not None:
+            given, counts = _as_indices("given", given, (paddle.int64,)), None
+            check("given", given, paddle.int64, [*leading, routing.top_k])
+            given = readable(given, place)
+        router = self._router(proof.prove_route, dtype, weighting, place)
+        if counts is not None:
+            self._check_counts(counts, row, place)
+        logits, bias = contiguous(logits), readable(bias, place)
+        return router.route(logits, bias, mask, counts, row, jitter_step, spread_masked, given)
 
     def count(
         self, indices: paddle.Tensor, mask: paddle.Tensor | None, counts: Counts, row: int | None
     ) -> None:
         """Adds `indices [..., any k]` to the load, but for masked rows and ids of no expert."""
-        experts = self.routing.num_experts
-        valid = (indices >= 0) & (indices < experts)
+        indices = _as_indices("indices", indices, _KERNEL_INTEGERS)
+        shape, place = indices.shape, indices.place
+        if not shape:
+            raise ValueError("indices must have shape [..., top_k], not []")
         if mask is not None:
-            valid = valid & mask.astype("bool").unsqueeze(-1)
-        cells = indices.astype("int64").clip(0, experts - 1).reshape([-1, 1])
-        load = paddle.scatter_nd_add(
-            paddle.zeros([experts], "int32"), cells, valid.astype("int32").flatten()
+            mask = as_mask(mask, shape[:-1])
+        if 0 in shape:
+            return
+        router = self._router(proof.prove_count, paddle.float32, None, place)
+        self._check_counts(counts, row, place)
+        router.count(
+            contiguous(indices), mask if mask is None else readable(mask, place), counts, row
         )
-        counts.load.add_(load)
-        if row is not None:
-            counts.micro_batches[row] += load
+
+    def _router(
+        self,
+        prove: Callable[..., None],
+        dtype: paddle.dtype,
+        weighting: Weighting | None,
+        place: Place,
+    ) -> NativeRouter | PlainRouter:
+        conditions, path = (
+            (dtype, weighting, os.environ.get(fallback.SWITCH)),
+            self._paths.get(prove),
+        )
+        if path and path.conditions == conditions and same_place(path.place, place):
+            return path.router
+        routing = self._routing
+        if _why_plain(prove, routing, weighting, dtype, place):
+            path = _Path(conditions, place, PlainRouter(routing, weighting))
+        else:
+            path = _Path(conditions, place, NativeRouter(routing, weighting, dtype, place))
+        if not is_capturing_cuda_graph():  # or the proof is still to come
+            self._paths[prove] = path
+        return path.router
+
+    def _check_counts(self, counts: Counts, row: int | None, place: Place) -> None:
+        # A tensor that was released, moved or cast in place has another address.
+        addresses = [each.data_ptr() for each in counts if each is not None]
+        last = self._checked
+        is_known = last and last.counts is counts and last.addresses == addresses
+        if not (last and is_known and same_place(last.place, place)):
+            check_counts(counts, self._routing, place)
+            last = _CheckedCounts(counts, addresses, counts.micro_batches.shape[0], place)
+            self._checked = last
+        if row is not None and not 0 <= row < last.rows:
+            raise ValueError(f"row={row}, but micro_batches has {last.rows} rows")
 
 
-def route(
-    scores: paddle.Tensor,  # [T, E], of any float dtype and strides
-    bias: paddle.Tensor,  # float32 [E]
-    routing: Routing,
-    *,
-    mask: paddle.Tensor | None = None,  # bool [T], true for a real token
-    counts: Counts | None = None,
-    jitter_step: paddle.Tensor | None = None,  # int64 [1]
-) -> paddle.Tensor:  # int64 [T, k]
-    """Each token's experts, as csrc/qb.h defines them. Adds to `counts` in place."""
-    place, tokens, experts = scores.place, scores.shape[0], routing.num_experts
-    if tokens == 0:
-        return _compat.empty([0, routing.top_k], paddle.int64, place)
-    if scores.dtype not in native.DTYPE_NAMES:
-        scores = scores.detach().astype("float32")
-    scores = _input("scores", scores, scores.dtype, [tokens, experts], place)
-    bias = _input("bias", bias, paddle.float32, [experts], place)
-    if mask is not None:
-        mask = _input("mask", mask, paddle.bool, [tokens], place)
-    if jitter_step is not None:
-        jitter_step = _input("jitter_step", jitter_step, paddle.int64, [1], place)
-    if counts is not None:
-        _check_counts(counts, routing, place)
-    if _why_plain(routing, scores.dtype, place) is None:
-        return native.route(scores, bias, routing, mask, counts, jitter_step)
-    with plain.exactly_on(place):
-        return plain.route(scores, bias, routing, mask, counts, jitter_step)
-
-
-def describe(routing: Routing, dtype: paddle.dtype | str, place: Place) -> str:
+def describe(
+    routing: Routing, dtype: paddle.dtype | str, place: Place, weighting: Weighting | None = None
+) -> str:
     """Which kernel routes such scores, in a few words. It has proved itself when this returns."""
-    sample = paddle.to_tensor(0, place=place)  # Its place has one type, however `place` was spelt.
-    by_name = {name: each for each, name in native.DTYPE_NAMES.items()}
-    dtype = dtype if dtype in native.DTYPE_NAMES else by_name.get(dtype, paddle.float32)
-    if reason := _why_plain(routing, dtype, sample.place):
+    place = paddle.to_tensor(0, place=place).place  # of one type, however `place` was spelt
+    by_name = {name: each for each, name in DTYPE_NAMES.items()}
+    dtype = dtype if dtype in DTYPE_NAMES else by_name.get(dtype, paddle.float32)
+    if reason := _why_plain(proof.prove_route, routing, weighting, dtype, place):
         return f"plain ops ({reason})"
-    if not sample.place.is_cpu_place():
+    if not place.is_cpu_place():
         return "native CUDA"
-    best, threads = native.library_for(sample.place).instruction_sets()[-1], native.thread_count()
+    best, threads = library_for(place).instruction_sets()[-1], thread_count()
     return f"native CPU ({best}, {'1 thread' if threads == 1 else f'up to {threads} threads'})"
 
 
-def _why_plain(routing: Routing, dtype: paddle.dtype, place: Place) -> str | None:
-    """None if the native kernel is to run."""
-    return fallback.why_plain((routing, dtype), place, lambda: prove(routing, dtype, place))
-
-
-# A kernel sees only addresses, so whatever is not checked here would be a memory fault there.
-
-
-def _input(
-    name: str,
-    tensor: paddle.Tensor,
+def _why_plain(
+    prove: Callable[..., None],
+    routing: Routing,
+    weighting: Weighting | None,
     dtype: paddle.dtype,
-    shape: list[int],
     place: Place,
+) -> str | None:
+    proved = functools.partial(prove, routing, weighting, dtype, place)
+    return fallback.why_plain((prove, routing, weighting, dtype), place, proved)
+
+
+def _as_indices(
+    name: str, indices: paddle.Tensor, usable: tuple[paddle.dtype, ...]
 ) -> paddle.Tensor:
-    """`tensor`, contiguous and on `place`."""
-    _check(name, tensor, dtype, shape)
-    tensor = _compat.to_device(tensor, place)
-    # By itself `contiguous` works in place, and would cut the caller's view from its base.
-    return tensor if tensor.is_contiguous() else tensor.detach().clone().contiguous()
+    shape_of(name, indices)
+    if indices.dtype in usable:
+        return indices
+    if indices.dtype not in _KERNEL_INTEGERS + _SHORT_INTEGERS:
+        raise ValueError(f"{name} must be integers, not {indices.dtype}")
+    return indices.astype("int64")
 
 
-def _check_counts(counts: Counts, routing: Routing, place: Place) -> None:
-    for name, tensor, shape in zip(Counts._fields, counts, Counts.shapes(routing), strict=False):
-        _check(name, tensor, paddle.int32, shape)
-        assert tensor.is_contiguous()
-        if not _compat.same_place(tensor.place, place):
-            raise ValueError(
-                f"scores are on {place}, but the Balancer is on {tensor.place}: move it with .to()"
-            )
-
-
-def _check(name: str, tensor: paddle.Tensor, dtype: paddle.dtype, shape: list[int]) -> None:
-    if not _compat.holds_memory(tensor):
-        raise ValueError(f"{name} holds no memory: it was released, or offloaded and not restored")
-    if not tensor.is_dense():
-        raise ValueError(f"{name} must be a dense local tensor, not a distributed or sparse one")
-    if tensor.dtype != dtype or tensor.shape != shape:
-        raise ValueError(
-            f"{name} must be {dtype} of shape {shape}, not {tensor.dtype} of shape {tensor.shape}"
-        )
+def _no_tokens(
+    logits: paddle.Tensor, leading: list[int], top_k: int
+) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """The weights stay in the graph, as other ranks wait for this one's gradient of the gate."""
+    weights = logits[..., :top_k].astype("float32")
+    return weights, empty([*leading, top_k], paddle.int64, logits.place)

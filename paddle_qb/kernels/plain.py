@@ -13,10 +13,20 @@ import paddle
 
 from paddle_qb._compat import Place, amp_off, default_place, put_along_rows
 from paddle_qb.kernels.counts import Counts
-from paddle_qb.kernels.routing import MARGIN_BINS, Routing
+from paddle_qb.kernels.plain_scores import exact_scores, fill, weigh
+from paddle_qb.kernels.routing import (
+    FLOAT32_MAX,
+    MARGIN_BINS,
+    MARGIN_FIRST_KEY,
+    MARGIN_KEY_SHIFT,
+    Routing,
+    Weighting,
+)
 
 _SIDE = MARGIN_BINS // 2
 _JITTER_STRIDE = 0x61C88647
+_JITTER_FLOOR = 2.0**-6
+_MASK_SPAN = 2**14
 
 
 @contextlib.contextmanager
@@ -31,42 +41,108 @@ def exactly_on(place: Place) -> Iterator[None]:
         paddle.set_flags(flags)
 
 
-def route(
-    scores: paddle.Tensor,  # [T, E] with T > 0
+class PlainRouter:
+    """The same calls as `NativeRouter`."""
+
+    def __init__(self, routing: Routing, weighting: Weighting | None) -> None:
+        self._routing, self._weighting = routing, weighting
+
+    def route(
+        self,
+        logits: paddle.Tensor,
+        bias: paddle.Tensor,
+        mask: paddle.Tensor | None = None,
+        counts: Counts | None = None,
+        row: int | None = None,
+        jitter_step: paddle.Tensor | None = None,
+        spread_masked: bool = True,
+        given: paddle.Tensor | None = None,
+    ) -> tuple[paddle.Tensor | None, paddle.Tensor]:
+        routing, weighting = self._routing, self._weighting
+        shape, has_grad = [*logits.shape[:-1], routing.top_k], paddle.is_grad_enabled()
+        with exactly_on(logits.place):
+            mask = None if mask is None else mask.reshape([-1, 1])
+            padding = mask if spread_masked else None
+            if given is None:
+                scores = logits.detach().reshape([-1, routing.num_experts]).astype("float32")
+                if weighting and weighting.select_on == "scores":
+                    scores = exact_scores(scores, weighting.score)
+                indices = _select(scores, bias.flatten(), routing, mask, counts, row, jitter_step)
+                if padding is not None:
+                    in_turn = _round_robin(_masked_turns(padding), routing)
+                    indices = paddle.where(padding.expand(indices.shape), indices, in_turn)
+            else:
+                indices = given.reshape([-1, routing.top_k])
+            if not weighting:
+                return None, indices.reshape(shape)
+            with paddle.set_grad_enabled(has_grad):
+                rows = logits.reshape([-1, routing.num_experts]).astype("float32")
+                return weigh(rows, indices, weighting, padding).reshape(shape), indices.reshape(
+                    shape
+                )
+
+    def count(
+        self, indices: paddle.Tensor, mask: paddle.Tensor | None, counts: Counts, row: int | None
+    ) -> None:
+        with exactly_on(indices.place):
+            indices = indices.reshape([-1, indices.shape[-1]]).astype("int64")
+            counted = (indices >= 0) & (indices < self._routing.num_experts)
+            if mask is not None:
+                counted = counted & mask.reshape([-1, 1])
+            _add_load(counts, row, fill(indices, ~counted, 0), counted.astype("int32"))
+
+
+def _select(
+    scores: paddle.Tensor,  # float32 [T, E] with T > 0
     bias: paddle.Tensor,  # float32 [E]
     routing: Routing,
-    mask: paddle.Tensor | None,  # bool [T]
+    mask: paddle.Tensor | None,  # bool [T, 1]; it only keeps rows from being counted
     counts: Counts | None,
+    row: int | None,
     jitter_step: paddle.Tensor | None,  # int64 [1]
 ) -> paddle.Tensor:  # int64 [T, k]
     k = routing.top_k
-    scores = scores.astype("float32")
     if jitter_step is not None:
-        scores = scores * _jitter_factors(jitter_step, *scores.shape)
+        size = fill(scores.abs(), scores.isinf(), FLOAT32_MAX) + _JITTER_FLOOR
+        scores = scores + size * _jitter_noise(jitter_step, *scores.shape)
     # With no -0 in the bias there is none in the sum, which a radix sort would put below +0.
     # (On the CPU, `==` has a tolerance.)
-    biased = scores + _fill(bias, bias.abs() <= 0, 0)
+    biased = scores + fill(bias, bias.abs() <= 0, 0)
     is_number = biased < math.inf
-    biased = _fill(biased, ~is_number, 0)
+    biased = fill(biased, ~is_number, 0)
     eligible, gap = _choose_groups(biased, routing)
     order = paddle.argsort(eligible, axis=1, descending=True, stable=True)[:, : k + 1].contiguous()
     best = paddle.index_sample(eligible, order)
     indices, first_out = order[:, :k].contiguous(), best[:, k:]
 
-    real = paddle.ones([len(scores), 1], "bool") if mask is None else mask.unsqueeze(1)
     good = is_number.all(axis=1, keepdim=True) & (first_out > -math.inf)
-    counted = (real & good).astype("int32")
     if counts is not None:
-        if routing.method == "margin":
-            bins = _margin_bins(biased, indices, best, gap)
-        else:
-            bins = _k3_bins(first_out - scores, bias, routing.num_bins)
-        rows = paddle.arange(routing.num_experts, dtype="int64") * routing.num_bins
-        _tally(counts.histogram, bins.astype("int64") + rows, counted)
-        _tally(counts.load, indices, counted)
+        real = paddle.ones_like(good) if mask is None else mask
+        counted = (real & good).astype("int32")
+        _add_load(counts, row, indices, counted)
         counts.bad_rows.add_((real & ~good).astype("int32").sum().astype("int32").reshape([1]))
-    round_robin = paddle.arange(len(scores) * k, dtype="int64") % routing.num_experts
-    return paddle.where(counted.expand(indices.shape) > 0, indices, round_robin.reshape([-1, k]))
+        if counts.histogram is not None:
+            if routing.method == "margin":
+                bins = _margin_bins(biased, indices, best, gap)
+            else:
+                bins = _k3_bins(first_out - scores, bias, routing.num_bins)
+            starts = paddle.arange(routing.num_experts, dtype="int64") * routing.num_bins
+            counts.histogram.add_(
+                _tally(counts.histogram.shape, bins.astype("int64") + starts, counted)
+            )
+    in_turn = _round_robin(paddle.arange(len(scores), dtype="int64"), routing)
+    return paddle.where(good.expand(indices.shape), indices, in_turn)
+
+
+def _round_robin(turns: paddle.Tensor, routing: Routing) -> paddle.Tensor:
+    k, experts = (paddle.full([1], n, "int64") for n in (routing.top_k, routing.num_experts))
+    return (turns.unsqueeze(1) * k + paddle.arange(routing.top_k, dtype="int64")) % experts
+
+
+def _masked_turns(mask: paddle.Tensor) -> paddle.Tensor:
+    masked, length = (~mask).flatten().astype("int64"), paddle.full([1], _MASK_SPAN, "int64")
+    before, span = masked.cumsum() - masked, paddle.arange(len(mask), dtype="int64") // length
+    return span + before - paddle.gather(before, span * length)
 
 
 def _choose_groups(biased: paddle.Tensor, routing: Routing) -> tuple[paddle.Tensor, paddle.Tensor]:
@@ -78,9 +154,9 @@ def _choose_groups(biased: paddle.Tensor, routing: Routing) -> tuple[paddle.Tens
     order = paddle.argsort(strength, axis=1, descending=True, stable=True)
     weakest = order[:, routing.top_groups - 1 : routing.top_groups].contiguous()
     last = paddle.index_sample(strength, weakest)
-    gap = _fill((last - strength) * 0.5, strength >= last, 0)
+    gap = fill((last - strength) * 0.5, strength >= last, 0)
     excluded = paddle.argsort(order, axis=1) >= routing.top_groups
-    eligible = _fill(grouped, excluded.unsqueeze(2).expand(grouped.shape), -math.inf)
+    eligible = fill(grouped, excluded.unsqueeze(2).expand(grouped.shape), -math.inf)
     return eligible.flatten(1), gap.unsqueeze(2).expand(grouped.shape).flatten(1)
 
 
@@ -91,8 +167,10 @@ def _margin_bins(
     gap: paddle.Tensor,  # [T, E]
 ) -> paddle.Tensor:
     # A search, as `view` cannot show a float's bits where FLAGS_use_stride_kernel is off.
-    octaves = paddle.full([_SIDE // 4], 2, "float32").cumprod(0).unsqueeze(1)
-    edges = (octaves * paddle.arange(4, 8, dtype="float32") * 2.0**-23).flatten()  # from 2^-20
+    parts = 2 ** (23 - MARGIN_KEY_SHIFT)  # of an octave
+    first = 2.0 ** (MARGIN_FIRST_KEY // parts - 127)
+    octaves = paddle.full([_SIDE // parts, 1], 2, "float32").cumprod(0) * (first / 2 / parts)
+    edges = (octaves * paddle.arange(parts, 2 * parts, dtype="float32")).flatten()
     inner_edges = edges[1:].clone()
 
     def key(distance: paddle.Tensor) -> paddle.Tensor:
@@ -106,10 +184,10 @@ def _margin_bins(
 def _k3_bins(needed_bias: paddle.Tensor, bias: paddle.Tensor, num_bins: int) -> paddle.Tensor:
     low, high = bias.min() - 1, bias.max() + 1
     place = (needed_bias - low) / (high - low) * num_bins
-    return _fill(place, place.isnan(), 0).clip(0, num_bins - 1).astype("int32")
+    return fill(place, place.isnan(), 0).clip(0, num_bins - 1).astype("int32")
 
 
-def _jitter_factors(step: paddle.Tensor, tokens: int, experts: int) -> paddle.Tensor:
+def _jitter_noise(step: paddle.Tensor, tokens: int, experts: int) -> paddle.Tensor:
     """uint32 arithmetic in int64. Constants are tensors, as Paddle may round a Python scalar."""
 
     def constant(value: int) -> paddle.Tensor:
@@ -127,18 +205,24 @@ def _jitter_factors(step: paddle.Tensor, tokens: int, experts: int) -> paddle.Te
     stride = constant(_JITTER_STRIDE)
     seeds = mix(wrap(step) * stride + paddle.arange(tokens, dtype="int64"))
     noise = mix(seeds.unsqueeze(1) + paddle.arange(experts, dtype="int64") * stride)
-    return ((noise // constant(2**19)).astype("float32") - 4096) * 2.0**-23 + 1
+    return ((noise // constant(2**19)).astype("float32") - 4096) * 2.0**-23
 
 
-def _tally(counters: paddle.Tensor, cells: paddle.Tensor, weights: paddle.Tensor) -> None:
-    """Adds weights [T, 1] to the flat cells [T, N] of `counters`, in place."""
-    added = paddle.scatter_nd_add(
-        paddle.zeros([math.prod(counters.shape)], "int32"),
+def _add_load(
+    counts: Counts, row: int | None, indices: paddle.Tensor, counted: paddle.Tensor
+) -> None:
+    load = _tally(counts.load.shape, indices, counted)
+    counts.load.add_(load)
+    if row is not None:
+        # Assigning to the row would give the tensor new storage where strides are off.
+        is_row = paddle.arange(len(counts.micro_batches), dtype="int64") == row
+        counts.micro_batches.add_(is_row.astype("int32").unsqueeze(1) * load)
+
+
+def _tally(shape: list[int], cells: paddle.Tensor, weights: paddle.Tensor) -> paddle.Tensor:
+    """int32 of `shape`, whose flat cells [T, N] were given weights [T, 1] or [T, N]."""
+    return paddle.scatter_nd_add(
+        paddle.zeros([math.prod(shape)], "int32"),
         cells.reshape([-1, 1]),
         weights.expand(cells.shape).flatten(),
-    )
-    counters.add_(added.reshape(counters.shape))
-
-
-def _fill(tensor: paddle.Tensor, where: paddle.Tensor, value: float) -> paddle.Tensor:
-    return paddle.where(where, paddle.full_like(tensor, value), tensor)
+    ).reshape(shape)

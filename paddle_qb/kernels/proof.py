@@ -1,64 +1,118 @@
 """Runs a small awkward batch through a native kernel, on the device where it is about to work.
 
 The right answer comes from plain ops on the CPU, so a fault of the device cannot spoil both.
-Nothing here is collective, and no global random state is touched.
+Nothing here is collective, and no global random state is touched. Nor is autograd used, since a
+first call may come inside recompute, which counts the tensors that are saved.
 """
 
 from __future__ import annotations
-
-from collections.abc import Callable
 
 import numpy as np
 import paddle
 
 from paddle_qb._compat import Place, same_place
-from paddle_qb.kernels import native, plain
 from paddle_qb.kernels.abi import KernelError
 from paddle_qb.kernels.counts import Counts
-from paddle_qb.kernels.routing import Routing
+from paddle_qb.kernels.native import DTYPE_NAMES, NativeRouter
+from paddle_qb.kernels.plain import PlainRouter, exactly_on
+from paddle_qb.kernels.plain_scores import weigh
+from paddle_qb.kernels.routing import Routing, Weighting
 
 _TOKENS = 139  # more than the CPU's tile, and a multiple of nothing that a kernel likes
+_ROWS, _ROW = 3, 1
+
+_Answers = dict[str, np.ndarray]
 
 
-def prove(routing: Routing, dtype: paddle.dtype, place: Place) -> None:
-    """Raises KernelError if the kernel is missing, cannot launch or differs from plain ops."""
-    native.library_for(place)
-    native.thread_count()  # A bad setting is the user's to mend, and no fault of the kernel.
-    wanted = _answers(plain.route, routing, dtype, paddle.CPUPlace())
-    try:
-        got = _answers(native.route, routing, dtype, place)
-    except Exception as error:  # Paddle's too: a release may lack a call that finds the stream.
-        cause = error if isinstance(error, KernelError) else repr(error)
-        raise KernelError(f"the kernel cannot run on {place}: {cause}") from error
-    for name in wanted:
-        if differences := np.count_nonzero(got[name] != wanted[name]):
-            raise KernelError(
-                f"the kernel failed its check on {place}: {differences} of {wanted[name].size} "
-                f"values of `{name}` differ from plain ops', for {native.DTYPE_NAMES[dtype]} "
-                f"scores and {routing}"
-            )
+def prove_route(
+    routing: Routing, weighting: Weighting | None, dtype: paddle.dtype, place: Place
+) -> None:
+    """Raises KernelError if the kernels cannot launch, or differ from plain ops."""
+    native, cpu = NativeRouter(routing, weighting, dtype, place), paddle.CPUPlace()
+    wanted = _routed(PlainRouter(routing, weighting), routing, dtype, cpu)
+    _compare(native, _routed(native, routing, dtype, place), wanted)
+    if weighting:
+        _prove_weights(native, weighting)
 
 
-def _answers(
-    route: Callable[..., paddle.Tensor],
-    routing: Routing,
-    dtype: paddle.dtype,
-    place: Place,
-) -> dict[str, np.ndarray]:
-    with plain.exactly_on(place):
+def prove_count(
+    routing: Routing, weighting: Weighting | None, dtype: paddle.dtype, place: Place
+) -> None:
+    native, cpu = NativeRouter(routing, weighting, dtype, place), paddle.CPUPlace()
+    wanted = _counted(PlainRouter(routing, weighting), routing, cpu)
+    _compare(native, _counted(native, routing, place), wanted)
+
+
+def _routed(
+    router: NativeRouter | PlainRouter, routing: Routing, dtype: paddle.dtype, place: Place
+) -> _Answers:
+    with exactly_on(place):
         scores, bias, mask, step = (paddle.to_tensor(x, place=place) for x in _batch(routing))
-        scores, counts = scores.astype(dtype), Counts.zeros(routing)
-        # A tensor on another device would be a memory fault.
-        assert all(same_place(each.place, scores.place) for each in counts), (
-            "or it is a memory fault"
-        )
+        scores, counts = scores.astype(dtype), _zeros_beside(scores, routing)
         answers = {
-            "indices": route(scores, bias, routing, mask, counts, None),
-            "jittered indices": route(scores, bias, routing, None, counts, step),
-            "uncounted indices": route(scores, bias, routing, None, None, None),
+            "indices": router.route(scores, bias, mask, counts, _ROW)[1],
+            "jittered indices": router.route(scores, bias, mask, counts, None, step, False)[1],
+            "uncounted indices": router.route(scores, bias)[1],
             **counts._asdict(),
         }
         return {name: tensor.numpy() for name, tensor in answers.items()}
+
+
+def _counted(router: NativeRouter | PlainRouter, routing: Routing, place: Place) -> _Answers:
+    rng = np.random.default_rng(0)
+    indices = rng.integers(-2, routing.num_experts + 2, (_TOKENS, 5))
+    with exactly_on(place):
+        mask = paddle.to_tensor(rng.random(_TOKENS) < 0.8, place=place)
+        counts = _zeros_beside(mask, routing)
+        router.count(paddle.to_tensor(indices, place=place), mask, counts, _ROW)
+        router.count(paddle.to_tensor(indices.astype(np.int32), place=place), None, counts, None)
+        return {name: tensor.numpy() for name, tensor in counts._asdict().items()}
+
+
+def _prove_weights(native: NativeRouter, weighting: Weighting) -> None:
+    """The gradient must give each row's change along a random direction, taken in float64."""
+    rng, routing, place = np.random.default_rng(0), native.routing, native.place
+    size = _TOKENS, routing.num_experts
+    logits = rng.integers(-255 if weighting.score else 16, 256, size) / 32
+    bias, mask = np.zeros(size[1], np.float32), rng.random(_TOKENS) < 0.8
+    upstream, direction = rng.normal(size=(_TOKENS, routing.top_k)), rng.normal(size=size)
+    with exactly_on(place):
+        arrays = logits.astype(np.float32), bias, mask, upstream.astype(np.float32)
+        on_device, *bias_and_mask, weights_grad = (paddle.to_tensor(x, place=place) for x in arrays)
+        on_device, saved = on_device.astype(native.dtype), native.empty_saved([_TOKENS])
+        weights, indices = native.route(on_device, *bias_and_mask, saved=saved)
+        gradient = native.backward(
+            weights_grad, saved, on_device if weighting.uses_whole_row else None
+        )
+        again, _ = native.route(on_device, *bias_and_mask, given=indices)
+    with exactly_on(paddle.CPUPlace()):
+        chosen, real = paddle.to_tensor(indices.numpy()), paddle.to_tensor(mask[:, None])
+        behind, wanted, ahead = (
+            weigh(paddle.to_tensor(logits + step * direction), chosen, weighting, real).numpy()
+            for step in (-1e-5, 0, 1e-5)
+        )
+    got = {"weights": weights, "weights of given indices": again, "gradient": gradient}
+    got = {name: np.array(tensor) for name, tensor in got.items()}
+    got["gradient"] = (got["gradient"] * direction).sum(1)
+    change = ((ahead - behind) / 2e-5 * upstream).sum(1)
+    tolerance = 1e-4 * abs(weighting.scale)
+    _compare(native, got, dict(zip(got, (wanted, wanted, change), strict=True)), tolerance)
+
+
+def _compare(native: NativeRouter, got: _Answers, wanted: _Answers, tolerance: float = 0) -> None:
+    for name, right in wanted.items():
+        if differences := np.count_nonzero(~(np.abs(got[name] - right) <= tolerance)):
+            raise KernelError(
+                f"the kernel failed its check on {native.place}: {differences} of {right.size} "
+                f"values of `{name}` differ from plain ops', for {DTYPE_NAMES[native.dtype]} "
+                f"scores and {native.routing}"
+            )
+
+
+def _zeros_beside(tensor: paddle.Tensor, routing: Routing) -> Counts:
+    counts = Counts.zeros(routing, rows=_ROWS)
+    assert same_place(counts.load.place, tensor.place), "or counting would be a memory fault"
+    return counts
 
 
 def _batch(routing: Routing) -> tuple[np.ndarray, ...]:

@@ -8,10 +8,12 @@ MAX_EXPERTS = 4096
 MAX_TOP_K = 64
 MAX_BINS = 65536
 MARGIN_BINS = 256
+# A margin bin's key is a float's exponent and first mantissa bit: two bins an octave, from 2^-40.
+MARGIN_KEY_SHIFT = 22
+MARGIN_FIRST_KEY = (127 - 40) << 1
 DEFAULT_BINS = {"margin": MARGIN_BINS, "k3": 1000}
 SCORES = ("sigmoid", "softmax", "sqrt-softplus")
-
-_FLOAT32_MAX = math.ldexp(2 - 2**-23, 127)
+FLOAT32_MAX = math.ldexp(2 - 2**-23, 127)
 
 
 @dataclass(frozen=True)
@@ -71,9 +73,14 @@ class Weighting:
             raise ValueError(f"score must be one of {', '.join(SCORES)}, not {self.score!r}")
         if self.renormalize not in (True, False):
             raise ValueError(f"renormalize must be True or False, not {self.renormalize!r}")
-        if not (isinstance(self.scale, numbers.Real) and abs(float(self.scale)) <= _FLOAT32_MAX):
+        if not (isinstance(self.scale, numbers.Real) and abs(float(self.scale)) <= FLOAT32_MAX):
             raise ValueError(f"scale must be a number that is finite, not {self.scale!r}")
         if self.select_on not in ("scores", "logits"):
             raise ValueError(f"select_on must be 'scores' or 'logits', not {self.select_on!r}")
         object.__setattr__(self, "renormalize", bool(self.renormalize))
         object.__setattr__(self, "scale", float(self.scale))
+
+    @property
+    def uses_whole_row(self) -> bool:
+        """Whether a weight depends on the logits of experts that were not chosen."""
+        return self.score == "softmax" and not self.renormalize

@@ -2,11 +2,11 @@
 
 import itertools
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from paddle_qb.kernels.routing import DEFAULT_BINS, Routing
+from paddle_qb.kernels.routing import DEFAULT_BINS, SCORES, Routing, Weighting
 from tests.support import reference
 
 F32 = np.float32
@@ -43,6 +43,16 @@ def _skewed(rng, size):
     return _sigmoid(rng.standard_normal(size, F32) + popularity), rng.normal(0, 0.01, size[1])
 
 
+def _logits(rng, size):
+    """Rows from flat to peaked, and so far from zero that scores saturate or underflow."""
+    spread, middle = (
+        rng.choice([0.1, 1, 1, 3, 30], (size[0], 1)),
+        [0, 0, 0, 20, -19, -50, -78, -200],
+    )
+    logits = rng.standard_normal(size) * spread + rng.choice(middle, (size[0], 1))
+    return logits, rng.normal(0, 0.001, size[1]) * rng.integers(2)
+
+
 def _ties(rng, size):
     levels = rng.choice([1, 2, 5, 64], (size[0], 1))
     return rng.integers(0, levels, size) / 8, rng.integers(0, 2, size[1]) / 8 * rng.integers(2)
@@ -64,7 +74,7 @@ def _negative(rng, size):
 
 def _wide(rng, size):
     """Every margin bin, and sums that overflow."""
-    scores = rng.standard_normal(size) * 2.0 ** rng.integers(-26, 16, (size[0], 1))
+    scores = rng.standard_normal(size) * 2.0 ** rng.integers(-46, 28, (size[0], 1))
     scores[::5] = rng.uniform(-3.4e38, 3.4e38, scores[::5].shape)
     return scores, np.zeros(size[1])
 
@@ -99,6 +109,7 @@ def _wild_bias(rng, size):
 KINDS = {
     "balanced": _balanced,
     "skewed": _skewed,
+    "logits": _logits,
     "ties": _ties,
     "signed_zeros": _signed_zeros,
     "denormals": _denormals,
@@ -137,6 +148,9 @@ class Case:
     masked: bool = False
     jitter_step: int | None = None
     seed: int = 0
+    weighting: Weighting | None = None
+    spread_masked: bool = True
+    is_given: bool = False
 
     def __str__(self):
         r = self.routing
@@ -156,9 +170,64 @@ class Case:
 
     def expected(self):
         given = self.inputs()
-        return reference.route(
-            given.scores, given.bias, self.routing, mask=given.mask, jitter_step=self.jitter_step
+        options = {
+            name: getattr(self, name) for name in ("jitter_step", "weighting", "spread_masked")
+        }
+        routed = reference.route(given.scores, given.bias, self.routing, mask=given.mask, **options)
+        if self.is_given:
+            return reference.Routed(self.given(), *(0 * counts for counts in routed[1:]))
+        return routed
+
+    def given(self):
+        """Indices to weigh: some come twice, and some name no expert."""
+        return some_indices(self.tokens, self.routing.top_k, self.routing.num_experts, self.seed)
+
+    def weights_grad(self):
+        """NaN for padding, as the experts' outputs may be."""
+        gradient = np.random.default_rng(self.seed).normal(size=(self.tokens, self.routing.top_k))
+        if self.masked and self.spread_masked:
+            gradient[~self.inputs().mask] = np.nan
+        return gradient.astype(F32)
+
+    @np.errstate(all="ignore")
+    def assert_weighed(self, indices, weights, gradient):
+        given, weighting = self.inputs(), self.weighting
+        mask = given.mask if self.spread_masked else None
+        wanted, slopes = reference.weigh(
+            given.scores, indices, weighting, self.weights_grad(), mask
         )
+        rows, size = np.ones(self.tokens, bool), abs(weighting.scale)
+        if weighting.score is None:  # float32 cannot follow sums that cancel, overflow or vanish
+            logits = abs(reference.widen(given.scores))
+            rows = ~((logits > 1e30) | ((logits > 0) & (logits < 1e-30))).any(1)
+            rows &= ~(abs(wanted).sum(1) > 5 * size) | (not weighting.renormalize)
+        is_finite = np.isfinite(wanted).all(1)
+        np.testing.assert_array_equal(np.isfinite(weights).all(1)[rows], is_finite[rows])
+        rows &= is_finite
+        np.testing.assert_allclose(weights[rows], wanted[rows], rtol=2e-5, atol=1e-12 * size)
+        if gradient is None:
+            return
+        # A gradient is a difference of terms of about this size.
+        terms = np.maximum(abs(slopes).max(1, keepdims=True), size)
+        if weighting.score is None and weighting.renormalize:
+            least = np.where(logits > 0, logits, np.inf).min(1, keepdims=True)
+            terms = np.maximum(terms, size / least)
+        np.testing.assert_allclose((gradient / terms)[rows], (slopes / terms)[rows], atol=5e-6)
+
+
+def some_indices(tokens, top_k, experts, seed=0):
+    rng = np.random.default_rng(seed)
+    indices = rng.integers(experts, size=(tokens, top_k))
+    strays = rng.choice([-1, experts, 2**32, -(2**63)], indices.shape)
+    return np.where(rng.random(indices.shape) < 0.1, strays, indices)
+
+
+def counting_cases():
+    """Indices, a mask and a number of experts, for the kernel that only counts."""
+    for tokens, top_k, experts in [(1, 1, 1), (67, 3, 8), (5, 700, 33), (2051, 8, 4096)]:
+        indices = some_indices(tokens, top_k, experts)
+        yield indices, None, experts
+        yield indices.astype(np.int32), np.arange(tokens) % 3 != 1, experts
 
 
 def sweep(*, shapes=SHAPES, kinds=KINDS, max_scores=40_000, seed=0):
@@ -184,7 +253,7 @@ def _draw(rng, shape, kind, method, max_scores):
     num_bins = None
     if method == "k3":
         num_bins = int(rng.choice([1000, 1000, 1000, 1, 37, 65536 if shape[0] < 20 else 256]))
-    return Case(
+    case = Case(
         routing_of(shape, method, num_bins),
         kind,
         tokens=max(1, min(int(rng.choice([7, 33, 67, 130, 300])), max_scores // shape[0])),
@@ -192,4 +261,14 @@ def _draw(rng, shape, kind, method, max_scores):
         masked=bool(rng.random() < 0.4),
         jitter_step=int(rng.choice([0, 5, 2**40 + 3])) if rng.random() < 0.25 else None,
         seed=int(rng.integers(2**31)),
+        spread_masked=bool(rng.random() < 0.7),
     )
+    if kind != "logits" and rng.random() < 0.5:
+        return case
+    weighting = Weighting(
+        (None, *SCORES)[rng.integers(kind == "logits", 4)],
+        renormalize=bool(rng.integers(2)),
+        scale=float(rng.choice([1, 2.5])),
+        select_on="logits" if rng.random() < 0.2 else "scores",
+    )
+    return replace(case, weighting=weighting, is_given=bool(rng.random() < 0.15))

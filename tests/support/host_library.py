@@ -1,30 +1,113 @@
-"""Runs a case through a library that works on host memory: the CPU's, or CUDA's emulated."""
+"""Runs a case through a library's C ABI: on host memory, or on a GPU for tools/gpu_check.py."""
 
 import numpy as np
 
-from paddle_qb.kernels.abi import RouteArgs
+from paddle_qb.kernels.abi import BackwardArgs, CountArgs, RouteArgs, saved_words
+from tests.support import reference
 from tests.support.reference import Routed
 
 
-def blank_outputs(case):
-    r = case.routing
-    return Routed(
-        indices=np.full((case.tokens, r.top_k), -1, np.int64),
-        histogram=np.zeros((r.num_experts, r.num_bins), np.int32),
-        load=np.zeros(r.num_experts, np.int32),
-        bad_rows=np.zeros(1, np.int32),
-    )
+class HostMemory:
+    """For the CPU's library, and CUDA's emulated one."""
+
+    upload = download = staticmethod(np.array)
+
+    def address(self, array):
+        return array.ctypes.data
+
+    def stream(self):
+        return None
 
 
-def route_case(library, case, *, into=None, **fields):
-    """The outputs, which are added to those of `into`. `fields` override the ABI's arguments."""
-    outputs = into or blank_outputs(case)
-    arrays = vars(case.inputs()) | outputs._asdict()
-    addresses = {name: array.ctypes.data for name, array in arrays.items() if array is not None}
-    args = RouteArgs.of(case.routing, case.dtype, tokens=case.tokens, threads=1, **addresses)
-    for name, value in fields.items():
-        setattr(args, name, value)
-    workspace = np.full(library.workspace_bytes(args), 0xA5, np.uint8)
-    args.workspace = workspace.ctypes.data
-    library.route(args)
-    return outputs
+HOST = HostMemory()
+
+
+class Call:
+    """One case's tensors, ready to be routed again and again. `fields` override the arguments."""
+
+    def __init__(self, library, case, memory=HOST, **fields):
+        self.library, self.case, self.memory = library, case, memory
+        r, tokens = case.routing, case.tokens
+        arrays = vars(case.inputs()) | {
+            "indices": np.full((tokens, r.top_k), -1, np.int64),
+            "histogram": np.zeros((r.num_experts, r.num_bins), np.int32),
+            "load": np.zeros(r.num_experts, np.int32),
+            "micro_batch": np.zeros(r.num_experts, np.int32),
+            "bad_rows": np.zeros(1, np.int32),
+        }
+        if case.weighting:
+            arrays["weights"] = np.full((tokens, r.top_k), 7, np.float32)
+            arrays["saved"] = np.full((tokens, saved_words(r.top_k)), 7, np.int32)
+            arrays["weights_grad"] = case.weights_grad()
+            arrays["logits_grad"] = np.full((tokens, r.num_experts), 7, np.float32)
+        if case.is_given:
+            arrays["indices"] = case.given()
+            fields = dict.fromkeys(["histogram", "load", "micro_batch", "bad_rows"]) | fields
+        self.tensors = {name: memory.upload(a) for name, a in arrays.items() if a is not None}
+        options = {"routes_masked": not case.spread_masked, "is_given": case.is_given}
+        self.args = RouteArgs.of(r, case.dtype, case.weighting, tokens=tokens, threads=1, **options)
+        self._point(self.args, fields)
+        if "workspace" not in fields:
+            scratch = np.full(max(library.workspace_bytes(self.args), 1), 0xA5, np.uint8)
+            self.tensors["workspace"] = memory.upload(scratch)
+            self._point(self.args, fields)
+        shared = (name for name, _ in BackwardArgs._fields_ if hasattr(self.args, name))
+        self.backward_args = BackwardArgs(**{name: getattr(self.args, name) for name in shared})
+        self._point(self.backward_args, {})
+        if case.weighting and case.weighting.uses_whole_row:
+            self.backward_args.logits = self.args.scores
+        self._stream = fields.get("stream")
+
+    def _point(self, args, fields):
+        for name, _ in args._fields_:
+            if name in fields:
+                setattr(args, name, fields[name])
+            elif name in self.tensors:
+                setattr(args, name, self.memory.address(self.tensors[name]))
+
+    def forward(self):
+        self.args.stream = self._stream or self.memory.stream()
+        self.library.call("qb_route", self.args)
+        return self
+
+    def backward(self):
+        self.backward_args.stream = self._stream or self.memory.stream()
+        self.library.call("qb_route_backward", self.backward_args)
+        return self
+
+    def read(self, name):
+        return self.memory.download(self.tensors[name])
+
+    def routed(self):
+        return Routed(*map(self.read, Routed._fields))
+
+
+def route_case(library, case, **fields):
+    return Call(library, case, **fields).forward().routed()
+
+
+def check_case(library, case, memory=HOST, *, wanted=None, **fields):
+    """Asserts that all that the kernels write for `case` is as the reference has it."""
+    call = Call(library, case, memory, **fields).forward()
+    try:
+        reference.assert_same(call.routed(), wanted or case.expected())
+        np.testing.assert_array_equal(call.read("micro_batch"), call.read("load"))
+        if case.weighting:
+            call.backward()
+            case.assert_weighed(*map(call.read, ("indices", "weights", "logits_grad")))
+    except AssertionError as error:
+        raise AssertionError(f"{case!r} {fields}: {error}") from None
+
+
+def check_count(library, indices, mask, experts, memory=HOST, **fields):
+    """Asserts that qb_count adds the load of `indices [tokens, k]` to both of its counters."""
+    ones = np.ones(experts, np.int32)
+    arrays = {"indices": indices, "mask": mask, "load": ones, "micro_batch": 2 * ones}
+    tensors = {name: memory.upload(a) for name, a in arrays.items() if a is not None}
+    sizes = {"tokens": len(indices), "top_k": indices.shape[1], "index_bytes": indices.itemsize}
+    addresses = {name: memory.address(tensor) for name, tensor in tensors.items()}
+    given = addresses | sizes | {"experts": experts, "stream": memory.stream()}
+    library.call("qb_count", CountArgs(**given | fields))
+    wanted = reference.count(indices, mask, experts)
+    np.testing.assert_array_equal(memory.download(tensors["load"]), wanted + 1)
+    np.testing.assert_array_equal(memory.download(tensors["micro_batch"]), wanted + 2)

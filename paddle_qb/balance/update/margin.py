@@ -11,10 +11,9 @@ import paddle
 
 from paddle_qb.balance.update.exact import centred, choose, clip, number, total
 from paddle_qb.balance.update.rule import Evidence, Proposal, State
-from paddle_qb.kernels.routing import MARGIN_BINS
+from paddle_qb.kernels.routing import MARGIN_BINS, MARGIN_FIRST_KEY, MARGIN_KEY_SHIFT
 
-_SIDE = MARGIN_BINS // 2  # 32 octaves of 4 bins
-_FIRST_KEY = (127 - 20) << 2  # exponent and two mantissa bits of 2^-20; finer bins stall on ties
+_SIDE = MARGIN_BINS // 2
 
 _MIN_GAIN = 0.1
 _GAIN_RATE = 0.7
@@ -57,6 +56,6 @@ def propose(state: State, evidence: Evidence) -> Proposal:
 @functools.cache
 def _edges(place: str) -> paddle.Tensor:
     """The bins' 257 edges. They are kept for each device, since an upload waits for it."""
-    keys = np.arange(_SIDE + 1, dtype=np.int32) + _FIRST_KEY
-    upper = (keys[1:] << 21).view(np.float32).astype(np.float64)
+    keys = np.arange(_SIDE + 1, dtype=np.int32) + MARGIN_FIRST_KEY
+    upper = (keys[1:] << MARGIN_KEY_SHIFT).view(np.float32).astype(np.float64)
     return paddle.to_tensor(np.concatenate([-upper[::-1], [0.0], upper]))

@@ -101,8 +101,57 @@ def test_wrong_arguments_are_named():
         qb.QuantileRouter(16, 8, 2)(np.ones([4, 16], "f4"))
     with pytest.raises(ValueError, match="score must be"):
         qb.QuantileRouter(16, 8, 2, score="tanh")
+    with pytest.raises(ValueError, match="needs method='margin'"):
+        qb.QuantileRouter(16, 8, 2, select_on="logits", method="k3")
     with pytest.raises(ValueError, match="hidden_size=16"):
         qb.QuantileRouter(16, 8, 2)(paddle.ones([4, 15]))
+
+
+@pytest.mark.parametrize("options", [{"scale": float("nan")}, {"renormalize": "false"}], ids=str)
+def test_a_bad_weighting_is_refused_when_given_and_when_set(options):
+    ((name, value),) = options.items()
+    with pytest.raises(ValueError, match=f"{name} must be"):
+        qb.QuantileRouter(16, 8, 2, **options)
+    with pytest.raises(ValueError, match=f"{name} must be"):
+        setattr(qb.QuantileRouter(16, 8, 2), name, value)
+
+
+def test_the_weighting_can_be_changed_later():
+    router, hidden = qb.QuantileRouter(16, 8, 2), paddle.randn([4, 16])
+    router(hidden)
+    router.score, router.renormalize, router.scale = "sqrt_softplus", True, 3
+    assert (router.score, router.renormalize, router.scale) == ("sqrt-softplus", True, 3.0)
+    np.testing.assert_allclose(router(hidden)[0].numpy().sum(1), 3, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["top_k", "num_experts", "num_groups", "hidden_size"])
+def test_a_size_cannot_be_changed_later(name):
+    with pytest.raises(ValueError, match=f"{name} is fixed at"):
+        setattr(qb.QuantileRouter(16, 8, 2), name, 4)
+
+
+@pytest.mark.parametrize(("select_on", "expert"), [("scores", 1), ("logits", 0)])
+def test_the_bias_is_added_to_scores_or_to_logits(select_on, expert):
+    router = qb.QuantileRouter(1, 2, 1, select_on=select_on)
+    router.gate.weight.set_value(np.array([[6, 3]], "f4"))
+    router.balancer.bias.set_value(np.array([0, 0.5], "f4"))
+    weights, indices = router(paddle.ones([1, 1]))
+    assert indices.item() == expert
+    assert weights.item() == pytest.approx(sigmoid(6 - 3 * expert))
+
+
+@pytest.mark.parametrize("score", FORMULAS)
+def test_a_hook_on_the_balancer_sees_the_scores_and_changes_nothing(score):
+    plain, hidden, seen = qb.QuantileRouter(16, 8, 2, score=score), paddle.randn([9, 16]), []
+    hooked, mask = copy.deepcopy(plain), paddle.arange(9) < 7
+    hooked.balancer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    for router in (plain, hooked):
+        router(hidden, mask)[0].sum().backward()
+    scores = FORMULAS[score](hidden.numpy() @ plain.gate.weight.numpy())
+    np.testing.assert_allclose(seen[0].numpy()[:7], scores[:7], rtol=1e-4)
+    assert not seen[0].stop_gradient
+    np.testing.assert_array_equal(hooked.balancer.counts.load, plain.balancer.counts.load)
+    np.testing.assert_array_equal(hooked.gate.weight.grad, plain.gate.weight.grad)
 
 
 def test_amp_keeps_its_dtype(monkeypatch):

@@ -2,28 +2,49 @@
 
 import ctypes
 
+import numpy as np
 import paddle
 
-from paddle_qb.kernels import dispatch, toolchain
+from paddle_qb.kernels import toolchain
 from paddle_qb.kernels.abi import Library
 from paddle_qb.kernels.counts import Counts
-from tests.support.reference import Routed
+from paddle_qb.kernels.dispatch import RouterKernel
+from tests.support.reference import Routed, assert_same
 
 
 def tensor(array):
     return None if array is None else paddle.to_tensor(array)
 
 
+def as_routed(indices, counts):
+    return Routed(*(each.numpy() for each in (indices, *counts[:3])))
+
+
 def route_tensor(scores, bias, routing, **options):
     counts = Counts.zeros(routing)
-    indices = dispatch.route(scores, tensor(bias), routing, counts=counts, **options)
-    return Routed(*(each.numpy() for each in (indices, *counts)))
+    return as_routed(
+        RouterKernel(routing).select(scores, tensor(bias), counts=counts, **options), counts
+    )
 
 
-def route_case(case):
-    given = case.inputs()
-    options = {"mask": tensor(given.mask), "jitter_step": tensor(given.jitter_step)}
-    return route_tensor(tensor(given.scores), given.bias, case.routing, **options)
+def check_case(case):
+    """Asserts that a RouterKernel, and backward through it, do as the reference."""
+    given, counts = case.inputs(), Counts.zeros(case.routing, rows=3)
+    logits = paddle.to_tensor(given.scores, stop_gradient=case.dtype != "float32")
+    weights, indices = RouterKernel(case.routing).route(
+        *(logits, tensor(given.bias), case.weighting, tensor(given.mask), counts, 1),
+        *(tensor(given.jitter_step), case.spread_masked),
+        given=tensor(case.given()) if case.is_given else None,
+    )
+    print(repr(case))
+    wanted = case.expected()
+    assert_same(as_routed(indices, counts), wanted)
+    np.testing.assert_array_equal(counts.micro_batches, np.outer([0, 1, 0], wanted.load))
+    if case.weighting:
+        gradient = None
+        if not logits.stop_gradient:
+            gradient = paddle.grad(weights, logits, tensor(case.weights_grad()))[0].numpy()
+        case.assert_weighed(wanted.indices, weights.numpy(), gradient)
 
 
 class WatchedLibrary(Library):
@@ -33,16 +54,16 @@ class WatchedLibrary(Library):
         super().__init__(toolchain.library_path("cpu"))
         self.calls, self._spoil = [], spoil
 
-    def route(self, args):
-        self.calls.append(args.tokens)
+    def call(self, export, args):
+        self.calls.append(getattr(args, "tokens", None))
         if self._spoil:
             self._spoil(args)
-        super().route(args)
+        super().call(export, args)
 
 
 def count_twice(args):
-    if args.histogram:
-        ctypes.c_int32.from_address(args.histogram).value += 1
+    if args.load:
+        ctypes.c_int32.from_address(args.load).value += 1
 
 
 def refuse_to_launch(args):

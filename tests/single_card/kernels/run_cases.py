@@ -6,13 +6,19 @@ import sys
 from pathlib import Path
 
 from paddle_qb.kernels.abi import INSTRUCTION_SETS, Library
+from paddle_qb.kernels.routing import Weighting
 from tests.support import cases
-from tests.support.host_library import route_case
-from tests.support.reference import assert_same
+from tests.support.host_library import check_case, check_count
 
 THREADED = [
-    cases.Case(cases.routing_of((400, 5, 8, 3), method, 256), "not_finite", 1100, masked=True)
-    for method in cases.METHODS
+    cases.Case(
+        cases.routing_of((400, 5, 8, 3), method, 256),
+        "not_finite",
+        1100,
+        masked=True,
+        weighting=weighting,
+    )
+    for method, weighting in zip(cases.METHODS, [Weighting("softmax"), None], strict=True)
 ]
 
 
@@ -21,10 +27,12 @@ def check(library, some_cases, threads=3):
         print(case, flush=True)
         wanted = case.expected()
         for code in map(INSTRUCTION_SETS.get, library.instruction_sets()):
-            assert_same(route_case(library, case, instruction_set=code, threads=threads), wanted)
+            check_case(library, case, wanted=wanted, instruction_set=code, threads=threads)
 
 
 def addresses(library):
+    for case in cases.counting_cases():
+        check_count(library, *case)
     small = {"max_scores": 3000, "seed": 2}
     check(
         library, itertools.chain(cases.sweep(**small), cases.random_cases(100, **small), THREADED)

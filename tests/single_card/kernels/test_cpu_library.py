@@ -11,15 +11,16 @@ import numpy as np
 import pytest
 
 from paddle_qb.kernels import toolchain
-from paddle_qb.kernels.abi import INSTRUCTION_SETS, KernelError, Library
-from paddle_qb.kernels.routing import Routing
+from paddle_qb.kernels.abi import INSTRUCTION_SETS, CountArgs, KernelError, Library
+from paddle_qb.kernels.routing import SCORES, Routing, Weighting
 from tests.support import cases
-from tests.support.host_library import route_case
-from tests.support.reference import assert_same
+from tests.support.host_library import Call, check_case, check_count, route_case
+from tests.support.reference import SCORE_FUNCTIONS, assert_same
 
 MANY_TOKENS = [
     cases.Case(cases.routing_of((256, 8, 8, 4)), "not_finite", 2100, masked=True, jitter_step=3),
     cases.Case(cases.routing_of((300, 5, 1, 1), "k3", 100), "skewed", 1801, "bfloat16"),
+    cases.Case(Routing(200, 6), "logits", 1500, masked=True, weighting=Weighting("softmax")),
 ]
 expected = functools.cache(cases.Case.expected)
 
@@ -27,10 +28,7 @@ expected = functools.cache(cases.Case.expected)
 def assert_as_the_reference(library, case):
     wanted = case.expected()
     for name in library.instruction_sets():
-        try:
-            assert_same(route_case(library, case, instruction_set=INSTRUCTION_SETS[name]), wanted)
-        except AssertionError as error:
-            raise AssertionError(f"{name} on {case!r}") from error
+        check_case(library, case, wanted=wanted, instruction_set=INSTRUCTION_SETS[name])
 
 
 @pytest.mark.parametrize("kind", cases.KINDS)
@@ -65,12 +63,45 @@ def test_every_16_bit_value_is_widened_exactly(library, dtype):
     assert_as_the_reference(library, EveryValue(Routing(2, 1), tokens=2**16, dtype=dtype))
 
 
+@pytest.mark.parametrize("score", SCORES)
+def test_each_score_has_the_references_very_bits(library, score):
+    """Each expert's bias cancels its score, so one wrong bit would break the tie."""
+    logits = np.random.default_rng(0).normal(0, [[0.01], [1], [5], [40]], (4, 999)).astype("f4")
+    for row in logits[:, None]:
+        inputs = cases.Inputs(row, -SCORE_FUNCTIONS[score](row)[0], None, None)
+        made = type("Made", (cases.Case,), {"inputs": lambda _, inputs=inputs: inputs})
+        case = made(Routing(999, 64), tokens=1, weighting=Weighting(score))
+        assert case.expected().indices.tolist() == [list(range(64))]
+        assert_as_the_reference(library, case)
+
+
+def test_choices_made_elsewhere_are_counted(library):
+    for case in cases.counting_cases():
+        check_count(library, *case)
+    for fields in ({"index_bytes": 2}, {"experts": 4097}, {"load": None}):
+        with pytest.raises(KernelError):
+            library.call(
+                "qb_count",
+                CountArgs(
+                    **{
+                        "tokens": 1,
+                        "top_k": 1,
+                        "experts": 1,
+                        "index_bytes": 4,
+                        "indices": 8,
+                        "load": 8,
+                    }
+                    | fields
+                ),
+            )
+
+
 def test_counts_are_added_to_and_may_be_left_out(library, instruction_set):
     case = cases.Case(Routing(20, 3), "not_finite")
-    route = functools.partial(route_case, library, case, instruction_set=instruction_set)
+    call = functools.partial(Call, library, case, instruction_set=instruction_set)
     indices, *counts = case.expected()
-    assert_same(route(into=route()), [indices, *(2 * each for each in counts)])
-    uncounted = route(histogram=None, load=None, bad_rows=None)
+    assert_same(call().forward().forward().routed(), [indices, *(2 * each for each in counts)])
+    uncounted = call(histogram=None, load=None, bad_rows=None, micro_batch=None).forward().routed()
     assert_same(uncounted, [indices, *(0 * each for each in counts)])
 
 
@@ -78,8 +109,9 @@ def test_counts_are_added_to_and_may_be_left_out(library, instruction_set):
 @pytest.mark.parametrize("case", MANY_TOKENS, ids=str)
 def test_threads_give_the_same_integers(library, instruction_set, case):
     for threads in (0, 2, 4):
-        routed = route_case(library, case, threads=threads, instruction_set=instruction_set)
-        assert_same(routed, expected(case))
+        check_case(
+            library, case, wanted=expected(case), threads=threads, instruction_set=instruction_set
+        )
 
 
 @pytest.mark.slow
@@ -132,8 +164,10 @@ def test_a_process_that_flushes_denormals_changes_nothing_and_is_not_changed(lib
         ({"bins": 255}, "margin with 256 bins"),
         ({"method": 2}, "method"),
         ({"dtype": 3}, "dtype"),
-        ({"scores": None}, "needs scores"),
-        ({"load": None}, "all or none"),
+        ({"scores": None}, "is missing"),
+        ({"load": None}, "without another"),
+        ({"score": 4}, "score must be"),
+        ({"is_given": 1}, "without another"),
         ({"instruction_set": 99}, "lacks that instruction set"),
     ],
     ids=str,
@@ -147,6 +181,6 @@ def test_a_library_of_another_version_or_none_at_all_is_refused(tmp_path, monkey
     (tmp_path / "cut.so").write_bytes(b"\x7fELF")
     with pytest.raises(KernelError, match=r"cannot load .*cut\.so"):
         Library(tmp_path / "cut.so")
-    monkeypatch.setattr("paddle_qb.kernels.abi.ABI_VERSION", 2)
-    with pytest.raises(KernelError, match="ABI version 1, not 2"):
+    monkeypatch.setattr("paddle_qb.kernels.abi.ABI_VERSION", 1)
+    with pytest.raises(KernelError, match="ABI version 2, not 1"):
         Library(toolchain.library_path("cpu"))

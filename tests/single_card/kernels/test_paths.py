@@ -1,13 +1,16 @@
 """The native kernel and plain ops, as Paddle's tensors reach them."""
 
+import copy
+import pickle
+
 import numpy as np
 import paddle
 import pytest
 
-from paddle_qb.kernels import dispatch
 from paddle_qb.kernels.counts import Counts
-from paddle_qb.kernels.routing import Routing
-from tests.single_card.kernels.on_paddle import route_case, route_tensor, tensor
+from paddle_qb.kernels.dispatch import RouterKernel
+from paddle_qb.kernels.routing import Routing, Weighting
+from tests.single_card.kernels.on_paddle import check_case, route_tensor, tensor
 from tests.support import cases, reference
 from tests.support.reference import assert_same
 
@@ -22,27 +25,25 @@ GIVEN = cases.Case(ROUTING, "skewed", masked=True).inputs()
 def test_awkward_scores_are_as_the_reference(kind):
     shapes = [shape for shape in cases.SHAPES if shape[0] < 1000]
     for case in cases.sweep(shapes=shapes, kinds=[kind], max_scores=4000, seed=3):
-        print(repr(case))
-        assert_same(route_case(case), case.expected())
+        check_case(case)
 
 
 @pytest.mark.slow
 def test_random_shapes_and_the_limits_are_as_the_reference():
     largest = cases.Case(Routing(4096, 64), "skewed", tokens=3)
     for case in [largest, *cases.random_cases(40, max_scores=4000, seed=4)]:
-        print(repr(case))
-        assert_same(route_case(case), case.expected())
+        check_case(case)
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.inf, np.inf])
-def test_b6_a_bad_row_gets_distinct_experts_and_changes_no_count(value):
+def test_a_bad_row_gets_distinct_experts_and_changes_no_count(value):
     spoilt = np.vstack([GIVEN.scores, np.full((1, 12), value, np.float32)])
     routed, clean = (route_tensor(tensor(x), GIVEN.bias, ROUTING) for x in (spoilt, GIVEN.scores))
     assert routed.indices[-1].tolist() == [2, 3]  # 67 rows of 2 have gone round 12 experts
     assert_same(routed._replace(indices=routed.indices[:-1]), clean._replace(bad_rows=np.ones(1)))
 
 
-def test_b6_no_rows_give_no_indices():
+def test_no_rows_give_no_indices():
     routed = route_tensor(paddle.zeros([0, 12]), GIVEN.bias, ROUTING)
     assert_same(routed, reference.route(GIVEN.scores[:0], GIVEN.bias, ROUTING))
     assert routed.indices.dtype == np.int64
@@ -52,7 +53,7 @@ def test_b6_no_rows_give_no_indices():
     "experts", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in (257, 896))]
 )
 @pytest.mark.parametrize("dtype", [*cases.DTYPES, "float64"])
-def test_b13_any_width_and_dtype_transposed(experts, dtype):
+def test_any_width_and_dtype_transposed(experts, dtype):
     case = cases.Case(Routing(experts, 2), "skewed", tokens=9, dtype=dtype)
     given = case.inputs()
     transposed = tensor(given.scores.T.copy()).transpose([1, 0])
@@ -61,14 +62,14 @@ def test_b13_any_width_and_dtype_transposed(experts, dtype):
     assert not transposed.is_contiguous()
 
 
-def test_b13_views_that_start_inside_their_storage():
+def test_views_that_start_inside_their_storage():
     scores, mask = tensor(GIVEN.scores), tensor(GIVEN.mask)
     for rows in (slice(5, 40), slice(1, None, 2)):
         wanted = reference.route(GIVEN.scores[rows], GIVEN.bias, ROUTING, mask=GIVEN.mask[rows])
         assert_same(route_tensor(scores[rows], GIVEN.bias, ROUTING, mask=mask[rows]), wanted)
 
 
-def test_b14_negative_scores_stay_inside_the_chosen_group():
+def test_negative_scores_stay_inside_the_chosen_group():
     scores = -tensor(np.array([[5, 6, 7, 3, 1, 2, 0.5, 9, 9]], np.float32))
     routed = route_tensor(scores, np.zeros(9, np.float32), Routing(9, 2, num_groups=3))
     assert routed.indices.tolist() == [[4, 5]]
@@ -78,7 +79,7 @@ def test_counts_grow_in_place_and_no_gradient_is_recorded():
     scores, counts = paddle.to_tensor(GIVEN.scores, stop_gradient=False), Counts.zeros(ROUTING)
     addresses = [each.data_ptr() for each in counts]
     for _ in range(2):
-        indices = dispatch.route(scores, tensor(GIVEN.bias), ROUTING, counts=counts)
+        indices = RouterKernel(ROUTING).select(scores, tensor(GIVEN.bias), counts=counts, row=0)
     assert [each.data_ptr() for each in counts] == addresses
     assert counts.load.numpy().sum() == 2 * 67 * 2
     assert indices.stop_gradient and counts.histogram.stop_gradient and not scores.stop_gradient
@@ -88,13 +89,76 @@ def test_counts_grow_in_place_and_no_gradient_is_recorded():
 def test_nothing_is_read_back_to_the_host(monkeypatch, method):
     routing = cases.routing_of((12, 2, 3, 2), method)
     scores, bias, mask = map(tensor, (GIVEN.scores, GIVEN.bias, GIVEN.mask))
-    counts, step = Counts.zeros(routing), paddle.ones([1], "int64")
-    dispatch.describe(routing, scores.dtype, scores.place)
+    kernel, counts, step = RouterKernel(routing), Counts.zeros(routing), paddle.ones([1], "int64")
+    scores.stop_gradient = False
+
+    def every_call():
+        weights, indices = kernel.route(scores, bias, Weighting("softmax"), mask, counts, 0, step)
+        weights.sum().backward()
+        kernel.count(indices, mask, counts, 0)
+
+    every_call()  # The proofs do read.
     with monkeypatch.context() as patch:
         for name in ("numpy", "item", "tolist", "__bool__", "__int__", "__float__", "__array__"):
             patch.setattr(paddle.Tensor, name, lambda *_, name=name, **__: pytest.fail(name))
-        dispatch.route(scores, bias, routing, mask=mask, counts=counts, jitter_step=step)
-    assert counts.load.numpy().sum() == GIVEN.mask.sum() * 2
+        every_call()
+    assert counts.load.numpy().sum() == GIVEN.mask.sum() * 2 * 4
+
+
+@pytest.mark.parametrize(
+    "is_padding",
+    [
+        lambda t: t % 128 >= 126,
+        lambda t: t % 32 == 0,
+        lambda t: t >= 8000,
+        lambda t: np.random.default_rng(0).random(len(t)) < 0.03,
+    ],
+    ids=["ends of rows", "every 32nd", "tail", "random"],
+)
+def test_padding_of_any_pattern_is_spread_evenly(is_padding):
+    padding, kernel = is_padding(np.arange(8192)), RouterKernel(Routing(256, 8))
+    indices = kernel.select(paddle.zeros([8192, 256]), paddle.zeros([256]), tensor(~padding))
+    assert np.ptp(np.bincount(indices.numpy()[padding].ravel(), minlength=256)) <= 1
+
+
+def test_the_turns_of_padding_start_afresh_in_each_span():
+    check_case(cases.Case(Routing(7, 2), tokens=2 * 2**14 + 200, masked=True))
+
+
+def test_padding_that_is_not_spread_chooses_like_a_token_but_is_not_counted():
+    options = {"mask": tensor(GIVEN.mask), "spread_masked": False}
+    routed = route_tensor(tensor(GIVEN.scores), GIVEN.bias, ROUTING, **options)
+    real = reference.route(GIVEN.scores[GIVEN.mask], GIVEN.bias, ROUTING)
+    assert_same(
+        routed, real._replace(indices=reference.route(GIVEN.scores, GIVEN.bias, ROUTING).indices)
+    )
+
+
+def test_loads_can_be_counted_without_a_histogram():
+    counts, bias = Counts.zeros(ROUTING, histogram=False), tensor(GIVEN.bias[None])
+    RouterKernel(ROUTING).select(tensor(GIVEN.scores), bias, counts=counts)
+    np.testing.assert_array_equal(
+        counts.load, reference.route(GIVEN.scores, GIVEN.bias, ROUTING).load
+    )
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int32", "int16"])
+def test_choices_made_elsewhere_are_counted_but_for_padding_and_strays(dtype):
+    indices, mask = cases.some_indices(60, 5, 12).astype(dtype), GIVEN.mask[:60]
+    kernel, counts = RouterKernel(ROUTING), Counts.zeros(ROUTING, rows=3, histogram=False)
+    kernel.count(tensor(indices.reshape(6, 10, 5)), tensor(mask.reshape(6, 10) * 2.0), counts, 2)
+    kernel.count(tensor(indices)[:, ::2], None, counts, None)
+    kernel.count(tensor(indices[:0]), None, counts, 0)
+    first, second = reference.count(indices, mask, 12), reference.count(indices[:, ::2], None, 12)
+    np.testing.assert_array_equal(counts.load, first + second)
+    np.testing.assert_array_equal(counts.micro_batches, np.outer([0, 0, 1], first))
+
+
+def test_a_kernel_that_has_run_can_be_copied_and_pickled():
+    kernel, inputs = RouterKernel(ROUTING), (tensor(GIVEN.scores), tensor(GIVEN.bias))
+    indices = kernel.select(*inputs, counts=Counts.zeros(ROUTING))
+    for other in (copy.deepcopy(kernel), pickle.loads(pickle.dumps(kernel))):
+        np.testing.assert_array_equal(other.select(*inputs), indices)
 
 
 def released():
@@ -106,17 +170,44 @@ def released():
 @pytest.mark.parametrize(
     ("name", "make", "cause"),
     [
-        ("scores", lambda: paddle.zeros([67, 11]), r"scores must be .* \[67, 12\]"),
-        ("scores", lambda: tensor(GIVEN.scores).to_sparse_coo(2), "scores must be a dense"),
+        ("logits", lambda: paddle.zeros([67, 11]), r"shape \[67, 11\], but num_experts=12"),
+        ("logits", lambda: paddle.zeros([]), r"shape \[\], but num_experts=12"),
+        ("logits", lambda: paddle.zeros([67, 12], "int32"), "must be floating point"),
+        ("logits", lambda: GIVEN.scores, "must be a paddle.Tensor, not ndarray"),
+        ("logits", lambda: tensor(GIVEN.scores).to_sparse_coo(2), "scores must be a dense"),
         ("bias", lambda: paddle.zeros([11]), r"bias must be .* \[12\]"),
         ("bias", lambda: paddle.zeros([12], "float16"), "bias must be paddle.float32"),
         ("bias", released, "bias holds no memory"),
-        ("mask", lambda: paddle.ones([66], "bool"), r"mask must be .* \[67\]"),
+        ("mask", lambda: paddle.ones([66], "bool"), r"tokens have shape \[67\]"),
         ("jitter_step", lambda: paddle.ones([1], "int32"), "jitter_step must be paddle.int64"),
         ("counts", lambda: Counts.zeros(Routing(11, 2)), "histogram must be"),
+        ("row", lambda: 1, "row=1, but micro_batches has 1 rows"),
+        ("row", lambda: -1, "row=-1"),
+        ("given", lambda: paddle.zeros([67, 3], "int64"), r"given must be .* \[67, 2\]"),
+        ("given", lambda: paddle.zeros([67, 2]), "given must be integers"),
     ],
 )
-def test_what_would_be_a_memory_fault_is_refused(name, make, cause):
-    arguments = {"scores": tensor(GIVEN.scores), "bias": tensor(GIVEN.bias), name: make()}
+def test_what_would_be_a_memory_fault_is_refused_even_after_a_good_call(name, make, cause):
+    kernel = RouterKernel(ROUTING)
+    good = {"logits": tensor(GIVEN.scores), "bias": tensor(GIVEN.bias), "weighting": Weighting()}
+    good["counts"] = Counts.zeros(ROUTING)
+    kernel.route(**good)
     with pytest.raises(ValueError, match=cause):
-        dispatch.route(routing=ROUTING, **arguments)
+        kernel.route(**good | {name: make()})
+
+
+@pytest.mark.parametrize("name", Counts._fields)
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda counter: counter._clear_data(),
+        lambda counter: paddle.zeros([2])._share_underline_tensor_to(counter),
+    ],
+    ids=["released", "given other storage"],
+)
+def test_counts_that_were_changed_in_place_are_checked_again(name, spoil):
+    kernel, counts = RouterKernel(ROUTING), Counts.zeros(ROUTING)
+    kernel.select(tensor(GIVEN.scores), tensor(GIVEN.bias), counts=counts)
+    spoil(getattr(counts, name))
+    with pytest.raises(ValueError, match=name):
+        kernel.select(tensor(GIVEN.scores), tensor(GIVEN.bias), counts=counts)

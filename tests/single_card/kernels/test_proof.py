@@ -10,15 +10,16 @@ from paddle.amp.auto_cast import amp_global_state
 
 from paddle_qb.kernels import dispatch, native, plain, toolchain
 from paddle_qb.kernels.abi import DTYPES
-from paddle_qb.kernels.routing import Routing
+from paddle_qb.kernels.counts import Counts
+from paddle_qb.kernels.routing import Routing, Weighting
 from tests.single_card.kernels.on_paddle import (
     WatchedLibrary,
+    check_case,
     count_twice,
     refuse_to_launch,
-    route_case,
+    tensor,
 )
 from tests.support import cases
-from tests.support.reference import assert_same
 
 pytestmark = pytest.mark.usefixtures("first_use")
 
@@ -27,6 +28,8 @@ PROOF = [139] * 3
 FAULTS = {
     "miscounts": count_twice,
     "ignores the mask": lambda args: setattr(args, "mask", None),
+    "counts in no row": lambda args: setattr(args, "micro_batch", None),
+    "spreads all padding": lambda args: setattr(args, "routes_masked", 0),
     "ignores jitter": lambda args: setattr(args, "jitter_step", None),
     "ignores groups": lambda args: setattr(args, "top_groups", args.groups),
     "misreads the dtype": lambda args: setattr(args, "dtype", DTYPES["float16"]),
@@ -49,7 +52,7 @@ def describe():
 
 
 def assert_routes_rightly(case=CASE):
-    assert_same(route_case(case), case.expected())
+    check_case(case)
 
 
 def test_each_combination_is_proved_once_and_in_silence(install, our_warnings):
@@ -74,6 +77,51 @@ def test_a_wrong_kernel_never_sees_real_tokens(install, our_warnings, fault):
     assert describe().startswith("plain ops (the kernel failed its check")
 
 
+def spoil_if(field, change):
+    """Only the arguments of the call that has `field`."""
+    return lambda args: hasattr(args, field) and change(args)
+
+
+WEIGHING_FAULTS = {
+    "indices": spoil_if("score", lambda args: setattr(args, "score", 1)),
+    "weights": spoil_if("scale", lambda args: setattr(args, "scale", 1.01)),
+    "weights of given indices": spoil_if(
+        "is_given", lambda args: setattr(args, "routes_masked", args.is_given or args.routes_masked)
+    ),
+    "gradient": spoil_if("logits_grad", lambda args: setattr(args, "logits", None)),
+}
+
+
+@pytest.mark.parametrize("wrong", WEIGHING_FAULTS)
+def test_wrong_weights_or_gradients_fall_back_too(install, our_warnings, wrong):
+    library = install(WEIGHING_FAULTS[wrong])
+    check_case(cases.Case(Routing(12, 2), "logits", 20, weighting=Weighting("softmax")))
+    (warning,) = our_warnings()
+    assert f"`{wrong}` differ" in warning and 20 not in library.calls
+
+
+@pytest.mark.parametrize(("spoil", "calls"), [(None, [139, 139, 1]), (count_twice, [139, 139])])
+def test_the_kernel_that_counts_is_proved_too(install, our_warnings, spoil, calls):
+    library, counts = install(spoil), Counts.zeros(Routing(3, 1))
+    dispatch.RouterKernel(Routing(3, 1)).count(tensor([[2, 0]]), None, counts, None)
+    assert (counts.load.tolist(), library.calls) == ([1, 0, 1], calls)
+    assert len(our_warnings()) == bool(spoil)
+
+
+def test_a_kernel_in_use_follows_the_switch_and_the_end_of_a_capture(install, monkeypatch):
+    library, kernel = install(), dispatch.RouterKernel(Routing(3, 1))
+    for switch, is_capturing, calls in [
+        ("", True, 0),
+        ("", False, 4),
+        ("plain", False, 4),
+        ("", True, 5),
+    ]:
+        monkeypatch.setenv("PADDLE_QB_KERNEL", switch)
+        monkeypatch.setattr(paddle.base.core, "is_cuda_graph_capturing", lambda so=is_capturing: so)
+        kernel.select(paddle.ones([2, 3]), paddle.zeros([3]))
+        assert len(library.calls) == calls
+
+
 def test_a_kernel_that_cannot_launch_gives_one_warning_for_all_shapes(install, our_warnings):
     install(refuse_to_launch)
     assert_routes_rightly()
@@ -92,7 +140,7 @@ def test_an_error_of_paddles_on_the_way_to_the_kernel_falls_back_too(install, ou
 @pytest.mark.parametrize("path", ["native", "plain"])
 def test_scores_off_the_first_gpu_get_no_tensor_on_it(monkeypatch, path):
     """Told to use a tensor's own `place`, a GPU build of Paddle goes looking for its first GPU."""
-    real_route = dispatch.route
+    real_route = dispatch.RouterKernel.route
 
     def route_as_a_gpu_build(*arguments, **options):
         with monkeypatch.context() as patch:
@@ -102,7 +150,7 @@ def test_scores_off_the_first_gpu_get_no_tensor_on_it(monkeypatch, path):
             return real_route(*arguments, **options)
 
     monkeypatch.setenv("PADDLE_QB_KERNEL", path)
-    monkeypatch.setattr(dispatch, "route", route_as_a_gpu_build)
+    monkeypatch.setattr(dispatch.RouterKernel, "route", route_as_a_gpu_build)
     assert_routes_rightly()
 
 
@@ -142,8 +190,8 @@ def test_plain_can_be_forced(install, monkeypatch, our_warnings):
 def test_forcing_native_turns_the_fallback_into_an_error(install, monkeypatch):
     install(count_twice)
     monkeypatch.setenv("PADDLE_QB_KERNEL", "native")
-    with pytest.raises(ValueError, match=r"PADDLE_QB_KERNEL=native, but .* `histogram` differ"):
-        route_case(CASE)
+    with pytest.raises(ValueError, match=r"PADDLE_QB_KERNEL=native, but .* `load` differ"):
+        check_case(CASE)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +201,7 @@ def test_forcing_native_turns_the_fallback_into_an_error(install, monkeypatch):
 def test_a_bad_setting_is_refused_by_name(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=f"{name} must be .* not '{value}'"):
-        route_case(CASE)
+        check_case(CASE)
 
 
 def test_the_ranks_of_one_machine_share_its_cores(monkeypatch):
@@ -200,13 +248,13 @@ def test_the_proof_leaves_random_states_alone(install):
 def test_amp_is_off_for_plain_ops_and_comes_back(monkeypatch):
     """`auto_cast` does nothing on a CPU, so this sets what it would set on a GPU."""
     tracer, levels = paddle.base.framework._dygraph_tracer(), paddle.base.core.AmpLevel
-    real_route, seen = plain.route, []
+    real_route, seen = plain._select, []
 
     def watched_route(*arguments):
         seen.append(tracer._amp_level)
         return real_route(*arguments)
 
-    monkeypatch.setattr(plain, "route", watched_route)
+    monkeypatch.setattr(plain, "_select", watched_route)
     monkeypatch.setattr(amp_global_state(), "amp_dtype", "bfloat16")
     monkeypatch.setattr(tracer, "_amp_dtype", "bfloat16")
     monkeypatch.setattr(tracer, "_amp_level", levels.O2)

@@ -32,6 +32,7 @@ constexpr int kWidth = 8;
 
 Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+Floats square_root(Floats v) { return _mm256_sqrt_ps(v); }
 
 float largest(Floats values) {
   values = max(values, _mm256_permute2f128_ps(values, values, 1));
@@ -64,9 +65,7 @@ int keep_at_least(Floats values, Floats floor, Ints ids, int32_t* kept) {
 
 }  // namespace
 
-void route_tiles_avx2(const QbRouteArgs& args, Tiles& tiles, Counters counters) {
-  Worker(args, counters).run(tiles);
-}
+const Kernels kAvx2Kernels = {route_tiles, backward_tiles};
 
 }  // namespace qb
 QB_END_TARGET

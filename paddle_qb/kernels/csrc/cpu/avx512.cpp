@@ -13,6 +13,7 @@ constexpr int kWidth = 16;
 
 Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+Floats square_root(Floats v) { return _mm512_sqrt_ps(v); }
 float largest(Floats values) { return _mm512_reduce_max_ps(values); }
 
 Floats evens(Floats a, Floats b) { return _mm512_permutex2var_ps(a, __m512i(lanes() * 2), b); }
@@ -38,9 +39,7 @@ int keep_at_least(Floats values, Floats floor, Ints ids, int32_t* kept) {
 
 }  // namespace
 
-void route_tiles_avx512(const QbRouteArgs& args, Tiles& tiles, Counters counters) {
-  Worker(args, counters).run(tiles);
-}
+const Kernels kAvx512Kernels = {route_tiles, backward_tiles};
 
 }  // namespace qb
 QB_END_TARGET

@@ -7,7 +7,8 @@ class TileHistogram {
       : experts_(args.experts),
         bins_(args.bins),
         stride_(round_up(args.experts, kWidth)),
-        tile_(size_t(kTileTokens) * stride_) {
+        tile_(args.histogram ? std::min<int64_t>(kTileTokens, args.tokens) * stride_ : 0) {
+    if (args.method != QB_K3) return;
     const auto [least, most] = std::minmax_element(args.bias, args.bias + args.experts);
     low_ = *least - 1;
     span_ = (*most + 1) - low_;
@@ -71,7 +72,7 @@ class TileHistogram {
   }
 
   const int experts_, bins_, stride_;
-  float low_, span_;
+  float low_ = 0, span_ = 0;
   int rows_ = 0;
   Buffer<uint16_t> tile_;  // [kTileTokens, stride]
 };

@@ -34,7 +34,7 @@ class Buffer {
   std::unique_ptr<T, Free> data_;
 };
 
-// Where one thread counts: all null, or as in QbRouteArgs.
+// Where one thread counts. Each is null where that of QbRouteArgs is.
 struct Counters {
   int32_t *histogram, *load, *bad_rows;
 };
@@ -48,9 +48,13 @@ class Tiles {
   alignas(kCacheLine) std::atomic<int64_t> next_{0};
 };
 
-// Routes tiles until none is left. If it throws std::bad_alloc, it has claimed none.
-using RouteTiles = void(const QbRouteArgs& args, Tiles& tiles, Counters counters);
-RouteTiles route_tiles_portable, route_tiles_avx2, route_tiles_avx512;
+// One instruction set's code. Each function takes tiles until none is left.
+struct Kernels {
+  // If it throws std::bad_alloc, it has claimed none.
+  void (*route)(const QbRouteArgs& args, Tiles& tiles, Counters counters);
+  void (*backward)(const QbBackwardArgs& args, Tiles& tiles);
+};
+extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels;
 
 }  // namespace qb
 

@@ -12,51 +12,141 @@ enum InstructionSet { kBest, kPortable, kAvx2, kAvx512 };
 enum CpuError : int32_t { kNoSuchInstructionSet = kFirstLibraryError, kOutOfMemory };
 
 // Null if this machine cannot run it.
-RouteTiles* kernel_for(int instruction_set) {
+const Kernels* kernels_for(int instruction_set) {
   switch (instruction_set) {
     case kBest:
-      if (RouteTiles* kernel = kernel_for(kAvx512)) return kernel;
-      if (RouteTiles* kernel = kernel_for(kAvx2)) return kernel;
+      if (const Kernels* kernels = kernels_for(kAvx512)) return kernels;
+      if (const Kernels* kernels = kernels_for(kAvx2)) return kernels;
       [[fallthrough]];
     case kPortable:
-      return route_tiles_portable;
+      return &kPortableKernels;
 #ifdef __x86_64__
     // Every processor with AVX2 and BMI2 has F16C too, which older compilers cannot ask about.
     case kAvx2:
       if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("bmi2")) return nullptr;
-      return route_tiles_avx2;
+      return &kAvx2Kernels;
     case kAvx512:
       if (!__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512bw") ||
-          !__builtin_cpu_supports("avx512vl") || !kernel_for(kAvx2)) {
+          !__builtin_cpu_supports("avx512vl") || !kernels_for(kAvx2)) {
         return nullptr;
       }
-      return route_tiles_avx512;
+      return &kAvx512Kernels;
 #endif
     default:
       return nullptr;
   }
 }
 
-// A thread must repay its waking, and the clearing and adding of a histogram of its own.
-int threads_worth_using(const QbRouteArgs& args) {
+// A thread must repay its waking, and the clearing and adding of `bins` counters for each expert.
+template <class Args>
+int helpers_worth_using(const Args& args, int bins = 0) {
   constexpr int64_t kLeastScores = 1 << 17, kMostCells = 1 << 23;
-  if (args.histogram && int64_t{args.experts} * args.bins > kMostCells) return 1;
-  const int64_t least_tokens = std::max<int64_t>(kLeastScores / args.experts, args.bins);
-  return std::min<int64_t>(std::max(args.threads, 1), args.tokens / least_tokens);
+  if (int64_t{args.experts} * bins > kMostCells) return 0;
+  const int64_t least_tokens = std::max<int64_t>(kLeastScores / args.experts, bins);
+  return std::max<int64_t>(std::min<int64_t>(args.threads, args.tokens / least_tokens) - 1, 0);
 }
 
-void route(const QbRouteArgs& args, RouteTiles* kernel) {
-  const IeeeArithmetic arithmetic;
-  Tiles tiles;
+// Runs `own` on this thread, beside what `work_for_helper()` gives each of `count` others.
+template <class MakeWork, class Work>
+void with_helpers(int count, MakeWork work_for_helper, Work own) {
   std::list<Helper> helpers;
   try {
-    const int wanted = threads_worth_using(args) - 1;
-    if (wanted > 0) Pool::of_this_process().grow_to(wanted);
-    for (int i = 0; i < wanted; ++i) helpers.emplace_back(args, tiles, kernel);
+    if (count > 0) Pool::of_this_process().grow_to(count);
+    for (int i = 0; i < count; ++i) helpers.emplace_back(work_for_helper());
   } catch (const std::exception&) {  // Out of threads or of memory: fewer will do.
   }
-  kernel(args, tiles, {args.histogram, args.load, args.bad_rows});
-  helpers.clear();  // which adds their counts
+  own();
+}
+
+void add(int32_t* __restrict to, const int32_t* __restrict from, size_t size) {
+  if (!to) return;
+  for (size_t i = 0; i < size; ++i) to[i] += from[i];
+}
+
+// One thread's counts. Sums of integers do not depend on which thread took which tile.
+class OwnCounts {
+ public:
+  OwnCounts(const QbRouteArgs& args, bool with_histogram)
+      : args_(args),
+        cells_(with_histogram && args.histogram ? size_t(args.experts) * args.bins : 0),
+        counts_(cells_ + args.experts + 1) {}
+
+  // Without a histogram of its own, it counts straight into the call's.
+  void route(const Kernels& kernels, Tiles& tiles) {
+    std::fill_n(counts_.get(), cells_ + args_.experts + 1, 0);
+    const Counters mine{cells_ ? counts_.get() : args_.histogram, load(), load() + args_.experts};
+    kernels.route(args_, tiles, args_.load ? mine : Counters{});
+    has_counted_ = true;
+  }
+
+  void hand_in() const {
+    if (!has_counted_) return;
+    add(args_.histogram, counts_.get(), cells_);
+    add(args_.load, load(), args_.experts);
+    add(args_.micro_batch, load(), args_.experts);
+    add(args_.bad_rows, load() + args_.experts, 1);
+  }
+
+ private:
+  int32_t* load() const { return &counts_[cells_]; }
+
+  const QbRouteArgs& args_;
+  const size_t cells_;
+  Buffer<int32_t> counts_;
+  bool has_counted_ = false;
+};
+
+void run(const QbRouteArgs& args, const Kernels& kernels) {
+  Tiles tiles;
+  OwnCounts mine(args, false);
+  std::list<OwnCounts> others;
+  const auto work_for_helper = [&] {
+    return [&, counts = &others.emplace_back(args, true)] {
+      try {
+        counts->route(kernels, tiles);
+      } catch (const std::bad_alloc&) {  // The other threads take its tiles.
+      }
+    };
+  };
+  with_helpers(helpers_worth_using(args, args.histogram ? args.bins : 0), work_for_helper,
+               [&] { mine.route(kernels, tiles); });
+  mine.hand_in();
+  for (const OwnCounts& counts : others) counts.hand_in();
+}
+
+void run(const QbBackwardArgs& args, const Kernels& kernels) {
+  Tiles tiles;
+  const auto work = [&] { kernels.backward(args, tiles); };
+  with_helpers(helpers_worth_using(args), [&] { return work; }, work);
+}
+
+template <class Args>
+int32_t check_and_run(const Args& args) {
+  if (const Error error = validate(args)) return error;
+  const Kernels* kernels = kernels_for(args.instruction_set);
+  if (!kernels) return kNoSuchInstructionSet;
+  try {
+    const IeeeArithmetic arithmetic;
+    if (args.tokens > 0) run(args, *kernels);
+  } catch (const std::bad_alloc&) {
+    return kOutOfMemory;
+  }
+  return kOk;
+}
+
+template <class Index>
+void count(const QbCountArgs& args) {
+  int32_t load[QB_MAX_EXPERTS];
+  std::fill_n(load, args.experts, 0);
+  const Index* row = static_cast<const Index*>(args.indices);
+  for (int64_t token = 0; token < args.tokens; ++token, row += args.top_k) {
+    if (args.mask && !args.mask[token]) continue;
+    for (int j = 0; j < args.top_k; ++j) {
+      if (row[j] >= 0 && row[j] < args.experts) ++load[row[j]];
+    }
+  }
+  add(args.load, load, args.experts);
+  add(args.micro_batch, load, args.experts);
 }
 
 }  // namespace
@@ -69,17 +159,15 @@ int32_t qb_abi_version(void) { return QB_ABI_VERSION; }
 int64_t qb_workspace_bytes(const QbRouteArgs*) { return 0; }
 
 // Only the CPU library exports this.
-QB_EXPORT int32_t qb_has_instruction_set(int32_t code) { return qb::kernel_for(code) != nullptr; }
+QB_EXPORT int32_t qb_has_instruction_set(int32_t code) { return qb::kernels_for(code) != nullptr; }
 
-int32_t qb_route(const QbRouteArgs* args) {
+int32_t qb_route(const QbRouteArgs* args) { return qb::check_and_run(*args); }
+
+int32_t qb_route_backward(const QbBackwardArgs* args) { return qb::check_and_run(*args); }
+
+int32_t qb_count(const QbCountArgs* args) {
   if (const qb::Error error = qb::validate(*args)) return error;
-  qb::RouteTiles* kernel = qb::kernel_for(args->instruction_set);
-  if (!kernel) return qb::kNoSuchInstructionSet;
-  try {
-    if (args->tokens > 0) qb::route(*args, kernel);
-  } catch (const std::bad_alloc&) {
-    return qb::kOutOfMemory;
-  }
+  (args->index_bytes == 4 ? qb::count<int32_t> : qb::count<int64_t>)(*args);
   return qb::kOk;
 }
 

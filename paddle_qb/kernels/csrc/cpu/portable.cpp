@@ -12,6 +12,9 @@ constexpr int kWidth = 4;
 // Both give `b` where `a` is NaN.
 Floats min(Floats a, Floats b) { return a < b ? a : b; }
 Floats max(Floats a, Floats b) { return a > b ? a : b; }
+Floats square_root(Floats v) {
+  return Floats{std::sqrt(v[0]), std::sqrt(v[1]), std::sqrt(v[2]), std::sqrt(v[3])};
+}
 float largest(Floats v) { return std::max(std::max(v[0], v[1]), std::max(v[2], v[3])); }
 
 // Every other lane of `a`, and then of `b`.
@@ -44,8 +47,6 @@ int keep_at_least(Floats values, Floats floor, Ints ids, int32_t* kept) {
 
 }  // namespace
 
-void route_tiles_portable(const QbRouteArgs& args, Tiles& tiles, Counters counters) {
-  Worker(args, counters).run(tiles);
-}
+const Kernels kPortableKernels = {route_tiles, backward_tiles};
 
 }  // namespace qb

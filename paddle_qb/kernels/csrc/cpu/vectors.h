@@ -22,6 +22,11 @@ Floats splat(float value) { return value - Floats{}; }
 Ints splat(int32_t value) { return value - Ints{}; }
 Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 
+Words bits_of(Floats values) { return Words(values); }
+Floats float_of(Words bits) { return Floats(bits); }
+using qb::bits_of;
+using qb::float_of;
+
 Ints lanes() {
   static constexpr int32_t kLanes[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<Ints>(kLanes);

@@ -1,10 +1,12 @@
-// One thread's share of a call: tiles of tokens, each routed in small batches and then counted.
+// One thread's share of a call: tiles of tokens, each routed in small batches, and then weighed and
+// counted.
 
 // clang-format off
 #include "scores.h"
 #include "top_k.h"
 #include "groups.h"
 #include "histogram.h"
+#include "weights.h"
 // clang-format on
 
 // A token on its way through the stages.
@@ -30,9 +32,12 @@ class Worker {
         counters_(counters),
         grouped_(args.top_groups < args.groups),
         reader_(args),
-        histogram_(args) {
+        histogram_(args),
+        weigher_(args) {
     const int length = round_up(args.experts, piles_for(args.top_k));
-    const int batch = std::min<int64_t>(std::clamp(kBatchScores / length, 1, 8), args.tokens);
+    // Setting a row up takes as long as routing a few.
+    const int batch =
+        std::clamp<int64_t>(std::min<int64_t>(kBatchScores / length, args.tokens / 16), 1, 8);
     rows_.reserve(batch);
     for (int i = 0; i < batch; ++i) rows_.push_back(Row(args, length));
   }
@@ -40,9 +45,11 @@ class Worker {
   void run(Tiles& tiles) {
     for (int64_t first = tiles.claim(); first < args_.tokens;) {
       route_tile(first, tile_end(first));
+      if (args_.weights) weigh_tile(first, tile_end(first));
       first = std::min(tiles.claim(), args_.tokens);
       if (counters_.histogram) {
-        histogram_.count(counters_.histogram, reader_.row(first), reader_.row(tile_end(first)));
+        histogram_.count(counters_.histogram, reader_.row(first).start,
+                         reader_.row(tile_end(first)).start);
       }
     }
   }
@@ -53,7 +60,15 @@ class Worker {
 
   int64_t tile_end(int64_t first) const { return std::min(first + kTileTokens, args_.tokens); }
 
+  void weigh_tile(int64_t first, int64_t end) {
+    for (; first < end; first += kWidth) {
+      weigher_.weigh(first, std::min<int64_t>(kWidth, end - first),
+                     &softmaxes_[first % kTileTokens]);
+    }
+  }
+
   void route_tile(int64_t token, int64_t end) {
+    masked_turn_ = -1;
     while (token < end) {
       Row *const first = rows_.data(), *last = first;
       for (; token < end && last < first + rows_.size(); ++token) last += read(token, *last);
@@ -76,15 +91,20 @@ class Worker {
     return grouped_ ? row.eligible.get() : row.biased.get();
   }
 
-  // False if the token is masked or bad, and so needs nothing more.
+  bool counts(int64_t token) const { return counters_.load && (!args_.mask || args_.mask[token]); }
+
+  // False if the token has its experts without a search: it is masked or bad, or they were given.
   bool read(int64_t token, Row& row) {
-    if (args_.mask && !args_.mask[token]) {
-      spread(token);
+    if (takes_masked_turn(args_, token)) {
+      if (!args_.is_given) spread(token, next_masked_turn(token));
       return false;
     }
+    QbSoftmax& softmax = softmaxes_[token % kTileTokens];
+    if (needs_softmax(args_)) softmax = reader_.softmax(token);
+    if (args_.is_given) return false;
     row.token = token;
     float* scores = args_.method == QB_K3 ? row.scores.get() : nullptr;
-    const bool good = reader_.read(token, scores, row.biased.get());
+    const bool good = reader_.read(token, softmax.sum, scores, row.biased.get());
     if (!good) reject(token);
     return good;
   }
@@ -95,8 +115,9 @@ class Worker {
     const int top_k = args_.top_k;
     int64_t* indices = args_.indices + row.token * top_k;
     for (int i = 0; i < top_k; ++i) indices[i] = best[i];
-    if (!counters_.histogram) return;
+    if (!counts(row.token)) return;
     for (int i = 0; i < top_k; ++i) ++counters_.load[best[i]];
+    if (!counters_.histogram) return;
     if (args_.method == QB_K3) {
       histogram_.add_k3(row.scores.get(), row.biased[best[top_k]]);
     } else {
@@ -105,12 +126,19 @@ class Worker {
   }
 
   void reject(int64_t token) {
-    spread(token);
-    if (counters_.bad_rows) ++*counters_.bad_rows;
+    spread(token, token);
+    if (counts(token)) ++*counters_.bad_rows;
   }
 
-  void spread(int64_t token) {
-    int64_t expert = round_robin(token, 0, args_.top_k, args_.experts);
+  int64_t next_masked_turn(int64_t token) {
+    static_assert(kMaskSpan % kTileTokens == 0, "a tile lies in one span");
+    if (masked_turn_ >= 0) return ++masked_turn_;
+    const uint8_t* here = args_.mask + token;
+    return masked_turn_ = token / kMaskSpan + std::count(here - token % kMaskSpan, here, 0);
+  }
+
+  void spread(int64_t token, int64_t turn) {
+    int expert = round_robin(turn, 0, args_.top_k, args_.experts);
     for (int i = 0; i < args_.top_k; ++i) {
       args_.indices[token * args_.top_k + i] = expert;
       if (++expert == args_.experts) expert = 0;
@@ -122,5 +150,12 @@ class Worker {
   const bool grouped_;
   ScoreReader reader_;
   TileHistogram histogram_;
+  Weigher weigher_;
+  QbSoftmax softmaxes_[kTileTokens] = {};
+  int64_t masked_turn_;  // of the tile's last masked token; -1 before the first
   std::vector<Row> rows_;
 };
+
+void route_tiles(const QbRouteArgs& args, Tiles& tiles, Counters counters) {
+  Worker(args, counters).run(tiles);
+}
