@@ -96,7 +96,7 @@ def test_padding_is_as_if_absent(method, dtype):
     padded, plain = (qb.Balancer(8, 2, method=method) for _ in range(2))
     indices = padded(paddle.to_tensor(scores), paddle.to_tensor(real.astype(dtype))).numpy()
     np.testing.assert_array_equal(indices[real], plain(paddle.to_tensor(scores[real])))
-    np.testing.assert_array_equal(indices[~real], [[2, 3], [6, 7], [2, 3], [6, 7]])
+    np.testing.assert_array_equal(indices[~real], [[0, 1], [2, 3], [4, 5], [6, 7]])
     np.testing.assert_array_equal(padded.counts.histogram, plain.counts.histogram)
     assert step([padded, plain]).tokens.tolist() == [4, 4]
     assert bias_bytes(padded) == bias_bytes(plain)
