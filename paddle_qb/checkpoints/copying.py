@@ -85,8 +85,11 @@ def write_copy(
         for file, copy in copies.items():
             copy.parent.mkdir(parents=True, exist_ok=True)
             _copy_around(sorted(changed[file]), file, copy, progress.update)
-        for change in changes:
-            _write_change(change, copies, progress.update)
+        for tensor, new_rows in changes:
+            row = 0
+            for array in new_rows():
+                progress.update(tensor.write(array, row, copies))
+                row += len(array)
         for name, text in texts.items():
             (draft / name).write_text(text, encoding="utf-8")
 
@@ -99,18 +102,6 @@ def _files_under(root: Path, folder: Path, leave_out: Sequence[str]) -> Iterator
             yield path
         elif not path.name.startswith("."):
             yield from _files_under(root, path, leave_out)
-
-
-def _write_change(
-    change: Change, copies: dict[Path, Path], advance: Callable[[int], object]
-) -> None:
-    row = 0
-    for array in change.new_rows():
-        for file, start, data in change.tensor.bytes_of(array, row):
-            with copies[file].open("r+b") as stream:
-                stream.seek(start)
-                advance(stream.write(data))
-        row += len(array)
 
 
 def _copy_around(

@@ -51,7 +51,7 @@ def flex_tensors(metadata: Path) -> list[StoredTensor]:
     pieces = defaultdict(list)
     for name, file, corner, shape, values in _flex_pieces(metadata):
         local = tensors_in(file).get(name)
-        if local is None or local.size != len(values):
+        if local is None or not _holds(local, shape, values):
             raise ValueError(f"{metadata.parent / file} lacks {name!r} as {metadata.name} lists it")
         local_tensors[name] = local
         pieces[name].append(replace(local.pieces[0], corner=corner, shape=shape, values=values))
@@ -59,6 +59,11 @@ def flex_tensors(metadata: Path) -> list[StoredTensor]:
         replace(local, shape=_extent(pieces[name]), pieces=tuple(pieces[name]))
         for name, local in local_tensors.items()
     ]
+
+
+def _holds(local: StoredTensor, shape: Shape, values: range) -> bool:
+    can_reshape = not local.pieces[0].is_column_major
+    return local.size == len(values) and (can_reshape or local.shape == shape)
 
 
 def _flex_pieces(metadata: Path) -> list[tuple[str, str, Shape, Shape, range]]:
@@ -104,9 +109,7 @@ def _tensor(file: Path, name: str, array: "_Placeholder") -> StoredTensor:
         raise ValueError("its pickle protocol is 2; save it again with paddle.save's default")
     if len(data) != math.prod(shape) * DTYPES[stored_as].itemsize:
         raise ValueError(f"the bytes of {name!r} do not fit its shape")
-    if is_column_major:
-        raise ValueError(f"{name!r} is column-major; save it again after `.contiguous()`")
-    pieces = (Piece.whole(file, data.start, shape),)
+    pieces = (Piece.whole(file, data.start, shape, bool(is_column_major)),)
     return StoredTensor(name, DTYPES[stored_as], stored_as, shape, pieces)
 
 

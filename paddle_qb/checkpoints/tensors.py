@@ -1,7 +1,7 @@
 """A tensor as ranges of bytes in files, which can be read and written a few rows at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,10 +19,40 @@ class Piece:
     corner: Shape
     shape: Shape
     values: range
+    is_column_major: bool = False  # as `paddle.save` leaves a transposed tensor; then it is whole
 
     @classmethod
-    def whole(cls, file: Path, start: int, shape: Shape) -> "Piece":
-        return cls(file, start, (0,) * len(shape), shape, range(math.prod(shape)))
+    def whole(cls, file: Path, start: int, shape: Shape, is_column_major: bool = False) -> "Piece":
+        return cls(file, start, (0,) * len(shape), shape, range(math.prod(shape)), is_column_major)
+
+    def read_into(self, array: np.ndarray, rows: slice) -> None:
+        """Fill in what this piece holds of `array`, which is these rows of its box."""
+        if self.is_column_major:
+            array[...] = np.memmap(self.file, array.dtype, "r", self.start, self.shape, "F")[rows]
+            return
+        contiguous = np.ascontiguousarray(array)
+        start, data = self._bytes_held(contiguous, rows)
+        with self.file.open("rb") as stream:
+            stream.seek(start)
+            if stream.readinto(data) != len(data):
+                raise ValueError(f"{self.file} is cut short")
+        array[...] = contiguous
+
+    def write(self, array: np.ndarray, rows: slice, copy: Path) -> int:
+        if self.is_column_major:
+            np.memmap(copy, array.dtype, "r+", self.start, self.shape, "F")[rows] = array
+            return array.nbytes
+        start, data = self._bytes_held(np.ascontiguousarray(array), rows)
+        with copy.open("r+b") as stream:
+            stream.seek(start)
+            return stream.write(data)
+
+    def _bytes_held(self, array: np.ndarray, rows: slice) -> tuple[int, memoryview]:
+        """The bytes of `array` that fall within `values`, and where they start in the file."""
+        before = rows.start * math.prod(self.shape[1:])
+        first = max(before, self.values.start)
+        held = array.reshape(-1)[first - before : max(self.values.stop - before, 0)]
+        return self.start + (first - self.values.start) * array.itemsize, held.view(np.uint8).data
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,36 +92,26 @@ class StoredTensor:
         """These rows of the first axis; all of them by default."""
         rows = range(self.shape[0]) if rows is None else rows
         array = np.zeros((len(rows), *self.shape[1:]), self.dtype)
-        for file, start, box, values in self._overlaps(rows):
-            part = np.ascontiguousarray(array[box])
-            with file.open("rb") as stream:
-                stream.seek(start)
-                wanted = part.reshape(-1)[values].view(np.uint8)
-                if stream.readinto(wanted.data) != len(wanted):
-                    raise ValueError(f"{file} is cut short: it ends before {self.name!r} does")
-            array[box] = part
+        for piece, box, own_rows in self._overlaps(rows):
+            piece.read_into(array[box], own_rows)
         return array
 
-    def bytes_of(self, array: np.ndarray, first_row: int) -> Iterator[tuple[Path, int, memoryview]]:
-        """What to write, and where, for `array` to become the rows from `first_row` on."""
-        for file, start, box, values in self._overlaps(range(first_row, first_row + len(array))):
-            part = np.ascontiguousarray(array[box])
-            yield file, start, part.reshape(-1)[values].view(np.uint8).data
+    def write(self, array: np.ndarray, first_row: int, copies: Mapping[Path, Path]) -> int:
+        """Make `array` the rows from `first_row` on in the files' copies. Returns the bytes."""
+        return sum(
+            piece.write(array[box], own_rows, copies[piece.file])
+            for piece, box, own_rows in self._overlaps(range(first_row, first_row + len(array)))
+        )
 
-    def _overlaps(self, rows: range) -> Iterator[tuple[Path, int, tuple[slice, ...], slice]]:
-        """For each piece with values in `rows`: where they are in its file, and in those rows."""
+    def _overlaps(self, rows: range) -> Iterator[tuple[Piece, tuple[slice, ...], slice]]:
+        """Each piece whose box meets `rows`, with where that is in those rows and in the box."""
         for piece in self.pieces:
             top = max(rows.start, piece.corner[0])
             bottom = min(rows.stop, piece.corner[0] + piece.shape[0])
-            width = math.prod(piece.shape[1:])
-            before = (top - piece.corner[0]) * width
-            first = max(before, piece.values.start)
-            last = min(before + (bottom - top) * width, piece.values.stop)
-            if first < last:
-                start = piece.start + (first - piece.values.start) * self.dtype.itemsize
+            if top < bottom:
                 others = zip(piece.corner[1:], piece.shape[1:], strict=True)
                 box = (
                     slice(top - rows.start, bottom - rows.start),
                     *(slice(at, at + length) for at, length in others),
                 )
-                yield piece.file, start, box, slice(first - before, last - before)
+                yield piece, box, slice(top - piece.corner[0], bottom - piece.corner[0])

@@ -1,0 +1,108 @@
+"""Renumbered checkpoints in PaddleFormers' stock model classes and in its Trainer."""
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_qb as qb
+from paddle_qb.checkpoints.biases import inspect_checkpoint
+from paddle_qb.checkpoints.numbering import Numbering
+from paddle_qb.placement.renumber import renumber
+from tests.support.checkpoints import contents, shuffled
+from tests.support.families import TINY, model_class, tiny_batch, tiny_model
+from tests.support.formers import chosen_experts, make_trainer, unbalance
+
+pytestmark = pytest.mark.slow
+
+GATES = [f"model.layers.{n}.mlp.gate" for n in range(2)]
+
+
+def as_if_trained(model):
+    """Fresh experts add too little to the logits for a wrong one to show."""
+    rng = np.random.default_rng(0)
+    for name, tensor in model.state_dict().items():
+        if ".mlp." in name and tensor.dtype == paddle.float32:
+            tensor.set_value((rng.standard_normal(tensor.shape) / 4).astype(np.float32))
+    return model
+
+
+def placement_for(family):
+    kinds = (":text", ":vision") if family == "ernie-vl" else ("",)
+    names = [gate + kind for gate in GATES for kind in kinds]
+    return shuffled(names, num_groups=4 if family in ("deepseek", "glm", "glm-v") else 1)
+
+
+def logits(model, family):
+    """In training mode: in evaluation, PaddleFormers 1.2 mixes up GPT-OSS's routing weights."""
+    found = []
+    hook = model.lm_head.register_forward_post_hook(lambda _, __, output: found.append(output))
+    model.train()
+    model(**tiny_batch(family, samples=4))
+    hook.remove()
+    return np.concatenate(
+        [each.numpy() for each in paddle.utils.flatten(found) if each is not None], None
+    )
+
+
+def round_trip(source, placement, folder):
+    renumber(source, folder / "placed", placement)
+    renumber(folder / "placed", folder / "back", Numbering())
+    assert contents(folder / "back") == contents(source) != contents(folder / "placed")
+    return folder / "placed"
+
+
+# PaddleFormers 1.2 cannot export the other two.
+@pytest.mark.parametrize("family", sorted(set(TINY) - {"glm-v", "ernie-pretrain"}))
+def test_an_exported_model_gives_the_same_logits(family, tmp_path):
+    as_if_trained(tiny_model(family)).save_pretrained(str(tmp_path / "source"))
+    placed = round_trip(tmp_path / "source", placement_for(family), tmp_path)
+    before, after = (
+        model_class(family).from_pretrained(str(folder)) for folder in (tmp_path / "source", placed)
+    )
+    np.testing.assert_allclose(logits(after, family), logits(before, family), atol=1e-5)
+    assert inspect_checkpoint(placed)[1]
+    if family == "deepseek":
+        old, new = (chosen_experts(model).transpose(1, 0, 2) for model in (before, after))
+        np.testing.assert_equal(np.sort(Numbering.load(placed).translate(old)), new)
+
+
+@pytest.mark.parametrize("family", TINY)
+def test_a_state_dict_gives_the_same_logits(family, tmp_path):
+    model = as_if_trained(tiny_model(family))
+    before = logits(model, family)
+    paddle.save(model.state_dict(), str(tmp_path / "source" / "model_state.pdparams"))
+    placed = round_trip(tmp_path / "source", placement_for(family), tmp_path)
+    model.set_state_dict(paddle.load(str(placed / "model_state.pdparams")))
+    np.testing.assert_allclose(logits(model, family), before, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "form", "changes"),
+    [
+        ("deepseek", "flex_checkpoint", {}),
+        ("glm", "unified_checkpoint", {"fd_fallback": True}),  # stacked experts
+        ("deepseek", "unified_checkpoint", {"hidden_size": 8}),  # a square gate
+        ("glm", "sharding_io", {}),
+    ],
+)
+def test_a_job_goes_on_with_the_same_losses(family, form, changes, tmp_path, fleet_for_resuming):
+    settings = {"save_checkpoint_format": form, "load_checkpoint_format": form}
+    settings |= {"save_strategy": "steps", "save_steps": 4, "max_steps": 7, "learning_rate": 1e-2}
+    if form == "sharding_io":
+        settings |= {"save_to_hf": False, "convert_from_hf": False}
+
+    def train(name, resume=None):
+        model = unbalance(tiny_model(family, **changes))
+        trainer = make_trainer(model, tmp_path / name, **settings)
+        callback = qb.install(trainer)
+        trainer.train(resume)
+        return trainer.history["loss"][-3:], np.array(callback.stats.bias)
+
+    losses, biases = train("first")
+    source, placement = tmp_path / "first" / "checkpoint-4", placement_for(family)
+    assert inspect_checkpoint(source)[0][-1] == "2 of 2 routing biases are fit to serve"
+    new_losses, new_biases = train("second", str(round_trip(source, placement, tmp_path)))
+    np.testing.assert_allclose(new_losses, losses, rtol=2e-6)
+    np.testing.assert_allclose(
+        new_biases, np.take_along_axis(biases, placement.slots, 1), atol=1e-5
+    )
