@@ -8,8 +8,15 @@ import numpy as np
 from paddle_qb.stragglers.detect import robust
 from paddle_qb.stragglers.detect.communication import late_ranks, slow_links, with_victims
 from paddle_qb.stragglers.detect.corruption import first_of_each
-from paddle_qb.stragglers.detect.episodes import FEWEST_STEPS, HICCUP
-from paddle_qb.stragglers.detect.findings import Case, Cause, Diagnosis, Finding, name_ranks
+from paddle_qb.stragglers.detect.episodes import FEWEST_STEPS, HICCUP, Episode
+from paddle_qb.stragglers.detect.findings import (
+    Case,
+    Cause,
+    Diagnosis,
+    Finding,
+    findings_of,
+    name_ranks,
+)
 from paddle_qb.stragglers.detect.imbalance import heavy_stage, uneven_work
 from paddle_qb.stragglers.detect.peers import Comparison, Load
 from paddle_qb.stragglers.detect.timings import Timings, concatenate
@@ -22,13 +29,18 @@ from paddle_qb.stragglers.detect.workers import (
 
 _SAME_CHANGE = 3
 """Changes so few steps apart are one."""
+_NOT_WHO = (
+    "A step's time includes waiting for other ranks, so it shows when the job slowed, but not who "
+    "slowed it. StragglerCallback or a profiler trace of each rank can tell."
+)
 FIRST_STEPS = 32
 """Kept for good, as the measure of how fast the job once was."""
 RECENT_STEPS = 128
 STEPS_FOR_A_VERDICT = 2 * (HICCUP + 1)
 
 
-def analyse(timings: Timings) -> Diagnosis:
+def analyse(timings: Timings, *, only_lasting: bool = False) -> Diagnosis:
+    """With `only_lasting`, the findings leave out the episodes that are over."""
     measured = timings.seconds > 0
     if (steps := int(measured.any(axis=1).sum())) < FEWEST_STEPS:
         note = f"{steps} steps have timings, and a verdict takes {FEWEST_STEPS} or more."
@@ -39,11 +51,13 @@ def analyse(timings: Timings) -> Diagnosis:
     comparison = Comparison(timings)
     cases = _cases(comparison)
     judged = measured.sum(axis=0) >= FEWEST_STEPS
+    shown = [case for case in cases if not only_lasting or case.stop == len(timings.steps)]
+    comparable = cases or judged.sum() > 1 or timings.includes_waiting
     return Diagnosis(
-        findings=tuple(case.finding(timings) for case in cases),
+        findings=findings_of(shown, timings),
         change_points=_change_points(cases, timings),
-        slowdown=slowdown(cases, comparison) if cases or judged.sum() > 1 else None,
-        speed=_speeds(cases, timings, judged),
+        slowdown=_slowdown(cases, comparison) if comparable else None,
+        speed={} if timings.includes_waiting else _speeds(cases, timings, judged),
         notes=_notes(comparison, measured, judged),
         timings=timings,
     )
@@ -67,7 +81,8 @@ def _blamed(cases: list[Case]) -> set[int]:
 
 
 def _change_points(cases: list[Case], timings: Timings) -> tuple[int, ...]:
-    rows = [row for case in cases for row in (case.start, case.stop, *case.episodes[0].shifts)]
+    rows = [row for case in cases for row in (case.start, case.stop)]
+    rows += [row for case in cases for row, _ in case.episodes[0].levels[1:]]
     ordered = np.sort([row for row in rows if 1 < row < len(timings.steps)]).astype(int)
     clusters = np.split(ordered, np.flatnonzero(np.diff(ordered) > _SAME_CHANGE) + 1)
     return tuple(int(timings.steps[rows[(len(rows) - 1) // 2]]) for rows in clusters if len(rows))
@@ -89,31 +104,36 @@ def _notes(comparison: Comparison, measured: np.ndarray, judged: np.ndarray) -> 
     if missing := np.count_nonzero(~measured[:, judged]):
         notes.append(f"{missing:,} of {measured[:, judged].size:,} timings are missing.")
     lone = [columns[0] for columns in comparison.stages.values() if len(columns) == 1]
-    if lone:
+    if comparison.timings.includes_waiting:
+        notes.append(_NOT_WHO)
+    elif lone:
         who = name_ranks(ranks[lone].tolist())
         notes.append(f"No peer does the same work as {who}, so only a change of pace would show.")
     return tuple(notes)
 
 
-def slowdown(cases: list[Case], comparison: Comparison) -> float:
+def _slowdown(cases: list[Case], comparison: Comparison) -> float:
     """The steps' time as measured, over their time with each case undone. Noise is in both."""
     if not cases:
         return 1.0
     seconds = np.where(comparison.cost == comparison.cost, comparison.timings.seconds, 0)
     real = seconds.max(axis=1)
-    stretch = np.ones(len(real))
+    stretch, of_all = np.zeros((2, len(real)))  # Cases that overlap here tell of one delay.
     loads = {load.cause: load for load in comparison.loads}
     for case in cases:
+        rows = slice(case.start, case.stop)
         if not case.in_own_work:
-            rows = slice(case.start, case.stop)
-            stretch[rows] = np.maximum(stretch[rows], np.exp(case.level))
+            stretch[rows] = np.maximum(stretch[rows], case.level)
         elif case.cause in loads:
             _share_work_evenly(seconds, loads[case.cause], comparison)
         elif case.cause is Cause.HEAVY_STAGE:
             _make_stages_equal(seconds, comparison)
+        elif case.bad_worker or case.episodes[0].pauses:
+            for episode in case.episodes:
+                seconds[episode.slow_rows, episode.column] /= np.exp(_excess(episode, comparison))
         else:
-            _restore_pace(seconds, case, comparison)
-    return max(float((real * stretch).sum() / seconds.max(axis=1).sum()), 1.0)
+            of_all[rows] = np.maximum(of_all[rows], _excess(case.episodes[0], comparison))
+    return max(float(real @ np.exp(stretch) / (seconds.max(axis=1) @ np.exp(-of_all))), 1.0)
 
 
 def _share_work_evenly(seconds: np.ndarray, load: Load, comparison: Comparison) -> None:
@@ -129,12 +149,12 @@ def _make_stages_equal(seconds: np.ndarray, comparison: Comparison) -> None:
         seconds[:, columns] *= scale
 
 
-def _restore_pace(seconds: np.ndarray, case: Case, comparison: Comparison) -> None:
-    for episode in case.episodes:
-        cells = episode.slow_rows, episode.column
-        uneven = episode.pauses or (episode.shifts and comparison.slow[cells].all())
-        excess = np.fmax(comparison.excess[cells], 0) if uneven else episode.level
-        seconds[cells] /= np.exp(excess)
+def _excess(episode: Episode, comparison: Comparison) -> np.ndarray:
+    """For each slow row: a pause's own excess, or else that of the level that the row is at."""
+    if episode.pauses:
+        return np.fmax(comparison.excess[episode.slow_rows, episode.column], 0)
+    rows, levels = np.array(episode.levels or [(episode.start, episode.level)]).T
+    return levels[np.searchsorted(rows[1:], episode.slow_rows, side="right")]
 
 
 class Monitor:
@@ -150,8 +170,8 @@ class Monitor:
         if len(window.steps) < STEPS_FOR_A_VERDICT:
             diagnosis = Diagnosis(speed=dict.fromkeys(window.ranks.tolist()))
         else:
-            diagnosis = analyse(window)
-        lasting = [finding for finding in diagnosis.findings if finding.recovered_step is None]
+            diagnosis = analyse(window, only_lasting=True)
+        lasting = diagnosis.findings
         self._current = tuple(map(self._with_true_onset, lasting))
         onsets = {finding.first_step for finding in self._current} - {int(window.steps[0])}
         return Diagnosis(

@@ -14,6 +14,7 @@ from paddle_qb.stragglers.detect.episodes import (
     Episode,
     find_episodes,
     find_pauses,
+    normal_rows,
     rises_over_the_past,
 )
 from paddle_qb.stragglers.detect.findings import (
@@ -175,9 +176,10 @@ class _Siblings:
     def _against_the_past(self) -> list[Case]:
         transfer = robust.median(self._transfer, axis=1)
         cases = []
-        for rise in rises_over_the_past(self._in_steps(transfer[:, None])):
+        rises = rises_over_the_past(self._in_steps(transfer[:, None]))
+        for rise in rises:
             if rise.level > _LEAST_RISE:
-                case = self._case(rise, robust.typical(transfer[: rise.start]))
+                case = self._case(rise, robust.typical(transfer[normal_rows(rise, rises)]))
                 cases.append(replace(case, episodes=on_columns(rise, np.concatenate(self._groups))))
         return cases
 

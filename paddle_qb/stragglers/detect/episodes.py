@@ -1,9 +1,10 @@
-"""Finds the stretches in which a series stays high.
+"""Finds the stretches in which a series stays high, or spikes far more often than the others.
 
 A series is the logarithm of a time over what it should be. A cheap screen picks the suspects, the
 change-point filter cuts each into levels, and a test against the real noise decides.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -18,14 +19,13 @@ HICCUP = 6
 """So many slow steps in a row are no finding yet, unless the whole run is hardly longer."""
 SMALLEST = 0.06
 """Healthy machines differ by a few percent; the smallest slowdown of interest is 10%."""
+LEAST_RATE = 0.09
+"""Rarer pauses on one rank are as likely to be its checkpoints."""
 
 _RAISED = 0.045
 _SLACK = 0.025
 _NOTABLE_SHIFT = 0.15
 _STEPS_OF_HISTORY = 200
-LEAST_RATE = 0.09
-"""Rarer pauses on one rank are as likely to be its checkpoints."""
-
 _FEWEST_BURSTS = 5
 _LEAST_COST = 0.03
 _SMALL_SPIKE, _LARGE_SPIKE = 0.15, 0.45
@@ -40,8 +40,8 @@ class Episode:
     stop: int
     level: float
     last_level: float
-    shifts: tuple[int, ...] = ()
-    """The rows inside it at which its level changed notably."""
+    levels: tuple[tuple[int, float], ...] = ()
+    """If its level changed notably: the first row and the value of each."""
     pauses: tuple[int, ...] = ()
     """The slow rows, if only some are."""
 
@@ -51,7 +51,9 @@ class Episode:
 
     def at_level(self, level: float) -> "Episode":
         """The same, with its size measured in another way."""
-        return replace(self, level=float(level), last_level=self.last_level + level - self.level)
+        by = level - self.level
+        levels = tuple((row, value + by) for row, value in self.levels)
+        return replace(self, level=float(level), last_level=self.last_level + by, levels=levels)
 
 
 class _Level(NamedTuple):
@@ -123,17 +125,23 @@ class _Judge:
         base, least = (0.0, self.static_limit) if normal is None else (normal, normal + SMALLEST)
         least = max(least, _RAISED)
         slack = least - SMALLEST + _SLACK
-        found = []
+        found, faint = [], {}
         for run in self._raised_runs(levels, max(base, 0) + _RAISED):
             start, stop = _onset(series, run), run[-1].stop
             lasts = np.count_nonzero(series[stop:] == series[stop:]) < self.shortest
             early = start <= 1 and not lasts
             telling = _level(series, warm_up_steps(len(series)) if early else start, stop)
             if telling.samples >= self.shortest and telling.value >= least:
-                values = series[telling.start : stop]
-                if self.chance.rules_out_chance((values - slack) * self.usual_noise / noise):
-                    whole = telling._replace(start=start, stop=len(series) if lasts else stop)
-                    found.append(self._episode(column, whole, run))
+                values = (series[telling.start : stop] - slack) * self.usual_noise / noise
+                whole = telling._replace(start=start, stop=len(series) if lasts else stop)
+                episode = self._episode(column, series, whole, run)
+                if self.chance.rules_out_chance(values):
+                    found.append(episode)
+                else:
+                    faint[episode] = values
+        # Episodes that could each be noise may be too many for that.
+        if len(faint) > 1 and self.chance.rules_out_chance(*faint.values()):
+            found = sorted([*found, *faint], key=lambda episode: episode.start)
         return found
 
     def _normal(self, levels: list[_Level], noise: float) -> float | None:
@@ -141,7 +149,7 @@ class _Judge:
         lasting = [level for level in levels if level.samples >= self.shortest]
         if len(lasting) < 2:
             return None
-        healthy = [level for level in lasting if abs(level.value) < _RAISED]
+        healthy = [level for level in lasting if -_NOTABLE_SHIFT < level.value < _RAISED]
         if healthy:
             return max(healthy, key=lambda level: level.samples).value
         # A little high all along, and then much higher.
@@ -171,14 +179,20 @@ class _Judge:
         first, last = (end.samples < self.shortest and end.value < low for end in (run[0], run[-1]))
         return run[first : len(run) - last]
 
-    def _episode(self, column: int, whole: _Level, run: list[_Level]) -> Episode:
+    def _episode(
+        self, column: int, series: np.ndarray, whole: _Level, run: list[_Level]
+    ) -> Episode:
         lasting = [level for level in run if level.samples >= self.shortest] or [whole]
-        shifts = tuple(
+        shifts = [
             after.start
             for before, after in pairwise(lasting)
             if abs(after.value - before.value) > _NOTABLE_SHIFT
+        ]
+        edges = [whole.start, *shifts, whole.stop] if shifts else []
+        levels = tuple(
+            (start, robust.typical(series[start:stop])) for start, stop in pairwise(edges)
         )
-        return Episode(column, whole.start, whole.stop, whole.value, lasting[-1].value, shifts)
+        return Episode(column, whole.start, whole.stop, whole.value, lasting[-1].value, levels)
 
 
 def _level(series: np.ndarray, start: int, stop: int) -> _Level:
@@ -248,18 +262,32 @@ def _episode(column: int, rows: np.ndarray, level: float, steps: int) -> Episode
     return Episode(column, start, stop, level, level, pauses=tuple(rows.tolist()))
 
 
-def rises_over_the_past(series: np.ndarray) -> list[Episode]:
-    """The episodes in which a column of logarithms [S,N] lies above where it lay before."""
-    episodes: list[Episode] = []
-    for episode in find_episodes(since_the_start(series)):
+def rises_over_the_past(
+    series: np.ndarray, doubt: Callable[[np.ndarray], np.ndarray | float] = lambda usual: 0.0
+) -> list[Episode]:
+    """The episodes in which a column of logarithms [S,N] lies above its usual level.
+
+    `doubt` gets the cells at that level, and says how much more time each cell may take.
+    """
+    usual = _at_usual_level(series)
+    found = find_episodes(over(series, usual) - doubt(usual))
+    episodes = []
+    for episode in found:
         column = series[:, episode.column]
-        past, during = column[rows_before(episode, episodes)], column[episode.start : episode.stop]
-        if len(past) < HICCUP - 1:
+        its = [other for other in found if other.column == episode.column]
+        past, during = column[normal_rows(episode, its)], column[episode.start : episode.stop]
+        # A job that starts slower than it goes on is warming up, unless that comes back.
+        if len(past) < HICCUP - 1 or its[-1].start < HICCUP - 1:
             continue
         rise = robust.typical(during) - robust.typical(past)
         if rise > np.fmax(1.2 * SMALLEST, 4 * error_of_change(past[:, None], during[:, None])):
             episodes.append(episode.at_level(rise))
     return episodes
+
+
+def over(series: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    """Each column, less its median in these cells."""
+    return series - robust.median(np.where(cells, series, np.nan), axis=0)
 
 
 def error_of_change(before: np.ndarray, during: np.ndarray) -> float:
@@ -268,18 +296,24 @@ def error_of_change(before: np.ndarray, during: np.ndarray) -> float:
     return 1.25 * noise * (1 / len(before) + 1 / len(during)) ** 0.5
 
 
-def since_the_start(series: np.ndarray) -> np.ndarray:
-    """Over the first steps' level, or that of the next few if warm-up made the first ones high."""
+def normal_rows(episode: Episode, episodes: list[Episode]) -> np.ndarray:
+    """The last rows before `episode` that are in none of `episodes`; or else the first ones."""
+    normal = np.ones(max(other.stop for other in episodes), bool)
+    for other in episodes:
+        normal[other.start : other.stop] = False
+    rows = np.flatnonzero(normal)
+    before = rows[rows < episode.start]
+    return before[-_STEPS_OF_HISTORY:] if len(before) >= HICCUP - 1 else rows[:_STEPS_OF_HISTORY]
+
+
+def _at_usual_level(series: np.ndarray) -> np.ndarray:
+    """[S,N]: the first steps, without warm-up; or later ones, if they stay notably quicker."""
     width = min(max(len(series) // 4, HICCUP - 1), 16)
-    starts = range(0, min(max(len(series) // 2, 1), 3 * width), width)
+    starts = np.arange(0, len(series), width)
     blocks = np.stack([robust.median(series[row : row + width], axis=0) for row in starts])
-    lowest = np.fmin.reduce(blocks, axis=0)
-    return series - robust.median(np.where(blocks < lowest + SMALLEST, blocks, np.nan), axis=0)
-
-
-def rows_before(episode: Episode, earlier: list[Episode]) -> np.ndarray:
-    normal = np.ones(episode.start, bool)
-    for other in earlier:
-        if other.column == episode.column:
-            normal[other.start : other.stop] = False
-    return np.flatnonzero(normal)[-_STEPS_OF_HISTORY:]
+    first = (starts < min(max(len(series) // 2, 1), 3 * width))[:, None]
+    at_first = np.fmin.reduce(np.where(first, blocks, np.nan), axis=0)
+    lasting = np.fmin.reduce(np.maximum(blocks[:-2], blocks[1:-1]), axis=0, initial=np.inf)
+    later = ~(at_first < lasting + _NOTABLE_SHIFT)
+    usual = np.where(later, blocks < lasting + SMALLEST, first & (blocks < at_first + SMALLEST))
+    return np.repeat(usual, width, axis=0)[: len(series)]

@@ -1,8 +1,9 @@
 """What the detectors conclude: a `Case` in rows and columns, a `Finding` in steps and ranks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,7 @@ class Finding:
 
     cause: Cause
     ranks: tuple[int, ...]
+    """Empty if the timings are those of the job as a whole."""
     bad_worker: bool
     """Whether the ranks themselves are at fault, rather than the work that they were given."""
     first_step: int
@@ -52,6 +54,16 @@ class Finding:
     """Set when several slow ranks share this host."""
     stage: int | None = None
     """Set when the finding is about a whole stage."""
+    breaks: tuple[tuple[int, int], ...] = ()
+    """Between each two episodes: the first step that was normal, and the next that was slow."""
+    share: float | None = None
+    """Of the time that a traced job loses, the part that this alone would cause."""
+
+    @property
+    def episodes(self) -> tuple[tuple[int, int | None], ...]:
+        """Each episode's `first_step` and `recovered_step`."""
+        ends, starts = [end for end, _ in self.breaks], [start for _, start in self.breaks]
+        return tuple(zip([self.first_step, *starts], [*ends, self.recovered_step], strict=True))
 
     @property
     def subject(self) -> str:
@@ -59,21 +71,24 @@ class Finding:
             return f"host {self.host} ({name_ranks(self.ranks)})"
         if self.stage is not None:
             return f"stage {self.stage} ({name_ranks(self.ranks)})"
-        return name_ranks(self.ranks)
+        return name_ranks(self.ranks) if self.ranks else "the job"
 
     @property
     def headline(self) -> str:
         size = "" if self.size is None else f"{self.size:.2f}x slower "
         end = "" if self.recovered_step is None else f", recovered at step {self.recovered_step}"
         cause = "cause unknown" if self.cause is Cause.UNKNOWN else f"likely cause: {self.cause}"
-        return f"{self.subject}: {size}from step {self.first_step}{end}; {cause}"
+        times = f"in {len(self.episodes)} episodes " if self.breaks else ""
+        return f"{self.subject}: {size}{times}from step {self.first_step}{end}; {cause}"
 
     def __str__(self) -> str:
         return f"{self.headline}. {self.evidence}"
 
     def to_json(self) -> dict[str, Any]:
-        size = _rounded(self.size)
-        return {**vars(self), "cause": self.cause.value, "ranks": list(self.ranks), "size": size}
+        fields = {name: value for name, value in vars(self).items() if name != "breaks"}
+        lists = {"ranks": list(self.ranks), "episodes": [list(one) for one in self.episodes]}
+        rounded = {"size": _rounded(self.size), "share": _rounded(self.share)}
+        return {**fields, "cause": self.cause.value, **lists, **rounded}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,13 +117,13 @@ class Diagnosis:
     @property
     def verdict(self) -> str:
         """The outcome in a sentence or two."""
+        whole_steps = self.timings is not None and self.timings.includes_waiting
         if self.slowdown is None and not self.findings:
             return "No verdict: there is too little to compare."
         if not self.findings:
-            return "No stragglers."
-        who = (
-            f"At fault: {name_ranks(self.slow_ranks)}." if self.slow_ranks else "No worker is bad."
-        )
+            return "The job never slowed down." if whole_steps else "No stragglers."
+        who = "These times cannot tell who is at fault." if whole_steps else "No worker is bad."
+        who = f"At fault: {name_ranks(self.slow_ranks)}." if self.slow_ranks else who
         if self.slowdown is None or self.slowdown < 1.005:
             return who
         return f"{who} The job takes {self.slowdown:.2f}x as long as it could."
@@ -141,7 +156,7 @@ class Case:
     host: str | None = None
     stage: int | None = None
 
-    @property
+    @cached_property
     def columns(self) -> list[int]:
         return sorted({episode.column for episode in self.episodes})
 
@@ -162,20 +177,34 @@ class Case:
         near = max(HICCUP, (self.stop - self.start) // 10)
         return abs(self.start - other.start) <= near and abs(self.stop - other.stop) <= near
 
-    def finding(self, timings: Timings) -> Finding:
-        return Finding(
-            cause=self.cause,
-            ranks=tuple(timings.ranks[self.columns].tolist()),
-            bad_worker=self.bad_worker,
-            first_step=int(timings.steps[self.start]),
-            recovered_step=int(timings.steps[self.stop])
-            if self.stop < len(timings.steps)
-            else None,
-            size=float(np.exp(self.level)),
-            evidence=self.evidence,
-            host=self.host,
-            stage=self.stage,
-        )
+
+def findings_of(cases: Sequence[Case], timings: Timings) -> tuple[Finding, ...]:
+    """Cases with one cause on the same ranks are episodes of one finding."""
+    kinds: dict[Hashable, list[Case]] = {}
+    for case in cases:
+        kinds.setdefault((case.cause, case.bad_worker, case.stage, *case.columns), []).append(case)
+    return tuple(_finding(alike, timings) for alike in kinds.values())
+
+
+def _finding(cases: list[Case], timings: Timings) -> Finding:
+    slow = np.zeros(len(timings.steps), bool)
+    for case in cases:
+        slow[case.start : case.stop] = True
+    edges = timings.steps[np.diff(slow, prepend=False)].tolist()
+    lengths = [case.stop - case.start for case in cases]
+    longest = cases[int(np.argmax(lengths))]
+    return Finding(
+        cause=longest.cause,
+        ranks=() if timings.includes_waiting else tuple(timings.ranks[longest.columns].tolist()),
+        bad_worker=longest.bad_worker,
+        first_step=edges[0],
+        recovered_step=None if slow[-1] else edges[-1],
+        size=float(np.average([np.exp(case.level) for case in cases], weights=lengths)),
+        evidence=f"In the longest: {longest.evidence}" if edges[2:] else longest.evidence,
+        host=longest.host,
+        stage=longest.stage,
+        breaks=tuple(zip(edges[1::2], edges[2::2], strict=False)),
+    )
 
 
 def on_columns(episode: Episode, columns: np.ndarray | Sequence[int]) -> tuple[Episode, ...]:

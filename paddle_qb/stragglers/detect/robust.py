@@ -89,19 +89,21 @@ class NoiseModel:
         self._sigma = _sigma(shocks)
         self._deviations = _sorted_deviations(shocks)
         self._enough_surprise = np.log(series.size / FALSE_ALARMS)
+        self._surprise_of_a_choice = np.log(len(series))  # of where a further stretch lies
 
-    def rules_out_chance(self, excess: np.ndarray) -> bool:
+    def rules_out_chance(self, *stretches: np.ndarray) -> bool:
         """Whether most of these values lie further above zero than noise would put them.
 
         This is the Berk-Jones test, kept to the lower half so that a few spikes prove nothing.
         """
-        ordered = np.sort(self._shocks(excess[excess == excess]))
+        ordered = np.sort(np.concatenate([self._shocks(one[one == one]) for one in stretches]))
         count = len(ordered)
         lower_half = ordered[: (count + 1) // 2]
         reached = 1 - np.arange(len(lower_half)) / count
         expected = self._chance_of_reaching(lower_half)
         surprise = np.where(reached > expected, divergence(reached, expected), 0.0)
-        return bool(count * surprise.max() > self._enough_surprise * (1 + self._correlation**2))
+        enough = self._enough_surprise + (len(stretches) - 1) * self._surprise_of_a_choice
+        return bool(count * surprise.max() > enough * (1 + self._correlation**2))
 
     def _shocks(self, series: np.ndarray) -> np.ndarray:
         """What is new in each step: one slow wander must not count as many witnesses."""

@@ -1,7 +1,7 @@
 """What was measured: one row a step, one column a rank. NaN always means "not measured"."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -70,6 +70,8 @@ class Timings:
     """MHz."""
     throttle: np.ndarray | None = None
     """NVML's bit mask of the reasons why the clock is held down."""
+    includes_waiting: bool = False
+    """True if `seconds` is one column of whole steps, as a console log has them."""
 
     @property
     def ranks(self) -> np.ndarray:
@@ -83,7 +85,7 @@ class Timings:
     def rows(self, which: slice | np.ndarray) -> "Timings":
         signals = {name: table[which] for name, table in self.signals.items()}
         waits = {axis: table[which] for axis, table in self.waits.items()}
-        return Timings(self.steps[which], self.layout, waits=waits, **signals)
+        return replace(self, steps=self.steps[which], waits=waits, **signals)
 
 
 def concatenate(parts: Sequence[Timings]) -> Timings:

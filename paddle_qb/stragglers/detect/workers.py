@@ -12,9 +12,9 @@ from paddle_qb.stragglers.detect.episodes import (
     error_of_change,
     find_episodes,
     find_pauses,
+    normal_rows,
+    over,
     rises_over_the_past,
-    rows_before,
-    since_the_start,
 )
 from paddle_qb.stragglers.detect.findings import (
     Case,
@@ -114,48 +114,56 @@ def _may_be_checkpoints(case: Case, comparison: Comparison) -> bool:
 
 
 def slow_stages(comparison: Comparison) -> list[Case]:
-    """All ranks that slow together are nobody's fault; if some did not, the rest are to blame."""
-    series = comparison.of_stages(comparison.cost)
-    for load in comparison.loads:
-        series -= load.doubt(since_the_start(comparison.of_stages(load.amount)))
-    rises = [
-        Case(episodes=(episode,), cause=Cause.UNKNOWN, evidence="")
-        for episode in rises_over_the_past(series)
-    ]
+    """Compares each stage with its own past, which shows what peers cannot: that most slowed."""
+
+    def doubt(usual: np.ndarray) -> np.ndarray | float:
+        amounts = ((load, comparison.of_stages(load.amount)) for load in comparison.loads)
+        return sum(load.doubt(over(amount, usual)) for load, amount in amounts)
+
+    episodes = rises_over_the_past(comparison.of_stages(comparison.cost), doubt)
+    rises = [Case(episodes=(one,), cause=Cause.UNKNOWN, evidence="") for one in episodes]
     cases: list[Case] = []
     for together in gather_coinciding(rises):
-        cases += _blame(comparison, [case.episodes[0] for case in together])
+        rise = max(together, key=lambda case: case.level).episodes[0]
+        stages = [case.episodes[0].column for case in together]
+        before = normal_rows(rise, [one for one in episodes if one.column == rise.column])
+        cases += _blame(comparison, rise, stages, before)
     return cases
 
 
-def _blame(comparison: Comparison, rises: list[Episode]) -> list[Case]:
-    """`rises` are by stage, and coincide."""
-    timings = comparison.timings
-    rise = max(rises, key=lambda episode: episode.level)
-    during, before = np.arange(rise.start, rise.stop), rows_before(rise, [])
-    change = robust.median(comparison.cost[during], 0) - robust.median(comparison.cost[before], 0)
-    stages = list(comparison.stages.values())
-    suspects = np.concatenate([stages[episode.column] for episode in rises])
+def _blame(
+    comparison: Comparison, rise: Episode, stages: list[int], before: np.ndarray
+) -> list[Case]:
+    """All ranks that slow together are nobody's fault; if some did not, the rest are to blame."""
+    timings, during = comparison.timings, rise.slow_rows
+    was, now = (
+        np.where(comparison.slow[rows], np.nan, comparison.cost[rows]) for rows in (before, during)
+    )
+    change = robust.median(now, axis=0) - robust.median(was, axis=0)
+    change[comparison.slow[during].mean(axis=0) > 0.5] = np.nan  # They have cases of their own.
+    columns = list(comparison.stages.values())
+    suspects = np.concatenate([columns[stage] for stage in stages])
     rose = suspects[change[suspects] > rise.level / 2]
     if not len(rose):
         return []
-    error = error_of_change(comparison.cost[before], comparison.cost[during])
-    if _some_kept_their_pace(change, error, rise.level):
-        named = comparison.slow[during].mean(axis=0) > 0.5
+    if _some_kept_their_pace(change[change == change], error_of_change(was, now), rise.level):
         return [
             _one_rank(comparison, replace(rise, column=column).at_level(change[column]), before)
-            for column in rose[~named[rose]].tolist()
+            for column in rose.tolist()
         ]
-    everyone = np.flatnonzero(change == change)
     cause, why = explain(timings, np.ix_(during, rose), np.ix_(before, rose))
     evidence = f"All ranks slowed down together, so no one of them is to blame. {why}"
+    if timings.includes_waiting:
+        took, usual = (duration(robust.typical(timings.seconds[rows])) for rows in (during, before))
+        evidence = f"A step takes {took} against {usual}."
+    everyone = np.flatnonzero((comparison.cost == comparison.cost).any(axis=0))
     return [Case(episodes=on_columns(rise, everyone), cause=cause, evidence=evidence)]
 
 
 def _some_kept_their_pace(change: np.ndarray, error: float, rise: float) -> bool:
-    """Beyond what noise would make of the luckiest rank."""
+    """A tenth of the ranks or more, and beyond what noise would make of the luckiest."""
     luck = error * (np.sqrt(2 * np.log(len(change))) + 2)
-    return bool((change < min(rise / 3, rise - luck)).any())
+    return bool((change < min(rise / 3, rise - luck)).mean() >= 0.1)
 
 
 def _one_rank(comparison: Comparison, episode: Episode, before: np.ndarray) -> Case:
