@@ -37,17 +37,23 @@ def read_bytes(path: str | Path, *, limit: int) -> bytes:
 
 def read_text(path: str | Path, *, limit: int) -> str:
     """A text file of at most `limit` bytes, with `\\n` lines. For commands only."""
+    data = read_bytes(path, limit=limit)
+    encoding = guess_encoding(data)
+    if encoding is None or "\0" in (text := data.decode(encoding)):
+        raise ValueError(f"{path} is not text in a known encoding; save the file as UTF-8")
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def guess_encoding(data: bytes) -> str | None:
     import charset_normalizer  # here, so that a training job does not load it
 
-    data = read_bytes(path, limit=limit)
     matches = charset_normalizer.from_bytes(
         data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     )
     # Not `best()`, which takes valid UTF-8 with few or rare letters for another encoding.
-    match = min(matches, key=lambda one: "utf_8" not in one.could_be_from_charset, default=None)
-    if match is None or "\0" in str(match):
-        raise ValueError(f"{path} is not text in a known encoding; save the file as UTF-8")
-    return str(match).replace("\r\n", "\n").replace("\r", "\n")
+    if any("utf_8" in one.could_be_from_charset for one in matches):
+        return "utf_8"
+    return matches[0].encoding if matches else None
 
 
 def read_settings(path: str | Path) -> dict[str, Any]:

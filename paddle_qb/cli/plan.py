@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paddle_qb.log import printable
@@ -39,7 +40,10 @@ _FLAGS = {
     "--remaining-steps": (_number(int, 1, 10**12), "steps still to run (default: 10000)"),
     "--restart-seconds": (_AMOUNT, "what a restart from a checkpoint costs (default: 600)"),
     "--spares": (_number(int, 0, 10**6), "hosts that can replace evicted ones (default: 0)"),
-    "--tensor-parallel": (_number(int, 1, 10**6), "its degree, for a CSV (default: 1)"),
+    "--tensor-parallel": (
+        _number(int, 1, 10**6),
+        "its degree, for a CSV or profiler traces (default: 1)",
+    ),
     "--micro-batches": (
         _number(int, 1, 10**6),
         "in the global batch (default: a trace's, or else 8 a replica)",
@@ -80,8 +84,8 @@ def run(arguments: argparse.Namespace) -> None:
     from paddle_qb.stragglers.plan.advice import advise
     from paddle_qb.stragglers.sources import diagnose
 
-    assumptions = _assumptions(arguments)
-    advice = advise(diagnose(arguments.path), assumptions)
+    assumptions, path = _assumptions(arguments), Path(arguments.path)
+    advice = advise(diagnose(path), assumptions, path if path.is_dir() else None)
     if arguments.json:
         print(json.dumps(advice.to_json(), indent=2, allow_nan=False))
     else:

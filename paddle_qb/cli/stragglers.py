@@ -18,8 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "path",
         metavar="PATH",
-        help="a run folder, a per-operation Parquet trace, or a CSV with the columns step, rank "
-        "and seconds (a rank's own work, without waiting) and optionally stage, tokens and host",
+        help="a run folder, a launch's log folder, Megatron's console log, a folder of profiler "
+        "traces, a per-operation Parquet trace, or a CSV with the columns step, rank and seconds "
+        "(a rank's own work, without waiting); files may be gzipped",
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
 

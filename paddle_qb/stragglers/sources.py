@@ -1,28 +1,47 @@
-"""Opens whatever a user points at: a run folder, a CSV of timings or a Parquet trace."""
+"""Opens whatever a user points at, by what it holds."""
 
 import os
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
+
+from tqdm import tqdm
 
 from paddle_qb.stragglers.detect.analysis import analyse
 from paddle_qb.stragglers.detect.corruption import first_of_each
 from paddle_qb.stragglers.detect.findings import Diagnosis
-from paddle_qb.stragglers.files.csv_table import read_csv
+from paddle_qb.stragglers.detect.timings import Timings
+from paddle_qb.stragglers.files.console_log import StepLog, read_steps, timings_of
+from paddle_qb.stragglers.files.csv_table import MOST_TITLE_LINES, find_header, read_table
+from paddle_qb.stragglers.files.opening import lines_of, open_bytes
+from paddle_qb.stragglers.files.profiler import read_profiles
 from paddle_qb.stragglers.files.run_log import read_run
+from paddle_qb.stragglers.trace.diagnose import diagnose_trace
+
+_KINDS = (
+    "The kinds that can be read, also gzipped, are: the log_dir of a StragglerCallback; the log "
+    "folder of paddle.distributed.launch, with a Trainer's step lines in workerlog.N; Megatron's "
+    "console log; a folder of Paddle profiler traces; a per-operation Parquet trace; and a CSV "
+    "with the columns step, rank and seconds."
+)
+_ARCHIVE = re.compile(rb"PK\x03\x04|\xd0\xcf\x11\xe0|.{257}ustar", re.DOTALL)
+_PROFILE = re.compile(rb'\s*\{.{0,50000}?"traceEvents"', re.DOTALL)
 
 
 def diagnose(path: str | os.PathLike[str]) -> Diagnosis:
-    """The stragglers of a run folder, a CSV of timings or a per-operation Parquet trace."""
+    """The stragglers of a run folder, a job's console logs or traces, or a CSV of timings."""
     path = Path(path)
-    if is_trace(path):
-        from paddle_qb.stragglers.trace.diagnose import diagnose_trace
-
-        return diagnose_trace(path)
     if not path.is_dir():
-        return analyse(read_csv(path))
-    if (diagnosis := diagnose_run(path)) is None:
-        raise ValueError(f"{path} holds no timings: train with StragglerCallback(log_dir=...)")
-    return diagnosis
+        return _diagnose_file(path)
+    if diagnosis := diagnose_run(path):
+        return diagnosis
+    if profiles := _files(path, r".*\.json", _PROFILE):
+        return analyse(read_profiles(path, _with_progress(profiles)))
+    if timings := timings_of(map(_steps_in, _with_progress(_files(path, r"workerlog\.\d+")))):
+        return analyse(timings)
+    raise ValueError(f"{path} holds no timings. {_KINDS}")
 
 
 def diagnose_run(folder: Path) -> Diagnosis | None:
@@ -30,12 +49,52 @@ def diagnose_run(folder: Path) -> Diagnosis | None:
     if (run := read_run(folder)) is None:
         return None
     diagnosis = analyse(run.timings)
-    findings = (*first_of_each(run.corruption), *diagnosis.findings)
-    return replace(diagnosis, findings=findings, notes=run.notes + diagnosis.notes)
+    return replace(diagnosis, findings=(*first_of_each(run.corruption), *diagnosis.findings))
 
 
-def is_trace(path: Path) -> bool:
-    if path.is_dir() or path.is_fifo():  # A look into a pipe would swallow its first bytes.
-        return False
-    with path.open("rb") as file:
-        return file.read(4) == b"PAR1" or path.suffix.lower() == ".parquet"
+def _diagnose_file(path: Path) -> Diagnosis:
+    with open_bytes(path) as file:  # only once, as it may be a pipe
+        if not (start := file.peek()):
+            raise ValueError("is empty")
+        if start.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
+            return diagnose_trace(file)
+        if _ARCHIVE.match(start):
+            raise ValueError("is a workbook or an archive; save the table as CSV, or unpack it")
+        if _PROFILE.match(start) or path.name == "stragglers.jsonl":
+            raise ValueError("name its folder instead, as that is read as a whole")
+        return analyse(_read_text(lines_of(file)))
+
+
+def _read_text(lines: Iterator[str]) -> Timings:
+    first = list(islice(lines, MOST_TITLE_LINES + 1))
+    header = find_header(first)
+    if header and not header.lacking:
+        return read_table(header, chain(first[header.line :], lines))
+    if timings := timings_of([read_steps(chain(first, lines))]):
+        return timings
+    cause = "it holds no timings"
+    if header:
+        cause = f"line {header.line}: a CSV's header lacks {' and '.join(header.lacking)}"
+    raise ValueError(f"{cause}. {_KINDS}")
+
+
+def _files(folder: Path, name: str, start: re.Pattern[bytes] | None = None) -> list[Path]:
+    """Those of the folder, or else of its subfolders, as when each host has one."""
+    for depth in ("*", "*/*"):
+        found = []
+        for path in sorted(folder.glob(depth)):
+            if re.fullmatch(rf"{name}(\.gz)?", path.name) and path.is_file():
+                with open_bytes(path) as file:
+                    found += [path] * bool(not start or start.match(file.peek()))
+        if found:
+            break
+    return found
+
+
+def _steps_in(path: Path) -> StepLog:
+    with open_bytes(path) as file:
+        return read_steps(lines_of(file))
+
+
+def _with_progress(paths: list[Path]) -> Iterable[Path]:
+    return tqdm(paths, unit="file", disable=None, delay=1, leave=False)

@@ -46,17 +46,19 @@ def analyse(timings: Timings, *, only_lasting: bool = False) -> Diagnosis:
         note = f"{steps} steps have timings, and a verdict takes {FEWEST_STEPS} or more."
         note = note if steps else "There are no timings."
         return Diagnosis(
-            speed=dict.fromkeys(timings.ranks.tolist()), notes=(note,), timings=timings
+            speed=dict.fromkeys(timings.ranks.tolist()),
+            notes=(*timings.notes, note),
+            timings=timings,
         )
     comparison = Comparison(timings)
     cases = _cases(comparison)
     judged = measured.sum(axis=0) >= FEWEST_STEPS
     shown = [case for case in cases if not only_lasting or case.stop == len(timings.steps)]
-    comparable = cases or judged.sum() > 1 or timings.includes_waiting
+    comparable = judged.sum() > 1 or (timings.includes_waiting and steps >= STEPS_FOR_A_VERDICT)
     return Diagnosis(
         findings=findings_of(shown, timings),
         change_points=_change_points(cases, timings),
-        slowdown=_slowdown(cases, comparison) if comparable else None,
+        slowdown=_slowdown(cases, comparison) if cases or comparable else None,
         speed={} if timings.includes_waiting else _speeds(cases, timings, judged),
         notes=_notes(comparison, measured, judged),
         timings=timings,
@@ -98,7 +100,7 @@ def _speeds(cases: list[Case], timings: Timings, judged: np.ndarray) -> dict[int
 
 
 def _notes(comparison: Comparison, measured: np.ndarray, judged: np.ndarray) -> tuple[str, ...]:
-    ranks, notes = comparison.timings.ranks, []
+    ranks, notes = comparison.timings.ranks, list(comparison.timings.notes)
     if not judged.all():
         notes.append(f"Too few timings to judge {name_ranks(ranks[~judged].tolist())}.")
     if missing := np.count_nonzero(~measured[:, judged]):

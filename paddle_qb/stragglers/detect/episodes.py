@@ -124,7 +124,7 @@ class _Judge:
         normal = self._normal(levels, noise)
         base, least = (0.0, self.static_limit) if normal is None else (normal, normal + SMALLEST)
         least = max(least, _RAISED)
-        slack = least - SMALLEST + _SLACK
+        slack = least - SMALLEST + (_SLACK if normal is None else _SLACK / 2)
         found, faint = [], {}
         for run in self._raised_runs(levels, max(base, 0) + _RAISED):
             start, stop = _onset(series, run), run[-1].stop
@@ -151,7 +151,9 @@ class _Judge:
             return None
         healthy = [level for level in lasting if -_NOTABLE_SHIFT < level.value < _RAISED]
         if healthy:
-            return max(healthy, key=lambda level: level.samples).value
+            return sum(one.value * one.samples for one in healthy) / sum(
+                one.samples for one in healthy
+            )
         # A little high all along, and then much higher.
         lowest, *_, highest = sorted(lasting, key=lambda level: level.value)
         passable = 0 < lowest.value < self.static_limit + 3 * noise / lowest.samples**0.5

@@ -10,6 +10,8 @@ from paddle_qb.stragglers.detect import robust
 
 PIPELINE = "pp"
 """The axis whose groups are chains, in order of stage, rather than collectives."""
+ANY_AXIS = "collective"
+"""Stands for all axes, where the source does not tell them apart."""
 MOST_CELLS = 50_000_000
 """The largest table that a file may hold, in steps x ranks."""
 SIGNALS = ("seconds", "tokens", "expert_load", "data", "gc", "gpu_clock", "throttle")
@@ -72,6 +74,8 @@ class Timings:
     """NVML's bit mask of the reasons why the clock is held down."""
     includes_waiting: bool = False
     """True if `seconds` is one column of whole steps, as a console log has them."""
+    notes: tuple[str, ...] = ()
+    """What the reader had to leave out or assume."""
 
     @property
     def ranks(self) -> np.ndarray:

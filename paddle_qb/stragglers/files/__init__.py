@@ -1,1 +1,1 @@
-"""Timings on disk: the run log, and CSV as people save it."""
+"""Timings on disk: our run log, CSV tables, console logs and profiler traces."""

@@ -1,108 +1,133 @@
 """A CSV of `step, rank, seconds`, and optionally `stage, tokens, host, expert_load`, as timings."""
 
-import io
+import csv
+import functools
+import math
+import re
+import unicodedata
 from collections import defaultdict
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, TextIO
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from paddle_qb._files import encoding_of
 from paddle_qb.stragglers.detect.timings import MOST_CELLS, RankLayout, Timings
-from paddle_qb.stragglers.files import csv_cells
-from paddle_qb.stragglers.files.csv_numbers import plain_columns
-from paddle_qb.stragglers.files.csv_rows import Block, BrokenLine, read_chunks, read_header, split
 
-LARGEST_FILE = 4 << 30
+MOST_TITLE_LINES = 100
 
-_AMOUNTS = ("seconds", "tokens", "expert_load")
+_REQUIRED = ("step", "rank", "seconds")
+_AMOUNTS, _LABELS = ("seconds", "tokens", "expert_load"), ("step", "rank", "stage", "host")
+_DELIMITERS = ",;\t|"
+_BLOCK_ROWS = 5000
+_LARGEST = 10**15
+_MISSING = {"", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "?", "na", "n/a", "#n/a", "<na>", "#nv"}
+_MISSING |= {"nan", "none", "null", "\\n"}
+_SPACES = re.compile(r"(?<=\d)[\s'\N{RIGHT SINGLE QUOTATION MARK}](?=\d{3})")
+_GROUPED = {mark: re.compile(rf"[1-9]\d{{0,2}}(\{mark}\d{{2,3}})*\{mark}\d{{3}}") for mark in ".,"}
 
 
-def read_csv(path: Path) -> Timings:
-    if path.stat().st_size > LARGEST_FILE:
-        raise ValueError(f"{path} is larger than the limit of {LARGEST_FILE:,} bytes")
-    with path.open("rb") as file:
-        start = file.peek(4)
-        if not start:
-            raise ValueError(f"{path} is empty")
-        if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-            raise ValueError(f"{path} is a workbook or an archive; save the table as CSV")
+class Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+
+    @property
+    def lacking(self) -> list[str]:
+        return [name for name in _REQUIRED if name not in self.names]
+
+
+def find_header(lines: Iterable[str]) -> Header | None:
+    """The first line that names the most of the required columns; above it is a title."""
+    headers, sniffer = [], csv.Sniffer()
+    for number, line in enumerate(lines, 1):
+        sniffer.preferred = sorted(_DELIMITERS, key=line.count, reverse=True)
         try:
-            with io.TextIOWrapper(file, encoding_of(start), errors="surrogateescape") as text:
-                return _read(text)
-        except BrokenLine as error:
-            raise ValueError(f"{path}, {error}") from None
-        except UnicodeError as error:
-            raise ValueError(f"{path} is damaged text: {error}") from None
+            delimiter = sniffer.sniff(line[:2000], _DELIMITERS).delimiter
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        except csv.Error:  # no row of a table
+            continue
+        headers.append(Header(number, delimiter, [_column_name(cell) for cell in cells]))
+    best = min(headers, key=lambda header: len(header.lacking), default=None)
+    return best if best and len(best.lacking) < len(_REQUIRED) else None
 
 
-def _read(text: TextIO) -> Timings:
-    header = read_header(text)
-    columns = _Columns()
-    for line, chunk in read_chunks(text, header):
-        if columns.decimal == "." and (plain := plain_columns(chunk, header)):
-            columns.add_plain(line, plain)
-        elif len((block := split(chunk, line, header)).lines):
-            columns.add(block)
-    return columns.timings()
+def read_table(header: Header, lines: Iterable[str]) -> Timings:
+    """`lines` are those below the header."""
+    if twice := [name for name in (*_AMOUNTS, *_LABELS) if header.names.count(name) > 1]:
+        raise ValueError(f"line {header.line}: two columns are named {twice[0]}")
+    rows, table = _rows(header, lines), _Table(header)
+    while block := list(islice(rows, _BLOCK_ROWS)):
+        table.add(dict(zip([*header.names, "_line"], zip(*block, strict=True), strict=True)))
+    return table.timings()
 
 
-class _Labels(dict[str, int]):
-    """Numbers the distinct values of a column, and so parses each spelling only once."""
-
-    def __init__(self, parse: Callable[[str], Any]) -> None:
-        self._parse = parse
-        self.codes: dict[Any, int] = {None: -1}
-
-    def __missing__(self, cell: str) -> int:
-        self[cell] = code = self.codes.setdefault(self._parse(cell), len(self.codes) - 1)
-        return code
-
-    def of_column(self, values: np.ndarray) -> np.ndarray:
-        """The codes of names, or of whole numbers."""
-        if values.dtype == object:
-            return np.fromiter(map(self.__getitem__, values.tolist()), np.int32, len(values))
-        numbers, places = np.unique(values.astype(np.int64), return_inverse=True)
-        return np.array([self[str(number)] for number in numbers.tolist()], np.int32)[places]
-
-    def values_by_code(self) -> list[Any]:
-        return list(self.codes)[1:]
+def _rows(header: Header, lines: Iterable[str]) -> Iterator[list[Any]]:
+    """Each row's cells and line number, but for blanks, comments and the header again."""
+    reader = csv.reader(chain(lines, "\n"), delimiter=header.delimiter, skipinitialspace=True)
+    width, step, following = len(header.names), header.names.index("step"), header.line + 1
+    try:
+        for row in reader:
+            line, following = following, header.line + reader.line_num + 1
+            if len(row) == width and row[step].isdigit():
+                yield [*row, line]
+            elif _is_data(row, line, header):
+                yield [*(row + [""] * width)[:width], line]
+    except csv.Error as error:
+        raise ValueError(f"line {following}: not CSV ({error}); is a quote never closed?") from None
+    if row:  # The blank line that we added became part of a cell.
+        raise ValueError(f"line {line}: a quote is never closed")
 
 
-class _Columns:
-    def __init__(self) -> None:
-        self.decimal = ""
-        """The file's decimal mark, once a block has shown it."""
-        self._labels = {name: _Labels(self._needed) for name in ("step", "rank")}
-        self._labels["stage"] = _Labels(lambda cell: csv_cells.whole_number(cell, self.decimal))
-        self._labels["host"] = _Labels(csv_cells.name)
+def _is_data(row: list[str], line: int, header: Header) -> bool:
+    if not "".join(row).strip() or row[0].lstrip().startswith("#"):
+        return False
+    misfit = f"line {line}: the header has {len(header.names)} cells, but this row has {len(row)}"
+    if len(row) <= max(map(header.names.index, _REQUIRED)):
+        raise ValueError(misfit + "; is a quote never closed?" * ("\n" in row[-1]))
+    if "".join(row[len(header.names) :]).strip():
+        raise ValueError(misfit + "; quote numbers with a comma" * (header.delimiter == ","))
+    return _column_name(row[header.names.index("step")]) != "step"
+
+
+class _Table:
+    """Takes blocks of cells, and keeps them as numbers. Labels are numbered as they appear."""
+
+    def __init__(self, header: Header) -> None:
+        self._header, self._decimal, self._decimal_is_sure = header, "", False
         self._blocks: dict[str, list[np.ndarray]] = defaultdict(list)
+        self._codes: dict[str, dict[Any, int]] = {name: {None: -1} for name in _LABELS}
+        self._parsers: dict[str, Callable[[str], float]] = {"seconds": self._seconds}
+        for name in (*_LABELS, *_AMOUNTS[1:]):  # Their cells repeat, so each is parsed once.
+            parse = functools.partial(self._code, name) if name in _LABELS else self._count
+            self._parsers[name] = functools.lru_cache(1 << 17)(parse)
 
-    def add(self, block: Block) -> None:
-        self.decimal = self.decimal or csv_cells.decimal_mark(block.cells["seconds"])
-        for name in block.cells:
-            if name in _AMOUNTS:
-                self._blocks[name].append(self._amounts(name, block))
-            else:
-                self._blocks[name].append(
-                    _parsed(name, block, self._labels[name].__getitem__, "i4")
-                )
-        self._add_lines(block.lines)
-
-    def add_plain(self, first_line: int, columns: dict[str, np.ndarray]) -> None:
-        for name, values in columns.items():
-            self._blocks[name].append(
-                values.astype("f4") if name in _AMOUNTS else self._labels[name].of_column(values)
-            )
-        self._add_lines(first_line + np.arange(len(columns["step"])))
+    def add(self, block: dict[str, Any]) -> None:
+        lines = block["_line"]
+        if not self._decimal:
+            self._settle_decimal_mark(block["seconds"])
+        for name in (name for name in self._parsers if name in block):
+            cells, dtype = iter(block[name]), np.int32 if name in _LABELS else np.float32
+            try:
+                self._blocks[name].append(np.fromiter(map(self._parsers[name], cells), dtype))
+            except ValueError as error:
+                line = lines[-1 - sum(1 for _ in cells)]
+                raise ValueError(f"line {line}: {name} {error}") from None
+        self._blocks["line"].append(np.array(lines, np.uint32))
+        steps, ranks = (len(self._codes[name]) - 1 for name in ("step", "rank"))
+        if steps * ranks > MOST_CELLS:
+            cause = f"{steps:,} steps x {ranks:,} ranks pass the limit of {MOST_CELLS:,} timings"
+            raise ValueError(f"line {lines[-1]}: {cause}")
 
     def timings(self) -> Timings:
         lines = self._take("line")
         (steps, row), (ranks, column) = self._in_order("step"), self._in_order("rank")
-        layout = RankLayout(ranks, self._stages(ranks, column, lines), self._hosts(ranks, column))
+        hosts = [*list(self._codes["host"])[1:], None]
+        last_hosts = _by_rank(self._take("host"), column, len(ranks))  # A restart may move a rank.
+        stages = self._stages(ranks, column, lines)
+        layout = RankLayout(ranks, stages, tuple(hosts[code] for code in last_hosts))
         tables: dict[str, Any] = {}
-        for name in (name for name in _AMOUNTS if name == "seconds" or name in self._blocks):
+        for name in (name for name in _AMOUNTS if name in self._header.names):
             values = self._take(name)
             tables[name] = table = np.full((len(steps), len(ranks)), np.nan, np.float32)
             table[row, column] = values
@@ -111,43 +136,55 @@ class _Columns:
                 step, rank = row[clashes[0]], column[clashes[0]]
                 first, *_, last = lines[(row == step) & (column == rank)]
                 cause = f"step {steps[step]} of rank {ranks[rank]} is also on line {first}"
-                raise BrokenLine(last, f"{cause}, with other {name}")
+                raise ValueError(f"line {last}: {cause}, with other {name}")
         tables["seconds"][tables["seconds"] == 0] = np.nan  # No work takes no time.
         return Timings(steps, layout, **tables)
 
-    def _add_lines(self, lines: np.ndarray) -> None:
-        self._blocks["line"].append(lines.astype(np.uint32))
-        steps, ranks = (len(self._labels[name].codes) - 1 for name in ("step", "rank"))
-        if steps * ranks > MOST_CELLS:
-            cause = f"{steps:,} steps x {ranks:,} ranks pass the limit of {MOST_CELLS:,} timings"
-            raise BrokenLine(lines[-1], cause)
+    def _settle_decimal_mark(self, seconds: Sequence[str]) -> None:
+        """The mark that the timings use says whether 1.000 tokens are one or a thousand."""
+        marks = [max(".,", key=cell.rfind) for cell in seconds if "." in cell or "," in cell]
+        mark = self._decimal = max(".,", key=marks.count)
+        self._decimal_is_sure = (mark == "." and self._header.delimiter != ";") or any(
+            mark in cell and not _GROUPED[mark].fullmatch(cell.strip()) for cell in seconds
+        )
 
-    def _needed(self, cell: str) -> int:
-        if (number := csv_cells.whole_number(cell, self.decimal)) is None:
-            raise ValueError("a whole number")
-        return number
+    def _seconds(self, cell: str) -> float:
+        """A lone mark is a decimal one here: 1,250 is far likelier 1.25 than 1250."""
+        try:  # Most cells end here, and `suppress` would double their time.
+            if 0 <= (value := float(cell.replace(",", "."))) < _LARGEST:
+                return value
+        except ValueError:
+            pass
+        is_lone = cell.count(",") + cell.count(".") == 1
+        return _number(cell, max(".,", key=cell.rfind) if is_lone else self._decimal)
 
-    def _amounts(self, name: str, block: Block) -> np.ndarray:
-        cells = block.cells[name]
-        # Among decimal commas, a point in a count parts the thousands.
-        if name == "seconds" or self.decimal == ".":
-            values = csv_cells.plain_amounts(cells, comma_is_decimal=name == "seconds")
-            if values is not None:
-                return values
-        parse = csv_cells.seconds if name == "seconds" else csv_cells.amount
-        return _parsed(name, block, lambda cell: parse(cell, self.decimal), "f4")
+    def _count(self, cell: str) -> float:
+        if not self._decimal_is_sure and _GROUPED[self._decimal].fullmatch(cell.strip()):
+            raise ValueError(
+                f"is {cell!r}, and the seconds do not show whether {self._decimal!r} marks "
+                "decimals or thousands; write numbers like 1250 or 1.25"
+            )
+        return _number(cell, self._decimal)
+
+    def _code(self, name: str, cell: str) -> int:
+        label: str | int | None = None if cell.strip().lower() in _MISSING else cell.strip()
+        if name != "host" and (label or name != "stage"):
+            if not (number := self._count(cell)).is_integer():
+                raise ValueError(f"must be a whole number, not {cell[:40]!r}")
+            label = int(number)
+        return self._codes[name].setdefault(label, len(self._codes[name]) - 1)
 
     def _take(self, name: str) -> np.ndarray:
         return np.concatenate(self._blocks.pop(name, [np.zeros(0, np.int32)]))
 
     def _in_order(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """A column's distinct numbers, sorted, and each row's place among them."""
-        numbers = np.array(self._labels[name].values_by_code(), np.int64)
+        numbers = np.array(list(self._codes[name])[1:], np.int64)
         ordered, places = np.unique(numbers, return_inverse=True)
         return ordered, places.astype(np.int32)[self._take(name)]
 
     def _stages(self, ranks: np.ndarray, column: np.ndarray, lines: np.ndarray) -> np.ndarray:
-        codes, stages = self._take("stage"), self._labels["stage"].values_by_code()
+        codes, stages = self._take("stage"), list(self._codes["stage"])[1:]
         if not stages:
             return np.zeros(len(ranks), np.int64)
         first = _by_rank(codes[::-1], column[::-1], len(ranks))
@@ -155,29 +192,37 @@ class _Columns:
         if len(wrong):
             rank, was = ranks[column[wrong[0]]], first[column[wrong[0]]]
             moved = f"is in stage {stages[codes[wrong[0]]]} here, but in {stages[was]} above"
-            raise BrokenLine(lines[wrong[0]], f"rank {rank} {'has no stage' if was < 0 else moved}")
+            cause = "has no stage" if was < 0 else moved
+            raise ValueError(f"line {lines[wrong[0]]}: rank {rank} {cause}")
         return np.array(stages, np.int64)[first]
 
-    def _hosts(self, ranks: np.ndarray, column: np.ndarray) -> tuple[str | None, ...]:
-        """A restart may move a rank; the last host counts."""
-        hosts = [*self._labels["host"].values_by_code(), None]
-        return tuple(hosts[code] for code in _by_rank(self._take("host"), column, len(ranks)))
+
+def _number(cell: str, decimal: str) -> float:
+    """NaN if it is missing."""
+    if cell.strip().lower() in _MISSING:
+        return math.nan
+    text = _SPACES.sub("", unicodedata.normalize("NFKC", cell).strip().lstrip("'"))
+    thousands = "," if decimal == "." else "."
+    whole, mark, fraction = text.partition(decimal)
+    if _GROUPED[thousands].fullmatch(whole):
+        text = whole.replace(thousands, "") + mark + fraction
+    try:
+        value = float(text.replace(",", "."))
+    except ValueError:
+        raise ValueError(f"must be a number, not {cell[:40]!r}") from None
+    if value < 0 or value >= _LARGEST:
+        wanted = "zero or more" if value < 0 else f"less than {_LARGEST:.0e}"
+        raise ValueError(f"must be {wanted}, not {cell[:40]!r}")
+    return value
+
+
+def _column_name(cell: str) -> str:
+    return "_".join(re.findall(r"[^\W_]+", cell.lower())).removesuffix("_s")
 
 
 def _by_rank(codes: np.ndarray, column: np.ndarray, ranks: int) -> np.ndarray:
     """Each rank's last code that is not missing."""
     last = np.full(ranks, -1)
-    known = codes >= 0
-    if known.any():
+    if (known := codes >= 0).any():
         last[column[known]] = codes[known]
     return last
-
-
-def _parsed(name: str, block: Block, parse: Callable[[str], Any], dtype: str) -> np.ndarray:
-    cells = iter(block.cells[name])
-    try:
-        return np.fromiter(map(parse, cells), dtype, len(block.lines))
-    except ValueError as error:
-        place = len(block.lines) - 1 - sum(1 for _ in cells)
-        cell = block.cells[name][place]
-        raise BrokenLine(block.lines[place], f"{name} must be {error}, not {cell[:40]!r}") from None

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,9 +16,11 @@ from paddle_qb.stragglers.detect.timings import (
     Timings,
     concatenate,
 )
-from paddle_qb.telemetry.run_log import Record, RunLogWriter, read_records
+from paddle_qb.telemetry.earlier_jobs import set_aside
+from paddle_qb.telemetry.run_log import Record, RunLogWriter, damaged_lines, read_records
 
 _LAYOUT, _TIMINGS, _CORRUPTION = "straggler_layout", "straggler_timings", "straggler_corruption"
+_FIRST_STEP = 2  # that a new job times: step 1 may only start the clock
 
 
 class StragglerLog:
@@ -29,11 +32,13 @@ class StragglerLog:
 
     def write(self, timings: Timings, corruption: Iterable[Finding] = ()) -> None:
         if not self._has_layout:
+            if timings.steps[0] <= _FIRST_STEP:
+                set_aside(self._writer.path.parent, [self._writer.path])
             layout = timings.layout
             place = {"stage": layout.stage, "hosts": layout.hosts, "groups": layout.groups}
             self._writer.append(_LAYOUT, timings.steps[0], ranks=layout.ranks, **place)
             self._has_layout = True
-        signals, waits = _rounded(timings.signals), _rounded(timings.waits)
+        signals, waits = timings.signals, timings.waits
         for row, step in enumerate(timings.steps.tolist()):
             self._writer.append(_TIMINGS, step, waits=_row(waits, row), **_row(signals, row))
         for finding in corruption:
@@ -47,65 +52,55 @@ class StragglerLog:
 class Run(NamedTuple):
     timings: Timings
     corruption: list[Finding]
-    notes: tuple[str, ...]
 
 
 def read_run(folder: Path) -> Run | None:
     """The steps since the layout last changed; None if the folder holds no straggler records."""
-    reader = _Reader()
+    place, layout, notes = None, None, []
+    steps: dict[int, Timings] = {}
+    corruption: list[Finding] = []
     for record in read_records(folder, (_LAYOUT, _TIMINGS, _CORRUPTION)):
+        log = folder / f"{record['stream']}.jsonl"
         try:
-            reader.add(record)
+            if record["kind"] == _CORRUPTION:
+                corruption.append(_corruption(record))
+            elif record["kind"] == _TIMINGS:
+                if layout is None:
+                    raise ValueError(f"no {_LAYOUT} comes before it")
+                if len(steps) * len(layout.ranks) > MOST_CELLS:
+                    raise ValueError(f"the log passes the limit of {MOST_CELLS:,} timings")
+                steps[record["step"]] = _step(record, layout)
+            elif place != (
+                place := [record[name] for name in ("ranks", "stage", "hosts", "groups")]
+            ):
+                if steps:  # The same rank number may now be another machine.
+                    notes = [
+                        f"The layout changed at step {record['step']}; this is what came after."
+                    ]
+                layout, steps, corruption = _layout(record), {}, []
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-            where = f"{folder / record['stream']}.jsonl, step {record['step']}"
+            where = f"{log}, step {record['step']}"
             raise ValueError(f"{where}: cannot read its {record['kind']}: {cause}") from None
-    return reader.run()
+    if layout is None:
+        return None
+    if lines := damaged_lines(log.expanduser()):
+        notes.append(
+            f"Damaged lines of {log.name} are left out: {len(lines)}, from line {lines[0]}."
+        )
+    nothing = Timings(np.zeros(0, np.int64), layout, np.zeros((0, len(layout.ranks))))
+    timings = concatenate([steps[step] for step in sorted(steps)] or [nothing])
+    return Run(replace(timings, notes=tuple(notes)), corruption)
 
 
-class _Reader:
-    def __init__(self) -> None:
-        self._place: list[Any] = []
-        self._layout: RankLayout | None = None
-        self._steps: dict[int, Timings] = {}
-        self._corruption: list[Finding] = []
-        self._notes: tuple[str, ...] = ()
-
-    def add(self, record: Record) -> None:
-        if record["kind"] == _LAYOUT:
-            self._add_layout(record)
-        elif record["kind"] == _CORRUPTION:
-            self._corruption.append(_corruption(record))
-        elif self._layout is None:
-            raise ValueError(f"no {_LAYOUT} comes before it")
-        elif len(self._steps) * len(self._layout.ranks) > MOST_CELLS:
-            raise ValueError(f"the log passes the limit of {MOST_CELLS:,} timings")
-        else:
-            self._steps[record["step"]] = _step(record, self._layout)
-
-    def run(self) -> Run | None:
-        if self._layout is None:
-            return None
-        nothing = Timings(np.zeros(0, np.int64), self._layout, np.zeros((0, len(self._place[0]))))
-        parts = [self._steps[step] for step in sorted(self._steps)]
-        return Run(concatenate(parts or [nothing]), self._corruption, self._notes)
-
-    def _add_layout(self, record: Record) -> None:
-        place = [record[name] for name in ("ranks", "stage", "hosts", "groups")]
-        if place == self._place:
-            return
-        if self._steps:  # The same rank number may now be another machine.
-            self._notes = (
-                f"The layout changed at step {record['step']}; this is what came after.",
-            )
-        self._place, self._steps, self._corruption = place, {}, []
-        count = len(record["ranks"])
-        ranks, stage = (_numbers(record[name], count, np.int64) for name in ("ranks", "stage"))
-        groups = {axis: _numbers(each, count, np.int64) for axis, each in record["groups"].items()}
-        hosts = tuple(None if host is None else str(host) for host in record["hosts"])
-        if len(hosts) != count:
-            raise ValueError(f"{len(hosts)} hosts for {count} ranks")
-        self._layout = RankLayout(ranks, stage, hosts, groups)
+def _layout(record: Record) -> RankLayout:
+    count = len(record["ranks"])
+    ranks, stage = (_numbers(record[name], count, np.int64) for name in ("ranks", "stage"))
+    groups = {axis: _numbers(each, count, np.int64) for axis, each in record["groups"].items()}
+    hosts = tuple(None if host is None else str(host) for host in record["hosts"])
+    if len(hosts) != count:
+        raise ValueError(f"{len(hosts)} hosts for {count} ranks")
+    return RankLayout(ranks, stage, hosts, groups)
 
 
 def _step(record: Record, layout: RankLayout) -> Timings:
@@ -136,9 +131,5 @@ def _numbers(values: Any, count: int, dtype: type) -> np.ndarray:
     return numbers
 
 
-def _rounded(tables: Mapping[str, np.ndarray]) -> dict[str, list[list[float]]]:
-    return {name: table.astype(np.float64).round(6).tolist() for name, table in tables.items()}
-
-
-def _row(tables: dict[str, list[list[float]]], row: int) -> dict[str, list[float]]:
-    return {name: table[row] for name, table in tables.items()}
+def _row(tables: Mapping[str, np.ndarray], row: int) -> dict[str, np.ndarray]:
+    return {name: table[row].astype(np.float64).round(6) for name, table in tables.items()}

@@ -2,17 +2,24 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from paddle_qb.stragglers.detect.findings import Cause, Diagnosis, name_ranks
 from paddle_qb.stragglers.plan import options
-from paddle_qb.stragglers.plan.options import MODEL_ERROR, Option, RuledOut, evicting
+from paddle_qb.stragglers.plan.options import MODEL_ERROR, Option, RuledOut
 from paddle_qb.stragglers.plan.replan import max_layers
 from paddle_qb.stragglers.plan.situation import Assumptions, Situation
 
 JSON_FORMAT = 1
 
-_PLANNERS = (options.replanning, options.reshaping, options.reducing_around, evicting)
+_PLANNERS = (
+    options.replanning,
+    options.reshaping,
+    options.reducing_around,
+    options.evening_out,
+    options.evicting,
+)
 _NOTHING = Option("nothing", "Do nothing", saves=0.0)
 
 
@@ -58,9 +65,15 @@ class Advice:
         }
 
 
-def advise(diagnosis: Diagnosis, assumptions: Assumptions) -> Advice:
-    situation = Situation(diagnosis, assumptions)
-    verdicts = [verdict for planner in _PLANNERS for verdict in planner(situation)]
+def advise(diagnosis: Diagnosis, assumptions: Assumptions, run: Path | None = None) -> Advice:
+    """`run` is the folder that may hold the experts' loads."""
+    situation = Situation(diagnosis, assumptions, run)
+    if situation.timings.includes_waiting:
+        reason = "step times cannot tell which rank or link is slow"
+        remedies = ("replan", "reshape", "all_reduce_around", "evict")
+        verdicts: list[Option | RuledOut] = [RuledOut(remedy, reason) for remedy in remedies]
+    else:
+        verdicts = [verdict for planner in _PLANNERS for verdict in planner(situation)]
     open_to_us = [_NOTHING, *(verdict for verdict in verdicts if isinstance(verdict, Option))]
     choices = [_priced(option, situation) for option in open_to_us]
     # The sort is stable, so doing nothing wins a tie.
@@ -89,7 +102,7 @@ def _caveats(choices: list[Choice], given: Assumptions) -> Iterator[str]:
             "PipelineLayer, add their number to each entry but the 0."
         )
     if given.host_trainer and any(len(set(its.get("micro_batches", []))) > 1 for its in settings):
-        yield "A Trainer deals evenly, so with these replicas the global batch must be rounded up."
+        yield "A Trainer gives all replicas the same count, so the global batch must be rounded up."
 
 
 def _notes(situation: Situation) -> Iterator[str]:
@@ -98,6 +111,8 @@ def _notes(situation: Situation) -> Iterator[str]:
     still_slow = {rank for finding in situation.lasting for rank in finding.ranks}
     if recovered := set(situation.diagnosis.slow_ranks) - still_slow:
         yield f"Nothing is planned for {name_ranks(recovered)}, back to normal by the last step."
+    for finding in (one for one in situation.diagnosis.findings if one.breaks and one.bad_worker):
+        yield f"The slowdown of {finding.subject} comes and goes; savings are for the last step."
     if (situation.job.layers > max_layers(situation.job)).any():
         yield "Today's split does not fit the memory given: check --layers and the memory flags."
     for finding in situation.with_cause(Cause.GARBAGE_COLLECTION):
@@ -105,5 +120,3 @@ def _notes(situation: Situation) -> Iterator[str]:
             f"No remedy here shortens the garbage collection on {name_ranks(finding.ranks)}: "
             "call gc.disable(), and gc.collect() at the same step on all ranks."
         )
-    if situation.with_cause(Cause.UNEVEN_TOKENS, Cause.UNEVEN_EXPERTS):
-        yield "Uneven tokens or experts call for packing or balancing, not for these remedies."

@@ -78,7 +78,7 @@ class Job:
 
     @property
     def even_share(self) -> int:
-        """The most micro-batches that a replica has when they are dealt evenly."""
+        """The most micro-batches that a replica has when they are shared evenly."""
         return math.ceil(self.micro_batches / self.replicas)
 
     @property
@@ -95,7 +95,7 @@ class Job:
         return np.reshape(each, groups.shape).max(axis=-1)
 
     def most_for_one(self, pace: np.ndarray) -> int:
-        """A bound on what the best deal gives one replica, from the groups' slowness."""
+        """A bound on what the best assignment gives one replica, from the groups' slowness."""
         if self.assigns_evenly:
             return self.even_share
         within_an_even_step = math.ceil((self.even_share + self.stages) * pace.max() / pace.min())

@@ -48,12 +48,14 @@ def replanning(situation: Situation) -> Verdicts:
     moves = _moves(situation, restarted)
     if live.seconds < now * (1 - 1e-9) and not job.assigns_evenly:
         call = f"remedies.replan(seconds, micro_batches={job.micro_batches})"
-        action = f"Re-deal the micro-batches, live, with {call}"
+        action = f"Reassign the micro-batches, live, with {call}"
         yield Option("replan", action, now - live.seconds, {"micro_batches": live.micro_batches})
     elif not moves and job.assigns_evenly and job.slowness:
-        yield RuledOut("replan", "a Trainer or an interleaved pipeline cannot deal unevenly")
+        yield RuledOut(
+            "replan", "a Trainer or an interleaved pipeline needs equal counts of micro-batches"
+        )
     elif not moves:
-        yield RuledOut("replan", "no deal, split or placement that it may choose is quicker")
+        yield RuledOut("replan", "no assignment, split or placement that it may choose is quicker")
     if moves:
         settings = {**moves, "micro_batches": restarted.micro_batches}
         what = " and ".join(name for name in ("layers", "ranks") if name in moves)
@@ -94,6 +96,7 @@ def reshaping(situation: Situation) -> Verdicts:
                 f"Reshape the schedule with remedies.reshape_schedule: warm-ups "
                 f"{schedule.warm_ups}, transfers {where} the compute stream"
             )
+            action += " (overlap=True, which can hang with DeepEP)" * overlap
             settings = {**figures, "max_in_flight": limit, "overlap": overlap}
             yield Option("reshape", action, now - schedule.seconds, settings)
         elif overlap:  # blocking transfers would do no better
@@ -141,6 +144,25 @@ def _seconds_after_arrival(ranks: int, ring_seconds: float, lateness: float) -> 
     # Counting the rounds is slow for many ranks, where the paper's formula comes close enough.
     after = rounds_after_arrival(ranks) if ranks <= 256 else before + math.ceil(math.log2(ranks))
     return max(0, before * chunk_seconds - lateness) + after * chunk_seconds
+
+
+def evening_out(situation: Situation) -> Verdicts:
+    if tokens := situation.uneven.get(Cause.UNEVEN_TOKENS):
+        action = "Restart with sequences packed so that all micro-batches hold the same work"
+        yield Option("even_tokens", action, tokens.now - tokens.at_best, restarts=True)
+    if not (experts := situation.uneven.get(Cause.UNEVEN_EXPERTS)):
+        return
+    action = "Place the experts with paddle-qb place and renumber, and restart"
+    saves, placed = experts.now - experts.at_best, experts.predicted
+    if isinstance(placed, str):
+        action += f". This is the gain if all ranks came out even: {placed}"
+        yield Option("place", action, saves, restarts=True)
+    elif placed.worthwhile:
+        peaks = {"rank_peak": placed.overall_now, "placed_rank_peak": placed.overall_placed}
+        settings = {"ranks": placed.ranks} | {name: round(peak, 3) for name, peak in peaks.items()}
+        yield Option("place", f"{action}. {placed.summary()}", saves, settings, restarts=True)
+    else:
+        yield RuledOut("place", placed.summary().removesuffix("."))
 
 
 def evicting(situation: Situation) -> Verdicts:

@@ -27,7 +27,7 @@ from paddle_qb.stragglers.plan.schedule import (
 )
 
 _BUDGET = 250_000  # operations replayed in each phase: about a second, and the same on any machine
-_MOST_MOVES = 3000
+_FEWEST_MOVES, _MOST_MOVES = 30, 3000  # fewer would be lost in so long a schedule
 _TEMPERATURE = 0.01  # a move that costs this share of the step is at first taken one time in e
 _REACHES = (1, 2, 3, 5, 8, 13)  # how many neighbours a move passes
 _WORTHWHILE = 0.999  # an irregular order must beat the regular one by more than rounding
@@ -84,7 +84,15 @@ class ScheduleSearch:
                 if (peer := stage + way.hop) in stages:
                     self.ops.append([Operation(way.send, stage), Operation(way.recv, peer)])
         self.op_of = {end: op for op, ends in enumerate(self.ops) for end in ends}
-        self.tries = max(8, _BUDGET // (len(self.op_of) * micro_batches))
+        self.durations = [times.of(ends[0]) for ends in self.ops]
+        self.occupied = [
+            {end.stage for end in ends if end.kind in PASSES or not overlap} for ends in self.ops
+        ]
+        """The stages whose compute stream each op takes up."""
+        self.room = [
+            limits[end.stage] if end.kind is Kind.FORWARD else math.inf for end, *_ in self.ops
+        ]
+        self.tries = max(2, _BUDGET // (len(self.op_of) * micro_batches))
 
     def best_warm_ups(self) -> Schedule:
         """A descent from 1F1B's counts, and from those that would hide every delay."""
@@ -105,21 +113,21 @@ class ScheduleSearch:
     def reorder(self, start: Schedule) -> Schedule:
         """The optimum where that is within reach. Else annealing, which moves one op at a time."""
         if not self.overlap and (optimum := self._best_blocking(2 * _BUDGET)):
-            return predict(optimum, self.times, overlap=False)
+            return self._predict(optimum)
+        if self.tries < _FEWEST_MOVES:
+            return start
         rng, moves = random.Random(0), min(self.tries, _MOST_MOVES)
-        ops = self._by_start(start.orders, overlap=self.overlap, late=False)
-        best = current = start
+        best = current = (start.seconds, self._in_order(self._starts(start.orders, self.overlap)))
         for move in range(moves):
             if rng.random() < 0.5:
-                changed = self._put_off(ops, rng)
+                changed = self._put_off(current[1], rng)
             else:  # what is put off in the mirror is brought forward
-                changed = self._mirrored(self._put_off(self._mirrored(ops), rng))
-            schedule = self._predict(changed)
+                changed = self._mirrored(self._put_off(self._mirrored(current[1]), rng))
             heat = _TEMPERATURE * (1 - move / moves) * start.seconds
-            if schedule.seconds <= current.seconds + heat * rng.expovariate(1):
-                ops, current = changed, schedule
-                best = min(best, current, key=lambda one: one.seconds)
-        return best
+            if (seconds := self._seconds(changed)) <= current[0] + heat * rng.expovariate(1):
+                current = (seconds, changed)
+                best = min(best, current, key=lambda scored: scored[0])
+        return self._predict(best[1])
 
     def _near(self, counts: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
         for change in (+1, -1):
@@ -137,47 +145,57 @@ class ScheduleSearch:
         orders = alternating(counts, self.micro_batches)
         if self.overlap:
             return predict(orders, self.times, overlap=True)
-        # Blocking transfers need a place that suits both ends.
-        placed = (self._by_start(orders, overlap=True, late=late) for late in (True, False))
-        return min(map(self._predict, placed), key=lambda schedule: schedule.seconds)
+        # A blocking transfer must suit both ends: just before the pass it feeds, or once it can go.
+        early = self._starts(orders, overlap=True)
+        late = [early[op + len(ends) - 1] for op, ends in enumerate(self.ops)]
+        ops = min(self._in_order(late), self._in_order(early), key=self._seconds)
+        return Schedule(self._orders(ops), False, self._seconds(ops))
 
-    def _by_start(self, orders: Orders, *, overlap: bool, late: bool) -> list[int]:
-        """The ops by start time. With `late`, a transfer stands just before the pass it feeds."""
+    def _starts(self, orders: Orders, overlap: bool) -> list[list[float]]:
+        """Of each op, for each micro-batch."""
         operations, graph = graph_of(orders, overlap=overlap)
-        durations = [self.times.of(operation) for operation in operations]
-        ends = graph.ends(durations)
+        ends = graph.ends([self.times.of(operation) for operation in operations])
         starts: list[list[float]] = [[] for _ in self.ops]
         for first, *_ in graph.sync_groups:
-            starts[self.op_of[operations[first]]].append(ends[first] - durations[first])
-        if late:
-            starts = [starts[op + len(parts) - 1] for op, parts in enumerate(self.ops)]
+            op = self.op_of[operations[first]]
+            starts[op].append(ends[first] - self.durations[op])
+        return starts
+
+    def _in_order(self, starts: list[list[float]]) -> list[int]:
         timed = sorted((start, op) for op, times in enumerate(starts) for start in times)
         return self._feasible([op for _, op in timed])
 
+    def _seconds(self, ops: Sequence[int]) -> float:
+        """What `predict` gives. The list is in dependency order, so it needs no graph."""
+        clocks = [0.0] * self.times.stages
+        ends = [[0.0] for _ in self.ops]
+        for op in ops:
+            end = max(ends[op][-1], ends[op - 1][len(ends[op])] if op else 0.0)
+            for stage in self.occupied[op]:
+                end = max(end, clocks[stage])
+            ends[op].append(end := end + self.durations[op])
+            for stage in self.occupied[op]:
+                clocks[stage] = end
+        return ends[-1][-1]
+
     def _put_off(self, ops: list[int], rng: random.Random) -> list[int]:
         source = rng.randrange(len(ops))
-        while not (stages := self._occupied(ops[source])):
+        while not (stages := self.occupied[ops[source]]):
             source = rng.randrange(len(ops))
         target, to_pass = source, rng.choice(_REACHES)
         while to_pass and target < len(ops) - 1:
             target += 1
-            to_pass -= ops[target] != ops[source] and bool(stages & self._occupied(ops[target]))
+            to_pass -= ops[target] != ops[source] and bool(stages & self.occupied[ops[target]])
         passed = ops[source + 1 : target + 1]
         return self._feasible([*ops[:source], *passed, ops[source], *ops[target + 1 :]])
 
-    def _occupied(self, op: int) -> set[int]:
-        """The stages whose compute stream the op takes up."""
-        return {one.stage for one in self.ops[op] if one.kind in PASSES or not self.overlap}
-
-    def _predict(self, ops: list[int]) -> Schedule:
+    def _predict(self, ops: Sequence[int]) -> Schedule:
         return predict(self._orders(ops), self.times, overlap=self.overlap)
 
     def _can_run(self, op: int, done: Sequence[int]) -> bool:
         """Whether a micro-batch has arrived and has room, once each op has run `done` times."""
-        kind, stage, _, _ = self.ops[op][0]
-        if kind is Kind.FORWARD and done[op] - done[-1 - op] >= self.limits[stage]:
-            return False
-        return done[op] < (done[op - 1] if op else self.micro_batches)
+        arrived = done[op - 1] if op else self.micro_batches
+        return done[op] < arrived and done[op] - done[-1 - op] < self.room[op]
 
     def _feasible(self, ops: list[int]) -> list[int]:
         """The same ops, each held back until it can run."""
@@ -185,11 +203,15 @@ class ScheduleSearch:
         ordered: list[int] = []
         held: list[int] = []
         for op in ops:
+            ready = op if self._can_run(op, done) else None
             held.append(op)
-            while (ready := next((one for one in held if self._can_run(one, done)), -1)) >= 0:
+            while ready is not None:
                 held.remove(ready)
                 ordered.append(ready)
                 done[ready] += 1
+                ready = (
+                    next((one for one in held if self._can_run(one, done)), None) if held else None
+                )
         return ordered
 
     def _mirrored(self, ops: list[int]) -> list[int]:
@@ -203,7 +225,7 @@ class ScheduleSearch:
                 orders[operation.stage].append(operation.kind)
         return tuple(map(tuple, orders))
 
-    def _best_blocking(self, budget: int) -> Orders | None:
+    def _best_blocking(self, budget: int) -> Sequence[int] | None:
         """The optimum with blocking transfers, or None if it takes more than `budget` steps.
 
         Of two prefixes that did the same work, one that is ahead on every stage stands for both.
@@ -223,11 +245,11 @@ class ScheduleSearch:
                         then[self._after(op, clocks)] = (*ops, op)
             by_work = {done: _not_behind(prefixes) for done, prefixes in longer.items()}
         (finished,) = by_work.values()
-        return self._orders(finished[min(finished, key=max)])
+        return finished[min(finished, key=max)]
 
     def _after(self, op: int, clocks: _Clocks) -> _Clocks:
-        stages = [operation.stage for operation in self.ops[op]]
-        end = max(clocks[stage] for stage in stages) + self.times.of(self.ops[op][0])
+        stages = self.occupied[op]
+        end = max(clocks[stage] for stage in stages) + self.durations[op]
         return tuple(end if stage in stages else clock for stage, clock in enumerate(clocks))
 
 

@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from paddle_qb.placement.forecast import Forecast, TooLittleData, forecast
 from paddle_qb.stragglers.detect.findings import Cause, Diagnosis, Finding
-from paddle_qb.stragglers.detect.timings import PIPELINE, RankLayout, Timings
+from paddle_qb.stragglers.detect.peers import Comparison, Load
+from paddle_qb.stragglers.detect.timings import ANY_AXIS, PIPELINE, RankLayout, Timings
 from paddle_qb.stragglers.plan.job import Job, Memory, even_split, lower_median, replica_grid
 from paddle_qb.stragglers.plan.replan import as_it_is
 from paddle_qb.stragglers.plan.schedule import StageTimes, one_f_one_b, predict
@@ -37,14 +41,23 @@ class Assumptions:
     memory: Memory | None = None
 
 
+class Unevenness(NamedTuple):
+    """The seconds that one kind of work adds to a step."""
+
+    now: float = 0.0
+    at_best: float = 0.0
+    predicted: Forecast | str = "The loads of single experts are not known."
+    """For experts: what a placement would do, or why that cannot be told."""
+
+
 class Situation:
     """A job as it runs at the last step measured."""
 
-    def __init__(self, diagnosis: Diagnosis, assumptions: Assumptions):
+    def __init__(self, diagnosis: Diagnosis, assumptions: Assumptions, run: Path | None = None):
         timings = diagnosis.timings
         if timings is None or not (timings.seconds > 0).any():
             raise ValueError("there are no timings to plan from")
-        self.diagnosis = diagnosis
+        self.diagnosis, self.timings, self.run = diagnosis, timings, run
         self.lasting = [one for one in diagnosis.findings if one.recovered_step is None]
         self._traced = diagnosis.details.get("replay", {})
         ranks = _rank_grid(timings.layout, assumptions.tensor_parallel)
@@ -105,7 +118,33 @@ class Situation:
     @cached_property
     def step_seconds(self) -> float:
         transfers = self.link_seconds + (self.assumed.all_reduce_seconds or 0) + self.nic_seconds
-        return max(self.pass_seconds + transfers, self._traced.get("traced_seconds", 0))
+        uneven = sum(one.now for one in self.uneven.values())
+        return max(self.pass_seconds + transfers + uneven, self._traced.get("traced_seconds", 0))
+
+    @cached_property
+    def uneven(self) -> dict[Cause, Unevenness]:
+        if not self.with_cause(Cause.UNEVEN_TOKENS, Cause.UNEVEN_EXPERTS):
+            return {}
+        if "evened_seconds" in self._traced:
+            lost = self._traced["replayed_seconds"] - self._traced["evened_seconds"]
+            return {Cause.UNEVEN_TOKENS: Unevenness(lost)}
+        loads = (load for load in Comparison(self.timings).loads if self.with_cause(load.cause))
+        return {load.cause: self._unevenness(load) for load in loads}
+
+    def _unevenness(self, load: Load) -> Unevenness:
+        work = np.exp(load.work()[-_RECENT_STEPS:])
+        extra = self.pass_seconds * (work / lower_median(work) - 1)
+        measured = Unevenness(float(extra.max(axis=1).mean()), float(extra.mean()))
+        if load.cause is Cause.UNEVEN_TOKENS or self.run is None:
+            return measured
+        try:
+            placed = forecast(self.run, quick=True, progress=True)
+        except TooLittleData as error:
+            return measured._replace(predicted=str(error))
+        # Each micro-batch waits for its own busiest rank, which a step's totals may not show.
+        experts = self.pass_seconds * min(load.share.best, 1)
+        now = max(measured.now, experts * (placed.overall_now - 1))
+        return Unevenness(now, now - experts * (placed.overall_now - placed.overall_placed), placed)
 
     def with_cause(self, *causes: Cause) -> list[Finding]:
         return [finding for finding in self.lasting if finding.cause in causes]
@@ -142,7 +181,7 @@ def _rank_grid(layout: RankLayout, tensor_parallel: int) -> np.ndarray:
     stages = list(layout.stages().values())
     if len(sizes := {len(columns) for columns in stages}) > 1:
         raise ValueError(f"a plan needs stages of one size, not of {sorted(sizes)} ranks")
-    if layout.groups and (PIPELINE in layout.groups or len(stages) == 1):
+    if layout.groups.keys() - {ANY_AXIS} and (PIPELINE in layout.groups or len(stages) == 1):
         if tensor_parallel > 1:
             raise ValueError("--tensor-parallel is for a CSV: this source knows its ranks' groups")
         axes = [axis for axis in layout.groups if axis not in _FREE_AXES]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -19,23 +19,23 @@ _MISFIT = 0.05
 _IN_STEP = 0.9  # the paper's correlation of passes, from which it blames sequence lengths
 
 
-def diagnose_trace(path: str | Path) -> Diagnosis:
-    trace = read_trace(path)
-    try:
-        replay = Replay(trace)
-    except ValueError as error:
-        raise ValueError(f"{path}: cannot be replayed: {error}") from None
-    found = analyse(_timings(replay))
-    findings = [_with_cost(finding, replay) for finding in found.findings]
-    findings += _slow_links(replay)
+def diagnose_trace(stream: BinaryIO) -> Diagnosis:
+    replay = Replay(read_trace(stream))
+    found, details = analyse(_timings(replay)), summarise(replay)
+    uneven, durations = _uneven_tokens(replay, found.slow_ranks)
+    details["replay"]["evened_seconds"] = replay.slowdown_with(durations) * replay.ideal_time
+    findings = []
+    for finding in found.findings:
+        its_own = np.where(np.isin(replay.rank, finding.ranks)[:, None], durations, replay.ideal)
+        findings.append(_with_cost(finding, replay, replay.slowdown_with(its_own)))
+    findings += [*uneven, *_slow_links(replay)]
+    findings.sort(key=lambda finding: (not finding.bad_worker, -(finding.share or 0)))
     if not findings and replay.slowdown >= _WORTH_EXPLAINING:
-        findings.append(_nobody_in_particular(replay))
+        evidence = "No worker, stage or link is slow for long enough to be named."
+        findings.append(_of_all(replay, Cause.UNKNOWN, replay.slowdown, evidence))
+    notes = (*found.notes, *_notes(replay))
     return replace(
-        found,
-        findings=tuple(findings),
-        slowdown=replay.slowdown,
-        notes=(*found.notes, *_notes(replay)),
-        details=summarise(replay),
+        found, findings=tuple(findings), slowdown=replay.slowdown, notes=notes, details=details
     )
 
 
@@ -51,10 +51,29 @@ def _timings(replay: Replay) -> Timings:
     return Timings(replay.trace.steps, layout, seconds=passes + gc, gc=gc)
 
 
-def _with_cost(finding: Finding, replay: Replay) -> Finding:
-    slowdown = replay.slowdown_from(np.isin(replay.rank, finding.ranks))
-    cost = f"Replayed with all else ordinary, it alone slows the job {slowdown:.2f}x."
-    return replace(finding, evidence=f"{finding.evidence} {cost}")
+def _with_cost(finding: Finding, replay: Replay, slowdown: float) -> Finding:
+    share = replay.share_of(slowdown)
+    cost = f"Replayed with all else ordinary, it alone slows the job {slowdown:.2f}x"
+    cost += "" if share is None else f": {share:.0%} of the lost time"
+    return replace(finding, evidence=f"{finding.evidence} {cost}.", share=share)
+
+
+def _uneven_tokens(replay: Replay, slow_ranks: list[int]) -> tuple[list[Finding], np.ndarray]:
+    """The finding if there is one, and the durations without it."""
+    if (correlation := _correlation_of_passes(replay)) < _IN_STEP:
+        return [], replay.real
+    passes, slow = replay.of_kinds(PASSES), np.isin(replay.rank, slow_ranks)
+    worker = np.where(slow, replay.rank, -1)  # A slow worker keeps its own pace.
+    even = replay.evened_out(passes, replay.kind, replay.stage, replay.chunk, worker)
+    unevenness = np.divide(replay.real, even, out=np.ones_like(even), where=even > 0)
+    if (slowdown := replay.slowdown_with(replay.ideal * unevenness)) < _WORTH_NAMING:
+        return [], replay.real
+    evidence = (
+        "Micro-batches differ in their work: a slow forward pass has a slow backward pass "
+        f"(r = {correlation:.2f})."
+    )
+    finding = _of_all(replay, Cause.UNEVEN_TOKENS, slowdown, evidence)
+    return [_with_cost(finding, replay, slowdown)], even
 
 
 def _slow_links(replay: Replay) -> Iterator[Finding]:
@@ -72,16 +91,16 @@ def _slow_links(replay: Replay) -> Iterator[Finding]:
         real, usual = replay.real[ops], float(replay.ideal[ops].mean())
         first = int(np.argmax(real.mean(axis=0) > 2 * usual))
         steady = np.quantile(real[:, first:], 0.25) > real[:, first:].mean() / 2
-        yield Finding(
+        finding = Finding(
             cause=Cause.SLOW_LINK if steady else Cause.LINK_JITTER,
             ranks=tuple(np.unique(replay.rank[ops]).tolist()),
             bad_worker=False,
             first_step=int(replay.trace.steps[first]),
             size=float(real[:, first:].mean() / usual) if usual else None,
             evidence=f"Their {what} take {duration(real[:, first:].mean())} each, where others "
-            f"take {duration(usual)}. Replayed with all else ordinary, they alone slow the job "
-            f"{slowdown:.2f}x. The evidence cannot tell which end is at fault.",
+            f"take {duration(usual)}. The evidence cannot tell which end is at fault.",
         )
+        yield _with_cost(finding, replay, slowdown)
 
 
 def _links(replay: Replay) -> Iterator[tuple[str, np.ndarray]]:
@@ -94,34 +113,27 @@ def _links(replay: Replay) -> Iterator[tuple[str, np.ndarray]]:
             yield "pipeline transfers", crossing & (replay.replica == replica)
 
 
-def _nobody_in_particular(replay: Replay) -> Finding:
-    """Time is lost, but no worker, stage or link is slow step after step."""
-    cause, evidence = Cause.UNKNOWN, "No worker, stage or link is slow for long enough to be named."
-    if (correlation := _correlation_of_passes(replay)) >= _IN_STEP:
-        cause = Cause.UNEVEN_TOKENS
-        evidence += f" A slow forward pass has a slow backward pass (r = {correlation:.2f})."
+def _of_all(replay: Replay, cause: Cause, size: float, evidence: str) -> Finding:
+    ranks, first_step = tuple(np.unique(replay.rank).tolist()), int(replay.trace.steps[0])
     return Finding(
         cause=cause,
-        ranks=tuple(np.unique(replay.rank).tolist()),
+        ranks=ranks,
         bad_worker=False,
-        first_step=int(replay.trace.steps[0]),
-        size=replay.slowdown,
+        first_step=first_step,
+        size=size,
         evidence=evidence,
     )
 
 
 def _correlation_of_passes(replay: Replay) -> float:
     """Between each micro-batch's two passes, once the pace of its worker and step is taken out."""
+    pace = replay.evened_out(replay.of_kinds(PASSES), replay.kind, replay.rank, replay.chunk)
+    relative = np.divide(replay.real, pace, out=np.ones_like(pace), where=pace > 0) - 1
     order = np.lexsort([replay.chunk, replay.rank])
-    counts = np.unique(replay.rank[replay.kind == Kind.FORWARD], return_counts=True)[1]
-    forward, backward = (replay.real[order[replay.kind[order] == kind]] for kind in PASSES)
-    if forward.shape != backward.shape:
+    forward, backward = (relative[order[replay.kind[order] == kind]] for kind in PASSES)
+    if forward.shape != backward.shape or (spread := forward.std() * backward.std()) < 1e-12:
         return 0.0
-    for seconds in (forward, backward):
-        for worker in np.split(seconds, np.cumsum(counts)[:-1]):
-            worker -= worker.mean(axis=0)
-    spread = forward.std() * backward.std()
-    return float((forward * backward).mean() / spread) if spread > 1e-12 else 0.0
+    return float((forward * backward).mean() / spread)
 
 
 def _notes(replay: Replay) -> Iterator[str]:

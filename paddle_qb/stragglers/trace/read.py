@@ -2,11 +2,11 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
+from paddle_qb.log import printable
 from paddle_qb.stragglers.pipeline import PASSES, Kind, Operation
 
 MAX_ROWS = 20_000_000
@@ -43,28 +43,26 @@ class Trace:
     skipped_steps: int  # whose operations differ from most steps', as when a trace is cut
 
 
-def read_trace(path: str | Path) -> Trace:
-    """Raises a ValueError that names the file and the cause, if it is not such a trace."""
+def read_trace(stream: BinaryIO) -> Trace:
+    """Raises a ValueError of one line, if it is not such a trace."""
     try:
-        return _arrange(_read_columns(Path(path)))
+        return _arrange(_read_columns(stream))
     except ValueError as error:
-        cause = "".join(filter(str.isprintable, str(error).partition("\n")[0]))
-        raise ValueError(f"{path}: {cause[:240]}") from None
+        raise ValueError(printable(str(error).partition("\n")[0][:240])) from None
 
 
-def _read_columns(path: Path) -> dict[str, np.ndarray]:
+def _read_columns(stream: BinaryIO) -> dict[str, np.ndarray]:
     import pyarrow
     from pyarrow import parquet
 
-    with path.open("rb") as stream:
-        try:
-            file = parquet.ParquetFile(stream)
-            names = _wanted_columns(file.schema_arrow, file.metadata.num_rows)
-            table = parquet.ParquetFile(stream, read_dictionary=["optype"]).read(names)
-            table.validate(full=True)
-            return {name: _column(name, table[name].combine_chunks()) for name in names}
-        except (pyarrow.ArrowException, OSError, UnicodeError, KeyError) as error:
-            raise ValueError(f"not a readable Parquet file: {error}") from None
+    try:
+        file = parquet.ParquetFile(stream)
+        names = _wanted_columns(file.schema_arrow, file.metadata.num_rows)
+        table = parquet.ParquetFile(stream, read_dictionary=["optype"]).read(names)
+        table.validate(full=True)
+        return {name: _column(name, table[name].combine_chunks()) for name in names}
+    except (pyarrow.ArrowException, OSError, UnicodeError, KeyError) as error:
+        raise ValueError(f"not a readable Parquet file: {error}") from None
 
 
 def _wanted_columns(schema: Any, rows: int) -> list[str]:

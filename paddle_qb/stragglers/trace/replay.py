@@ -64,8 +64,25 @@ class Replay:
 
     def slowdown_from(self, chosen: np.ndarray) -> float:
         """The slowdown if only the `chosen` [ops] operations took their real time."""
-        durations = np.where(chosen[:, None], self.real, self.ideal)
+        return self.slowdown_with(np.where(chosen[:, None], self.real, self.ideal))
+
+    def slowdown_with(self, durations: np.ndarray) -> float:
         return float(self.graph.step_times(durations).mean() / self.ideal_time)
+
+    def share_of(self, slowdown: float) -> float | None:
+        """How much of the lost time a part with this slowdown causes. Shares can overlap."""
+        if self.slowdown < _WORTH_SHARING:
+            return None
+        return round(min(max((slowdown - 1) / (self.slowdown - 1), 0.0), 1.0), 4)
+
+    def evened_out(self, chosen: np.ndarray, *keys: np.ndarray) -> np.ndarray:
+        """`real`, but in each step the `chosen` operations that agree in `keys` take their mean."""
+        group = np.unique(np.stack(keys)[:, chosen], axis=1, return_inverse=True)[1].ravel()
+        totals = np.zeros((group.max() + 1, self.real.shape[1]))
+        np.add.at(totals, group, self.real[chosen])
+        durations = self.real.copy()
+        durations[chosen] = (totals / np.bincount(group)[:, None])[group]
+        return durations
 
     def per_worker(self, kinds: Collection[Kind]) -> np.ndarray:
         """Each worker's own time in operations of these kinds [replicas, stages, steps]."""
@@ -87,7 +104,7 @@ class Replay:
 
 
 def summarise(replay: Replay) -> dict[str, Any]:
-    """A share is how much of the lost time a part causes by itself. Shares can overlap."""
+    """For JSON: each part's share of the slowdown, and what the planners need."""
     excess = np.maximum(replay.real - replay.ideal, 0).sum(axis=1)
     ranks, worker = np.unique(replay.rank, return_inverse=True)
     suspects = np.sort(ranks[np.argsort(-np.bincount(worker, excess))[:MOST_SUSPECTS]])
@@ -100,12 +117,11 @@ def summarise(replay: Replay) -> dict[str, Any]:
         by: {str(name): round(replay.slowdown_from(ops), 4) for name, ops in named if ops.any()}
         for by, named in parts.items()
     }
-    lost = replay.slowdown - 1
     shares = {
         f"share_by_{by}": {
-            name: round(min(max((slowdown - 1) / lost, 0.0), 1.0), 4)
+            name: share
             for name, slowdown in named.items()
-            if replay.slowdown >= _WORTH_SHARING
+            if (share := replay.share_of(slowdown)) is not None
         }
         for by, named in slowdowns.items()
     }

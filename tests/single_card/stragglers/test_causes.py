@@ -62,9 +62,7 @@ def test_a_healthy_job_at_its_power_cap(job):
     ],
 )
 @pytest.mark.parametrize("period", [1, 4])
-def test_s1_the_slow_part_gives_the_cause_and_those_who_wait_are_not_named(
-    job, part, cause, period
-):
+def test_the_slow_part_gives_the_cause_and_those_who_wait_are_not_named(job, part, cause, period):
     getattr(job, part)[40::period, 6] += 0.5
     finding = job.only_finding()
     assert (finding.ranks, finding.cause, finding.first_step) == ((6,), cause, 40)
@@ -165,7 +163,7 @@ def test_a_group_that_spans_more_hosts_than_its_siblings(job):
     assert (finding.cause, finding.ranks) == (Cause.ASYMMETRIC_TOPOLOGY, (12, 13, 14, 15))
 
 
-def test_s1_waiting_that_no_probe_saw_is_taken_out_but_slow_compute_is_not():
+def test_waiting_that_no_probe_saw_is_taken_out_but_slow_compute_is_not():
     layout = table(np.ones((2, 4)), groups={"dp": [0] * 4}).layout
     phases = dict.fromkeys(["gc", "update", "dp"], np.zeros((2, 4))) | {
         "data": np.array([[3.0, 0, 0, 0], [3, 0, 0, 0]]),
@@ -207,6 +205,14 @@ def test_online_findings_keep_their_onset_and_end_on_recovery():
     assert seen[500].speed[1] == pytest.approx(1 / 1.5, rel=0.02)
     assert (seen[10].speed[1], seen[700].speed[1]) == (None, 1)
     assert len(monitor._window.steps) == FIRST_STEPS + RECENT_STEPS
+
+
+def test_online_a_relapse_begins_at_its_own_step():
+    seconds = noisy(120, 4)
+    seconds[30:60, 1] *= 1.5
+    seconds[90:, 1] *= 1.5
+    (finding,) = Monitor().update(table(seconds)).findings
+    assert finding.episodes == ((90, None),)
 
 
 def test_online_a_signal_may_come_late():

@@ -106,6 +106,51 @@ def test_when_all_are_slow_nobody_is_blamed(stage):
     assert causes(diagnosis) == [(Cause.UNKNOWN, tuple(range(len(stage))))]
 
 
+@pytest.mark.parametrize("stage", [[0] * 4, [0, 0, 1, 1], [0, 1, 2, 3]])
+@pytest.mark.parametrize("first", [60, 0])
+def test_earlier_episodes_are_not_the_normal_past(stage, first):
+    seconds = noisy(610, 4)
+    episodes = [(start, start + 70) for start in range(first, first + 550, 110)]
+    for start, stop in episodes:
+        seconds[start:stop] *= 1.5
+    diagnosis = analyse(table(seconds, stage=stage))
+    (finding,) = diagnosis.findings
+    assert (finding.episodes, finding.bad_worker) == (tuple(episodes), False)
+    assert diagnosis.change_points == tuple(step for one in episodes for step in one if step)
+    assert diagnosis.slowdown == pytest.approx(1.29, abs=0.01)
+
+
+def test_a_job_that_gets_quicker_is_held_to_its_new_pace():
+    seconds = noisy(400, 4)
+    seconds[:120] *= 1.6
+    assert analyse(table(seconds)).findings == ()
+    seconds[300:340] *= 1.3
+    assert analyse(table(seconds)).change_points[-2:] == (300, 340)
+
+
+def test_a_slowdown_of_all_that_worsens_costs_what_each_level_costs():
+    seconds = noisy(300, 4)
+    seconds[100:] *= 1.3
+    seconds[220:] *= 2
+    assert analyse(table(seconds)).slowdown == pytest.approx((100 + 156 + 208) / 300, rel=0.02)
+
+
+def test_episodes_of_one_rank_make_one_finding():
+    seconds = noisy(300, sigma=0.005)
+    for start, stop in [(40, 70), (120, 150), (260, 300)]:
+        seconds[start:stop, 3] *= 1.5
+    (finding,) = analyse(table(seconds, first_step=1000)).findings
+    assert finding.to_json()["episodes"] == [[1040, 1070], [1120, 1150], [1260, None]]
+    assert finding.headline.startswith("rank 3: 1.50x slower in 3 episodes from step 1040;")
+
+
+def test_a_rank_that_recovers_as_all_slow_down_gets_nobody_blamed():
+    seconds = noisy(300, 16)
+    seconds[30:150, 5] *= 1.5
+    seconds[150:] *= 1.5
+    assert analyse(table(seconds)).slow_ranks == [5]
+
+
 def test_one_rank_stands_out_of_a_slowdown_of_all():
     seconds = noisy()
     seconds[80:] *= 1.4
@@ -174,7 +219,7 @@ def test_slow_ranks_of_one_host_are_reported_as_that_host():
     assert found == {"node1": (4, 5, 6, 7), None: (13,)}
 
 
-def test_s2_missing_timings_are_unknown():
+def test_missing_timings_are_unknown():
     seconds = noisy()
     seconds[np.random.default_rng(0).random(seconds.shape) < 0.3] = np.nan
     seconds[:, 2] = seconds[50:60] = np.nan
@@ -186,7 +231,7 @@ def test_s2_missing_timings_are_unknown():
 
 
 @pytest.mark.parametrize("seconds", [np.full((50, 4), np.nan), np.zeros((0, 4)), noisy(50, 1)])
-def test_s2_no_timings_or_no_peers_give_no_verdict(seconds):
+def test_no_timings_or_no_peers_give_no_verdict(seconds):
     diagnosis = analyse(table(seconds))
     assert (diagnosis.slowdown, diagnosis.findings) == (None, ())
     assert diagnosis.verdict.startswith("No verdict")

@@ -10,9 +10,13 @@ import numpy as np
 import pytest
 
 from paddle_qb.cli import main
+from paddle_qb.placement.forecast import forecast
 from paddle_qb.stragglers import Cause, Finding, diagnose
+from paddle_qb.stragglers.files.run_log import StragglerLog
 from paddle_qb.stragglers.plan.advice import advise
 from paddle_qb.stragglers.plan.situation import Assumptions
+from tests.support.expert_loads import simulated_loads, write_loads
+from tests.support.simulated_jobs import noisy, table
 
 
 @pytest.fixture
@@ -86,7 +90,7 @@ def test_the_assumptions_decide(plan, timings, flags, best):
     assert plan(timings(rank_5_slow), flags)["best"] == best
 
 
-def test_a_tensor_parallel_group_is_dealt_to_as_one(plan, timings):
+def test_a_tensor_parallel_group_gets_one_count(plan, timings):
     best = plan(timings(rank_5_slow), "--tensor-parallel 2 --micro-batches 28")["remedies"][0]
     assert best["settings"]["micro_batches"] == [8, 8, 4, 8]
 
@@ -102,6 +106,35 @@ def test_activation_memory_limits_a_reshaped_schedule(plan, timings):
     flags = "--link-delays 0.1 --memory-limit 40 --layer-memory 2 --activation-memory 1"
     best = plan(timings(stages=2), flags)["remedies"][0]
     assert (best["remedy"], best["settings"]["max_in_flight"]) == ("reshape", [3, 3])
+
+
+def write_uneven_experts(folder):
+    """Half of a step of 1 s is in the experts, and rank 1 has 1.6 times the others' load."""
+    load = np.exp(np.random.default_rng(0).normal(0, 0.05, (60, 4))) * [1, 1.6, 1, 1]
+    log = StragglerLog(folder)
+    log.write(table(noisy(60, 4, sigma=0.002) * (0.5 + 0.5 * load), expert_load=4096 * load))
+    log.close()
+    return folder
+
+
+def test_uneven_experts_are_offered_a_placement_at_its_held_out_gain(plan, tmp_path):
+    write_loads(tmp_path, simulated_loads(2, 60, 16, skew=0.5))
+    best, expected = plan(write_uneven_experts(tmp_path))["remedies"][0], forecast(tmp_path)
+    assert (best["remedy"], best["settings"]["ranks"], best["cost_seconds"]) == ("place", 4, 600)
+    gain = expected.overall_now - expected.overall_placed
+    assert best["saved_seconds"] == pytest.approx(10_000 * 0.5 * gain, rel=0.2)
+
+
+def test_a_placement_that_would_gain_nothing_is_ruled_out(plan, tmp_path):
+    write_loads(tmp_path, simulated_loads(2, 60, 16, skew=0, together=0))
+    assert "nothing to gain" in plan(write_uneven_experts(tmp_path))["ruled_out"]["place"]
+
+
+def test_without_the_experts_loads_a_placement_gets_an_upper_bound(plan, tmp_path):
+    result = plan(write_uneven_experts(tmp_path))
+    best = result["remedies"][0]
+    assert "if all ranks came out even" in best["action"]
+    assert (result["step_seconds"], best["step_seconds"]) == pytest.approx((1.3, 1.075), rel=0.04)
 
 
 def with_finding(path, cause, **fields):
@@ -151,14 +184,14 @@ def test_a_step_includes_the_link_delays_that_reshaping_saves(plan, timings):
     assert 10 < result["remedies"][0]["step_seconds"] < result["step_seconds"]
 
 
-def test_no_live_deal_is_offered_where_none_can_run(timings):
+def test_no_live_assignment_is_offered_where_none_can_run(timings):
     diagnosis = diagnose(timings(rank_5_slow))
     interleaved = replace(diagnosis, details={"replay": {"chunks": 2}})
     for advice in (
         advise(diagnosis, Assumptions(host_trainer=True, micro_batches=9)),
         advise(interleaved, Assumptions()),
     ):
-        assert "cannot deal unevenly" in dict(advice.ruled_out)["replan"]
+        assert "needs equal counts" in dict(advice.ruled_out)["replan"]
 
 
 def test_each_data_parallel_group_gets_a_late_rank_of_its_own(plan, timings):
@@ -221,6 +254,6 @@ def test_the_text_needs_no_paddle_and_its_assumptions_are_flags(timings, plan):
     path = timings(rank_5_slow, stages=2)
     code = "import sys; sys.modules['paddle'] = None; from paddle_qb.cli import main; main()"
     run = subprocess.run([sys.executable, "-c", code, "plan", path], capture_output=True, text=True)
-    assert "Re-deal the micro-batches" in run.stdout
+    assert "Reassign the micro-batches" in run.stdout
     flags = run.stdout.splitlines()[-1].removeprefix("Assumed: ")
     assert plan(path, flags)["remedies"] == plan(path)["remedies"]

@@ -14,7 +14,7 @@ from paddle_qb.stragglers.plan.replan import (
     rearrange,
     reassign,
 )
-from paddle_qb.stragglers.plan.reshape import plan_schedule
+from paddle_qb.stragglers.plan.reshape import ScheduleSearch, plan_schedule
 from paddle_qb.stragglers.plan.schedule import (
     StageTimes,
     alternating,
@@ -173,3 +173,25 @@ def test_schedule_keeps_its_limits_and_is_never_slower_than_1f1b(seed, overlap, 
     assert schedule.seconds == predict(schedule.orders, times, overlap=overlap).seconds
     usual = predict(one_f_one_b(stages, count), times, overlap=overlap)
     assert times.lower_bound(count) - 1e-9 <= schedule.seconds <= usual.seconds
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+def test_the_search_times_a_schedule_as_the_pipeline_model_does(overlap):
+    rng = np.random.default_rng(0)
+    for stages in (1, 2, 3, 5):
+        times = StageTimes(*(rng.uniform(0.1, 1, n).tolist() for n in (stages, stages, stages - 1)))
+        search = ScheduleSearch(times, 6, [4] * stages, overlap)
+        ops = search._feasible(rng.permutation([*range(len(search.ops))] * 6).tolist())
+        assert search._seconds(ops) == pytest.approx(search._predict(ops).seconds)
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+def test_a_long_schedule_is_planned_with_few_replays(monkeypatch, short_search, overlap):
+    graphs = []
+    monkeypatch.setattr(
+        "paddle_qb.stragglers.plan.schedule.step_graph",
+        lambda *given, **named: graphs.append(1) or step_graph(*given, **named),
+    )
+    times = StageTimes([1] * 4, [2] * 4, [9, 0, 0])
+    plan_schedule(times, 200, max_in_flight=1000, overlap=overlap)
+    assert 0 < len(graphs) <= 3

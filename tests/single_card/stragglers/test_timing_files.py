@@ -1,6 +1,8 @@
-"""`paddle-qb stragglers` on CSV files and run folders, and the report's section."""
+"""`paddle-qb stragglers` on CSV files and run folders."""
 
+import gzip
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -11,11 +13,11 @@ import pytest
 
 from paddle_qb.cli import main
 from paddle_qb.stragglers import Cause, diagnose
-from paddle_qb.stragglers.files import csv_rows, csv_table
-from paddle_qb.stragglers.files.csv_table import read_csv
+from paddle_qb.stragglers.files import csv_table
 from paddle_qb.stragglers.files.run_log import StragglerLog
 from tests.support.simulated_jobs import noisy, table
 
+ROOT = Path(__file__).parents[3]
 FORMAT_1 = Path(__file__).parents[2] / "fixtures" / "format_1" / "stragglers"
 PLAIN = "step,rank,seconds,tokens,host\n10,0,1.5,4096,né\n10,4,2.25,1000,b\n1000,0,,4096,né\n"
 SAVED = {
@@ -31,6 +33,8 @@ SAVED = {
     "quoted, with more columns": ',HOST,"Seconds (s)",note,tokens, rank ,step\n'
     '0,né,"1.5","two\nlines","4,096",0.0,10\n1,né,N/A,,4096,0,"1,000"\n'
     "2, b ,2.25e0,,1 000,4.000,10\n".encode(),
+    "gzipped": gzip.compress(PLAIN.encode()),
+    "a comma in a name": PLAIN.replace(",", ";").replace("host", "host;note, if any").encode(),
     "zero for missing": PLAIN.replace(",,", ",0,").encode(),
 }
 HEAD = "step,rank,seconds,stage\n1,0,1.0,0\n"
@@ -43,15 +47,15 @@ BROKEN = {
     "line 3: step must be a number, not 'Total'": HEAD + "Total,,1,\n",
     "line 3: the header has 4 cells, but this row has 2": HEAD + "1,1\n1,2,1,0,0,0\n",
     "line 3: .* this row has 5; quote numbers": HEAD + "1,1,1,5,0\n",
-    "line 3: .*quote.* never closed": HEAD + '1,1,"1.0,0\n1,2,1.0,0\n',
+    "line 3: .*quote never closed": HEAD + '1,"1,1.0,0\n1,2,1.0,0\n',
     "line 3: step 1 of rank 0 is also on line 2": HEAD + "1,0,2.0,0\n",
     "line 3: rank 0 is in stage 1 here, but in 0 above": HEAD + "2,0,1.0,1\n",
     "line 3: rank 1 has no stage": HEAD + "1,1,1.0,\n",
-    "line 2: the header must name .* lacks seconds": "title\nstep,rank,ms\n1,0,5\n",
-    "line 1: the header must name .* none of the first": "1,0,1.0\n",
+    "line 2: a CSV's header lacks seconds": "title\nstep,rank,ms\n1,0,5\n",
+    "line 2: tokens is '1,250', .* or thousands": 'step,rank,seconds,tokens\n1,0,"1,250","1,250"',
+    "line 2: tokens is '1.250', .* or thousands": "step;rank;seconds;tokens\n1;0;1.250;1.250",
+    "line 2: a quote is never closed": 'step,rank,seconds,host\n1,0,1,"a\n2,0,1,b',
     "line 1: two columns are named rank": "step,rank,Rank,seconds\n",
-    "line 1: longer than the limit": "x" * 200_000,
-    "line 1: this is not text": "\0\1\2",
     "is a workbook": "PK\3\4",
     "is empty": "",
 }
@@ -60,8 +64,12 @@ BROKEN = {
 @pytest.fixture(params=["one block", "many blocks"])
 def path(request, tmp_path, monkeypatch):
     if request.param == "many blocks":
-        monkeypatch.setattr(csv_rows, "_BLOCK_CHARACTERS", 7)  # NumPy reads all but the first.
+        monkeypatch.setattr(csv_table, "_BLOCK_ROWS", 1)
     return tmp_path / "timings.csv"
+
+
+def read_csv(path):
+    return diagnose(path).timings
 
 
 @pytest.fixture
@@ -93,7 +101,7 @@ def test_a_broken_csv_gets_its_line_and_cause(path, message):
         read_csv(path)
 
 
-def test_numpy_and_the_careful_reader_agree_on_gaps_and_spellings(path):
+def test_gaps_and_spellings_of_numbers(path):
     rows = ["0,0,1.5,,7,a,0", "0,1.0,,,,,1", "", "1e1, 1 ,nan,x,8, b ,1", "10,0,2,y,,None,"]
     path.write_text("\n".join(["step,rank,seconds,note,tokens,host,stage", *rows]))
     timings = read_csv(path)
@@ -111,7 +119,7 @@ def test_a_table_over_the_limit_is_refused(path, monkeypatch):
 
 
 @pytest.mark.parametrize("rows", ["", "1,0,\n1,1,NaN\n"])
-def test_s2_a_csv_without_timings_gives_no_verdict(path, rows, capsys):
+def test_a_csv_without_timings_gives_no_verdict(path, rows, capsys):
     path.write_text(f"step,rank,seconds\n{rows}")
     assert main(["stragglers", str(path), "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
@@ -129,16 +137,58 @@ def test_the_text_names_the_host_and_leaves_its_escapes_dead(slow_csv, capsys):
 def test_json_without_paddle(slow_csv):
     program = "import sys; sys.modules['paddle'] = None; import paddle_qb.cli as c; c.main()"
     command = [sys.executable, "-c", program, "stragglers", slow_csv, "--json"]
-    root = Path(__file__).parents[3]
-    result = json.loads(subprocess.run(command, capture_output=True, check=True, cwd=root).stdout)
+    result = json.loads(subprocess.run(command, capture_output=True, check=True, cwd=ROOT).stdout)
     assert (result["slow_ranks"], result["change_points"]) == ([8, 12], [300])
     assert result["findings"][0]["cause"] == "unknown"
 
 
-@pytest.mark.parametrize(("name", "message"), [("", "holds no timings"), ("gone", "No such file")])
-def test_a_wrong_path(tmp_path, capsys, name, message):
-    assert main(["stragglers", str(tmp_path / name)]) == 2
-    assert message in capsys.readouterr().err
+def test_a_wrong_path(tmp_path, capsys):
+    assert main(["stragglers", str(tmp_path / "gone")]) == 2
+    assert "gone: No such file" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "content",
+    [None, b"1,0,1.0\n", b"\0\1\2\xff", b"x" * 200_000, b'{"a": 1}'],
+    ids=["folder", "no header", "binary", "long", "json"],
+)
+@pytest.mark.parametrize("command", ["stragglers", "plan"])
+def test_what_is_of_no_known_kind_gets_the_list_of_kinds(tmp_path, capsys, command, content):
+    (tmp_path / "notes.json").write_bytes(content or b"{}")
+    assert main([command, str(tmp_path / "notes.json" if content else tmp_path)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert all(kind in line for kind in ("workerlog", "Megatron", "profiler", "Parquet", "CSV"))
+
+
+def test_a_cut_gzip_file_is_refused(tmp_path):
+    (tmp_path / "t.gz").write_bytes(gzip.compress(PLAIN.encode())[:-12])
+    with pytest.raises(ValueError, match="is a damaged gzip file"):
+        diagnose(tmp_path / "t.gz")
+
+
+def test_a_pipe_is_read_whole():
+    reading, writing = os.pipe()
+    os.write(writing, PLAIN.encode())
+    os.close(writing)
+    with os.fdopen(reading):
+        assert read_csv(f"/dev/fd/{reading}").steps.tolist() == [10, 1000]
+
+
+@pytest.mark.parametrize("shift", range(3))
+def test_the_encoding_is_not_judged_by_half_a_character(tmp_path, shift):
+    rows = [f"{step},0,1,{'节' * 40}" for step in range(2500)]
+    text = "\n".join(["#" * shift, "step,rank,seconds,host", *rows])
+    (tmp_path / "t.csv").write_text(text, "utf-8")
+    assert read_csv(tmp_path / "t.csv").layout.hosts == ("节" * 40,)
+
+
+@pytest.mark.parametrize(
+    ("rows", "tokens"),
+    [("1;0;0,950;812,345", 812.345), ("1;0;1,250;1.250", 1250), ("1,0,1.250,812.345", 812.345)],
+)
+def test_three_decimals_are_read_where_the_file_settles_the_mark(path, rows, tokens):
+    path.write_text(rows[1].join(["step", "rank", "seconds", "tokens"]) + f"\n{rows}")
+    assert read_csv(path).tokens.item() == pytest.approx(tokens)
 
 
 def test_a_log_of_format_1_still_reads():
@@ -180,20 +230,33 @@ def test_a_resume_replaces_steps_and_a_new_layout_starts_afresh(tmp_path):
     assert "layout changed at step 70" in diagnosis.notes[0]
 
 
-@pytest.mark.slow
-def test_the_report_shows_a_heat_map_and_the_findings(tmp_path):
-    pytest.importorskip("plotly")
-    from paddle_qb.report.stragglers import straggler_section
+def test_a_job_that_starts_anew_keeps_the_log_of_the_last(tmp_path):
+    write_log(tmp_path, table(noisy(50, 4) * [1, 1, 2, 1], first_step=2))
+    write_log(tmp_path, table(noisy(30, 4), first_step=2))
+    assert (diagnose(tmp_path).slow_ranks, diagnose(tmp_path / "earlier-1").slow_ranks) == ([], [2])
 
-    seconds = noisy(900, 256)
-    seconds[450:, 100:102] *= 2
-    write_log(tmp_path, table(seconds, hosts=[f"<b>{rank // 2}" for rank in range(256)]))
-    (chart,) = straggler_section(tmp_path).charts
-    cells = chart.figure.data[0].z
-    assert cells.shape == (128, 300)
-    assert np.median(cells[50, 150:]) == pytest.approx(2, rel=0.03)
-    assert [(one.x0, one.y0, one.y1) for one in chart.figure.layout.shapes] == [
-        (449.5, 99.5, 101.5)
-    ]
-    assert main(["report", str(tmp_path), "-o", str(tmp_path / "report.html")]) == 0
-    assert "host &lt;b&gt;50 (ranks 100-101)" in (tmp_path / "report.html").read_text()
+
+def test_a_damaged_line_of_a_log_gets_a_note(tmp_path):
+    log = shutil.copytree(FORMAT_1, tmp_path / "run") / "stragglers.jsonl"
+    lines = log.read_text().splitlines()
+    log.write_text("\n".join([*lines[:4], lines[4][:70], *lines[5:]]))
+    diagnosis = diagnose(log.parent)
+    assert diagnosis.notes == ("Damaged lines of stragglers.jsonl are left out: 1, from line 5.",)
+    assert diagnosis.slow_ranks == [1, 2]
+
+
+def test_a_log_resaved_with_every_number_a_float_reads_the_same(tmp_path):
+    log = shutil.copytree(FORMAT_1, tmp_path / "run") / "stragglers.jsonl"
+    records = [json.loads(line, parse_int=float) for line in log.read_text().splitlines()]
+    log.write_text("\n".join(map(json.dumps, records)))
+    assert json.dumps(diagnose(log.parent).to_json()) == json.dumps(diagnose(FORMAT_1).to_json())
+
+
+@pytest.mark.slow
+def test_a_host_name_that_the_locale_lacks_is_spelt_out(slow_csv):
+    Path(slow_csv).write_text(Path(slow_csv).read_text().replace("node\x1b", "节点"), "utf-8")
+    ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    for command in ("stragglers", "plan"):
+        words = [sys.executable, "-m", "paddle_qb", command, slow_csv]
+        text = subprocess.check_output(words, cwd=ROOT, env=os.environ | ascii_only)
+        assert rb"host \u8282\u70b91 (ranks 8, 12)" in text

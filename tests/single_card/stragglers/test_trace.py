@@ -1,8 +1,10 @@
 """Reading per-operation traces, and what-if replay."""
 
 import collections
+import gzip
 import itertools
 import json
+import math
 import os
 import random
 from pathlib import Path
@@ -141,15 +143,50 @@ def test_a_replica_with_fewer_micro_batches_makes_no_other_look_slow(diagnosed):
     assert diagnosis.details["replay"]["micro_batches"] == 7
 
 
-def test_passes_that_vary_together_point_to_uneven_tokens(diagnosed):
-    def slow(replica, _, step):
-        """Each micro-batch's length, for its forward pass and again for its backward pass."""
-        index = next(issued[replica, step]) % 4
-        return random.Random(f"{replica} {step} {index}").choice([1, 1, 1, 4])
+def uneven_rows(pace=lambda replica, stage: 1, stages=2):
+    """Each micro-batch has a length of its own, for both its passes on every stage."""
+
+    def slow(replica, stage, step):
+        index = next(issued[replica, stage, step]) % 4
+        return pace(replica, stage) * 8 ** random.Random(f"{replica} {step} {index}").random()
 
     issued = collections.defaultdict(itertools.count)
-    (finding,) = diagnosed(trace_rows(stages=1, steps=12, slow=slow)).findings
+    return trace_rows(stages=stages, steps=20, slow=slow)
+
+
+def test_passes_that_vary_together_point_to_uneven_tokens(diagnosed):
+    (finding,) = diagnosed(uneven_rows(stages=1)).findings
     assert (finding.cause, finding.bad_worker) == (Cause.UNEVEN_TOKENS, False)
+    assert finding.share == pytest.approx(1, abs=0.05)
+
+
+def test_a_heavy_stage_does_not_hide_uneven_tokens(tmp_path, capsys, short_search):
+    def heavy(_, stage):
+        return 1.3 if stage == 1 else 1
+
+    path = write_trace(tmp_path / "t", uneven_rows(heavy))
+    tokens, stage = diagnose(path).findings
+    assert (tokens.cause, stage.cause) == (Cause.UNEVEN_TOKENS, Cause.HEAVY_STAGE)
+    assert 0.1 < stage.share < 0.4 and tokens.share > 0.7
+    packing, layers, *_ = json_of(capsys, "plan", path, "--layers", 32)["remedies"]
+    assert (packing["remedy"], layers["settings"]["layers"]) == ("even_tokens", [18, 14])
+    packed = trace_rows(
+        slow=lambda *worker: heavy(*worker[:2]) * 7 / math.log(8)
+    )  # the mean length
+    expected = diagnose(write_trace(tmp_path / "packed", packed)).details["replay"]
+    assert packing["step_seconds"] == pytest.approx(expected["traced_seconds"], rel=0.05)
+
+
+def test_a_slow_worker_does_not_hide_uneven_tokens(diagnosed):
+    findings = diagnosed(uneven_rows(lambda *worker: 3 if worker == (1, 0) else 1)).findings
+    assert [one.cause for one in findings] == [Cause.UNKNOWN, Cause.UNEVEN_TOKENS]
+    assert findings[0].ranks == (rank_of(1, 0),)
+
+
+def test_a_gzipped_trace_reads_the_same(tmp_path):
+    path = write_trace(tmp_path / "t", trace_rows())
+    (tmp_path / "t.gz").write_bytes(gzip.compress(path.read_bytes()))
+    assert diagnose(tmp_path / "t.gz") == diagnose(path)
 
 
 def test_one_slow_step_is_no_clean_bill_and_names_nobody(diagnosed):
