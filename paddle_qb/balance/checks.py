@@ -12,13 +12,23 @@ from paddle.distributed.communication.group import Group
 from paddle_qb.balance.estimator import STATE
 from paddle_qb.balance.routed_layer import RoutedLayer
 from paddle_qb.balance.stats import StepRecord
-from paddle_qb.kernels.update_abi import Column
+from paddle_qb.kernels.update_abi import Column, Status
 from paddle_qb.log import warn_once
 from paddle_qb.parallel.objects import require_same
 
 # Loading a checkpoint moves a bias too, but not this often.
 _OUTSIDE_MOVES_ALLOWED = 2
 _REROUTED_WITHOUT_HARM = 0.1
+_WHY_UNBALANCED = {
+    Status.TIED: "many tokens tie for the same experts, so no bias can balance it, and the bias is "
+    "kept small. For a peaked softmax or a saturated sigmoid, use "
+    'QuantileRouter(select_on="logits"); '
+    "for ReLU, 16-bit or repeated scores, jitter=True.",
+    Status.OUT_OF_RANGE: "its scores differ by more than 1e7, which is beyond the histogram's "
+    "range (1e-12 to 1e7), so it balances slowly or not at all. Scale the scores down.",
+    Status.FEW_TOKENS: "a step has fewer choices than experts, so the bias follows noise. "
+    "Accumulate more tokens a step, or freeze the balancer.",
+}
 
 
 def require_agreement(
@@ -59,7 +69,7 @@ def warn_of_faults(layers: Mapping[str, RoutedLayer], record: StepRecord) -> Non
         summary = record.of(layer, "summary")
         if not np.isfinite(record.of(layer, "bias")).all():
             warn_once(
-                f"bias of {name}",
+                "bias not finite",
                 f"The bias of {name} is not finite, so it is not updated. With NaN or +inf in it, "
                 "tokens go round-robin: load a sound checkpoint, or zero the bias.",
             )
@@ -69,6 +79,8 @@ def warn_of_faults(layers: Mapping[str, RoutedLayer], record: StepRecord) -> Non
                 f"Most tokens of {name} had NaN, +inf or too few finite scores in a step, and went "
                 "round-robin. stats.bad_rows counts them for every layer.",
             )
+        if status := Status(int(summary[Column.STATUS])):
+            warn_once(status.name, f"{name}: {_WHY_UNBALANCED[status]}")
         if summary[Column.OUTSIDE_MOVES] > _OUTSIDE_MOVES_ALLOWED and layer.bias.is_hosts:
             warn_once(
                 "second writer",

@@ -10,7 +10,7 @@ from paddle_qb.kernels.abi import METHODS
 from paddle_qb.kernels.routing import Routing
 
 TALLIES = 4  # bad rows, frozen, skipped, and the bias's checksum
-VECTORS = 8  # of workspace
+VECTORS = 9  # of workspace
 # QbLayer, whose fields all have 64 bits. Zero is a null pointer.
 LAYER_FIELDS = (
     *("histogram", "load", "bad_rows", "micro_batches"),
@@ -42,6 +42,15 @@ class Column(enum.IntEnum):
     STEPS_MOSTLY_BAD = 9
     STEPS_APART = 10  # in which the ranks held different biases
     OUTSIDE_MOVES = 11  # times that the bias was not as the last update had left it
+
+
+class Status(enum.IntEnum):
+    """Why `margin` cannot balance a layer."""
+
+    FINE = 0
+    TIED = 1
+    OUT_OF_RANGE = 2
+    FEW_TOKENS = 3
 
 
 class UpdateArgs(ctypes.Structure):

@@ -47,9 +47,11 @@ class UpdateCase:
         tokens = rng.choice([1, 40, 3000])
         centres = rng.choice([0.5, 0.5, 0.5, 0.4, 0.7, -1, 2], (experts, 1))
         odds = np.exp(-np.abs(np.linspace(0, 1, bins) - centres) * rng.choice([5, 60]))
+        if rng.random() < 0.3:  # ties: every token chose the expert with the highest bias, barely
+            odds[layer["bias"].argmax()] = np.arange(bins) == rng.choice([0, (bins - 1) // 2])
         layer |= {
             "histogram": rng.multinomial(tokens, odds / odds.sum(1, keepdims=True)).astype("i4"),
-            "gain": np.array([rng.choice([0.1, 0.5, 1, 2])], np.float32),
+            "gain": np.array([rng.choice([1e-4, 0.1, 0.5, 1, 2])], np.float32),
             "last_error": (rng.normal(0, 1, experts) * rng.choice([0, 0.01, 3])).astype("f4"),
             "drift": rng.normal(0, scale / 100, experts).astype(np.float32),
             "steps": np.array([rng.choice([0, 7, 5000])]),

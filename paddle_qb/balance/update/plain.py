@@ -143,10 +143,9 @@ class PlainPath:
         if any(each.bin_range is not None for each in layers):
             pairs = zip(layers, ours.unbind(), strict=True)
             ours = paddle.stack([a.bin_range if a.bin_range is not None else b for a, b in pairs])
+        steps = paddle.stack([each.state["steps"] for each in layers])
         load = load.astype("float64")
-        return Evidence(
-            position, self._target, self._coarse, load, fair_share, ours, routing.num_bins
-        )
+        return Evidence(position, self._target, steps, load, fair_share, ours, routing.num_bins)
 
     def _summary(self, columns: dict[Column, paddle.Tensor]) -> paddle.Tensor:
         zeros = paddle.zeros([len(self._bias), 1], "float64")

@@ -19,7 +19,7 @@ class Evidence(NamedTuple):
 
     position: Position  # of each expert's quantile
     target: paddle.Tensor  # int64 [layers, experts]: the count that was looked for
-    coarse: paddle.Tensor  # int64 [layers, experts, coarse bins]
+    steps: paddle.Tensor  # int64 [layers, 1]: how many came before this one
     load: paddle.Tensor  # [layers, experts]
     fair_share: paddle.Tensor  # [layers, experts]
     bin_range: paddle.Tensor  # [layers, 2]: the ends of a `k3` histogram
@@ -29,7 +29,7 @@ class Evidence(NamedTuple):
 class Proposal(NamedTuple):
     state: State
     needed: paddle.Tensor  # [layers, experts]: the change that would have balanced this step
-    status: paddle.Tensor  # [layers, 1]
+    status: paddle.Tensor  # [layers, 1]: a `Status`
 
 
 class Rule(Protocol):

@@ -43,6 +43,9 @@ enum QbColumn {
   QB_COLUMNS
 };
 
+// Why margin cannot balance a layer.
+enum QbStatus { QB_FINE, QB_TIED, QB_OUT_OF_RANGE, QB_FEW_TOKENS };
+
 // One layer's tensors, which are contiguous and on the library's device. Every field has 64 bits.
 typedef struct {
   int32_t* histogram;       // [experts, bins]; null without an estimator
@@ -84,7 +87,7 @@ typedef struct {
   int32_t device;   // CUDA only
 } QbUpdateArgs;
 
-enum { QB_UPDATE_VECTORS = 8 };
+enum { QB_UPDATE_VECTORS = 9 };
 
 // Each returns 0, or a code for qb_error_text. On CUDA they only enqueue work on `stream`.
 QB_EXPORT int32_t qb_round_one(const QbUpdateArgs* args);

@@ -50,27 +50,29 @@ QB_TEAM double least(Team& team, int n, Value value) {
   return team.reduce(n, HUGE_VAL, value, [](double a, double b) { return smaller(a, b); });
 }
 
-// One value for each expert. A rule reads the first four, and writes the others.
+// One value for each expert. A rule reads the first five, and writes the others.
 struct Vectors {
   QB_METHOD Vectors(double* at, int n)
       : load(at),
         fair_share(at + n),
         bin(at + 2 * n),
         fraction(at + 3 * n),
-        needed(at + 4 * n),
-        bias(at + 5 * n),
-        error(at + 6 * n),
-        drift(at + 7 * n) {}
+        inside(at + 4 * n),
+        needed(at + 5 * n),
+        bias(at + 6 * n),
+        error(at + 7 * n),
+        drift(at + 8 * n) {}
 
   double *load, *fair_share;
   double *bin, *fraction;  // the bin that holds the quantile, and how far into it that lies
+  double* inside;          // the count in that bin
   double* needed;          // the change that would have balanced this step
   double *bias, *error, *drift;
 };
 
 struct Proposal {
   double gain;
-  int status;
+  QbStatus status;
 };
 
 struct Range {
@@ -109,7 +111,7 @@ QB_TEAM Proposal propose_k3(Team& team, const QbUpdateArgs& args, const QbLayer&
     v.needed[e] = v.bias[e] - layer.bias[e] - common;
     v.error[e] = v.drift[e] = 0;
   });
-  return {1, 0};
+  return {1, QB_FINE};
 }
 
 // The lower edge of a margin bin, or with kMarginBins the upper edge of the last.
@@ -122,38 +124,76 @@ QB_TEAM double margin_edge(int bin) {
 template <class Team>
 QB_TEAM Proposal propose_margin(Team& team, const QbUpdateArgs& args, const QbLayer& layer,
                                 const Vectors& v) {
-  constexpr double kTiny = 1e-30;
+  constexpr double kGainRate = 0.35, kNoiseGain = 0x1p-5, kTiedGain = 0x1p-10, kLeastGain = 0x1p-30;
+  constexpr double kJump = 3, kGainAfterJump = 2, kErrorMemory = 0.9, kDriftMemory = 0.85;
+  constexpr double kNearTie = 0x1p-14, kTiny = 1e-30;
+  constexpr int kSettlingSteps = 50;
   const int n = args.experts;
-  const auto bias = [&](int e) { return layer.bias[e]; };
-  const double limit = 1 + most(team, n, bias) - least(team, n, bias);
-  const auto reachable = [&](int e) { return v.bin[e] < kMarginBins - 1 ? 1.0 : 0.0; };
-  const auto change = [&](int e) {
-    const double low = margin_edge(v.bin[e]), high = margin_edge(v.bin[e] + 1);
-    return clip((low + v.fraction[e] * (high - low)) * (1 - 1.0 / n), -limit, limit);
+  const auto dot = [&](const auto* a, const auto* b) {
+    return sum(team, n, [&](int e) { return static_cast<double>(a[e]) * b[e]; });
   };
-  const double common = sum(team, n, [&](int e) { return change(e) * reachable(e); }) /
-                        larger(sum(team, n, reachable), 1);
+
+  // The balancing change. Until the new bias is known, `v.bias` holds what each expert needs alone.
+  const auto old_bias = [&](int e) { return layer.bias[e]; };
+  const double highest = most(team, n, old_bias), spread = highest - least(team, n, old_bias);
+  const auto reachable = [&](int e) { return v.bin[e] < kMarginBins - 1; };
+  double* const alone = v.bias;
   team.each(n, [&](int e) {
-    v.needed[e] = (change(e) - common) * reachable(e);
+    const double low = margin_edge(v.bin[e]), high = margin_edge(v.bin[e] + 1);
+    const double change = (low + v.fraction[e] * (high - low)) * (1 - 1.0 / n);
+    alone[e] = reachable(e) ? clip(change, -(1 + spread), 1 + spread) : 0;
     v.error[e] = v.load[e] / v.fair_share[e] - 1;
   });
-  const auto dot = [&](const auto* a, const auto* b) {
-    return sum(team, n, [&](int e) { return double(a[e]) * b[e]; });
+  const double changes = sum(team, n, [&](int e) { return alone[e]; });
+  const double common = changes / larger(count(team, n, reachable), 1);
+  team.each(n, [&](int e) { v.needed[e] = reachable(e) ? alone[e] - common : 0; });
+
+  // Whether ties block the busiest expert.
+  const double worst = most(team, n, [&](int e) { return v.error[e]; });
+  const auto of_busiest = [&](auto is_so) {
+    return count(team, n, [&](int e) { return v.error[e] >= worst && is_so(e); }) > 0;
   };
-  const double now = sqrt(dot(v.error, v.error));
-  const double before = sqrt(dot(layer.last_error, layer.last_error));
-  const double agreement =
-      -dot(v.needed, layer.last_error) / (sqrt(dot(v.needed, v.needed)) * before + kTiny);
-  double gain = clip(*layer.gain * ((2 + 0.7 * agreement) / (2 - 0.7 * agreement)), 0.1, 1);
-  gain = before > 0 ? (now > 3 * before ? 2 : gain) : 1;
-  const double whole = smaller(gain, 1),
-               steady = smaller(now, before) / (larger(now, before) + kTiny);
-  const double lag = larger(agreement, 0) * whole * whole * whole * steady * steady;
-  team.each(n, [&](int e) { v.drift[e] = 0.85 * layer.drift[e] + lag * v.needed[e]; });
-  const auto moved = [&](int e) { return layer.bias[e] + whole * v.needed[e] + v.drift[e]; };
-  const double middle = mean(team, n, moved);
-  team.each(n, [&](int e) { v.bias[e] = moved(e) - middle; });
-  return {gain, 0};
+  const double overload = smaller(worst, 1);
+  const double near = kNearTie * (spread + most(team, n, [&](int e) { return fabs(alone[e]); }));
+  const bool blocked = overload > 0 && of_busiest([&](int e) {
+                         const bool is_block =
+                             -alone[e] < near * overload || v.bin[e] == kMarginSide - 1;
+                         return is_block && highest - layer.bias[e] <= near;
+                       });
+
+  // The trend, and from it the gain.
+  const double fair_share = v.fair_share[0], old_gain = *layer.gain;
+  const double now = dot(v.error, v.error), recent = dot(layer.last_error, layer.last_error);
+  const double length = sqrt(now + n / fair_share), recent_length = sqrt(recent + n / fair_share);
+  const double against = -dot(v.needed, layer.last_error);
+  const double agreement = against / (sqrt(dot(v.needed, v.needed)) * recent_length + kTiny);
+  const bool jumps = length > kJump * recent_length && old_gain >= kNoiseGain;
+  const double rise = kGainRate * (agreement - 1.0 / n);
+  const double usual =
+      clip(old_gain * (1 + rise) / (1 - rise), smaller(kNoiseGain, 1.5 * old_gain), 1);
+  const double steadiness = smaller(length, recent_length) / larger(length, recent_length);
+  const double lag = larger(agreement, 0) * (usual * usual * usual) * (steadiness * steadiness);
+  const double gain =
+      blocked ? clip(old_gain / 4, kLeastGain, 0.25) : (jumps ? kGainAfterJump : usual);
+
+  const bool settled = *layer.steps >= kSettlingSteps;
+  const bool in_one_bin = of_busiest([&](int e) { return v.inside[e] > v.fair_share[e] / 2 + 8; });
+  QbStatus status = QB_FINE;
+  if (gain < kTiedGain || (settled && in_one_bin && worst > 0.5 && gain <= 1)) status = QB_TIED;
+  if (settled && fair_share < 1) status = QB_FEW_TOKENS;
+  if (of_busiest([&](int e) { return v.bin[e] == 0; })) status = QB_OUT_OF_RANGE;
+
+  const double stretch = larger(kErrorMemory * sqrt(recent) / (sqrt(now) + kTiny), 1);
+  team.each(n, [&](int e) {
+    v.error[e] *= stretch;
+    v.drift[e] = blocked || jumps ? 0 : kDriftMemory * layer.drift[e] + lag * v.needed[e];
+    v.bias[e] = blocked ? layer.bias[e] * (1 - overload / 2)
+                : jumps ? layer.bias[e] + v.needed[e]
+                        : layer.bias[e] + usual * v.needed[e] + v.drift[e];
+  });
+  const double middle = mean(team, n, [&](int e) { return v.bias[e]; });
+  team.each(n, [&](int e) { v.bias[e] -= middle; });
+  return {gain, status};
 }
 
 }  // namespace qb

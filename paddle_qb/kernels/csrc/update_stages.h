@@ -125,6 +125,7 @@ QB_TEAM void weigh_evidence(Team& team, const QbUpdateArgs& args, const LayerRow
     v.fair_share[e] = larger(tokens, 1) * args.top_k / args.experts;
     const double missing = (is_margin ? v.fair_share[e] : target) - (coarse.before + fine.before);
     v.bin[e] = coarse.bin * args.fine_bins + fine.bin;
+    v.inside[e] = fine.inside;
     v.fraction[e] = clip(missing / larger(fine.inside, 1), 0, 1);
   });
 }

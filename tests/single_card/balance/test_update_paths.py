@@ -18,7 +18,8 @@ from paddle_qb.balance.update.plain import PlainPath
 from paddle_qb.kernels import fallback
 from paddle_qb.kernels.abi import Library
 from paddle_qb.kernels.counts import Counts
-from tests.support import update_cases
+from paddle_qb.kernels.update_abi import Column, Status
+from tests.support import margin_rule, update_cases
 from tests.support.balancing import state_bytes, step, train_on
 from tests.support.launch import ROOT
 from tests.support.scores import Gate
@@ -69,6 +70,24 @@ def random_cases():
 @pytest.mark.parametrize("case", [*update_cases.all_cases(), *random_cases()], ids=repr)
 def test_the_kernels_give_the_bits_of_plain_ops(case):
     assert_same_bits(results(case, is_native=True), results(case, is_native=False))
+
+
+def test_margin_follows_its_reference_through_every_branch():
+    statuses, gains = set(), set()
+    for seed in range(12):
+        case = UpdateCase(routing_of([3, 40][seed % 2], 2), layers=4, seed=seed)
+        got = results(case, is_native=True)
+        for number, layer in enumerate(case.inputs()):
+            before = margin_rule.State(*(layer[name] for name in margin_rule.State._fields))
+            after, status = margin_rule.update(before, layer["histogram"], 2, layer["steps"][0])
+            for name, wanted in after._asdict().items():
+                close = 1e-6 * np.abs(wanted).max()
+                np.testing.assert_allclose(got[f"{name} of layer {number}"], wanted, atol=close)
+            assert got["summary"][number, Column.STATUS] == status
+            statuses.add(status)
+            gains.add(round(float(after.gain[0] / before.gain[0]), 4) if after.gain[0] < 2 else 0)
+    assert statuses == set(Status)
+    assert {0, 0.25} < gains  # a jump, a retreat from ties, and usual steps
 
 
 @both_methods
