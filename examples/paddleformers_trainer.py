@@ -8,13 +8,13 @@ import paddle_qb as qb
 
 
 def main(output_dir="runs/paddleformers"):
-    model = tiny_model("deepseek")
+    model = tiny_model()
     from paddleformers.trainer import Trainer, TrainingArguments
 
     arguments = TrainingArguments(**training_settings(output_dir))
     trainer = Trainer(model=model, args=arguments, train_dataset=counting_data())
     qb.install(trainer)
-    trainer.train()  # each line of its log now has moe_max_vio, moe_max_load and moe_min_load
+    trainer.train()  # each line of its log now has moe_max_vio and other moe_ keys
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Tiny DeepSeek-V3 and GLM-4-MoE models, and what PaddleFormers 1.2 needs to run them on a CPU.
+"""A tiny DeepSeek-V3, and what PaddleFormers 1.2 needs to run it on a CPU.
 
 Nothing here concerns balancing. A real job has its own model, data and arguments.
 """
@@ -6,6 +6,7 @@ Nothing here concerns balancing. A real job has its own model, data and argument
 import importlib.util
 import sys
 import types
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -28,48 +29,14 @@ def stand_in_for_gpu_packages():
     sys.modules.update({module.__name__: module for module in (operators, provider)})
 
 
-def model_class(family):
-    stand_in_for_gpu_packages()
-    if family == "deepseek":
-        from paddleformers.transformers.deepseek_v3.modeling import DeepseekV3ForCausalLM
-
-        return DeepseekV3ForCausalLM
-    from paddleformers.transformers.glm4_moe.modeling import Glm4MoeForCausalLMDeprecated
-
-    return Glm4MoeForCausalLMDeprecated
-
-
-def tiny_model(family="deepseek", **changes):
+def tiny_model():
     """Two MoE layers, in which each token takes 2 of 8 experts from 2 of 4 groups."""
-    settings = {
-        "vocab_size": VOCABULARY,
-        "pad_token_id": PAD,
-        "hidden_size": 32,
-        "intermediate_size": 32,
-        "moe_intermediate_size": 16,
-        "num_hidden_layers": 2,
-        "first_k_dense_replace": 0,
-        "num_attention_heads": 2,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 64,
-        "n_routed_experts": 8,
-        "n_shared_experts": 1,
-        "num_experts_per_tok": 2,
-        "n_group": 4,
-        "topk_group": 2,
-        "fuse_rms_norm": False,
-        "use_cache": False,
-    }
-    if family == "deepseek":
-        settings |= {"q_lora_rank": 16, "kv_lora_rank": 16, "v_head_dim": 8}
-        settings |= {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8}
-        settings |= {"rope_scaling": {"type": "yarn", "factor": 1.0}}
+    stand_in_for_gpu_packages()
+    from paddleformers.transformers import AutoConfig, AutoModelForCausalLM
+
     paddle.seed(0)
-    model = model_class(family)
-    paddle.utils.unique_name.switch()  # as in a new process: a checkpoint goes by tensor names
-    config = model.config_class(**settings)
-    config.update(changes)
-    return model(config)
+    config = AutoConfig.from_pretrained(str(Path(__file__).parent / "from_yaml" / "model"))
+    return AutoModelForCausalLM.from_config(config)
 
 
 def counting_data(samples=256, length=32):

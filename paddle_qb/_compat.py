@@ -100,6 +100,14 @@ def buffers_of(layer: paddle.nn.Layer) -> dict[str, paddle.Tensor]:
     return layer._buffers
 
 
+def attribute_of(layer: paddle.nn.Layer, name: str) -> Any:
+    """`getattr(layer, name, None)`, several times faster for a buffer or a parameter."""
+    for store in layer._buffers, layer._parameters:
+        if name in store:
+            return store[name]
+    return getattr(layer, name, None)
+
+
 def sublayers_of(layer: paddle.nn.Layer) -> dict[str, paddle.nn.Layer]:
     """The layer's own dict of its children."""
     return layer._sub_layers

@@ -18,6 +18,7 @@ from paddle_qb.balance.update.step import Updater
 from paddle_qb.callbacks.hooks import TrainerHooks
 from paddle_qb.callbacks.model_run import ModelRun, Settings
 from paddle_qb.integrations import estimator_state, trainer
+from paddle_qb.integrations.reported_metrics import ReportedMetrics
 from paddle_qb.parallel.layouts import is_integer
 from paddle_qb.telemetry.balance_log import BalanceLog
 
@@ -38,6 +39,7 @@ class QuantileBalancingCallback(TrainerHooks):
             EP group.
         max_rerouted: shorten each update so that it changes at most about this share of a
             layer's choices.
+        report_layers: give a Trainer's reporters each layer's values too, not only the worst.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class QuantileBalancingCallback(TrainerHooks):
         log_every: int = 10,
         expert_parallel: int | None = None,
         max_rerouted: float | None = None,
+        report_layers: bool = False,
     ) -> None:
         if freeze_at_step is not None and freeze_at_step < 0:
             raise ValueError(f"freeze_at_step must not be negative, but is {freeze_at_step}")
@@ -66,6 +69,7 @@ class QuantileBalancingCallback(TrainerHooks):
         self._log_dir = log_dir
         self._log: BalanceLog | None = None
         self._logged: _Logged | None = None
+        self._reported = ReportedMetrics(report_layers, read_every=_STEPS_BETWEEN_REVIEWS)
         self._runs: weakref.WeakKeyDictionary[Any, ModelRun] = weakref.WeakKeyDictionary()
 
     def step(
@@ -105,11 +109,11 @@ class QuantileBalancingCallback(TrainerHooks):
     def on_train_begin(
         self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
     ) -> None:
-        caller = trainer.calling_trainer()
+        caller, run = trainer.calling_trainer(), self._run_of(kwargs["model"])
         if caller and self in trainer.callbacks_of(caller.trainer):
-            trainer.refuse_other_writers(caller.trainer, self)
+            if any(layer.estimator for layer in run.routers.layers.values()):
+                trainer.refuse_other_writers(caller.trainer, self)
             trainer.put_first(caller.trainer, self)
-        run = self._run_of(kwargs["model"])
         finished = getattr(state, "global_step", 0)
         is_frozen = getattr(args, "freeze_training", False) or self._is_past_freeze(finished + 1)
         run.routers.follow_optimizer(kwargs.get("optimizer"))
@@ -130,7 +134,7 @@ class QuantileBalancingCallback(TrainerHooks):
         finished = getattr(state, "global_step", None)
         step = None if finished is None else finished + 1
         every = getattr(args, "logging_steps", 0)
-        self._update(
+        stats = self._update(
             kwargs["model"],
             kwargs.get("scaler"),
             step,
@@ -138,6 +142,8 @@ class QuantileBalancingCallback(TrainerHooks):
             optimizer=kwargs.get("optimizer"),
             trainer_logs=step is not None and every >= 1 and step % every == 0,
         )
+        if step is not None:
+            self._reported.add(step, stats)
 
     def on_log(
         self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
@@ -146,7 +152,7 @@ class QuantileBalancingCallback(TrainerHooks):
         if self._log and state is not None:
             self._log.record_metrics(state.global_step, trainer.learning_metrics(logs))
         if "loss" in logs and self.stats is not None:
-            logs.update(trainer.reported_metrics(self.stats))
+            logs.update(self._reported.take(self.stats))
             self._review()
 
     def on_save(

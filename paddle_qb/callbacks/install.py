@@ -1,4 +1,4 @@
-"""Taking over a Trainer's balancing, from Python or from its YAML file."""
+"""Balancing or observing a Trainer's model, from Python or from its YAML file."""
 
 from pathlib import Path
 from typing import Any
@@ -8,39 +8,57 @@ from paddle_qb.callbacks.balancing import QuantileBalancingCallback
 from paddle_qb.callbacks.hooks import TrainerHooks
 from paddle_qb.callbacks.settings import read_install_settings
 from paddle_qb.integrations import trainer as host
-from paddle_qb.integrations.attachment import attach, has_unattached_routers
+from paddle_qb.integrations.attachment import (
+    attach,
+    freeze_unless_asked_for,
+    has_unbalanced_routers,
+)
 from paddle_qb.log import get_logger, warn_once
 from paddle_qb.parallel.objects import from_each_stage
 
 
 def install(
-    trainer: Any, *, method: str | None = None, num_bins: int | None = None, **options: Any
+    trainer: Any,
+    *,
+    method: str | None = None,
+    num_bins: int | None = None,
+    observe: bool = False,
+    shadow: bool = False,
+    stragglers: bool = False,
+    **options: Any,
 ) -> QuantileBalancingCallback:
     """Attach to the Trainer's model, and put our callback in place of the host's. Returns ours.
 
     Args:
-        method, num_bins: those of `attach`. Without them, a model whose routers all have
-            balancers keeps them as they are, and any other gets `"margin"`.
+        method, num_bins, shadow: those of `attach`. Without them, a model whose routers are all
+            balanced stays as it is, and any other gets `"margin"`.
+        observe: only count. The host chooses the experts, and keeps its callbacks.
+        stragglers: also add a `StragglerCallback`, with the same `log_dir`.
         **options: those of `QuantileBalancingCallback`.
     """
-    writers = host.bias_writers(trainer)
+    replaced = host.bias_writers(trainer)
     callback = QuantileBalancingCallback(**options)
     model = trainer.model
-    if not _is_ready(model) or method is not None or num_bins is not None:
-        attach(model, method="margin" if method is None else method, num_bins=num_bins)
-    host.put_first(trainer, callback, without=writers)
+    if observe or shadow or (method, num_bins) != (None, None) or not _is_ready(model):
+        method = "margin" if method is None else method
+        attach(model, method=method, num_bins=num_bins, observe=observe, shadow=shadow)
+    if observe:
+        replaced = [each for each in replaced if isinstance(each, QuantileBalancingCallback)]
+    host.put_first(trainer, callback, without=replaced)
+    if stragglers:
+        _watch_for_stragglers(trainer, options.get("log_dir"))
 
     layers = routed_layers(model)
-    replaced = "".join(f", in place of {type(writer).__name__}" for writer in writers)
-    get_logger().info("Quantile balancing installed on %d routers%s.", len(layers), replaced)
-    if any(host.has_rate_zero(writer) for writer in writers):
+    get_logger().info(
+        "%s %d routers%s.",
+        "Observing" if observe else "Quantile balancing installed on",
+        len(layers),
+        "".join(f", in place of {type(each).__name__}" for each in replaced),
+    )
+    if any(host.has_rate_zero(each) for each in replaced):
         for bias in filter(None, (layer.bias for layer in layers.values())):
             bias.frozen = True
-        warn_once(
-            "rate zero",
-            "The host's bias callback had a rate of 0, so every bias stays frozen and loads are "
-            "only reported. To balance, set moe_router_bias_update_rate to any value above 0.",
-        )
+        _warn_of_rate_zero()
     return callback
 
 
@@ -59,9 +77,25 @@ def install_from_yaml(path: str | Path) -> None:
 
 def _is_ready(model: Model) -> bool:
     """A router left out would never be balanced, once the host's callback is gone."""
-    here = bool(routed_layers(model)), has_unattached_routers(model)
+    balances = any(layer.estimator for layer in routed_layers(model).values())
+    here = balances, has_unbalanced_routers(model)
     has_some, lacks_some = zip(*from_each_stage(here), strict=True)
     return any(has_some) and not any(lacks_some)
+
+
+def _watch_for_stragglers(trainer: Any, log_dir: str | Path | None) -> None:
+    from paddle_qb.callbacks.stragglers import StragglerCallback  # Most jobs need none of this.
+
+    if not any(isinstance(each, StragglerCallback) for each in host.callbacks_of(trainer)):
+        trainer.add_callback(StragglerCallback(log_dir=log_dir))
+
+
+def _warn_of_rate_zero() -> None:
+    warn_once(
+        "rate zero",
+        "The job's bias update rate is 0, so the bias stays frozen and loads are only reported. "
+        "To balance, set moe_router_bias_update_rate to any value above 0.",
+    )
 
 
 class _Installer(TrainerHooks):
@@ -74,4 +108,8 @@ class _Installer(TrainerHooks):
         caller = host.calling_trainer()
         if caller is None:
             raise ValueError("paddle_qb cannot find the Trainer: use paddle_qb.install(trainer)")
+        # A workflow adds its bias callback, which tells the rate, only for some configs.
+        is_frozen = host.is_yaml_job_at_rate_zero(args) and not host.bias_writers(caller.trainer)
         install(caller.trainer, **self._settings)
+        if is_frozen and freeze_unless_asked_for(caller.trainer.model):
+            _warn_of_rate_zero()

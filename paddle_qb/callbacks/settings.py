@@ -1,6 +1,7 @@
 """`install`'s options as a YAML file."""
 
 import difflib
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,38 +9,64 @@ from paddle_qb._files import read_settings
 
 FORMAT = 1
 _METHODS = ("margin", "k3")
-_LEAST = {"format": 1, "num_bins": 1, "freeze_at_step": 0, "log_every": 1}
-_NAMES = ("method", "log_dir", *_LEAST)
+_SWITCHES = ("observe", "shadow", "report_layers", "stragglers")
+_LEAST = {"format": 1, "num_bins": 1, "freeze_at_step": 0, "log_every": 1, "expert_parallel": 1}
+_NAMES = ("method", "log_dir", "max_rerouted", *_SWITCHES, *_LEAST)
 
 
 def read_install_settings(path: str | Path) -> dict[str, Any]:
     """Checked here, so that a mistake shows before the model has been loaded."""
-    settings = read_settings(path)
-    version = settings.get("format")
-    if isinstance(version, int) and version > FORMAT:
-        raise ValueError(f"{path}: format {version} needs a newer paddle_qb")
-    for name, value in settings.items():
-        if problem := _problem(name, value):
-            raise ValueError(f"{path}: {problem}")
-    if settings.get("num_bins") is not None and settings.get("method") != "k3":
-        raise ValueError(f"{path}: num_bins needs `method: k3`")
+    given = read_settings(path)
+    try:
+        if (version := _as_number(given.get("format"))) > FORMAT:
+            raise ValueError(f"format {version:g} needs a newer paddle_qb")
+        for name in given:
+            _require_known(name)
+        settings = {name: _checked(name, x) for name, x in given.items() if x is not None}
+        if "num_bins" in settings and settings.get("method") != "k3":
+            raise ValueError("num_bins needs `method: k3`")
+        if settings.get("shadow") and not settings.get("observe"):
+            raise ValueError("shadow needs `observe: true`")
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
     settings.pop("format", None)
-    if (settings.get("log_dir") or "").startswith("~/"):  # no shell has read this file
-        settings["log_dir"] = str(Path(settings["log_dir"]).expanduser())
-    return {name: value for name, value in settings.items() if value is not None}
+    return settings
 
 
-def _problem(name: str, value: Any) -> str | None:
+def _require_known(name: str) -> None:
     if name not in _NAMES:
         choices = difflib.get_close_matches(name.lower(), _NAMES, 1) or _NAMES
-        return f"unknown setting {name!r:.80}; did you mean {' or '.join(choices)}?"
-    if value is None:
-        return None
+        raise ValueError(f"unknown setting {name!r:.80}; did you mean {' or '.join(choices)}?")
+
+
+def _checked(name: str, value: Any) -> Any:
+    number = _as_number(value)
     if name == "method":
-        is_valid, expected = value in _METHODS, " or ".join(_METHODS)
+        if value in _METHODS:
+            return value
+        expected = " or ".join(_METHODS)
     elif name == "log_dir":
-        is_valid, expected = isinstance(value, str) and bool(value), "a folder's path"
+        if isinstance(value, str) and value:  # No shell has read this file.
+            return str(Path(value).expanduser()) if value.startswith("~/") else value
+        expected = "a folder's path"
+    elif name in _SWITCHES:
+        if str(value).lower() in ("true", "false"):
+            return str(value).lower() == "true"
+        expected = "true or false"
+    elif name == "max_rerouted":
+        if 0 < number <= 1:
+            return number
+        expected = "a share above 0 and at most 1"
     else:
-        is_valid = type(value) is int and value >= _LEAST[name]
+        if number.is_integer() and number >= _LEAST[name]:
+            return int(number)
         expected = f"a whole number from {_LEAST[name]} up"
-    return None if is_valid else f"{name} must be {expected}, not {value!r:.80}"
+    raise ValueError(f"{name} must be {expected}, not {value!r:.80}")
+
+
+def _as_number(value: Any) -> float:
+    """NaN unless it is one. YAML gives a string for a quoted number, and for 1e-2."""
+    try:
+        return math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan

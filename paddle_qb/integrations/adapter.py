@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import paddle
 
-from paddle_qb._compat import to_device, without_casting
+from paddle_qb._compat import holds_memory, sublayers_of, to_device, without_casting
 from paddle_qb.balance.balancer import routing_for
 from paddle_qb.balance.estimator import Estimator, initial_state
 from paddle_qb.balance.routed_layer import RoutedLayer
@@ -15,58 +15,136 @@ from paddle_qb.balance.update import zero_mask
 from paddle_qb.integrations.host_bias import BIAS, HostBias
 from paddle_qb.integrations.patches import patch
 from paddle_qb.kernels.routing import Weighting
+from paddle_qb.log import warn_once
 
-SCORES_AS_WEIGHTS = Weighting(score=None)
+# The layers around a gate, innermost first.
+Ancestors: TypeAlias = Sequence[paddle.nn.Layer]
+_Chooser: TypeAlias = Callable[[paddle.Tensor], paddle.Tensor]
+
+_SCORES_AS_WEIGHTS = Weighting(score=None)
+_NO_GROUPS = (1, 1)
 _HOSTS_COUNTS = ("expert_usage", "qb_histogram")
 _NEVER_CAST = (BIAS, "qb_bin_min", "qb_bin_max", *_HOSTS_COUNTS)
+_SIGNED_SCORES = ("tanh", "gelu", "leaky_relu")
+
+
+class Options(NamedTuple):
+    """Those of `attach`."""
+
+    method: str = "margin"
+    num_bins: int | None = None
+    observe: bool = False
+    shadow: bool = False
 
 
 class Adapter:
-    """Connects one host's gate to a routed layer, and keeps the gate's own state current.
+    """Connects one host's gate to its routed layers, and keeps the gate's own state current.
 
-    It is no sublayer of the gate, so the host's checkpoints keep their keys.
+    A family's adapter adds those layers in `__init__`, without changing the model, and patches
+    the host in `_observe` and `_balance`. It is no sublayer, so checkpoints keep their keys.
     """
 
-    def __init__(
-        self,
-        gate: paddle.nn.Layer,
-        bias: HostBias,
-        top_k: int,
-        *,
-        method: str,
-        num_bins: int | None,
-        **options: Any,
-    ) -> None:
-        bias.require_float32()
-        experts = bias.tensor().shape[-1]
-        groups = _groups(getattr(gate, "n_group", None), getattr(gate, "topk_group", None))
-        routing = routing_for(experts, top_k, method, num_bins, *groups)
+    @staticmethod
+    def recognizes(layer: paddle.nn.Layer, ancestors: Ancestors) -> bool:
+        raise NotImplementedError
+
+    @staticmethod
+    def has_bias(gate: paddle.nn.Layer, ancestors: Ancestors) -> bool:
+        """Whether the stock gate adds a bias that selects experts but does not weigh them."""
+        return False
+
+    def __init__(self, gate: paddle.nn.Layer, ancestors: Ancestors, options: Options) -> None:
         self.gate = gate
-        self.bias = bias
-        self._state = initial_state(experts)
-        self.layer = RoutedLayer(routing, bias, Estimator(self._state), **options)
-        self.layers = {"": self.layer}  # by a suffix to the gate's name
+        self.observes = options.observe
+        self.layers: dict[str, RoutedLayer] = {}  # by a suffix to the gate's name
+        self.biases: list[HostBias] = []  # those that we write
         self.job_is_frozen = False  # the callback will not update in the coming step
+        self._options = options
+        self._norms = _norms_beside(ancestors)
         self._host_misroutes: bool | None = None  # found out when it first matters
 
-    def hook(self, ancestors: Sequence[paddle.nn.Layer]) -> None:
-        """Take the gate over. `ancestors` are the layers around it, innermost first."""
-        patch(self.gate, *without_casting(self.gate, _NEVER_CAST, self._follow_move))
+    @property
+    def layer(self) -> RoutedLayer:
+        """Of a gate that has only one."""
+        return self.layers[""]
+
+    def counts_like(self, other: Adapter) -> bool:
+        def settings(adapter: Adapter) -> list[Any]:
+            return [(x.routing, bool(x.estimator), bool(x.shadow)) for x in adapter.layers.values()]
+
+        return settings(self) == settings(other)
+
+    def hook(self, ancestors: Ancestors) -> None:
+        if self.observes:  # so the host casts what it would cast without us
+            patch(self.gate, *without_casting(self.gate, (), self._follow_move))
+            self._observe(ancestors)
+        else:
+            holder = self.biases[0].holder
+            patch(holder, *without_casting(holder, _NEVER_CAST, self._follow_move))
+            self._balance(ancestors)
+            self._warn_of_signed_scores()
+        self._note_whether_trained()
+
+    def unhook(self, ancestors: Ancestors) -> None:
+        """Take back the patches of layers that are no sublayers of the model."""
 
     def begin_training(self) -> None:
-        """A checkpoint may just have been loaded."""
+        """A checkpoint may just have been loaded, and a Trainer may have evaluated the model."""
         self._host_misroutes = None
-        self.layer.needs_check = True
+        self._note_whether_trained()
+        for layer in self.layers.values():
+            layer.needs_check = True
+            if layer.counts_evaluation:
+                layer.counter.clear()
+            if layer.bias and layer.shadow and layer.shadow.bias:
+                layer.shadow.counter.clear()
+                layer.shadow.bias.write(layer.bias.read().detach().astype("float32"))
 
     def before_update(self, name: str) -> None:
         """Must launch nothing for an attached gate: it runs for each, at every step."""
 
     def discard(self) -> None:
-        """Drop what we and the host have counted."""
-        self.layer.counter.clear()
-        for name in _HOSTS_COUNTS:
-            if (counts := getattr(self.gate, name, None)) is not None:
-                counts.zero_()
+        """Drop what we have counted, and what the host has for a bias that we now write."""
+        for layer in self.layers.values():
+            layer.counter.clear()
+        for bias in self.biases:
+            for name in _HOSTS_COUNTS:
+                if (counts := getattr(bias.holder, name, None)) is not None:
+                    counts.zero_()
+
+    def _observe(self, ancestors: Ancestors) -> None:
+        raise NotImplementedError
+
+    def _balance(self, ancestors: Ancestors) -> None:
+        raise NotImplementedError
+
+    def _hosts_choice(self, scores: paddle.Tensor) -> paddle.Tensor:
+        """`[tokens, top_k]`, for an adapter that uses `_chooser`."""
+        raise NotImplementedError
+
+    def _add_layer(
+        self,
+        experts: int,
+        top_k: int,
+        bias: HostBias | None = None,
+        *,
+        suffix: str = "",
+        groups: tuple[int, int] = _NO_GROUPS,
+        **settings: Any,
+    ) -> RoutedLayer:
+        """`settings` are those of `RoutedLayer`."""
+        options, estimator = self._options, None
+        routing = routing_for(experts, top_k, options.method, options.num_bins, *groups)
+        if bias and not self.observes:
+            bias.require_float32()
+            self.biases.append(bias)
+            estimator = Estimator(initial_state(experts))
+        layer = self.layers[suffix] = RoutedLayer(routing, bias, estimator, **settings)
+        if bias and options.shadow:
+            layer.add_shadow(bias.read())
+        if self.observes:
+            layer.why_no_replay = "it is only observed, so it chooses its experts itself"
+        return layer
 
     def _check_sizes(self, k: int, n_group: int | None, topk_group: int | None) -> None:
         routing = self.layer.routing
@@ -77,28 +155,71 @@ class Adapter:
                 "which has changed since paddle_qb.attach(model): attach again"
             )
 
-    def _chooser(self) -> Callable[[paddle.Tensor], paddle.Tensor] | None:
+    def _weigh(
+        self, scores: paddle.Tensor, mask: paddle.Tensor | None, choose: _Chooser | None
+    ) -> tuple[paddle.Tensor, paddle.Tensor]:
+        """As the hosts' `_topk_noaux_tc`: unbiased weights and indices, both `[tokens, k]`."""
+        training = self.gate.training
+        weights, indices = self.layer.route(scores, _SCORES_AS_WEIGHTS, mask, training, choose)
+        return weights if weights.dtype == scores.dtype else weights.astype(scores.dtype), indices
+
+    def _chooser(self) -> _Chooser | None:
         """The host's own choice, where a frozen bias is too low for it to choose as we would.
 
         That bias cannot be lifted, and the host's choice is the one that will be served.
         """
-        routing = self.layer.routing
-        if not (zero_mask.excludes_groups(routing) and (self.job_is_frozen or self.bias.stays())):
+        routing, bias = self.layer.routing, self.biases[0]
+        if not (zero_mask.excludes_groups(routing) and (self.job_is_frozen or bias.stays())):
             self._host_misroutes = None
         elif self._host_misroutes is None:
-            bias = self.bias.read().detach().reshape([1, -1])
-            self._host_misroutes = bool(zero_mask.lowest_needed(bias, routing) < 0)
+            values = bias.read().detach().reshape([1, -1])
+            self._host_misroutes = bool(zero_mask.lowest_needed(values, routing) < 0)
         return self._hosts_choice if self._host_misroutes else None
 
-    def _hosts_choice(self, scores: paddle.Tensor) -> paddle.Tensor:
-        raise NotImplementedError
-
     def _follow_move(self) -> None:
-        place = self.bias.tensor().place
-        self.layer.counter.move_to(place)
-        self._state.update({name: to_device(each, place) for name, each in self._state.items()})
+        tensors = [bias.tensor() for bias in self.biases] or self.gate.parameters()
+        if not tensors:
+            return
+        place = tensors[0].place
+        shadows = [layer.shadow for layer in self.layers.values() if layer.shadow]
+        for layer in *self.layers.values(), *shadows:
+            layer.counter.move_to(place)
+            if layer.estimator:
+                state = cast(dict[str, paddle.Tensor], layer.estimator.state)
+                state.update({name: to_device(each, place) for name, each in state.items()})
+
+    def _note_whether_trained(self) -> None:
+        """Loading leaves no mark on a model, but only training makes a norm's weights differ."""
+        weights = (getattr(norm, "weight", None) for norm in self._norms)
+        readable = (each for each in weights if each is not None and holds_memory(each))
+        if any((values != values.flat[0]).any() for values in (x.numpy() for x in readable)):
+            for layer in self.layers.values():
+                layer.came_trained = True
+
+    def _warn_of_signed_scores(self) -> None:
+        score = getattr(self.gate, "scoring_func", None)
+        if score in _SIGNED_SCORES and zero_mask.excludes_groups(self.layer.routing):
+            warn_once(
+                "signed scores",
+                f"{type(self.gate).__name__} limits each token to a few groups, and its {score} "
+                "scores can be negative. The stock router masks the other groups with 0, so "
+                "without paddle_qb it will at times pick their experts. Use sigmoid or softmax.",
+            )
+
+
+def groups_of(gate: paddle.nn.Layer) -> tuple[int, int]:
+    """How many expert groups the gate has, and of how many a token may choose."""
+    if getattr(gate, "topk_method", None) == "greedy":
+        return _NO_GROUPS
+    return _groups(getattr(gate, "n_group", None), getattr(gate, "topk_group", None))
 
 
 def _groups(n_group: int | None, topk_group: int | None) -> tuple[int, int]:
     """Without groups, the hosts ignore `topk_group`."""
-    return (n_group, topk_group or 1) if n_group and n_group > 1 else (1, 1)
+    return (n_group, topk_group or 1) if n_group and n_group > 1 else _NO_GROUPS
+
+
+def _norms_beside(ancestors: Ancestors) -> list[paddle.nn.Layer]:
+    """Those of the MoE block and its decoder layer."""
+    around = (sublayers_of(layer).items() for layer in ancestors[:2])
+    return [child for children in around for name, child in children if "norm" in name]

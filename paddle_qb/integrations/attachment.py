@@ -1,28 +1,51 @@
 """Putting our kernel behind a host's routers, and taking it away again."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import paddle
 
 from paddle_qb.balance.counter import TokenCounter
 from paddle_qb.balance.discovery import ATTACHED, Model, named_layers
-from paddle_qb.integrations import fleet, formers
-from paddle_qb.integrations.adapter import Adapter
-from paddle_qb.integrations.fleet_adapter import FleetAdapter
+from paddle_qb.integrations import fleet
+from paddle_qb.integrations.adapter import Adapter, Ancestors, Options
+from paddle_qb.integrations.families import FAMILIES, Family, family_of
 from paddle_qb.integrations.host_bias import BIAS
 from paddle_qb.integrations.patches import patch, unpatch
+from paddle_qb.log import warn_once
 from paddle_qb.parallel.objects import from_each_stage
 
-_NOTHING_FOUND = (
-    f"found no router to attach to. Looked for layers with an {BIAS} and either "
-    "num_experts_per_tok and a topk_method of 'quantile_balancing' or 'noaux_tc' (PaddleFleet), or "
-    "get_topk_indices or _topk_noaux_tc (PaddleFormers' DeepSeek-V3 and GLM-4-MoE gates). For a "
-    "gate of your own, use paddle_qb.Balancer"
-)
+_EXPORT_RULES = "_gen_inv_aoa_config"
+_ROUNDED_BIAS = re.compile(rf"{BIAS}.*\b(?:dst_)?dtype='(b?float16)'")
 
 
-def attach(model: Model, *, method: str = "margin", num_bins: int | None = None) -> list[str]:
-    """Choose and count with our kernel in a PaddleFleet or PaddleFormers model.
+class _Gate(NamedTuple):
+    name: str
+    layer: paddle.nn.Layer
+    ancestors: Ancestors
+    family: Family
+
+    @property
+    def has_bias(self) -> bool:
+        return self.family.adapter.has_bias(self.layer, self.ancestors)
+
+    @property
+    def adapter(self) -> Adapter | None:
+        return vars(self.layer).get(ATTACHED)
+
+
+def attach(
+    model: Model,
+    *,
+    method: str = "margin",
+    num_bins: int | None = None,
+    observe: bool = False,
+    shadow: bool = False,
+) -> list[str]:
+    """Balance or observe the routers of a PaddleFleet or PaddleFormers model.
 
     Returns the names of the routers taken. Their bias stays where it is, and the state dict keeps
     its keys. Under pipeline parallelism every stage must call this, and may get no names.
@@ -30,70 +53,130 @@ def attach(model: Model, *, method: str = "margin", num_bins: int | None = None)
     Args:
         method: the estimator, `"margin"` or `"k3"`.
         num_bins: the size of `k3`'s histogram; by default the router's own, or 1000.
+        observe: only count the experts that the model chooses. It then needs no bias.
+        shadow: while observing, also balance a private copy of each bias, for
+            `stats.shadow_max_vio`.
     """
+    for name, value in ("observe", observe), ("shadow", shadow):
+        if value not in (True, False):
+            raise ValueError(f"{name} must be True or False, not {value!r}")
+    if shadow and not observe:
+        raise ValueError("shadow=True needs observe=True")
     layers = dict(named_layers(model))
+    found = _gates_among(layers)
+    gates = [gate for gate in found if observe or gate.has_bias]
     # All are built before any is hooked, so that a refusal leaves the model as it was.
-    adapters = {
-        name: _adapter_for(name, layers, method, num_bins)
-        for name, layer in layers.items()
-        if _is_hosts(layer)
-    }
-    if not any(from_each_stage(len(adapters))):
-        raise ValueError(_NOTHING_FOUND)
-    for name, adapter in adapters.items():
-        if adapter is not vars(layers[name]).get(ATTACHED):
+    adapters = [_adapter_for(gate, Options(method, num_bins, observe, shadow)) for gate in gates]
+    _require_some(gates, found)
+    for gate, adapter in zip(gates, adapters, strict=True):
+        if adapter is not gate.adapter:
             adapter.discard()  # what the host has counted so far is in other bins
-    for layer in layers.values():
-        unpatch(layer)
-    for name, adapter in adapters.items():
-        patch(layers[name], ATTACHED, adapter)
-        adapter.hook(_ancestors(name, layers))
-    fleet.fit_bin_ranges(adapters.values())
-    return [name or type(layers[name]).__name__ for name in adapters]
+    _unpatch_all(layers.values(), found)
+    for gate, adapter in zip(gates, adapters, strict=True):
+        patch(gate.layer, ATTACHED, adapter)
+        adapter.hook(gate.ancestors)
+    fleet.fit_bin_ranges(adapters)
+    if not observe:
+        _warn_of_rounded_export(layers.values())
+    elif shadow and gates and not any(gate.has_bias for gate in gates):
+        warn_once("no shadow", f"shadow=True does nothing: {gates[0].name} has no routing bias.")
+    return [gate.name for gate in gates]
 
 
 def detach(model: Model) -> list[str]:
     """Give the routers back to the host, with the bias that they have now. Returns their names."""
-    names = []
-    for name, layer in named_layers(model):
-        if (adapter := vars(layer).get(ATTACHED)) is not None:
-            names.append(name or type(layer).__name__)
-            fleet.fit_bin_ranges([adapter])
-        unpatch(layer)
-    TokenCounter.changes += 1
-    return names
+    layers = dict(named_layers(model))
+    gates = [gate for gate in _gates_among(layers) if gate.adapter]
+    fleet.fit_bin_ranges(filter(None, (gate.adapter for gate in gates)))
+    _unpatch_all(layers.values(), gates)
+    return [gate.name for gate in gates]
 
 
-def has_unattached_routers(model: Model) -> bool:
-    return any(_is_hosts(each) and ATTACHED not in vars(each) for _, each in named_layers(model))
+def has_unbalanced_routers(model: Model) -> bool:
+    """Whether a gate with a bias is not attached, or only observed."""
+    gates = _gates_among(dict(named_layers(model)))
+    return any(gate.has_bias and (gate.adapter is None or gate.adapter.observes) for gate in gates)
 
 
-def _is_hosts(layer: paddle.nn.Layer) -> bool:
-    return fleet.is_router(layer) or formers.is_gate(layer)
+def freeze_unless_asked_for(model: Model) -> bool:
+    """Freeze each attached bias, but for `quantile_balancing`. Returns whether there were any."""
+    gates = _gates_among(dict(named_layers(model)))
+    adapters = [gate.adapter for gate in gates if fleet.topk_method(gate.layer) != fleet.QUANTILE]
+    biases = [bias for adapter in filter(None, adapters) for bias in adapter.biases]
+    for bias in biases:
+        bias.frozen = True
+    return bool(biases)
 
 
-def _adapter_for(
-    name: str, layers: Mapping[str, paddle.nn.Layer], method: str, num_bins: int | None
-) -> Adapter:
-    router = layers[name]
-    adapter: Adapter
+def _gates_among(layers: dict[str, paddle.nn.Layer]) -> list[_Gate]:
+    gates = []
+    for path, layer in layers.items():
+        parts = path.split(".") if path else []
+        prefixes = (".".join(parts[:depth]) for depth in reversed(range(len(parts))))
+        ancestors = [layers[prefix] for prefix in prefixes if prefix in layers]
+        if family := family_of(layer, ancestors):
+            gates.append(_Gate(path or type(layer).__name__, layer, ancestors, family))
+    return gates
+
+
+def _adapter_for(gate: _Gate, options: Options) -> Adapter:
     try:
-        if fleet.is_router(router):
-            adapter = FleetAdapter(router, method=method, num_bins=num_bins)
-        else:
-            ancestors = _ancestors(name, layers)
-            adapter = formers.FormersAdapter(router, ancestors, method=method, num_bins=num_bins)
+        adapter = gate.family.adapter(gate.layer, gate.ancestors, options)
     except ValueError as error:
-        raise ValueError(f"cannot attach to {name or type(router).__name__}: {error}") from None
-    earlier = vars(router).get(ATTACHED)
+        raise ValueError(f"cannot attach to {gate.name}: {error}") from None
+    earlier = gate.adapter
     if earlier is None:
         return adapter
-    adapter.bias.frozen = earlier.bias.frozen
-    return earlier if earlier.layer.routing == adapter.layer.routing else adapter
+    for bias, was in zip(adapter.biases, earlier.biases, strict=False):
+        bias.frozen = was.frozen
+    return earlier if earlier.counts_like(adapter) else adapter
 
 
-def _ancestors(name: str, layers: Mapping[str, paddle.nn.Layer]) -> list[paddle.nn.Layer]:
-    """Innermost first."""
-    parts = name.split(".") if name else []
-    prefixes = (".".join(parts[:depth]) for depth in reversed(range(len(parts))))
-    return [layers[prefix] for prefix in prefixes if prefix in layers]
+def _require_some(taken: list[_Gate], found: list[_Gate]) -> None:
+    """Every pipeline stage raises the same error, or none."""
+    refusal = _no_bias(found[0]) if found and not taken else None
+    counts, refusals = zip(*from_each_stage((len(taken), refusal)), strict=True)
+    if not any(counts):
+        raise ValueError(
+            next(filter(None, refusals), None)
+            or f"found no router to attach to. Looked for {'; '.join(x.name for x in FAMILIES)}. "
+            "For a gate of your own, use paddle_qb.Balancer"
+        )
+
+
+def _no_bias(gate: _Gate) -> str:
+    model = type(gate.ancestors[-1] if gate.ancestors else gate.layer).__name__
+    return (
+        f"cannot balance {model} ({gate.family.name}): {gate.name} has no routing bias, and the "
+        "stock model could not serve one that we added, so it would pick other experts than in "
+        "training. Pass observe=True to measure its loads, then place its experts with "
+        "`paddle-qb place`, which changes no route"
+    )
+
+
+def _unpatch_all(layers: Iterable[paddle.nn.Layer], gates: Iterable[_Gate]) -> None:
+    for gate in gates:
+        if gate.adapter:
+            gate.adapter.unhook(gate.ancestors)
+    for layer in layers:
+        unpatch(layer)
+    TokenCounter.changes += 1
+
+
+def _warn_of_rounded_export(layers: Iterable[paddle.nn.Layer]) -> None:
+    """Ask the model for the rules by which `save_pretrained` converts its tensors."""
+    model = next((layer for layer in layers if _EXPORT_RULES in dir(layer)), None)
+    if model is None:
+        return
+    try:
+        config = getattr(model, "config_to_save", None) or model.config
+        rules = "\n".join(getattr(model, _EXPORT_RULES)(config)["aoa_statements"])
+    except Exception:  # The host's code may fail in any way, and a warning must not stop a job.
+        return
+    if rounded := _ROUNDED_BIAS.search(rules):
+        warn_once(
+            "rounded export",
+            f"{type(model).__name__} exports {BIAS} as {rounded[1]}, which will reroute tokens "
+            "when it is served. Copy the float32 bias from a training checkpoint, and check the "
+            "result with `paddle-qb doctor`.",
+        )

@@ -6,24 +6,28 @@ from collections.abc import Iterable
 
 import paddle
 
-from paddle_qb.integrations.adapter import Adapter
-from paddle_qb.integrations.host_bias import HostBias, has_bias
+from paddle_qb.integrations.adapter import Adapter, Options, groups_of
+from paddle_qb.integrations.host_bias import HostBias, holds_bias
 
 QUANTILE = "quantile_balancing"
+DISPATCH = "_call_topk_method"
 _HISTOGRAM_STATE = ("qb_histogram", "qb_bin_min", "qb_bin_max")
 _EMPTY_RANGE = 1e-8
 _FALLBACK_WIDTH = 2.0
 
 
 def is_router(layer: paddle.nn.Layer) -> bool:
-    if not has_bias(layer) or not hasattr(layer, "num_experts_per_tok"):
+    if not hasattr(layer, "num_experts_per_tok"):
         return False
-    method = topk_method(layer)
     # PaddleFormers' gates have `noaux_tc` too, but either a `top_k` or no `config`.
     is_fleets = hasattr(layer, "config") and not hasattr(layer, "top_k")
-    return method == QUANTILE or (
-        method == "noaux_tc" and (is_fleets or hasattr(layer, "_call_topk_method"))
+    return hasattr(layer, DISPATCH) or (
+        uses_bias(layer) and (is_fleets or topk_method(layer) == QUANTILE)
     )
+
+
+def uses_bias(router: paddle.nn.Layer) -> bool:
+    return holds_bias(router) and topk_method(router) in (QUANTILE, "noaux_tc")
 
 
 def topk_method(layer: paddle.nn.Layer) -> str | None:
@@ -33,6 +37,7 @@ def topk_method(layer: paddle.nn.Layer) -> str | None:
 def keeps_histogram(layer: paddle.nn.Layer) -> bool:
     return (
         is_router(layer)
+        and uses_bias(layer)
         and topk_method(layer) == QUANTILE
         and all(hasattr(layer, name) for name in _HISTOGRAM_STATE)
     )
@@ -53,12 +58,13 @@ class HistogramReader(Adapter):
     """Takes a router that counts for itself through the same two all-reduces as any other."""
 
     def __init__(self, router: paddle.nn.Layer) -> None:
-        super().__init__(
-            router,
-            HostBias(router, keeps_bin_range=True),
+        experts, bins = router.qb_histogram.shape
+        super().__init__(router, (), Options("k3", bins))
+        self._add_layer(
+            experts,
             router.num_experts_per_tok,
-            method="k3",
-            num_bins=router.qb_histogram.shape[-1],
+            HostBias(router, keeps_bin_range=True),
+            groups=groups_of(router),
             sequence_parallel=is_sequence_parallel(router),
         )
         self.layer.why_no_rank_peak = (
@@ -81,7 +87,7 @@ class HistogramReader(Adapter):
         low, high = (_as_float64(end) for end in (router.qb_bin_min, router.qb_bin_max))
         high = paddle.where(high - low < _EMPTY_RANGE, low + _FALLBACK_WIDTH, high)
         estimator.bin_range = paddle.concat([low, high])
-        bias = self.bias.read().detach()
+        bias = self.biases[0].read().detach()
         fits = (low.astype("float32") <= bias.min()) & (bias.max() <= high.astype("float32"))
         # The host rebinds its tensors at every micro-batch.
         histogram = router.qb_histogram.multiply_(fits.astype(router.qb_histogram.dtype))
@@ -94,9 +100,10 @@ def fit_bin_ranges(adapters: Iterable[Adapter]) -> None:
     """Make each router's range reach one past its bias, in the form that its version keeps."""
     in_floats = []
     for adapter in adapters:
-        router, bias = adapter.gate, adapter.bias.read().detach()
-        if not keeps_histogram(router):
+        router = adapter.gate
+        if adapter.observes or not keeps_histogram(router):
             continue
+        bias = adapter.biases[0].read().detach()
         if isinstance(router.qb_bin_min, paddle.Tensor):
             _write(bias.min() - 1, router.qb_bin_min)
             _write(bias.max() + 1, router.qb_bin_max)

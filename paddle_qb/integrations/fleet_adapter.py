@@ -2,66 +2,78 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import paddle
 
-from paddle_qb._compat import untraced
+from paddle_qb._compat import attribute_of, untraced
 from paddle_qb.balance.backward import in_non_reentrant_recompute
 from paddle_qb.integrations import fleet
-from paddle_qb.integrations.adapter import SCORES_AS_WEIGHTS, Adapter
+from paddle_qb.integrations.adapter import Adapter, Ancestors, Options, groups_of
 from paddle_qb.integrations.host_bias import HostBias
-from paddle_qb.integrations.patches import before_forward, can_replace, parameter_names, patch
+from paddle_qb.integrations.patches import (
+    Arguments,
+    before_forward,
+    can_replace,
+    parameter_names,
+    patch,
+    tap,
+)
 from paddle_qb.log import warn_once
 
-_DISPATCH = "_call_topk_method"
 _ACCUMULATE = "_accumulate_qb_histogram"
 _FUSION = "moe_topk_fusion"
+_DISPATCHER = "moe_token_dispatcher_type"
+_RANKS_SHARE_EXPERTS = {
+    "allgather": "every EP rank computes a slice of every expert",
+    "moonep": "EP ranks compute copies of each other's busy experts",
+}
 
 
 class FleetAdapter(Adapter):
-    """Chooses and counts in place of the router's top-k method.
+    """To balance, it chooses and counts in place of the router's top-k method.
 
     Where that is missing or bypassed, the router chooses for itself, and this counts in place of
-    its `_accumulate_qb_histogram`.
+    its `_accumulate_qb_histogram`. To observe, it counts the indices that the router returns.
     """
 
-    def __init__(self, router: paddle.nn.Layer, *, method: str, num_bins: int | None) -> None:
+    @staticmethod
+    def recognizes(layer: paddle.nn.Layer, ancestors: Ancestors) -> bool:
+        return fleet.is_router(layer)
+
+    @staticmethod
+    def has_bias(gate: paddle.nn.Layer, ancestors: Ancestors) -> bool:
+        return fleet.uses_bias(gate)
+
+    def __init__(self, router: paddle.nn.Layer, ancestors: Ancestors, options: Options) -> None:
         own_bins = router.qb_histogram.shape[-1] if fleet.keeps_histogram(router) else None
-        super().__init__(
-            router,
-            HostBias(router, keeps_bin_range=own_bins is not None),
+        if options.method == "k3" and options.num_bins is None:
+            options = options._replace(num_bins=own_bins)
+        super().__init__(router, ancestors, options)
+        bias = None
+        if fleet.uses_bias(router):
+            bias = HostBias(router, keeps_bin_range=own_bins is not None)
+        layer = self._add_layer(
+            bias.tensor().shape[-1] if bias else router.num_experts,
             router.num_experts_per_tok,
-            method=method,
-            num_bins=own_bins if method == "k3" and num_bins is None else num_bins,
+            bias,
+            groups=groups_of(router),
             sequence_parallel=fleet.is_sequence_parallel(router),
         )
-        self._shares_histogram = method == "k3" and self.layer.routing.num_bins == own_bins
-        self._top_k_method = self._find_top_k_method()
+        layer.why_no_rank_peak = _why_no_rank_peak(router, ancestors)
+        self._shares_histogram = own_bins is not None and options == Options("k3", own_bins)
+        self._top_k_method = None if self.observes else self._find_top_k_method()
         self._is_given_mask = "valid_mask" in parameter_names(router, self._top_k_method)
+        self._was_fused = False
         self._has_chosen = False  # in the router's current pass
+        self._scores: list[paddle.Tensor] = []  # likewise, for the shadow
         self._was_due = self._was_reached = False  # in this step
-        if self._top_k_method is None:
-            self.layer.why_no_replay = (
-                f"this {type(router).__name__} has no {_DISPATCH} that paddle_qb can replace, so "
-                "it chooses its experts itself"
+        if self._top_k_method is None and not self.observes:
+            layer.why_no_replay = (
+                f"this {type(router).__name__} has no {fleet.DISPATCH} that paddle_qb can replace, "
+                "so it chooses its experts itself"
             )
-
-    def hook(self, ancestors: Sequence[paddle.nn.Layer]) -> None:
-        super().hook(ancestors)
-        router, name = self.gate, self._top_k_method
-        before_forward(router, self._begin_pass)
-        if hasattr(router, _ACCUMULATE):
-            patch(router, _ACCUMULATE, self._accumulate)
-        if name is None:
-            return
-        patch(router, name, self._dispatch if name == _DISPATCH else self._top_k)
-        # The fused branch bypasses the top-k methods, so it is not taken.
-        if getattr(getattr(router, "config", None), _FUSION, False):
-            patch(router, "config", _WithoutFusion(router.config))
-        if vars(router).get(_FUSION):
-            patch(router, _FUSION, False)
 
     def before_update(self, name: str) -> None:
         self._share_histogram()
@@ -73,10 +85,45 @@ class FleetAdapter(Adapter):
             )
         self._was_due = self._was_reached = False
 
+    def _observe(self, ancestors: Ancestors) -> None:
+        tap(self.gate, "forward", after=self._count)
+        if self.layer.shadow and hasattr(self.gate, "gate_score_func"):
+            tap(self.gate, "gate_score_func", after=self._keep_scores)
+
+    def _keep_scores(self, _arguments: Arguments, scores: paddle.Tensor) -> None:
+        self._scores.append(scores.detach())
+
+    @untraced
+    def _count(self, _arguments: Arguments, result: tuple[Any, ...]) -> None:
+        indices, views, self._scores = result[2], self._scores, []  # padding has the index -1
+        if not views:
+            self.layer.observe(indices, None, self.gate.training)
+            return
+        is_split = getattr(self.gate, "moe_split_feature_routing", False)
+        scores = views[0] + views[1] if is_split else views[0]
+        self.layer.observe(indices, indices[:, 0] >= 0, self.gate.training, scores)
+
+    def _balance(self, ancestors: Ancestors) -> None:
+        router, name = self.gate, self._top_k_method
+        before_forward(router, self._begin_pass)
+        if hasattr(router, _ACCUMULATE):
+            patch(router, _ACCUMULATE, self._accumulate)
+        if name is None:
+            return
+        patch(router, name, self._dispatch if name == fleet.DISPATCH else self._top_k)
+        # The fused branch bypasses the top-k methods, so it is not taken.
+        in_config = getattr(getattr(router, "config", None), _FUSION, False)
+        on_router = vars(router).get(_FUSION, False)
+        if in_config:
+            patch(router, "config", _WithoutFusion(router.config))
+        if on_router:
+            patch(router, _FUSION, False)
+        self._was_fused = in_config or on_router
+
     def _find_top_k_method(self) -> str | None:
         method = fleet.topk_method(self.gate)
         ours: dict[str, Callable[..., Any]]
-        ours = {_DISPATCH: self._dispatch, f"_topk_{method}": self._top_k}
+        ours = {fleet.DISPATCH: self._dispatch, f"_topk_{method}": self._top_k}
         for name, replacement in ours.items():
             if can_replace(self.gate, name, replacement):
                 return name
@@ -117,10 +164,8 @@ class FleetAdapter(Adapter):
         mask = None if valid_mask is None else valid_mask.flatten()
         self._check_sizes(k, n_group, topk_group)
         self._share_histogram()
-        weights, indices = self.layer.route(
-            scores, SCORES_AS_WEIGHTS, mask, self.gate.training, self._chooser()
-        )
-        return weights.astype(scores.dtype), indices
+        # The fused kernel masks groups with -inf, as ours does, whatever the bias.
+        return self._weigh(scores, mask, None if self._was_fused else self._chooser())
 
     @untraced
     def _accumulate(
@@ -143,16 +188,24 @@ class FleetAdapter(Adapter):
 
     def _share_histogram(self) -> None:
         if self._shares_histogram:
-            counter, histogram = self.layer.counter, self.gate.qb_histogram
+            counter, histogram = self.layer.counter, attribute_of(self.gate, "qb_histogram")
             if histogram is not counter.counts.histogram and histogram.dtype == paddle.int32:
                 counter.counts = counter.counts._replace(histogram=histogram)
 
     def _hosts_choice(self, scores: paddle.Tensor) -> paddle.Tensor:
         assert self._top_k_method is not None
         router, routing = self.gate, self.layer.routing
-        method = [fleet.topk_method(router)] if self._top_k_method == _DISPATCH else []
+        method = [fleet.topk_method(router)] if self._top_k_method == fleet.DISPATCH else []
         sizes = routing.top_k, routing.num_groups, routing.top_groups
         return getattr(type(router), self._top_k_method)(router, *method, scores, *sizes)[1]
+
+
+def _why_no_rank_peak(router: paddle.nn.Layer, ancestors: Ancestors) -> str | None:
+    # The MoE layer may have fallen back from the dispatcher that its config names.
+    holders = (*ancestors[:1], getattr(router, "config", None))
+    name = next((getattr(each, _DISPATCHER) for each in holders if hasattr(each, _DISPATCHER)), "")
+    how = _RANKS_SHARE_EXPERTS.get(name)
+    return how and f"under the {name} dispatcher {how}"
 
 
 class _WithoutFusion:
@@ -167,6 +220,9 @@ class _WithoutFusion:
         if name == "_config" or name.startswith("__"):  # `deepcopy` asks an empty instance
             raise AttributeError(name)
         return getattr(self._config, name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return False if name == _FUSION else self._config.get(name, default)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._config, name, value)

@@ -6,12 +6,13 @@ import functools
 
 import paddle
 
+from paddle_qb._compat import attribute_of
 from paddle_qb.balance.bias import BiasRef, Mirrors
 
 BIAS = "e_score_correction_bias"
 
 
-def has_bias(layer: paddle.nn.Layer) -> bool:
+def holds_bias(layer: paddle.nn.Layer) -> bool:
     """PaddleFleet's hash layers have none."""
     return isinstance(getattr(layer, BIAS, None), paddle.Tensor)
 
@@ -35,18 +36,20 @@ class HostBias(BiasRef):
         weight_name: str = "weight",
         keeps_bin_range: bool = False,
     ) -> None:
-        look_up = functools.partial(getattr, gate if holder is None else holder, BIAS)
+        self.holder = gate if holder is None else holder
+        look_up = functools.partial(attribute_of, self.holder, BIAS)
         super().__init__(look_up, row=row, masks_with_zero=True)
         self.under_lora = False  # which saves only what trains
         self.gate_has_no_rate = False
         self._gate = gate
         self._weight_name = weight_name
         self._keeps_bin_range = keeps_bin_range
+        self._has_usage = hasattr(self.holder, "expert_usage")  # A miss is slow.
 
     @property
     def gate_weight(self) -> paddle.Tensor | None:
         """The parameter by which the hosts decide whether this layer trains."""
-        if (weight := getattr(self._gate, self._weight_name, None)) is not None:
+        if (weight := attribute_of(self._gate, self._weight_name)) is not None:
             return weight
         return next((each for name, each in self._gate.named_parameters() if name != BIAS), None)
 
@@ -71,8 +74,9 @@ class HostBias(BiasRef):
         return self.frozen or gate_is_fixed or self.left_out_of_checkpoints
 
     def mirrors(self) -> Mirrors:
-        gate = self._gate
-        usage = getattr(gate, "expert_usage", None)
-        if self._keeps_bin_range and isinstance(low := gate.qb_bin_min, paddle.Tensor):
-            return Mirrors(usage, low, gate.qb_bin_max)
+        usage = attribute_of(self.holder, "expert_usage") if self._has_usage else None
+        if self._keeps_bin_range:
+            low = attribute_of(self.holder, "qb_bin_min")
+            if isinstance(low, paddle.Tensor):
+                return Mirrors(usage, low, attribute_of(self.holder, "qb_bin_max"))
         return Mirrors(usage)

@@ -3,117 +3,144 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import paddle
 
 from paddle_qb._compat import sublayers_of
-from paddle_qb.balance.backward import in_backward
-from paddle_qb.integrations.patches import Tap, patch
+from paddle_qb.integrations.adapter import Ancestors
+from paddle_qb.integrations.patches import Arguments, parameter_names, patch, tap
 from paddle_qb.log import warn_once
 from paddle_qb.parallel.groups import hybrid_group, model_parallel_size
 
-_TRAILING_PADS = "_qb_trailing_pads"
-_MASKS = ("attention_mask", "attn_mask_startend_row_indices")
+_FORWARD_PASS = "_qb_forward_pass"
+_ATTENTIONS = ("self_attn", "linear_attn")
+_ROW_INDICES = ("attn_mask_startend_row_indices", "attn_mask_start_row_indices")
+_MASKS = (*_ROW_INDICES, "attention_mask")
+_IDS = "input_ids"
+
+# The name of the argument that tells where the padding is, and its value.
+_Source = tuple[str, paddle.Tensor]
 
 
-class TrailingPads:
-    """Where a model is given no mask at all, each row's closing run of pad tokens is padding."""
+class ForwardPass:
+    """What a model's running pass was given. Its layers share each mask that is worked out."""
 
     def __init__(self, config: Any) -> None:
-        self._config = config
-        self.real: paddle.Tensor | None = None  # bool [batch, sequence]
+        self.config = config
+        self.source: _Source | None = None
+        self.known: dict[tuple[int, int, bool], tuple[_Source, paddle.Tensor | None]] = {}
 
     @classmethod
-    def of(cls, model: paddle.nn.Layer) -> TrailingPads:
-        if _TRAILING_PADS not in vars(model):
-            pads = cls(getattr(model, "config", None))
-            patch(model, _TRAILING_PADS, pads)
-            patch(model, "forward", Tap(model.forward, pads._see))
-        return vars(model)[_TRAILING_PADS]
+    def of(cls, ancestors: Ancestors) -> ForwardPass | None:
+        """None for a pipeline stage. A multimodal model gives its inner ones no ids."""
+        models = [each for each in ancestors if _IDS in parameter_names(each, "forward")]
+        if not models:
+            return None
+        if _FORWARD_PASS not in vars(models[0]):
+            current = cls(getattr(models[0], "config", None))
+            patch(models[0], _FORWARD_PASS, current)
+            for model in models:
+                tap(model, "forward", before=current.begin, after=current.end)
+        return vars(models[0])[_FORWARD_PASS]
 
-    def _see(self, inputs: dict[str, Any]) -> None:
-        input_ids, pad = inputs.get("input_ids"), getattr(self._config, "pad_token_id", None)
-        is_masked = any(inputs.get(name) is not None for name in _MASKS)
-        self.real = None
-        if isinstance(input_ids, paddle.Tensor) and pad is not None and not is_masked:
-            self.real = (input_ids != pad).astype("int32").flip(-1).cumsum(-1).flip(-1) > 0
+    def begin(self, arguments: Arguments) -> None:
+        has_pad_id = getattr(self.config, "pad_token_id", None) is not None
+        names = (*_MASKS, _IDS) if has_pad_id else _MASKS
+        self.source = _source_in(arguments, names) or self.source
+        self.known.clear()
+
+    def end(self, _arguments: Arguments, _result: Any) -> None:
+        self.source = None
+        self.known.clear()
 
 
 class Padding:
     """Listens to one decoder layer's attention, and hands its gate the mask of the same tokens."""
 
     def __init__(
-        self, attention: paddle.nn.Layer, pads: TrailingPads | None, gate_is_split: bool
+        self, attention: paddle.nn.Layer, current: ForwardPass | None, gate_is_split: bool
     ) -> None:
         self._attention = attention
-        self._pads = pads
+        self._pass = current
         self._gate_is_split = gate_is_split
-        self._real: paddle.Tensor | None = None
+        self._source: _Source | None = None
+        self._rows = 0
 
     @classmethod
-    def watching(
-        cls, ancestors: Sequence[paddle.nn.Layer], *, gate_is_split: bool
-    ) -> Padding | None:
-        decoder, model = (_holder_of(name, ancestors) for name in ("self_attn", "embed_tokens"))
-        if decoder is None:
+    def watching(cls, ancestors: Ancestors, *, gate_is_split: bool) -> Padding | None:
+        children = (sublayers_of(layer).get(name) for layer in ancestors for name in _ATTENTIONS)
+        attention = next((each for each in children if each is not None), None)
+        if attention is None:
             return None
-        attention = decoder.self_attn
-        padding = cls(attention, None if model is None else TrailingPads.of(model), gate_is_split)
-        patch(attention, "forward", Tap(attention.forward, padding._see))
+        padding = cls(attention, ForwardPass.of(ancestors), gate_is_split)
+        tap(attention, "forward", before=padding.see)
         return padding
+
+    def see(self, arguments: Arguments) -> None:
+        """A model that is given no mask makes a causal one, which says nothing about padding."""
+        self._source = None
+        if (hidden := arguments.get("hidden_states")) is not None:
+            given = self._pass.source if self._pass else None
+            is_unmasked = given is not None and given[0] == _IDS
+            self._source = given if is_unmasked else _source_in(arguments, _MASKS) or given
+            self._rows = math.prod(hidden.shape[:-1])
 
     def take(self, rows: int) -> paddle.Tensor | None:
         """bool `[rows]`, true for a real token; None where nothing is known."""
-        real, self._real = self._real, None
+        source, self._source = self._source, None
+        if source is None:
+            return None
+        known = self._pass.known if self._pass and self._pass.source else {}
+        key = id(source[1]), self._rows, self._gate_is_split
+        if key not in known:
+            known[key] = source, self._real_rows(*source)  # The source keeps its id in use.
+        real = known[key][1]
         if real is not None and real.shape[0] != rows:
             _warn_of_misfit(real.shape, rows)
             return None
         return real
 
-    def _see(self, inputs: dict[str, Any]) -> None:
-        self._real = None
-        if in_backward() or not self._attention.training or "hidden_states" not in inputs:
-            return
+    def _real_rows(self, name: str, given: paddle.Tensor) -> paddle.Tensor | None:
         config = getattr(self._attention, "config", None)
         parts = model_parallel_size() if getattr(config, "sequence_parallel", False) else 1
-        real = self._real_tokens(inputs, math.prod(inputs["hidden_states"].shape[:-1]) * parts)
-        if real is not None and parts > 1 and self._gate_is_split:
-            real = real.reshape([parts, -1])[hybrid_group().get_model_parallel_rank()]
-        self._real = None if real is None else real.flatten()
-
-    def _real_tokens(self, inputs: dict[str, Any], tokens: int) -> paddle.Tensor | None:
-        """bool `[batch, sequence]`."""
-        if self._pads and self._pads.real is not None:
+        tokens = self._rows * parts
+        if name == _IDS and self._pass:
             # The model holds back the last ids for its multi-token heads.
-            real = self._pads.real[:, : tokens // self._pads.real.shape[0]]
-        elif (real := _attended(inputs)) is None:
-            return None
+            real = _before_trailing(self._pass.config.pad_token_id, given)
+            real = real[:, : tokens // real.shape[0]]
+        else:
+            real = _attended(name, given)
         if real.shape[0] == 1 and tokens % real.shape[1] == 0:
             real = real.expand([tokens // real.shape[1], -1])
         if math.prod(real.shape) != tokens:
             _warn_of_misfit(real.shape, tokens)
             return None
-        return real
+        if parts > 1 and self._gate_is_split:
+            real = real.reshape([parts, -1])[hybrid_group().get_model_parallel_rank()]
+        return real.reshape([-1]).contiguous()
 
 
-def _attended(inputs: dict[str, Any]) -> paddle.Tensor | None:
-    """A token is real if it attends to itself."""
-    if (hidden_from := inputs.get("attn_mask_startend_row_indices")) is not None:
-        first_row = hidden_from[:, 0] if hidden_from.ndim == 3 else hidden_from[:, 0, :, 0]
-        return first_row > paddle.arange(first_row.shape[-1], dtype=first_row.dtype)
-    if (mask := inputs.get("attention_mask")) is None:
-        return None
+def _source_in(arguments: Arguments, names: tuple[str, ...]) -> _Source | None:
+    found = ((name, arguments.get(name)) for name in names)
+    return next((each for each in found if isinstance(each[1], paddle.Tensor)), None)
+
+
+def _before_trailing(pad_id: int, ids: paddle.Tensor) -> paddle.Tensor:
+    """bool `[batch, sequence]`. Inside a row the pad id is a real token: often it is also EOS."""
+    return (ids != pad_id).astype("int32").flip(-1).cumsum(-1).flip(-1) > 0
+
+
+def _attended(name: str, mask: paddle.Tensor) -> paddle.Tensor:
+    """bool `[batch, sequence]`. A token is real if it attends to itself."""
+    if name in _ROW_INDICES:
+        hidden_from = mask[:, 0] if mask.ndim == 3 else mask[:, 0, :, 0]
+        return hidden_from > paddle.arange(hidden_from.shape[-1], dtype=hidden_from.dtype)
     if mask.ndim == 2:
         return mask.astype("bool")
     queries, keys = mask.shape[-2:]
     own = paddle.diagonal(mask[:, 0] if mask.ndim == 4 else mask, keys - queries, 1, 2)
     return own.astype("float32") > -1 if own.is_floating_point() else own.astype("bool")
-
-
-def _holder_of(name: str, ancestors: Sequence[paddle.nn.Layer]) -> paddle.nn.Layer | None:
-    return next((layer for layer in ancestors if name in sublayers_of(layer)), None)
 
 
 def _warn_of_misfit(shape: list[int], rows: int) -> None:

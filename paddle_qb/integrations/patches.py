@@ -3,11 +3,13 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import paddle
 
 from paddle_qb._compat import forward_pre_hooks_of
+
+Arguments: TypeAlias = dict[str, Any]  # of one call, by name
 
 _REPLACED = "_qb_replaced"
 _HOOK_ID = -1  # Paddle's own count up from 0
@@ -48,19 +50,40 @@ def can_replace(layer: paddle.nn.Layer, method: str, replacement: Callable[..., 
     return 0 < len(parameter_names(layer, method)) <= room
 
 
-class Tap:
-    """A `forward` that first shows its arguments, by name, to a listener.
+def tap(
+    layer: paddle.nn.Layer,
+    method: str,
+    *,
+    before: Callable[[Arguments], None] | None = None,
+    after: Callable[[Arguments, Any], None] | None = None,
+) -> None:
+    """Show each call of a method to listeners, and change nothing. `after` also gets the result."""
+    patch(layer, method, _Tap(getattr(layer, method), before, after))
 
-    Paddle 3.0's hooks do not see keyword arguments. And unlike a closure, this follows a
-    `deepcopy` of the model to the new layers.
+
+class _Tap:
+    """Paddle's hooks are for `forward` alone, and in 3.0 they do not see keyword arguments.
+
+    Unlike a closure, this follows a `deepcopy` of the model to the new layers.
     """
 
-    def __init__(self, forward: Callable[..., Any], listener: Callable[[dict], None]) -> None:
-        self.__wrapped__ = forward  # where `inspect.signature` looks
-        self._listener = listener
-        self._names = list(inspect.signature(forward).parameters)
+    def __init__(
+        self,
+        method: Callable[..., Any],
+        before: Callable[[Arguments], None] | None,
+        after: Callable[[Arguments, Any], None] | None,
+    ) -> None:
+        self.__wrapped__ = method  # where `inspect.signature` looks
+        self._before = before
+        self._after = after
+        self._names = list(inspect.signature(method).parameters)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Recompute turns keyword arguments into positional ones.
-        self._listener(dict(zip(self._names, args, strict=False)) | kwargs)
-        return self.__wrapped__(*args, **kwargs)
+        arguments = dict(zip(self._names, args, strict=False)) | kwargs
+        if self._before:
+            self._before(arguments)
+        result = self.__wrapped__(*args, **kwargs)
+        if self._after:
+            self._after(arguments, result)
+        return result

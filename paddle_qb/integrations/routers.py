@@ -37,7 +37,8 @@ class Routers:
                 self._readers.append(adapter)
                 found = {name: adapter.layer}
             if adapter:
-                adapter.bias.under_lora = under_lora
+                for bias in adapter.biases:
+                    bias.under_lora = under_lora
                 self._adapters[name] = adapter
             if found:
                 self.layers |= found
@@ -64,7 +65,7 @@ class Routers:
         """A checkpoint may just have been loaded, with a bias that nothing else fits yet."""
         for name, adapter in self._adapters.items():
             adapter.begin_training()
-            if adapter.bias.left_out_of_checkpoints and adapter.bias.gate_trains:
+            if any(bias.left_out_of_checkpoints and bias.gate_trains for bias in adapter.biases):
                 warn_once(
                     "bias not in adapter",
                     f"{name} trains, but its bias stays frozen, since the adapter would not save "
@@ -86,9 +87,9 @@ class Routers:
     def follow_optimizer(self, optimizer: Any) -> None:
         """Freeze the gates whose `lr_ratio` is zero, as the hosts' callbacks do."""
         ratio = lr_ratio_of(optimizer)
-        for adapter in self._adapters.values():
-            weight = None if ratio is None else adapter.bias.gate_weight
-            adapter.bias.gate_has_no_rate = weight is not None and not float(ratio(weight))
+        for bias in (each for adapter in self._adapters.values() for each in adapter.biases):
+            weight = None if ratio is None else bias.gate_weight
+            bias.gate_has_no_rate = weight is not None and not float(ratio(weight))
 
 
 def _reader_of(name: str, router: paddle.nn.Layer) -> fleet.HistogramReader:

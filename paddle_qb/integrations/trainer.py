@@ -2,17 +2,14 @@
 
 import importlib
 import inspect
-import math
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from paddle_qb.balance.stats import StepStats
-from paddle_qb.parallel.objects import from_each_stage
-
 _HOSTS = ("paddleformers", "paddlefleet")
 _SIGN_RULE = "MoECorrectionBiasAdjustCallback"
+_YAML_ARGUMENTS = "FinetuningArguments"
 _BIAS_WRITERS = {_SIGN_RULE, "MoEQuantileBalancingCallback", "QuantileBalancingCallback"}
 
 
@@ -59,6 +56,12 @@ def has_rate_zero(writer: Any) -> bool:
     return _SIGN_RULE in _class_names(writer) and getattr(writer, "update_lr", None) == 0
 
 
+def is_yaml_job_at_rate_zero(args: Any) -> bool:
+    """Arguments made by hand have that rate too, but there it is no one's choice."""
+    rate = getattr(args, "moe_router_bias_update_rate", None)
+    return _YAML_ARGUMENTS in _class_names(args) and rate == 0
+
+
 def refuse_other_writers(trainer: Any, callback: Any) -> None:
     for writer in bias_writers(trainer):
         if writer is not callback:
@@ -86,24 +89,10 @@ def resumed_folder(caller: Caller | None, args: Any, state: Any) -> Path:
     return Path(given) if isinstance(given, str | Path) else checkpoint_folder(args, state)
 
 
-def reported_metrics(stats: StepStats) -> dict[str, float]:
-    """The worst of any layer in any stage, as only rank 0 reports. Every rank must call this."""
-    seen = [load for load in stats.load if load.any()]
-    here = (
-        float(stats.max_vio.max(initial=0)),
-        max((int(load.max()) for load in seen), default=0),
-        min((int(load.min()) for load in seen), default=math.inf),
-    )
-    max_vio, busiest, idlest = zip(*from_each_stage(here), strict=True)
-    if not any(busiest):
-        return {}
-    return {"moe_max_vio": max(max_vio), "moe_max_load": max(busiest), "moe_min_load": min(idlest)}
-
-
 def learning_metrics(logs: Mapping[str, Any]) -> dict[str, Any]:
     """The part of a Trainer's log that belongs beside the balance, in our run log."""
     return {name: value for name, value in logs.items() if name.endswith("loss")}
 
 
-def _class_names(callback: Any) -> set[str]:
-    return {each.__name__ for each in type(callback).__mro__}
+def _class_names(instance: Any) -> set[str]:
+    return {each.__name__ for each in type(instance).__mro__}

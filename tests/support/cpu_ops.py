@@ -42,7 +42,7 @@ def expand_modality_expert_id(ids, per_rank, group_size, modality, is_grouped):
     return ids + (ids // per_rank + modality) * per_rank if per_rank > 0 else ids
 
 
-def _dispatch(x, weights, ids, capacity, experts, use_pad):
+def dispatch(x, weights, ids, capacity, experts, use_pad):
     """Gives each choice a row of its expert, in the tokens' order, until the expert is full."""
     ids = ids.numpy()
     chosen = ids.reshape(-1, 1) == np.arange(experts)
@@ -63,14 +63,14 @@ def moe_gate_dispatch_partial_nosoftmaxtopk(
     x, weights, ids, k, capacity, experts, use_pad, first, end, reverse_token_drop
 ):
     assert (first, reverse_token_drop) == (0, False)
-    *dispatched, wanted = _dispatch(x, weights, ids, capacity, experts, use_pad)
+    *dispatched, wanted = dispatch(x, weights, ids, capacity, experts, use_pad)
     return *dispatched, wanted, wanted.clip(max=capacity)
 
 
 def moe_gate_dispatch(x, scores, bias, k, capacity, use_pad):
     ids = (scores if bias is None else scores + bias).topk(k)[1]
     weights = scores.take_along_axis(ids, 1)
-    rows, weights, row, _, wanted = _dispatch(x, weights, ids, capacity, scores.shape[1], use_pad)
+    rows, weights, row, _, wanted = dispatch(x, weights, ids, capacity, scores.shape[1], use_pad)
     return rows, weights, row, wanted.cumsum(), ids.astype("int32")
 
 

@@ -5,8 +5,10 @@ Each has two MoE layers, in which a token takes 2 of 8 experts.
 
 import importlib
 import sys
+from contextlib import contextmanager
 from types import ModuleType, SimpleNamespace
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -94,7 +96,7 @@ _ERNIE_VL = _ERNIE | {
 
 def _with_vision(text, rope, **vision):
     vision |= {"intermediate_size": 16, "out_hidden_size": 32}
-    return {"text_config": text | rope, "vision_config": _VISION | vision}
+    return {"text_config": text | rope, "vision_config": _VISION | vision, "pad_token_id": PAD}
 
 
 class Tiny(NamedTuple):
@@ -183,6 +185,30 @@ def tiny_model(family="deepseek", **changes):
     return build(config)
 
 
+@contextmanager
+def watching_choices(family):
+    """Yields a list that gets each `[tokens, top_k]` by which the host sends tokens to experts."""
+    seen = []
+    top_k, dispatch = paddle._C_ops.topk, cpu_ops.dispatch
+
+    def see_top_k(scores, *args, **kwargs):
+        values, indices = top_k(scores, *args, **kwargs)
+        if scores.shape[1:] == [EXPERTS]:
+            seen.append(indices.numpy())
+        return values, indices
+
+    def see_dispatch(x, weights, ids, *args):
+        seen.append(ids.numpy())
+        return dispatch(x, weights, ids, *args)
+
+    if family.startswith("ernie"):  # whose auxiliary loss has a top-k of its own
+        spy = mock.patch.object(cpu_ops, "dispatch", see_dispatch)
+    else:
+        spy = mock.patch.object(paddle._C_ops, "topk", see_top_k)
+    with spy:
+        yield seen
+
+
 def tiny_data(family, samples=256, *, images=True):
     """Rows for a Trainer. In ERNIE-VL's, 8 of each row's 32 tokens are of the vision type."""
     rows = counting_data(samples)
@@ -198,3 +224,33 @@ def tiny_batch(family, samples=16, **options):
     """A model's keyword arguments."""
     rows = tiny_data(family, samples, **options)
     return {name: paddle.to_tensor(np.stack([row[name] for row in rows])) for name in rows[0]}
+
+
+def expert_parallel_gate(kind, topk_method="noaux_tc"):
+    """By itself: the layers around it need an all-to-all, which the CPU build lacks."""
+    config = tiny_model(topk_method=topk_method, scoring_func="sigmoid", seq_aux=False).config
+    sizes = {"num_experts": 8, "expert_hidden_size": 32, "n_group": 4, "topk_group": 2}
+    sizes |= {"topk_method": topk_method, "norm_topk_prob": True, "routed_scaling_factor": 1.0}
+    if kind == "MoEGate":
+        from paddleformers.transformers.deepseek_v3.modeling import MoEGate
+
+        return MoEGate(config, top_k=2, **sizes)
+    if kind == "Glm4MoeTopkFlexRouter":
+        from paddleformers.transformers.glm4_moe.modeling import Glm4MoeTopkFlexRouter
+
+        return Glm4MoeTopkFlexRouter(config, top_k=2, **sizes)
+    from paddleformers.nn.moe_deepep.moe_gate import StandardMoEGate
+
+    return StandardMoEGate(
+        **sizes,
+        num_experts_per_tok=2,
+        moe_config={"gate_activation": "sigmoid", "seq_aux": False},
+        seq_length=512,
+        drop_tokens=False,
+        moe_subbatch_token_num_before_dispatch=0,
+        tensor_model_parallel_size=1,
+        sequence_parallel=False,
+        moe_expert_capacity_factor=0.0,
+        moe_token_drop_policy="probs",
+        transpose_gate_weight=False,
+    )

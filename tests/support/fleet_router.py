@@ -243,9 +243,9 @@ def hosts_callback(router):
     return qb_callback.MoEQuantileBalancingCallback()
 
 
-def hidden_states(tokens=256, seed=0):
-    """`[1, tokens, HIDDEN]`, with a common direction that unbalances the experts."""
-    values = np.random.default_rng(seed).standard_normal((1, tokens, HIDDEN)) + 0.7
+def hidden_states(tokens=256, seed=0, size=HIDDEN):
+    """`[1, tokens, size]`, with a common direction that unbalances the experts."""
+    values = np.random.default_rng(seed).standard_normal((1, tokens, size)) + 0.7
     return paddle.to_tensor(values.astype(np.float32), stop_gradient=False)
 
 

@@ -26,17 +26,17 @@ class History(TrainerHooks):
         return [logs[name] for logs in self.logs]
 
 
-def make_trainer(model, folder, *, callbacks=(), arguments=None, **settings):
+def make_trainer(model, folder, *, callbacks=(), arguments=None, data=None, **settings):
     """Its `history` attribute keeps what it logs."""
     stand_in_for_gpu_packages()
     from paddleformers.trainer import Trainer, TrainingArguments
 
-    history = History()
+    history, data = History(), data or counting_data()
     trainer = Trainer(
         model=model,
         args=arguments or TrainingArguments(**training_settings(folder, **settings)),
-        train_dataset=counting_data(),
-        eval_dataset=counting_data(8),
+        train_dataset=data,
+        eval_dataset=data[:8],
         callbacks=[history, *callbacks],
     )
     trainer.history = history
@@ -63,7 +63,7 @@ def unbalance(model):
     for name, weight in model.named_parameters():
         if "embed_tokens" in name:
             weight.set_value((rng.standard_normal(weight.shape) + 1).astype(np.float32))
-        elif name.endswith("gate.weight"):
+        elif name.endswith(("mlp.gate.weight", "mlp.gate.weight_1", "router.weight")):
             weight.set_value((rng.standard_normal(weight.shape) / 6).astype(np.float32))
     return model
 

@@ -82,7 +82,7 @@ def test_it_balances_and_the_gate_gets_the_hosts_gradient(fused, topk_method):
 @fused_or_not
 @either_topk_method
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_b1_recompute_counts_once(fused, topk_method, reentrant):
+def test_recompute_counts_once(fused, topk_method, reentrant):
     router = make_router(topk_method=topk_method, moe_topk_fusion=fused)
     qb.attach(router)
     weights = recompute(lambda x: router(x)[1], hidden_states(64), use_reentrant=reentrant)
@@ -90,7 +90,7 @@ def test_b1_recompute_counts_once(fused, topk_method, reentrant):
     assert counted(balancer_of(router)) == 64
 
 
-def test_b2_evaluation_and_paused_passes_are_not_counted():
+def test_evaluation_and_paused_passes_are_not_counted():
     router = make_router()
     qb.attach(router)
     router(hidden_states(64))
@@ -113,7 +113,7 @@ def test_padding_is_found_in_versions_that_pass_no_mask():
 
 
 @pytest.mark.parametrize("range_form", RANGE_FORMS)
-def test_h1_the_range_follows_a_bias_near_seven(range_form):
+def test_the_range_follows_a_bias_near_seven(range_form):
     router, hidden = make_router(stand_in=StandInRouter, range_form=range_form), hidden_states()
     set_bias(router, np.full(EXPERTS, 7))
     qb.attach(router, method="k3")
@@ -126,7 +126,7 @@ def test_h1_the_range_follows_a_bias_near_seven(range_form):
     assert max_vio(router, hidden) < 0.2
 
 
-def test_h3_the_balance_passes_from_the_host_to_us_and_back():
+def test_the_balance_passes_from_the_host_to_us_and_back():
     hidden, saved = hidden_states(2048), None
     for is_ours in False, True, False:
         router = make_router()
@@ -177,7 +177,7 @@ def test_what_the_host_counted_before_attach_is_dropped():
 
 
 @pytest.mark.parametrize("cast", ["to", "O2"])
-def test_b4_a_cast_to_bfloat16_leaves_the_bias_and_the_counts(cast):
+def test_a_cast_to_bfloat16_leaves_the_bias_and_the_counts(cast):
     router = make_router(stand_in=StandInRouter)  # which does not ask AMP to spare it
     set_bias(router, np.linspace(6.817, 7.063, EXPERTS))
     qb.attach(router, method="k3")
@@ -193,7 +193,7 @@ def test_b4_a_cast_to_bfloat16_leaves_the_bias_and_the_counts(cast):
     assert stats.tokens.tolist() == [300] and stats.updated.all()
 
 
-def test_b8_a_shared_router_updates_once_and_a_frozen_one_piles_nothing_up():
+def test_a_shared_router_updates_once_and_a_frozen_one_piles_nothing_up():
     frozen, shared, single = (make_router() for _ in range(3))
     frozen.weight.stop_gradient = True
     model = paddle.nn.LayerList([frozen, shared, paddle.nn.LayerList([shared]), single])
@@ -220,7 +220,7 @@ def test_a_copy_of_the_model_has_its_own_bias_and_counts():
 
 
 def test_finding_no_router_is_an_error_that_says_what_was_looked_for():
-    with pytest.raises(ValueError, match=r"e_score_correction_bias.*get_topk_indices"):
+    with pytest.raises(ValueError, match=r"found no router.*PaddleFleet.*ERNIE 4.5.*Qwen3"):
         qb.attach(paddle.nn.Linear(2, 2))
 
 
@@ -287,3 +287,44 @@ def test_install_leaves_out_no_router_of_a_partly_attached_model():
     qb.attach(model[0])
     qb.install(SimpleNamespace(model=model, callback_handler=SimpleNamespace(callbacks=[])))
     assert list(routed_layers(model)) == ["0", "1"]
+
+
+def test_a_frozen_job_that_was_fused_keeps_the_fused_kernels_routes():
+    ours, theirs, eager = (make_router(**GROUPED, moe_topk_fusion=x) for x in (True, True, False))
+    for router in ours, theirs, eager:
+        set_bias(router, np.linspace(-0.9, -0.5, EXPERTS))
+        router.weight.stop_gradient = True
+    qb.attach(ours), qb.attach(ours)
+    hidden = hidden_states(512)
+    np.testing.assert_array_equal(ours(hidden)[2], theirs(hidden)[2])
+    assert (eager(hidden)[2] != theirs(hidden)[2]).any(1).sum() > 100
+
+
+def test_fusion_reads_as_off_however_the_config_is_asked():
+    router = make_router(moe_topk_fusion=True)
+    qb.attach(router)
+    config = router.config
+    assert config.moe_topk_fusion is config.get("moe_topk_fusion", True) is False
+    assert (config.get("n_group"), config.get("no such setting", 7)) == (1, 7)
+
+
+@pytest.mark.parametrize(
+    ("score", "sizes"), [("tanh", GROUPED), ("tanh", {}), ("sigmoid", GROUPED)]
+)
+def test_grouped_scores_that_can_be_negative_are_a_warning(score, sizes, our_warnings):
+    qb.attach(make_router(scoring_func=score, **sizes))
+    is_risky = score == "tanh" and sizes == GROUPED
+    assert ["tanh scores can be negative" in each for each in our_warnings()] == [True] * is_risky
+
+
+@pytest.mark.parametrize("observe", [False, True])
+@pytest.mark.parametrize("dispatcher", ["deepep", "allgather", "moonep"])
+def test_ranks_that_share_experts_get_a_note_and_no_rank_peak(dispatcher, observe):
+    router = make_router(moe_token_dispatcher_type=dispatcher)
+    qb.attach(router, observe=observe)
+    router(hidden_states())
+    stats = qb.QuantileBalancingCallback(expert_parallel=4, log_every=1).step(router)
+    if dispatcher == "deepep":
+        assert stats.rank_peak[0] > 1 and stats.rank_peak_note is None
+    else:
+        assert np.isnan(stats.rank_peak[0]) and dispatcher in stats.rank_peak_note

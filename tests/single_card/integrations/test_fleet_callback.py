@@ -89,7 +89,7 @@ def imported_router(range_form):
 
 
 @pytest.mark.parametrize("range_form", RANGE_FORMS)
-def test_h1_the_range_is_mended_when_training_begins(range_form):
+def test_the_range_is_mended_when_training_begins(range_form):
     router, hidden = imported_router(range_form)
     callback = qb.MoEQuantileBalancingCallback()
     callback.on_train_begin(model=router)
@@ -99,20 +99,13 @@ def test_h1_the_range_is_mended_when_training_begins(range_form):
     assert max_vio(router, hidden) < 0.05
 
 
-def test_h1_counts_from_a_range_that_was_never_mended_are_dropped():
+def test_counts_from_a_range_that_was_never_mended_are_dropped():
     router, hidden = imported_router("0-D buffers")
     callback = qb.MoEQuantileBalancingCallback()
     for is_updated in False, True:
         router(hidden)
         assert callback.step(router).updated.tolist() == [is_updated]
         assert max_vio(router, hidden) < 0.05
-
-
-def test_h1_the_hosts_callback_does_lose_the_balance():
-    router, hidden = imported_router("0-D buffers")
-    router(hidden)
-    hosts_callback(router).on_optimizer_end(model=router)
-    assert max_vio(router, hidden) > 0.5
 
 
 @pytest.mark.parametrize("attached", [False, True])

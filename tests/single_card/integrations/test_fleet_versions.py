@@ -69,7 +69,7 @@ def test_k3_gives_each_versions_own_counts_and_bias(version, fused):
 @fused_or_not
 @each_version
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_b1_b2_every_training_token_counts_once(version, fused, reentrant):
+def test_every_training_token_counts_once(version, fused, reentrant):
     model = paddle.nn.LayerList([version(fused=fused) for _ in range(3)])
     qb.attach(model)
     scores = uneven_scores(64)

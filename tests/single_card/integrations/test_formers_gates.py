@@ -7,9 +7,11 @@ import paddle
 import pytest
 
 import paddle_qb as qb
-from examples.tiny_paddleformers import PAD, model_class, tiny_model
+from examples.tiny_paddleformers import PAD
 from paddle_qb.checkpoints.biases import inspect_checkpoint
 from tests.support.balancing import state_bytes, step
+from tests.support.families import expert_parallel_gate, model_class, tiny_model
+from tests.support.fleet_router import StandInRouter, make_router, set_bias
 from tests.support.formers import (
     FAMILIES,
     RECOMPUTE,
@@ -79,7 +81,7 @@ def padded_arrays(form):
 
 @each_family
 @pytest.mark.parametrize("form", ["pad tokens", "2-D mask", "4-D mask", "row indices"])
-def test_b3_padding_is_not_counted_and_changes_no_route(family, form):
+def test_padding_is_not_counted_and_changes_no_route(family, form):
     model = unbalance(tiny_model(family))
     inputs = padded_inputs(form)
     routes = chosen_experts(model, **inputs)
@@ -101,7 +103,7 @@ def test_a_pad_id_is_a_real_token_inside_a_row_or_under_a_mask():
 
 @each_family
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_b1_recompute_counts_padded_batches_once_and_keeps_the_gradient(family, reentrant):
+def test_recompute_counts_padded_batches_once_and_keeps_the_gradient(family, reentrant):
     inputs = padded_inputs("2-D mask")
     plain = unbalance(tiny_model(family))
     ours = unbalance(tiny_model(family, **RECOMPUTE, recompute_use_reentrant=reentrant))
@@ -148,7 +150,7 @@ def test_a_copy_of_the_model_leaves_out_its_own_padding():
     assert biases(twin).any() and not biases(model).any()
 
 
-def test_b4_a_cast_to_bfloat16_leaves_the_bias():
+def test_a_cast_to_bfloat16_leaves_the_bias():
     model = tiny_model()
     for gate in gates(model):
         gate.e_score_correction_bias.set_value(paddle.linspace(6.817, 7.063, 8))
@@ -171,35 +173,6 @@ def test_an_auto_parallel_gate_is_refused():
         qb.attach(gate)
 
 
-def expert_parallel_gate(kind):
-    config = tiny_model(topk_method="noaux_tc", scoring_func="sigmoid", seq_aux=False).config
-    sizes = {"num_experts": 8, "expert_hidden_size": 32, "n_group": 4, "topk_group": 2}
-    sizes |= {"topk_method": "noaux_tc", "norm_topk_prob": True, "routed_scaling_factor": 1.0}
-    if kind == "MoEGate":
-        from paddleformers.transformers.deepseek_v3.modeling import MoEGate
-
-        return MoEGate(config, top_k=2, **sizes)
-    if kind == "Glm4MoeTopkFlexRouter":
-        from paddleformers.transformers.glm4_moe.modeling import Glm4MoeTopkFlexRouter
-
-        return Glm4MoeTopkFlexRouter(config, top_k=2, **sizes)
-    from paddleformers.nn.moe_deepep.moe_gate import StandardMoEGate
-
-    return StandardMoEGate(
-        **sizes,
-        num_experts_per_tok=2,
-        moe_config={"gate_activation": "sigmoid", "seq_aux": False},
-        seq_length=512,
-        drop_tokens=False,
-        moe_subbatch_token_num_before_dispatch=0,
-        tensor_model_parallel_size=1,
-        sequence_parallel=False,
-        moe_expert_capacity_factor=0.0,
-        moe_token_drop_policy="probs",
-        transpose_gate_weight=False,
-    )
-
-
 @pytest.mark.parametrize("kind", ["MoEGate", "Glm4MoeTopkFlexRouter", "StandardMoEGate"])
 def test_the_gates_of_expert_parallel_layers_are_balanced_too(kind):
     gate, rng = expert_parallel_gate(kind), np.random.default_rng(0)
@@ -213,3 +186,40 @@ def test_the_gates_of_expert_parallel_layers_are_balanced_too(kind):
         np.testing.assert_array_equal(stats.load[0], usage)
         max_vios.append(stats.max_vio[0])
     assert max_vios[0] > 1 and max_vios[-1] < 0.1
+
+
+def test_the_paddlefleet_stand_in_masks_groups_as_paddleformers_real_gate_does():
+    real = expert_parallel_gate("StandardMoEGate")
+    stand_in = make_router(stand_in=StandInRouter, topk_method="noaux_tc")
+    scores = np.random.default_rng(0).random((512, 8), np.float32)
+    biased = scores + np.linspace(-0.9, -0.5, 8, dtype=np.float32)
+    chosen = []
+    for gate in real, stand_in:
+        set_bias(gate, biased[0] - scores[0])
+        indices = gate._topk_noaux_tc(paddle.to_tensor(scores), 2, 4, 2)[1].numpy()
+        # An excluded expert wins with 0. They all tie there, so which one it is does not matter.
+        strength = biased.reshape(-1, 4, 2).sum(-1)
+        is_allowed = np.take_along_axis(strength, indices // 2, 1) >= np.sort(strength)[:, [2]]
+        chosen.append(np.where(is_allowed, indices, -1))
+    np.testing.assert_array_equal(*chosen)
+    assert 0.1 < np.mean(chosen[0] == -1) < 0.9
+
+
+@pytest.mark.parametrize(
+    ("family", "is_rounded"), [("glm-v", True), ("glm", False), ("ernie", False)]
+)
+def test_a_model_that_exports_its_bias_in_16_bits_is_a_warning(family, is_rounded, our_warnings):
+    qb.attach(tiny_model(family), observe=True)
+    assert not our_warnings()
+    qb.attach(tiny_model(family))
+    assert ["as bfloat16" in each for each in our_warnings()] == [True] * is_rounded
+
+
+def test_kimi_k2s_export_rule_is_a_warning_too(our_warnings):
+    model = tiny_model()
+    from paddleformers.transformers.kimi_k2 import KimiK2Config, modeling
+
+    model.config_to_save = KimiK2Config(num_hidden_layers=2, n_routed_experts=2)
+    model._gen_inv_aoa_config = modeling.KimiK2ForCausalLM._gen_inv_aoa_config
+    qb.attach(model)
+    assert "as bfloat16" in our_warnings()[0]

@@ -5,9 +5,9 @@ import paddle
 import pytest
 
 import paddle_qb as qb
-from examples.tiny_paddleformers import tiny_model
 from tests.single_card.packing.moe import loads, random_routes
 from tests.support.balancing import step
+from tests.support.families import tiny_model
 from tests.support.fleet_router import EXPERTS, hidden_states, make_router
 from tests.support.formers import FAMILIES, RECOMPUTE, chosen_experts, gates, token_ids, unbalance
 

@@ -41,6 +41,12 @@ def test_settings_of_format_1_open():
         ("log_every: 0", "log_every must be a whole number from 1"),
         ("freeze_at_step: yes", "freeze_at_step must be a whole number"),
         ("num_bins: 100", "num_bins needs `method: k3`"),
+        ("format: '2'", "format 2 needs a newer paddle_qb"),
+        ("log_every: '2.5'", "log_every must be a whole number"),
+        ("observe: maybe", "observe must be true or false"),
+        ("shadow: true", "shadow needs `observe: true`"),
+        ("max_rerouted: 5", "max_rerouted must be a share"),
+        ("expert_parallel: 0", "expert_parallel must be a whole number from 1"),
         ("log_dir: 3", "log_dir must be a folder's path"),
     ],
 )
@@ -48,6 +54,14 @@ def test_a_wrong_setting_is_refused_by_name(text, cause, tmp_path):
     (tmp_path / "ours.yaml").write_text(text)
     with pytest.raises(ValueError, match=f"ours.yaml: .*{cause}"):
         read_install_settings(tmp_path / "ours.yaml")
+
+
+def test_quoted_values_are_read(tmp_path):
+    text = 'format: "1"\nlog_every: "20"\nmax_rerouted: 1e-2\nobserve: "false"\nstragglers: yes'
+    (tmp_path / "ours.yaml").write_text(text)
+    settings = read_install_settings(tmp_path / "ours.yaml")
+    assert settings == {"log_every": 20, "max_rerouted": 0.01, "observe": False, "stragglers": True}
+    assert type(settings["log_every"]) is int
 
 
 def test_a_tilde_in_log_dir_is_the_home_folder(tmp_path):
@@ -64,7 +78,7 @@ def test_a_state_of_format_1_opens():
     assert state["drift"].tolist() == [-0.03125, 0.03125, 0, 0, 0, 0, 0, 0]
 
 
-def test_b10_a_loop_of_ones_own_resumes_bit_for_bit(tmp_path):
+def test_a_loop_of_ones_own_resumes_bit_for_bit(tmp_path):
     def train(model, seeds):
         for seed in seeds:
             model["gate"](hidden_states(64, seed))

@@ -9,16 +9,20 @@ import numpy as np
 import paddle
 import pytest
 import yaml
-from paddle.distributed import fleet
 
 import paddle_qb as qb
-from examples.tiny_paddleformers import model_class, tiny_model, training_settings
+from examples.tiny_paddleformers import training_settings
+from paddle_qb.balance.discovery import routed_layers
 from paddle_qb.callbacks.hooks import TrainerHooks
+from paddle_qb.stragglers import diagnose
 from paddle_qb.telemetry import read_records
 from tests.support.balancing import state_bytes
+from tests.support.families import model_class, tiny_model
+from tests.support.fleet_router import make_router
 from tests.support.formers import (
     FAMILIES,
     RECOMPUTE,
+    History,
     biases,
     chosen_experts,
     gates,
@@ -31,17 +35,6 @@ pytestmark = pytest.mark.slow
 each_family = pytest.mark.parametrize("family", FAMILIES)
 EXAMPLES = Path(__file__).parents[3] / "examples"
 SAVING = {"save_strategy": "steps", "save_steps": 4}
-
-
-@pytest.fixture
-def fleet_for_resuming(monkeypatch):
-    """The Trainer loads its checkpoints only after `fleet.init`, which Paddle cannot undo."""
-    monkeypatch.setattr(fleet.base.topology, "_HYBRID_PARALLEL_GROUP", None)
-    before = dict(vars(fleet.fleet))
-    fleet.init(is_collective=True)
-    yield
-    vars(fleet.fleet).clear()
-    vars(fleet.fleet).update(before)
 
 
 def visualdl_scalars(folder, tag):
@@ -81,7 +74,7 @@ def test_max_vio_falls_and_reaches_visualdl(family, tmp_path):
 
 
 @each_family
-def test_b10_a_resume_goes_on_bit_for_bit(family, tmp_path, fleet_for_resuming):
+def test_a_resume_goes_on_bit_for_bit(family, tmp_path, with_fleet):
     def train(name, resume=None):
         trainer = make_trainer(
             unbalance(tiny_model(family)), tmp_path / name, max_steps=7, **SAVING
@@ -97,7 +90,7 @@ def test_b10_a_resume_goes_on_bit_for_bit(family, tmp_path, fleet_for_resuming):
     assert train("third", str(moved)) != unbroken  # The file is optional, and it does matter.
 
 
-def test_h3_a_checkpoint_passes_from_the_host_to_us_and_back(tmp_path, fleet_for_resuming):
+def test_a_checkpoint_passes_from_the_host_to_us_and_back(tmp_path, with_fleet):
     keys, loads, checkpoint = [], [], None
     for steps, is_ours in (4, False), (12, True), (16, False):
         model = unbalance(tiny_model())
@@ -119,9 +112,7 @@ def test_h3_a_checkpoint_passes_from_the_host_to_us_and_back(tmp_path, fleet_for
     ("trainable", "bias_moves"),
     [(None, False), ([".*gate.weight"], False), ([".*gate.weight", ".*correction_bias"], True)],
 )
-def test_h2_a_reloaded_adapter_picks_the_same_experts(
-    trainable, bias_moves, tmp_path, our_warnings
-):
+def test_a_reloaded_adapter_picks_the_same_experts(trainable, bias_moves, tmp_path, our_warnings):
     base = unbalance(tiny_model())
     from paddleformers.peft import LoRAConfig, LoRAModel
 
@@ -145,10 +136,12 @@ def test_h2_a_reloaded_adapter_picks_the_same_experts(
     assert (biases(base) != before).any() == bias_moves
     np.testing.assert_array_equal(biases(reloaded.model), biases(base))
     np.testing.assert_array_equal(chosen_experts(reloaded.model), chosen_experts(base))
-    assert len(our_warnings()) == (trainable is not None and not bias_moves)
+    assert any("adapter would not save" in each for each in our_warnings()) == (
+        trainable is not None and not bias_moves
+    )
 
 
-def test_h2_training_only_the_mtp_head_moves_only_its_bias(tmp_path):
+def test_training_only_the_mtp_head_moves_only_its_bias(tmp_path):
     model = unbalance(tiny_model(num_nextn_predict_layers=1))
     for name, tensor in model.state_dict().items():  # as the host's `train_mtp_only` does
         tensor.stop_gradient = not name.startswith("model.layers.2.")
@@ -175,6 +168,33 @@ def test_a_job_that_froze_the_bias_still_does(cause, tmp_path, our_warnings):
     assert any("moe_router_bias_update_rate" in each for each in our_warnings()) == (
         cause == "rate 0"
     )
+
+
+def test_the_peak_of_an_interval_is_logged_beside_its_last_step(tmp_path):
+    class Spike(TrainerHooks):
+        def on_step_begin(self, args, state, control, model, **_):
+            bias = gates(model)[0].e_score_correction_bias
+            bias.set_value(paddle.eye(8)[0] * 9.0 if state.global_step == 4 else paddle.zeros([8]))
+
+    model = tiny_model()
+    trainer = make_trainer(model, tmp_path, callbacks=[Spike()], max_steps=9, logging_steps=3)
+    qb.install(trainer, observe=True)
+    trainer.train()
+    peaks = trainer.history["moe_max_vio_peak"]
+    assert peaks[1] == 3.0 and max(peaks[0], peaks[2], *trainer.history["moe_max_vio"]) < 2
+    assert not any("/" in key for key in trainer.history.logs[0])
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_rerouting_a_trained_model_is_a_warning(is_trained, tmp_path, our_warnings):
+    model = unbalance(tiny_model())
+    if is_trained:
+        make_trainer(model, tmp_path, max_steps=1).train()
+    trainer = make_trainer(model, tmp_path, max_steps=1)
+    qb.install(trainer)
+    trainer.train()
+    assert trainer.history["moe_rerouted_peak"][0] > 0.1
+    assert ["came with trained weights" in x for x in our_warnings()] == [True] * is_trained
 
 
 def test_a_known_second_writer_stops_the_job_by_name(tmp_path):
@@ -226,12 +246,14 @@ def parse_job(tmp_path, monkeypatch):
     from paddleformers.trainer import trainer
 
     monkeypatch.setattr(trainer, "DEFAULT_CALLBACKS", trainer.DEFAULT_CALLBACKS.copy())
+    monkeypatch.chdir(tmp_path)
     folder = shutil.copytree(EXAMPLES / "from_yaml", tmp_path / "from_yaml")
 
-    def parse(our_settings=None):
+    def parse(our_settings=None, **changes):
         if our_settings:
             (folder / "paddle_qb.yaml").write_text(our_settings)
         job = training_settings(tmp_path, custom_register_path=str(folder / "register.py"))
+        job |= changes
         (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
         monkeypatch.setattr(sys, "argv", ["paddleformers-cli", "train", str(tmp_path / "job.yaml")])
         return get_train_args()[-1]
@@ -247,6 +269,60 @@ def test_one_line_of_yaml_balances_a_job(parse_job, tmp_path):
     trainer.train()
     assert trainer.history["moe_max_vio"][0] > 1
     assert np.mean(trainer.history["moe_max_vio"][-4:]) < 0.5
+
+
+@pytest.mark.parametrize("family", ["deepseek", "glm-v", "ernie"])
+@pytest.mark.parametrize("rate", [0.0, 0.001])
+def test_a_yaml_job_without_a_bias_callback_goes_by_its_rate(
+    family, rate, parse_job, tmp_path, our_warnings
+):
+    arguments = parse_job(moe_router_bias_update_rate=rate, max_steps=1)
+    trainer = make_trainer(unbalance(tiny_model(family)), tmp_path, arguments=arguments)
+    trainer.train()
+    moved = [x.numpy().any() for key, x in trainer.model.state_dict().items() if "corr" in key]
+    assert moved == [rate > 0] * 2
+    assert any("rate is 0" in each for each in our_warnings()) == (rate == 0)
+
+
+def test_arguments_made_by_hand_need_no_rate(parse_job, tmp_path):
+    parse_job()
+    trainer = make_trainer(unbalance(tiny_model()), tmp_path, max_steps=1)
+    trainer.train()
+    assert biases(trainer.model).any()
+
+
+def test_quantile_balancing_in_a_yaml_job_needs_no_rate(parse_job, tmp_path):
+    model = tiny_model(first_k_dense_replace=2)
+    model.router = make_router()
+    make_trainer(model, tmp_path, arguments=parse_job())
+    assert not routed_layers(model)["router"].bias.stays()
+
+
+def test_yaml_switches_on_observing_each_layers_values_and_stragglers(parse_job, tmp_path):
+    ours = "observe: true\nexpert_parallel: 4\nreport_layers: true\nstragglers: true\n"
+    arguments = parse_job(f"{ours}log_dir: {tmp_path / 'log'}", max_steps=4, logging_steps=2)
+    trainer = make_trainer(unbalance(tiny_model("qwen3")), tmp_path, arguments=arguments)
+    trainer.train()
+    logs = trainer.history.logs[-1]
+    for key in "moe_max_vio", "moe_max_vio_peak", "moe_rank_peak":
+        each_layer = [logs[f"{key}/model.layers.{number}.mlp.gate"] for number in range(2)]
+        assert logs[key] == max(each_layer) > min(each_layer) > 1
+    assert diagnose(tmp_path / "log").timings.steps.tolist() == [2, 3, 4]
+
+
+def test_the_whole_job_in_from_yaml(tmp_path, monkeypatch):
+    model_class("deepseek")
+    from paddleformers.trainer import trainer
+
+    history = History()
+    monkeypatch.setattr(trainer, "DEFAULT_CALLBACKS", [*trainer.DEFAULT_CALLBACKS, history])
+    shutil.copytree(EXAMPLES / "from_yaml", tmp_path / "examples/from_yaml")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["from_yaml", "max_steps=10", "logging_steps=1"])
+    runpy.run_module("examples.from_yaml", run_name="__main__")
+    assert history["loss"][-1] < history["loss"][0] - 0.5
+    assert history["moe_max_vio"][-1] < history["moe_max_vio"][0] / 2
+    assert list(read_records(tmp_path / "runs/from_yaml/balance", ["balance"]))
 
 
 def test_a_failed_install_stops_the_job(parse_job, tmp_path):
@@ -267,3 +343,11 @@ def test_the_trainer_example(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["paddleformers_trainer.py", str(tmp_path)])
     runpy.run_path(str(EXAMPLES / "paddleformers_trainer.py"), run_name="__main__")
     assert len(history["moe_max_vio"]) == 12
+
+
+def test_the_example_of_a_loaded_model(tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(EXAMPLES / "observe_loaded_model.py"), run_name="__main__")
+    assert "mean rank, by layer: [1." in capsys.readouterr().out
+    assert len(list(read_records(tmp_path / "runs/observed", ["balance"]))) == 16

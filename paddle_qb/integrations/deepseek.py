@@ -1,0 +1,49 @@
+"""The gate of PaddleFormers' DeepSeek-V3, GLM-4-MoE and GLM-4.5V, without expert parallelism."""
+
+from __future__ import annotations
+
+import paddle
+
+from paddle_qb.integrations.adapter import Ancestors, Options
+from paddle_qb.integrations.formers import FormersAdapter
+from paddle_qb.integrations.host_bias import BIAS, holds_bias
+from paddle_qb.integrations.patches import Arguments, patch, tap
+
+_CHOOSE = "get_topk_indices"
+
+
+class DeepseekAdapter(FormersAdapter):
+    @staticmethod
+    def recognizes(layer: paddle.nn.Layer, ancestors: Ancestors) -> bool:
+        return hasattr(layer, _CHOOSE) and holds_bias(layer)
+
+    @staticmethod
+    def has_bias(gate: paddle.nn.Layer, ancestors: Ancestors) -> bool:
+        return True
+
+    def __init__(self, gate: paddle.nn.Layer, ancestors: Ancestors, options: Options) -> None:
+        super().__init__(gate, ancestors, options)
+        top_k = gate.top_k if hasattr(gate, "top_k") else gate.num_experts_per_tok
+        self._add_gate(ancestors, getattr(gate, BIAS).shape[-1], top_k)
+
+    def _observe(self, ancestors: Ancestors) -> None:
+        tap(self.gate, _CHOOSE, after=self._see_choice)
+
+    def _see_choice(self, arguments: Arguments, indices: paddle.Tensor) -> None:
+        (scores,) = arguments.values()
+        self._count(indices, self._as_rows(scores))
+
+    def _balance(self, ancestors: Ancestors) -> None:
+        patch(self.gate, _CHOOSE, self._choose)
+
+    def _choose(self, scores: paddle.Tensor) -> paddle.Tensor:
+        """`scores [..., experts]` -> `[tokens, top_k]`."""
+        scores = self._as_rows(scores)
+        real = self._real(scores.shape[0])
+        return self.layer.select(scores, real, self.gate.training, self._chooser())
+
+    def _hosts_choice(self, scores: paddle.Tensor) -> paddle.Tensor:
+        return getattr(type(self.gate), _CHOOSE)(self.gate, scores)
+
+    def _as_rows(self, scores: paddle.Tensor) -> paddle.Tensor:
+        return scores if scores.ndim == 2 else scores.reshape([-1, self.layer.routing.num_experts])

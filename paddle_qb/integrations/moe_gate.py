@@ -1,0 +1,59 @@
+"""`PretrainedMoEGate` and `StandardMoEGate`: PaddleFormers' gates under expert parallelism."""
+
+from __future__ import annotations
+
+import paddle
+
+from paddle_qb.integrations.adapter import Ancestors, Options
+from paddle_qb.integrations.formers import FormersAdapter
+from paddle_qb.integrations.host_bias import BIAS, holds_bias
+from paddle_qb.integrations.patches import Arguments, parameter_names, patch, tap
+
+_BIASED = "_topk_noaux_tc"
+
+
+class MoEGateAdapter(FormersAdapter):
+    """The gate's `topk_method` names the method that chooses."""
+
+    @staticmethod
+    def recognizes(layer: paddle.nn.Layer, ancestors: Ancestors) -> bool:
+        return hasattr(layer, _BIASED) and hasattr(layer, "topk_method")
+
+    @staticmethod
+    def has_bias(gate: paddle.nn.Layer, ancestors: Ancestors) -> bool:
+        return holds_bias(gate) and gate.topk_method == "noaux_tc"
+
+    def __init__(self, gate: paddle.nn.Layer, ancestors: Ancestors, options: Options) -> None:
+        super().__init__(gate, ancestors, options)
+        self._method = f"_topk_{gate.topk_method}"
+        if BIAS in parameter_names(gate, _BIASED):
+            raise ValueError("it is an auto-parallel gate, which paddle_qb does not support")
+        if not hasattr(gate, self._method):
+            raise ValueError(f"it has no method for topk_method={gate.topk_method!r}")
+        experts = getattr(gate, BIAS).shape[-1] if holds_bias(gate) else gate.num_experts
+        top_k = gate.top_k if hasattr(gate, "top_k") else gate.num_experts_per_tok
+        self._add_gate(ancestors, experts, top_k)
+
+    def _observe(self, ancestors: Ancestors) -> None:
+        tap(self.gate, self._method, after=self._see_choice)
+
+    def _see_choice(self, arguments: Arguments, result: tuple[paddle.Tensor, ...]) -> None:
+        self._count(result[1], arguments["scores"])
+
+    def _balance(self, ancestors: Ancestors) -> None:
+        patch(self.gate, _BIASED, self._choose_and_weigh)
+
+    def _choose_and_weigh(
+        self,
+        scores: paddle.Tensor,  # [tokens, experts]
+        k: int,
+        n_group: int | None = None,
+        topk_group: int | None = None,
+    ) -> tuple[paddle.Tensor, paddle.Tensor]:
+        self._check_sizes(k, n_group, topk_group)
+        return self._weigh(scores, self._real(scores.shape[0]), self._chooser())
+
+    def _hosts_choice(self, scores: paddle.Tensor) -> paddle.Tensor:
+        routing = self.layer.routing
+        sizes = routing.top_k, routing.num_groups, routing.top_groups
+        return getattr(type(self.gate), _BIASED)(self.gate, scores, *sizes)[1]
