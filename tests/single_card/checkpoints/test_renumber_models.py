@@ -7,6 +7,8 @@ import pytest
 import paddle_qb as qb
 from paddle_qb.checkpoints.biases import inspect_checkpoint
 from paddle_qb.checkpoints.numbering import Numbering
+from paddle_qb.doctor.numbering import inspect_numbering
+from paddle_qb.integrations import numbering
 from paddle_qb.placement.renumber import renumber
 from tests.support.checkpoints import contents, shuffled
 from tests.support.families import TINY, model_class, tiny_batch, tiny_model
@@ -106,3 +108,28 @@ def test_a_job_goes_on_with_the_same_losses(family, form, changes, tmp_path, fle
     np.testing.assert_allclose(
         new_biases, np.take_along_axis(biases, placement.slots, 1), atol=1e-5
     )
+
+
+def test_a_stock_adapter_follows_its_base(tmp_path, caplog):
+    base = as_if_trained(tiny_model())
+    from paddleformers.peft import LoRAConfig, LoRAModel
+
+    base.save_pretrained(str(tmp_path / "base"))
+    base = model_class("deepseek").from_pretrained(str(tmp_path / "base"))
+    adapted = LoRAModel(base, LoRAConfig(target_modules=[r".*\.experts\..*_proj"], r=2))
+    for name, weight in adapted.named_parameters():
+        if "lora_B" in name:
+            weight.set_value(paddle.randn(weight.shape) / 8)
+    adapted.save_pretrained(str(tmp_path / "adapter"), save_checkpoint_format="unified_checkpoint")
+    result = renumber(tmp_path / "base", tmp_path / "placed", placement_for("deepseek"))
+    renumber(tmp_path / "adapter", tmp_path / "followed", result.numbering)
+
+    for adapter, fits in ("followed", True), ("adapter", False):
+        placed = model_class("deepseek").from_pretrained(str(tmp_path / "placed"))
+        model = LoRAModel.from_pretrained(placed, str(tmp_path / adapter))
+        assert np.allclose(logits(placed, "deepseek"), logits(base, "deepseek"), atol=1e-5) == fits
+        assert inspect_numbering(tmp_path / "placed", tmp_path / adapter)[1] == fits
+        model.lora_config.base_model_name_or_path = str(tmp_path / "placed")
+        assert numbering.at_start(model, resumed=None) == result.numbering
+        numbering.at_start(model, resumed=tmp_path / adapter)
+        assert ("number their experts differently" in caplog.text) != fits
