@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from paddle_qb.checkpoints.config import ModelConfig
 from paddle_qb.checkpoints.tensors import StoredTensor
 
-_LONGEST_NAME = 512
 # The first group of these two is the block, with its closing dot.
 _IN_EXPERTS = re.compile(r"((?:[^.]*\.)*?)(?![^.]*shared)[^.]*experts\.(.+)", re.DOTALL)
 _IN_GATE = re.compile(r"((?:[^.]*\.)*?)(?:gate|\w*router|moe_statics|balancer)\.(.+)", re.DOTALL)
@@ -32,7 +31,7 @@ _ONE_FOR_EACH_EXPERT = re.compile(
     r"|per_expert_scale|weight_scale|lora_B(?:\.\w+)*|balancer\.\w+)"
 )
 _OF_NO_EXPERT = re.compile(
-    r"[^.]*(?:shared|latent_proj|norm|attn|attention)[^.]*\..*"
+    r"[^.]*(?:shared|latent_proj|attn|attention)[^.]*\..*|\w*norm\.(?:weight|bias)"
     r"|(?:.*\.)?(?:qb_bin_min|qb_bin_max|input_scale|balancer\.(?:gain|steps))"
 )
 _ADAPTER_INPUT = re.compile(r".*\.lora_A(?:\.\w+)*")
@@ -81,7 +80,6 @@ class Block:
 
 def find_blocks(tensors: list[StoredTensor], config: ModelConfig) -> list[Block]:
     """In the order of the model's layers."""
-    tensors = [tensor for tensor in tensors if len(tensor.name) <= _LONGEST_NAME]
     held: dict[str, list[StoredTensor]] = {prefix: [] for prefix in _prefixes(tensors, config)}
     for tensor in tensors:
         nearest = next((each for each in _enclosing(tensor.name) if each in held), None)
@@ -147,26 +145,29 @@ def _block(prefix: str, tensors: list[StoredTensor], config: ModelConfig) -> Blo
     is_past_the_end = number and config.num_layers and int(number[1]) >= config.num_layers
     block = Block(prefix, is_mtp="mtp" in prefix or bool(is_past_the_end))
     for tensor in tensors:
-        block.members[_role_by_name(tensor.name, prefix)].append(tensor)
+        block.members[_role_by_name(tensor, prefix)].append(tensor)
     _count_experts(block, config)
     _assign_by_shape(block, config)
     return block
 
 
-def _role_by_name(name: str, prefix: str) -> Role:
-    own = name.removeprefix(prefix)
+def _role_by_name(tensor: StoredTensor, prefix: str) -> Role:
+    own = tensor.name.removeprefix(prefix)
     in_gate = _IN_GATE.fullmatch(own)
     if _IN_EXPERTS.fullmatch(own):
         return Role.EXPERT if _NUMBERED.fullmatch(own) else Role.STACKED
-    if _OF_NO_EXPERT.fullmatch(own) or (in_gate and _ADAPTER_INPUT.fullmatch(own)):
+    if _OF_NO_EXPERT.fullmatch(own) and ("expert" not in own or "shared" in own):
         return Role.SHARED
-    if _is_named_routing_bias(name):
+    if in_gate and _ADAPTER_INPUT.fullmatch(own):
+        return Role.SHARED
+    if _is_named_routing_bias(tensor.name):
         return Role.BIAS
     if own.endswith("tid2eid"):
         return Role.HASH_TABLE
     if (in_gate or "expert" in own) and _ONE_FOR_EACH_EXPERT.fullmatch(own):
         return Role.BY_EXPERT
-    return Role.GATE if in_gate and _GATE_WEIGHT.fullmatch(own) else Role.UNKNOWN
+    is_gate = in_gate and _GATE_WEIGHT.fullmatch(own) and len(tensor.shape) == 2
+    return Role.GATE if is_gate else Role.UNKNOWN
 
 
 def _count_experts(block: Block, config: ModelConfig) -> None:

@@ -24,7 +24,7 @@ from paddle_qb.checkpoints.tensors import StoredTensor
 _CHUNK_BYTES = 16 << 20
 _OTHER_FORMATS = re.compile(
     r"(?!\.|rng_state|training_args|trainer_state|scheduler|scaler|tokenizer)"
-    r".*\.(?:bin|pt|pth|ckpt|npz|h5|msgpack|gguf|onnx|pdiparams|pdtensor)"
+    r".*\.(?:bin|pt|pth|ckpt|npz|h5|msgpack|gguf|onnx|pkl|pickle|pd|pdiparams|pdtensor)"
 )
 
 

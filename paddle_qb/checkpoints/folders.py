@@ -66,7 +66,11 @@ def all_tensors(files: Iterable[Path]) -> list[StoredTensor]:
     """Weights and optimizer state alike, each under its parameter's name."""
     files = sorted(filter(holds_tensors, files))
     flex_folders = {file.parent for file in files if _is_flex_metadata(file)}
-    files = [file for file in files if _is_flex_metadata(file) or file.parent not in flex_folders]
+    files = [
+        file
+        for file in files
+        if not (file.parent in flex_folders and re.fullmatch(r"\d+_\d+", file.stem))  # a rank's
+    ]
     saved = {file: saved_in(file) for file in files if file.suffix in _PICKLES}
     tables = {
         file.name: {name: key for name, key in each.parameters.items() if not _is_state(file, key)}
@@ -81,6 +85,7 @@ def all_tensors(files: Iterable[Path]) -> list[StoredTensor]:
         keys = _keys_for(file, tables) if states else {}
         tensors += [tensor for tensor in saved[file].tensors if not _is_state(file, tensor.name)]
         tensors += [_under_its_key(tensor, keys) for tensor in states]
+    _require_parameters(tensors)
     return tensors
 
 
@@ -150,8 +155,21 @@ def _under_its_key(tensor: StoredTensor, keys: dict[str, str | None]) -> StoredT
             if key := keys.get(tensor.name[start:end]):
                 state = (tensor.name[:start] + tensor.name[end:]).strip("._")
                 return replace(tensor, name=key, state=state)
-    raise ValueError(
-        f"the checkpoint does not say which parameter {tensor} belongs to. Resume the job and "
-        "save it as flex_checkpoint or unified_checkpoint, or go on without the optimizer's "
-        "state: --leave-out '*.pdopt'"
-    )
+    return replace(tensor, state="optimizer")
+
+
+def _require_parameters(tensors: list[StoredTensor]) -> None:
+    """State that is not traced to its parameter could be an expert's, and stay behind."""
+    parameters = {
+        tensor.name
+        for tensor in tensors
+        if tensor.state.startswith(("master_weight", "w_0"))
+        or not (tensor.state or _STATE_AFTER_TENSOR_NAME.fullmatch(tensor.name))
+    }
+    for tensor in tensors:
+        if tensor.name not in parameters and tensor.size > 1:
+            raise ValueError(
+                f"the checkpoint does not say which parameter {tensor} belongs to. Resume the job "
+                "and save it as flex_checkpoint or unified_checkpoint, or go on without the "
+                "optimizer's state by naming its files to --leave-out"
+            )

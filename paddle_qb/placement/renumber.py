@@ -98,6 +98,9 @@ def _experts_in(placement: Placement | Numbering) -> int:
 def _require_whole(block: Block, experts_of_adapter: int | None) -> None:
     """Experts must move with their gate. Only an adapter may hold one without the other."""
     members = block.members
+    gates = sorted({gate.name.removesuffix("_1") for gate in members[Role.GATE]})
+    if len(gates) > 1:
+        raise ValueError(f"{' and '.join(gates)} are in one MoE block, which can have one gate")
     if experts_of_adapter and not members[Role.GATE]:
         block.num_experts = experts_of_adapter
         block.kinds = 2 if block.listed == 2 * experts_of_adapter else 1

@@ -116,6 +116,20 @@ def test_an_optimizer_needs_a_table_of_its_tensor_names(tmp_path):
     np.testing.assert_equal(found[new].numpy(), optimizer.state_dict()[old].numpy())
 
 
+@pytest.mark.parametrize("form", ["safetensors", "flex"])
+def test_state_under_other_names_does_not_stay_behind(form, tmp_path):
+    model, optimizer = new_job()
+    losses(model, optimizer, range(1))
+    source, state = tmp_path / "source", optimizer.state_dict()
+    paddle.save(model.state_dict(), str(source / "model.pdparams"))
+    if form == "flex":
+        dist.save_state_dict(state, str(source))
+    else:
+        save_file({"state.0.exp_avg": tagged(0)}, source / "optimizer.safetensors")
+    with pytest.raises(ValueError, match="does not say which parameter"):
+        renumber(source, tmp_path / "placed", PLACEMENT)
+
+
 def test_a_unified_checkpoints_master_weights_follow_in_their_own_layout(tmp_path):
     source, gate = tmp_path / "source", np.arange(24, dtype="f4").reshape(8, 3)
     source.mkdir()
