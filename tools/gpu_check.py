@@ -1,4 +1,4 @@
-"""Builds the CUDA kernel, checks it on this machine's first GPU, and times it.
+"""Builds the CUDA kernels, checks them on this machine's first GPU, and times them.
 
 python tools/gpu_check.py [--framework paddle|torch] [--tokens 8192]
 
@@ -8,6 +8,7 @@ Exit status: 0 if every check passed, 1 if one failed, 2 if nothing could be che
 
 import argparse
 import ctypes
+import functools
 import itertools
 import math
 import os
@@ -22,44 +23,25 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+import gpu_check_update
 import numpy as np
-from gpu_frameworks import FRAMEWORKS, Framework, first_with_a_gpu
+from gpu_frameworks import FRAMEWORKS, Framework, Tensor, first_with_a_gpu
 
 from paddle_qb.kernels import toolchain
-from paddle_qb.kernels.abi import KernelError, Library, RouteArgs
-from paddle_qb.kernels.routing import DEFAULT_BINS
+from paddle_qb.kernels.abi import KernelError, Library
+from paddle_qb.kernels.routing import SCORES, Weighting
 from tests.support import cases
 from tests.support.cases import BENCHMARK_SHAPES, METHODS, Case, routing_of
-from tests.support.host_library import blank_outputs
+from tests.support.host_library import Call, check_case, check_count
 from tests.support.reference import Routed, assert_same
 
 SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
 CALLS, ROUNDS = 20, 7
+WEIGHTING = Weighting("sigmoid", renormalize=True, scale=2.5)
 
 
 class CannotCheck(Exception):
     """This machine lacks something; the message says what, in one line."""
-
-
-class Call:
-    """One case's tensors on the device, ready to be routed again and again."""
-
-    def __init__(self, framework: Framework, library: Library, case: Case) -> None:
-        self._framework, self._library = framework, library
-        arrays = vars(case.inputs()) | blank_outputs(case)._asdict()
-        self._args = RouteArgs.of(case.routing, case.dtype, tokens=case.tokens)
-        arrays["workspace"] = np.full(library.workspace_bytes(self._args), 0xA5, np.uint8)
-        self.tensors = {name: framework.upload(a) for name, a in arrays.items() if a is not None}
-        for name, tensor in self.tensors.items():
-            setattr(self._args, name, tensor.data_ptr())
-
-    def __call__(self) -> None:
-        self._args.stream = self._framework.stream()
-        self._library.route(self._args)
-
-    def outputs(self) -> Routed:
-        self._framework.synchronize()
-        return Routed(*(self._framework.download(self.tensors[name]) for name in Routed._fields))
 
 
 def all_cases() -> Iterable[Case]:
@@ -67,36 +49,41 @@ def all_cases() -> Iterable[Case]:
     yield from cases.random_cases(300)
     for shape, method in itertools.product(BENCHMARK_SHAPES, METHODS):
         yield Case(routing_of(shape, method), "skewed", tokens=8192)
+    for shape, score in itertools.product(BENCHMARK_SHAPES, SCORES):
+        yield Case(routing_of(shape), "logits", 8192, masked=True, weighting=Weighting(score))
     yield Case(routing_of((16, 2, 4, 2)), "not_finite", 300_000, masked=True, jitter_step=1)
 
 
 def few_cases() -> Iterable[Case]:
-    yield from cases.sweep(kinds=["not_finite"], max_scores=10_000)
+    yield from cases.sweep(kinds=["not_finite", "logits"], max_scores=10_000)
     yield Case(routing_of((64, 8, 8, 4)), "skewed", tokens=2051, masked=True)
 
 
-def check_results(framework: Framework, library: Library, to_check: Iterable[Case]) -> str:
+def check_routing(framework: Framework, library: Library, to_check: Iterable[Case]) -> str:
     to_check = list(to_check)
     for case in to_check:
-        call = Call(framework, library, case)
-        call()
-        try:
-            assert_same(call.outputs(), case.expected())
-        except AssertionError as error:
-            raise KernelError(f"{case!r} differs from the reference: {error}") from None
-    return f"{len(to_check)} cases give the reference's integers"
+        check_case(library, case, framework)
+    return f"{len(to_check)} cases give the reference's integers, weights and gradients"
+
+
+def check_counting(framework: Framework, library: Library) -> str:
+    to_check = list(cases.counting_cases())
+    for case in to_check:
+        check_count(library, *case, framework)
+    return f"{len(to_check)} cases give the reference's loads"
 
 
 def check_graph(framework: Framework, library: Library) -> str:
     for method in METHODS:
-        case = Case(routing_of((256, 8, 8, 4), method), "not_finite", masked=True, jitter_step=1)
-        call = Call(framework, library, case)
-        call()  # loads the kernels, which a capture may not
-        replay = framework.capture(call)
+        routing = routing_of((256, 8, 8, 4), method)
+        case = Case(routing, "not_finite", masked=True, jitter_step=1, weighting=WEIGHTING)
+        call = Call(library, case, framework).forward().backward()  # A capture may not load them.
+        replay = framework.capture(lambda call=call: call.forward().backward())
         replay()
         replay()
         indices, *counts = case.expected()
-        assert_same(call.outputs(), Routed(indices, *(3 * count for count in counts)))
+        assert_same(call.routed(), Routed(indices, *(3 * count for count in counts)))
+        case.assert_weighed(indices, call.read("weights"), call.read("logits_grad"))
     return "a captured call counts once at each replay"
 
 
@@ -124,6 +111,15 @@ def passes(title: str, check: Callable[..., str], *arguments: object) -> bool:
     return True
 
 
+def check_all_kernels(framework: Framework, library: Library, *, few: bool) -> bool:
+    verdicts = [
+        passes("Routing", check_routing, framework, library, few_cases() if few else all_cases()),
+        passes("Counting", check_counting, framework, library),
+        passes("End of step", lambda: gpu_check_update.check(framework, library, few=few)),
+    ]
+    return all(verdicts)
+
+
 def microseconds(framework: Framework, call: Callable[[], object], calls: int) -> float:
     best = math.inf
     for _ in range(ROUNDS):
@@ -136,40 +132,65 @@ def microseconds(framework: Framework, call: Callable[[], object], calls: int) -
     return best / calls * 1e6
 
 
-def time_shape(
-    framework: Framework, library: Library, case: Case, with_graphs: bool
-) -> dict[str, float]:
-    routing = case.routing
-    k3 = replace(case, routing=replace(routing, method="k3", num_bins=DEFAULT_BINS["k3"]))
-    ours = {"margin": Call(framework, library, case), "k3": Call(framework, library, k3)}
-    scores, bias, counts = (ours["k3"].tensors[name] for name in ("scores", "bias", "histogram"))
-    others = {
-        "Plain ops": lambda: framework.plain_ops(scores, bias, routing, counts),
-        "`topk`": lambda: scores.topk(routing.top_k),
-        "One read": scores.sum,
+def time_kernels(framework: Framework, library: Library, case: Case) -> dict[str, float]:
+    """From a CUDA graph, so without any Python."""
+    k3 = replace(case.routing, method="k3", num_bins=1000)
+    ours = Call(library, case, framework).forward()
+    calls = {
+        "forward": ours.forward,
+        "forward, `k3`": Call(library, replace(case, routing=k3), framework).forward().forward,
+        "backward": ours.backward().backward,
+        "counting only": ours.count().count,
     }
-    calls = {f"`{method}`": call for method, call in ours.items()} | others
-    times = {name: microseconds(framework, call, CALLS) for name, call in calls.items()}
-    for method, call in ours.items() if with_graphs else ():
+    times = {}
+    for name, call in calls.items():
         replay = framework.capture(lambda call=call: [call() for _ in range(CALLS)])
-        times[f"`{method}` in a graph"] = microseconds(framework, replay, 1) / CALLS
+        times[f"Our kernels in a graph: {name}"] = microseconds(framework, replay, 1) / CALLS
     return times
 
 
+def time_routers(framework: Framework, library: Library, case: Case) -> dict[str, float]:
+    """As a job calls them: through Python, with the outputs allocated and the gradient recorded."""
+    given, routing = case.inputs(), case.routing
+    logits, bias = framework.leaf(given.scores), framework.upload(given.bias)
+    upstream = framework.upload(case.weights_grad())
+    histogram = framework.upload(np.zeros((routing.num_experts, 1000), np.int32))
+
+    def router(logits: Tensor, bias: Tensor, *, counts: bool) -> Tensor:
+        scores = logits.sigmoid()
+        if counts:
+            indices = framework.plain_ops(scores.detach(), bias, routing, histogram)
+        else:
+            indices = (scores.detach() + bias).topk(routing.top_k)[1]
+        weights = framework.gather(scores, indices)
+        return weights / (weights.sum(-1, keepdim=True) + 1e-20) * WEIGHTING.scale
+
+    routers = {"Ours": framework.our_router(library, routing, WEIGHTING)}
+    for job, counts in (("no groups or histogram", False), ("the whole job", True)):
+        routers[f"Eager, {job}"] = eager = functools.partial(router, counts=counts)
+        if compiled := framework.compiled(eager, logits, bias):
+            routers[f"`torch.compile`, {job}"] = compiled
+    times = {}
+    for name, route in routers.items():
+        forward = functools.partial(route, logits, bias)
+        times[f"{name}: forward"] = microseconds(framework, forward, CALLS)
+        times[f"{name}: and backward"] = microseconds(
+            framework, lambda forward=forward: framework.grad(forward(), logits, upstream), CALLS
+        )
+    return times | {"One read of the logits": microseconds(framework, logits.detach().sum, CALLS)}
+
+
 def print_benchmark(framework: Framework, library: Library, tokens: int, with_graphs: bool) -> None:
-    print(f"\nMicroseconds a call on {tokens:,} tokens of float32, with the cache warm:\n")
-    for row, (shape, kind) in enumerate(
-        itertools.product(BENCHMARK_SHAPES, ("balanced", "skewed"))
-    ):
-        times = time_shape(framework, library, Case(routing_of(shape), kind, tokens), with_graphs)
-        groups = f", {shape[3]} of {shape[2]} groups" * (shape[2] > 1)
-        cells = {"E, k": f"{shape[0]}, {shape[1]}{groups}", "Scores": kind}
-        cells |= {name: f"{value:.1f}" for name, value in times.items()}
-        for other, ours in itertools.product(("Plain ops", "`topk`"), ("`margin`", "`k3`")):
-            cells[f"{other} / {ours}"] = f"{times[other] / times[ours]:.1f}x"
-        header = [cells, ["---"] * len(cells)] if row == 0 else []
-        for line in (*header, cells.values()):
-            print(f"| {' | '.join(line)} |", flush=True)
+    columns = {}
+    for shape in BENCHMARK_SHAPES:
+        case = Case(routing_of(shape), "skewed", tokens, weighting=WEIGHTING)
+        in_graphs = time_kernels(framework, library, case) if with_graphs else {}
+        columns[cases.label_of(case.routing)] = in_graphs | time_routers(framework, library, case)
+    print(f"\nMicroseconds from logits to weights, {tokens:,} tokens of float32, cache warm:\n")
+    print(f"| E, k | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
+    for name in dict.fromkeys(itertools.chain(*columns.values())):
+        cells = (f"{times.get(name, math.nan):.1f}" for times in columns.values())
+        print(f"| {name} | {' | '.join(cells)} |")
 
 
 def require_a_gpu() -> None:
@@ -198,17 +219,18 @@ def run(options: argparse.Namespace, folder: Path) -> bool:
         raise CannotCheck(f"there is a GPU, but no CUDA build of {' or '.join(names)} can use it")
     name, framework = found
     if options.few_on:
-        return passes("Results", check_results, framework, Library(options.few_on), few_cases())
+        return check_all_kernels(framework, Library(options.few_on), few=True)
 
     gpu, capability = framework.gpu()
     print(f"{gpu} (compute capability {capability[0]}.{capability[1]}), {framework.name}")
     path = build(folder, capability)
     library = Library(path)
-    is_right = passes("Results", check_results, framework, library, all_cases())
+    is_right = check_all_kernels(framework, library, few=False)
     graphs_work = passes("CUDA graph", check_graph, framework, library)
     clean = [passes(tool, check_with_sanitizer, tool, name, path) for tool in SANITIZER_TOOLS]
     if is_right:
         print_benchmark(framework, library, options.tokens, graphs_work)
+        gpu_check_update.benchmark(framework, library)
     return is_right and graphs_work and all(clean)
 
 

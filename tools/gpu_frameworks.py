@@ -4,12 +4,15 @@ import contextlib
 import importlib
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
-from paddle_qb.kernels.routing import Routing
+from paddle_qb.kernels.abi import BackwardArgs, Library, RouteArgs, saved_words
+from paddle_qb.kernels.routing import Routing, Weighting
 
 Tensor = Any
+Router = Callable[[Tensor, Tensor], Tensor]  # (logits, bias) -> weights
 
 
 class Paddle:
@@ -52,6 +55,34 @@ class Paddle:
     def download(self, tensor: Tensor) -> np.ndarray:
         return tensor.numpy()
 
+    def leaf(self, array: np.ndarray) -> Tensor:
+        return self.module.to_tensor(array, stop_gradient=False)
+
+    def grad(self, output: Tensor, leaf: Tensor, upstream: Tensor) -> Tensor:
+        return self.module.grad(output, leaf, upstream)[0]
+
+    def gather(self, scores: Tensor, indices: Tensor) -> Tensor:
+        return self.module.index_sample(scores, indices)
+
+    def compiled(self, router: Router, *inputs: Tensor) -> None:
+        """Only PyTorch's compiler is raced."""
+
+    def our_router(self, library: Library, routing: Routing, weighting: Weighting) -> Router:
+        """The Python that training runs, over the library that was just built."""
+        from paddle_qb.kernels import native
+        from paddle_qb.kernels.counts import Counts
+        from paddle_qb.kernels.dispatch import RouterKernel
+
+        kernel, counts = RouterKernel(routing), Counts.zeros(routing)
+
+        def route(logits: Tensor, bias: Tensor) -> Tensor:
+            return kernel.route(logits, bias, weighting, None, counts, 0)[0]
+
+        zeros = self.module.zeros([1, routing.num_experts], "float32")
+        with mock.patch.object(native, "library_for", lambda place: library):
+            route(zeros, zeros)  # The kernel keeps the library of its first call.
+        return route
+
     def plain_ops(self, scores: Tensor, bias: Tensor, routing: Routing, counts: Tensor) -> Tensor:
         return importlib.import_module("bench").plain_ops(scores, bias, routing, counts)
 
@@ -92,6 +123,78 @@ class Torch:
 
     def download(self, tensor: Tensor) -> np.ndarray:
         return tensor.cpu().numpy()
+
+    def leaf(self, array: np.ndarray) -> Tensor:
+        return self.upload(array).requires_grad_()
+
+    def grad(self, output: Tensor, leaf: Tensor, upstream: Tensor) -> Tensor:
+        return self.module.autograd.grad(output, leaf, upstream)[0]
+
+    def gather(self, scores: Tensor, indices: Tensor) -> Tensor:
+        return scores.gather(-1, indices)
+
+    def compiled(self, router: Router, *inputs: Tensor) -> Router | None:
+        """None where the compiler does not work, as without Triton."""
+        self.module.compiler.reset()  # or it would give up on a function after eight shapes
+        try:
+            compiled = self.module.compile(router, dynamic=False)
+            compiled(*inputs).sum().backward()
+        except Exception as error:
+            print(f"torch.compile is left out: {str(error).strip().splitlines()[0]}")
+            return None
+        return compiled
+
+    def our_router(self, library: Library, routing: Routing, weighting: Weighting) -> Router:
+        """What native.py does for each call, on PyTorch's tensors, without the checks."""
+        torch, stream, k = self.module, self.stream, routing.top_k
+        sizes = {"histogram": routing.num_experts * routing.num_bins, "bad_rows": 1}
+        sizes |= dict.fromkeys(["load", "micro_batch"], routing.num_experts)
+        counts = {name: self.upload(np.zeros(size, np.int32)) for name, size in sizes.items()}
+        template = RouteArgs.of(routing, "float32", weighting)
+
+        def point(args: RouteArgs | BackwardArgs, **tensors: Tensor) -> None:
+            for name, tensor in tensors.items():
+                setattr(args, name, tensor.data_ptr())
+
+        class Route(torch.autograd.Function):
+            @staticmethod
+            def forward(context: Any, logits: Tensor, bias: Tensor) -> Tensor:
+                args, tokens = RouteArgs.from_buffer_copy(template), len(logits)
+                args.tokens, args.stream = tokens, stream()
+                weights, indices = (
+                    logits.new_empty(tokens, k),
+                    logits.new_empty(tokens, k, dtype=torch.int64),
+                )
+                context.saved = logits.new_empty(tokens, saved_words(k), dtype=torch.int32)
+                point(
+                    args,
+                    scores=logits,
+                    bias=bias,
+                    indices=indices,
+                    weights=weights,
+                    saved=context.saved,
+                    **counts,
+                )
+                workspace = logits.new_empty(library.workspace_bytes(args), dtype=torch.uint8)
+                point(args, workspace=workspace)
+                library.call("qb_route", args)
+                return weights
+
+            @staticmethod
+            def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
+                upstream, tokens, experts = (
+                    upstream.contiguous(),
+                    len(upstream),
+                    routing.num_experts,
+                )
+                args = BackwardArgs(tokens=tokens, experts=experts, top_k=k, stream=stream())
+                gradient = upstream.new_empty(tokens, experts)
+                point(args, saved=context.saved, weights_grad=upstream, logits_grad=gradient)
+                library.call("qb_route_backward", args)
+                return gradient, None
+
+        assert not weighting.uses_whole_row
+        return Route.apply
 
     def plain_ops(self, scores: Tensor, bias: Tensor, routing: Routing, counts: Tensor) -> Tensor:
         """The ops of bench.plain_ops, one for one."""

@@ -29,6 +29,11 @@ def routing_of(shape, method="margin", num_bins=None):
     return Routing(experts, top_k, method, num_bins or DEFAULT_BINS[method], groups, top_groups)
 
 
+def label_of(routing):
+    groups = f", {routing.top_groups} of {routing.num_groups} groups" * (routing.num_groups > 1)
+    return f"{routing.num_experts}, {routing.top_k}{groups}"
+
+
 def _sigmoid(logits):
     return 1 / (1 + np.exp(-logits))
 

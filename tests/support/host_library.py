@@ -8,24 +8,20 @@ from tests.support.reference import Routed
 
 
 class HostMemory:
-    """For the CPU's library, and CUDA's emulated one."""
+    """For the CPU library, and the emulated CUDA one. A GPU's framework has the same methods."""
 
-    upload = download = staticmethod(np.array)
-
-    def address(self, array):
-        return array.ctypes.data
-
-    def stream(self):
-        return None
+    upload = download = staticmethod(np.copy)
+    stream = synchronize = staticmethod(lambda: None)
 
 
-HOST = HostMemory()
+def address_of(tensor):
+    return tensor.ctypes.data if isinstance(tensor, np.ndarray) else tensor.data_ptr()
 
 
 class Call:
     """One case's tensors, ready to be routed again and again. `fields` override the arguments."""
 
-    def __init__(self, library, case, memory=HOST, **fields):
+    def __init__(self, library, case, memory=HostMemory, **fields):
         self.library, self.case, self.memory = library, case, memory
         r, tokens = case.routing, case.tokens
         arrays = vars(case.inputs()) | {
@@ -63,7 +59,7 @@ class Call:
             if name in fields:
                 setattr(args, name, fields[name])
             elif name in self.tensors:
-                setattr(args, name, self.memory.address(self.tensors[name]))
+                setattr(args, name, address_of(self.tensors[name]))
 
     def forward(self):
         self.args.stream = self._stream or self.memory.stream()
@@ -75,7 +71,16 @@ class Call:
         self.library.call("qb_route_backward", self.backward_args)
         return self
 
+    def count(self):
+        """Counts the indices once more, with the kernel that only counts."""
+        shared = ("indices", "mask", "load", "micro_batch", "tokens", "experts", "top_k", "device")
+        args = CountArgs(index_bytes=8, **{name: getattr(self.args, name) for name in shared})
+        args.stream = self._stream or self.memory.stream()
+        self.library.call("qb_count", args)
+        return self
+
     def read(self, name):
+        self.memory.synchronize()
         return self.memory.download(self.tensors[name])
 
     def routed(self):
@@ -86,7 +91,7 @@ def route_case(library, case, **fields):
     return Call(library, case, **fields).forward().routed()
 
 
-def check_case(library, case, memory=HOST, *, wanted=None, **fields):
+def check_case(library, case, memory=HostMemory, *, wanted=None, **fields):
     """Asserts that all that the kernels write for `case` is as the reference has it."""
     call = Call(library, case, memory, **fields).forward()
     try:
@@ -99,15 +104,16 @@ def check_case(library, case, memory=HOST, *, wanted=None, **fields):
         raise AssertionError(f"{case!r} {fields}: {error}") from None
 
 
-def check_count(library, indices, mask, experts, memory=HOST, **fields):
+def check_count(library, indices, mask, experts, memory=HostMemory, **fields):
     """Asserts that qb_count adds the load of `indices [tokens, k]` to both of its counters."""
     ones = np.ones(experts, np.int32)
     arrays = {"indices": indices, "mask": mask, "load": ones, "micro_batch": 2 * ones}
     tensors = {name: memory.upload(a) for name, a in arrays.items() if a is not None}
     sizes = {"tokens": len(indices), "top_k": indices.shape[1], "index_bytes": indices.itemsize}
-    addresses = {name: memory.address(tensor) for name, tensor in tensors.items()}
+    addresses = {name: address_of(tensor) for name, tensor in tensors.items()}
     given = addresses | sizes | {"experts": experts, "stream": memory.stream()}
     library.call("qb_count", CountArgs(**given | fields))
+    memory.synchronize()
     wanted = reference.count(indices, mask, experts)
     np.testing.assert_array_equal(memory.download(tensors["load"]), wanted + 1)
     np.testing.assert_array_equal(memory.download(tensors["micro_batch"]), wanted + 2)

@@ -108,6 +108,10 @@ QB_RULE int round_robin(int64_t turn, int rank, int top_k, int experts) {
   return static_cast<int>((turn * top_k + rank) % experts);
 }
 
+QB_RULE bool names_expert(int64_t index, int experts) {
+  return uint64_t(index) < uint64_t(experts);
+}
+
 QB_RULE int dtype_bytes(int dtype) { return dtype == QB_FLOAT32 ? 4 : 2; }
 
 QB_RULE float widened(const void* scores, int dtype, int64_t offset) {

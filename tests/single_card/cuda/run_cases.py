@@ -4,18 +4,27 @@ import sys
 from dataclasses import replace
 
 from paddle_qb.kernels.abi import Library
+from paddle_qb.kernels.routing import Weighting
 from tests.single_card.cuda.emulated import Gpu
 from tests.support import cases
 from tests.support.cases import Case, routing_of
-from tests.support.host_library import route_case
-from tests.support.reference import assert_same
+from tests.support.host_library import check_case, check_count
 
 
 def every_branch():
     """A few small cases that between them reach every barrier, dtype and method."""
     yield Case(routing_of((40, 3, 4, 2)), "not_finite", tokens=261, masked=True)
-    yield Case(routing_of((300, 33, 1, 1), "k3", 700), "ties", 5, "float16", jitter_step=1)
-    yield Case(routing_of((1056, 2, 33, 2), "k3", 9), "skewed", 3, "bfloat16")
+    yield Case(
+        routing_of((300, 33, 1, 1), "k3", 700),
+        "ties",
+        5,
+        "float16",
+        jitter_step=1,
+        weighting=Weighting("softmax"),
+    )
+    yield Case(
+        routing_of((1056, 2, 33, 2), "k3", 9), "skewed", 3, "bfloat16", weighting=Weighting()
+    )
 
 
 def every_shape(kinds, max_scores):
@@ -47,7 +56,10 @@ def main(path, *suites):
         suite_cases, gpu.thread_limit = SUITES[suite]
         for case in suite_cases:
             print(case, flush=True)
-            assert_same(route_case(library, case), case.expected())
+            check_case(library, case)
+    if "branches" not in suites:
+        for case in cases.counting_cases():
+            check_count(library, *case)
 
 
 if __name__ == "__main__":

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from paddle_qb.kernels.abi import KernelError, RouteArgs
+from paddle_qb.kernels.routing import Weighting
 from tests.support.cases import Case, routing_of
-from tests.support.host_library import route_case
+from tests.support.host_library import Call, route_case
 from tests.support.reference import assert_same
 
 pytestmark = pytest.mark.slow
@@ -17,6 +18,16 @@ AN_ERROR = 1
 def test_it_runs_on_the_given_device_and_stream_and_goes_back(library, gpu):
     assert_same(route_case(library, CASE, device=1, stream=0x1230), CASE.expected())
     assert (gpu.launch_device, gpu.launch_stream, gpu.current_device) == (1, 0x1230, 0)
+
+
+@pytest.mark.parametrize("export", ["backward", "count"])
+def test_so_do_the_other_kernels(library, gpu, export):
+    case = Case(CASE.routing, tokens=9, weighting=Weighting())
+    call = Call(library, case, device=1, stream=0x1230).forward()
+    gpu.launches, gpu.launch_device, gpu.launch_stream = 0, 0, 0
+    getattr(call, export)()
+    assert (gpu.launches, gpu.launch_device, gpu.launch_stream) == (1, 1, 0x1230)
+    assert gpu.current_device == 0
 
 
 def test_each_device_is_asked_for_its_shared_memory(library, gpu):
@@ -55,13 +66,13 @@ def test_without_counts_one_kernel_runs_and_needs_no_workspace(library, gpu):
     given, indices = CASE.inputs(), np.zeros((CASE.tokens, 2), np.int64)
     arrays = {"scores": given.scores, "bias": given.bias, "indices": indices}
     addresses = {name: array.ctypes.data for name, array in arrays.items()}
-    library.route(RouteArgs.of(CASE.routing, "float32", tokens=CASE.tokens, **addresses))
+    library.call("qb_route", RouteArgs.of(CASE.routing, "float32", tokens=CASE.tokens, **addresses))
     np.testing.assert_array_equal(indices, CASE.expected().indices)
     assert gpu.launches == 1
 
 
-def test_b6_no_tokens_launch_nothing(library, gpu):
-    library.route(RouteArgs.of(CASE.routing, "float32", tokens=0))
+def test_no_tokens_launch_nothing(library, gpu):
+    library.call("qb_route", RouteArgs.of(CASE.routing, "float32", tokens=0))
     assert gpu.launches == 0
 
 
@@ -75,7 +86,7 @@ def test_b6_no_tokens_launch_nothing(library, gpu):
         ({"tokens": -1}, "tokens >= 0"),
         ({"bins": 65537}, "65536"),
         ({"dtype": 3}, "dtype"),
-        ({"load": None}, "all or none"),
+        ({"load": None}, "without another"),
     ],
 )
 def test_bad_arguments_are_refused_before_any_launch(library, gpu, fields, cause):
@@ -84,18 +95,18 @@ def test_bad_arguments_are_refused_before_any_launch(library, gpu, fields, cause
     assert gpu.launches == 0
 
 
-@pytest.mark.parametrize("workspace", [None, 0x1008])
+@pytest.mark.parametrize("workspace", [None, 0x1001])
 def test_a_missing_or_misaligned_workspace_is_refused(library, gpu, workspace):
     never_read = dict.fromkeys(["scores", "bias", "indices", "histogram", "load", "bad_rows"], 64)
     args = RouteArgs.of(CASE.routing, "float32", tokens=1, workspace=workspace, **never_read)
-    with pytest.raises(KernelError, match="aligned to 16 bytes"):
-        library.route(args)
+    with pytest.raises(KernelError, match="aligned to 2 bytes"):
+        library.call("qb_route", args)
     assert gpu.launches == 0
 
 
-@pytest.mark.parametrize(
-    ("shape", "mebibytes"), [((896, 16, 1, 1), 2), ((256, 8, 8, 4), 6), ((4096, 8, 4096, 9), 8)]
-)
-def test_the_workspace_is_bounded(library, shape, mebibytes):
-    args = RouteArgs.of(routing_of(shape), "float32", tokens=2**40)
-    assert 0 < library.workspace_bytes(args) <= (mebibytes << 20) + 128
+@pytest.mark.parametrize("shape", [(2, 1, 1, 1), (896, 16, 1, 1), (4096, 8, 4096, 9)])
+@pytest.mark.parametrize("method", ["margin", "k3"])
+def test_the_workspace_is_bounded(library, shape, method):
+    never_read = dict.fromkeys(["scores", "bias", "indices", "histogram", "load", "bad_rows"], 64)
+    args = RouteArgs.of(routing_of(shape, method), "float32", tokens=2**40, **never_read)
+    assert 0 < library.workspace_bytes(args) <= 8 << 20

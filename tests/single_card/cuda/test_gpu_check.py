@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from paddle_qb.kernels import toolchain
+from paddle_qb.kernels.abi import Library
 from tests.single_card.cuda.emulated import SOURCES
 from tests.support.cases import Case, routing_of
 
@@ -33,6 +34,21 @@ def tool(monkeypatch):
     return tool
 
 
+def launch_as_on_a_gpu(monkeypatch):
+    """RouterKernel then gives CPU tensors a stream and a workspace, and proves the library anew."""
+    native = importlib.import_module("paddle_qb.kernels.native")
+
+    class OnGpu(native.NativeRouter):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self._gpu = 0
+
+    for module in ("dispatch", "proof"):
+        monkeypatch.setattr(f"paddle_qb.kernels.{module}.NativeRouter", OnGpu)
+    monkeypatch.setattr(native, "current_stream", lambda device: STREAM)
+    monkeypatch.setattr("paddle_qb.kernels.fallback._faults", {})
+
+
 @pytest.fixture(params=[pytest.param(name, marks=pytest.mark.slow) for name in ("paddle", "torch")])
 def framework(request, tool, monkeypatch, library_path, gpu):
     """The real framework on CPU tensors, and the tool cut down to a few small cases."""
@@ -54,16 +70,26 @@ def framework(request, tool, monkeypatch, library_path, gpu):
         def capture(self, call):
             return call
 
+        def compiled(self, router, *inputs):
+            return router  # PyTorch's compiler would take minutes
+
     for name in list(tool.FRAMEWORKS):
         monkeypatch.setitem(tool.FRAMEWORKS, name, OnTheCpu)
     if request.param == "paddle":
         importlib.import_module("paddle").set_device("cpu")
-    some = list(tool.few_cases())[:40:3]
+        launch_as_on_a_gpu(monkeypatch)
+    some = list(tool.few_cases())[:80:6]
     assert {case.dtype for case in some} == {"float32", "bfloat16", "float16"}
     cuts = {"all_cases": lambda: some, "few_cases": lambda: some[:2], "CALLS": 1, "ROUNDS": 1}
     for name, value in cuts.items():
         monkeypatch.setattr(tool, name, value)
     monkeypatch.setattr(toolchain, "build_cuda", lambda folder, architectures: library_path)
+    update = tool.gpu_check_update
+    monkeypatch.setattr(update, "cpu_library", lambda: Library(toolchain.library_path("cpu")))
+    monkeypatch.setattr(update.update_cases, "all_cases", update.update_cases.small_cases)
+    monkeypatch.setattr(update, "benchmark", lambda *_: print("End of a step"))
+    monkeypatch.setattr(tool, "BENCHMARK_SHAPES", [(64, 8, 1, 1), (64, 8, 8, 4)])
+    monkeypatch.setenv("PADDLE_QB_KERNEL", "native")
     gpu.thread_limit = 128
     return OnTheCpu()
 
@@ -84,21 +110,24 @@ def sanitizer(tmp_path, monkeypatch):
 def test_it_checks_sanitizes_and_prints_the_table(tool, framework, sanitizer, gpu, capsys):
     assert tool.main(["--tokens", "8"]) == 0
     lines = capsys.readouterr().out.splitlines()
-    assert lines[:6] == [
+    assert lines[:8] == [
         f"Emulated GPU (compute capability 9.0), {framework.name}",
-        "Results: 14 cases give the reference's integers",
+        "Routing: 14 cases give the reference's integers, weights and gradients",
+        "Counting: 8 cases give the reference's loads",
+        "End of step: 5 cases give the CPU's bits",
         "CUDA graph: a captured call counts once at each replay",
         *("memcheck: clean", "racecheck: clean", "synccheck: clean"),
     ]
     table = [line for line in lines if line.startswith("|")]
-    assert len(table) == 2 + 8
-    assert {line.count("|") for line in table} == {14}
-    assert table[-1].startswith("| 896, 16 | skewed | ")
+    assert table[0] == "| E, k | 64, 8 | 64, 8, 4 of 8 groups |"
+    assert len(table) == 2 + 4 + 5 * 2 + 1 and "nan" not in "".join(table)
+    assert lines[-1] == "End of a step"
     assert gpu.launch_stream == STREAM
 
     watched = sanitizer.read_text().splitlines()[0].split("gpu_check.py ")[1]
     assert tool.main(watched.split()) == 0
-    assert capsys.readouterr().out == "Results: 2 cases give the reference's integers\n"
+    titles = [line.split(" cases")[0] for line in capsys.readouterr().out.splitlines()]
+    assert titles == ["Routing: 2", "Counting: 8", "End of step: 5"]
 
 
 def test_a_sanitizers_finding_fails_the_run(tool, framework, sanitizer, monkeypatch, capsys):
@@ -111,12 +140,24 @@ def test_a_sanitizers_finding_fails_the_run(tool, framework, sanitizer, monkeypa
 def test_a_wrong_answer_fails_the_run_and_is_not_timed(
     tool, framework, sanitizer, monkeypatch, capsys
 ):
-    monkeypatch.setattr(tool.Call, "__call__", lambda call: None)
+    monkeypatch.setattr(tool.Call, "forward", lambda call: call)
     assert tool.main([]) == 1
     output = capsys.readouterr().out
-    assert "Results: FAILED: Case(" in output
+    assert "Routing: FAILED: Case(" in output
     assert "CUDA graph: FAILED" in output
     assert "Microseconds" not in output
+
+
+def test_the_router_that_is_timed_does_the_whole_job(tool, framework, library, gpu):
+    case = Case(routing_of((64, 8, 8, 4)), "logits", 9, weighting=tool.WEIGHTING)
+    given, route = case.inputs(), framework.our_router(library, case.routing, case.weighting)
+    logits, gpu.launches = framework.leaf(given.scores), 0
+    weights = route(logits, framework.upload(given.bias))
+    gradient = framework.grad(weights, logits, framework.upload(case.weights_grad()))
+    case.assert_weighed(
+        case.expected().indices, *map(framework.download, (weights.detach(), gradient))
+    )
+    assert gpu.launches == 3
 
 
 def test_the_plain_ops_do_the_whole_job(framework):

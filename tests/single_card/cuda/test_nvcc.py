@@ -19,12 +19,16 @@ pytestmark = pytest.mark.slow
 # a device with no code of its own runs sm_80's.
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 REGISTERS_PER_BLOCK = 65536
-MOST_THREADS = {"select_experts": 128, "count_bins": 1024}
-KERNELS = 6
+MOST_THREADS = {
+    "select_experts": 128,
+    "route_backward": 128,
+    "count_choices": 1024,
+    "update_layers": 512,
+}
 HUNGRIEST = [
     routing_of((4096, 64, 4096, 65)),
     routing_of((4096, 64, 1, 1)),
-    routing_of((3008, 64, 1, 1)),  # four rows fill the 48 KiB that need no asking
+    routing_of((3072, 64, 1, 1)),  # four rows fill the 48 KiB that need no asking
     routing_of((2, 1, 1, 1), "k3", 65536),
 ]
 
@@ -78,7 +82,8 @@ def test_a_spill_would_be_seen(nvcc, tmp_path):
 
 def test_no_kernel_spills_on_any_architecture(build, architectures):
     _, usages = build
-    assert sorted(usage.architecture for usage in usages) == sorted(architectures * KERNELS)
+    for name in MOST_THREADS:
+        assert {each.architecture for each in usages if name in each.kernel} == set(architectures)
     assert [usage for usage in usages if usage.local_bytes] == []
     for usage in usages:
         [threads] = (most for name, most in MOST_THREADS.items() if name in usage.kernel)
@@ -102,7 +107,8 @@ def test_shared_memory_fits_each_device(build, architectures, library, gpu, devi
 
 def test_the_library_exports_only_the_abi_and_needs_no_cuda_library(build):
     symbols = subprocess.check_output(["nm", "-D", "--defined-only", build[0]], text=True)
-    assert len(re.findall(r" T qb_", symbols)) == 4
+    headers = "".join(path.read_text() for path in SOURCES.glob("qb*.h"))
+    assert set(re.findall(r" T (qb_\w+)", symbols)) == set(re.findall(r"(qb_\w+)\(\w", headers))
     assert not re.findall(r" T (?!qb_|_init|_fini).*", symbols)
     assert "libcuda" not in subprocess.check_output(["ldd", build[0]], text=True)
 

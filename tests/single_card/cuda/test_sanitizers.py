@@ -26,8 +26,8 @@ BARRIERS = [
 RACES = {
     "plain add in a block": (
         "count.cuh",
-        "atomicAdd(&tile.load[lane()], load);",
-        "PLANTED ? tile.load[lane()] += load : atomicAdd(&tile.load[lane()], load);",
+        "atomicAdd(&block_memory[experts[i]], 1);",
+        "PLANTED ? ++block_memory[experts[i]] : atomicAdd(&block_memory[experts[i]], 1);",
     ),
     "plain add between blocks": (
         "count.cuh",
@@ -36,13 +36,13 @@ RACES = {
     ),
 }
 OFF_BY_ONES = {
-    "a row too far": ("count.cuh", "chunk.rows - 1)", "chunk.rows - 1 + PLANTED)"),
-    "an expert too far": ("select.cuh", "chunk.experts - 1)", "chunk.experts - 1 + PLANTED)"),
-    "a shared word too far": ("count.cuh", "word < Tile", "word - PLANTED < Tile"),
+    "a row too far": ("count.cuh", "rows - 1)", "rows - 1 + PLANTED)"),
+    "an expert too far": ("row.cuh", "experts - 1)", "experts - 1 + PLANTED)"),
+    "a shared word too far": ("count.cuh", "word < words", "word - PLANTED < words"),
 }
 
 
-def run(library, sanitizer, *suites, planted=""):
+def run(library, sanitizer, *suites, planted="", script="run_cases"):
     runtime = subprocess.check_output(["g++", f"-print-file-name={RUNTIMES[sanitizer]}"], text=True)
     environment = {
         "LD_PRELOAD": runtime.strip(),
@@ -51,7 +51,7 @@ def run(library, sanitizer, *suites, planted=""):
         "OPENBLAS_NUM_THREADS": "1",
         "PLANTED": planted,
     }
-    command = [sys.executable, "-m", "tests.single_card.cuda.run_cases", library, *suites]
+    command = [sys.executable, "-m", f"tests.single_card.cuda.{script}", library, *suites]
     return subprocess.run(
         command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, timeout=900
     )
@@ -95,8 +95,11 @@ def faulty(emulator, tmp_path_factory):
 def test_the_kernels_are_clean(emulator, tmp_path, sanitizer, suite, architecture):
     options = {"sanitizer": sanitizer, "architecture": architecture}
     library = build_library(tmp_path / "clean.so", emulator, **options)
-    result = run(library, sanitizer, suite, "whole blocks")
-    assert result.returncode == 0, result.stdout[-200:] + result.stderr
+    for result in (
+        run(library, sanitizer, suite, "whole blocks"),
+        run(library, sanitizer, script="run_updates"),
+    ):
+        assert result.returncode == 0, result.stdout[-200:] + result.stderr
 
 
 @pytest.mark.parametrize("sanitizer", RUNTIMES)
@@ -107,7 +110,10 @@ def test_a_fault_that_is_switched_off_is_not_reported(faulty, sanitizer):
 
 @pytest.mark.parametrize("fault", [*BARRIERS, *RACES])
 def test_each_missing_barrier_or_atomic_is_caught(faulty, fault):
-    result = run(faulty["thread"], "thread", "branches", planted=fault)
+    if fault.startswith("update"):
+        result = run(faulty["thread"], "thread", planted=fault, script="run_updates")
+    else:
+        result = run(faulty["thread"], "thread", "branches", planted=fault)
     assert result.returncode != 0
     assert "ThreadSanitizer: data race" in result.stderr
 

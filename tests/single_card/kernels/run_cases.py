@@ -7,7 +7,7 @@ from pathlib import Path
 
 from paddle_qb.kernels.abi import INSTRUCTION_SETS, Library
 from paddle_qb.kernels.routing import Weighting
-from tests.support import cases
+from tests.support import cases, update_cases
 from tests.support.host_library import check_case, check_count
 
 THREADED = [
@@ -33,6 +33,8 @@ def check(library, some_cases, threads=3):
 def addresses(library):
     for case in cases.counting_cases():
         check_count(library, *case)
+    for case in update_cases.all_cases():
+        update_cases.Update(library, case)()
     small = {"max_scores": 3000, "seed": 2}
     check(
         library, itertools.chain(cases.sweep(**small), cases.random_cases(100, **small), THREADED)

@@ -142,7 +142,7 @@ void count(const QbCountArgs& args) {
   for (int64_t token = 0; token < args.tokens; ++token, row += args.top_k) {
     if (args.mask && !args.mask[token]) continue;
     for (int j = 0; j < args.top_k; ++j) {
-      if (row[j] >= 0 && row[j] < args.experts) ++load[row[j]];
+      if (names_expert(row[j], args.experts)) ++load[row[j]];
     }
   }
   add(args.load, load, args.experts);

@@ -40,7 +40,7 @@ class Weigher {
       const int64_t* indices = args_.indices + (first + i) * top_k;
       const InputRow input(args_.scores, dtype, experts, first + i);
       for (int j = 0; j < top_k; ++j) {
-        if (uint64_t(indices[j]) >= uint64_t(experts)) continue;
+        if (!names_expert(indices[j], experts)) continue;
         experts_[j][i] = indices[j];
         logits_[j][i] = widened(input.start, dtype, indices[j]);
       }
@@ -85,9 +85,7 @@ void backward_row(const QbBackwardArgs& args, int64_t token) {
   const SavedRow saved = saved_row(args.saved, top_k, token);
   const float* given = args.weights_grad + token * top_k;
   float* gradient = args.logits_grad + token * experts;
-  const auto is_expert = [&](int j) {
-    return unsigned(saved.choices[j].expert) < unsigned(experts);
-  };
+  const auto is_expert = [&](int j) { return names_expert(saved.choices[j].expert, experts); };
   float by_share = 0, by_slope = 0;
   for (int j = 0; j < top_k; ++j) {
     if (!is_expert(j)) continue;

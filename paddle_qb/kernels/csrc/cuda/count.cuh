@@ -1,80 +1,55 @@
-// The second kernel: a block counts a slice of the rows (x), for 32 experts (y) and a window of the
-// bins (z), in shared memory. Then it adds the counters that are not zero to the histogram.
+// The second kernel. A block counts a slice (x) of the rows' bins, for 32 experts (y) and a window
+// of the bins (z), in shared memory, and then adds the counters that are not zero to the histogram.
+// The blocks past the last expert count the loads, from the indices; qb_count launches those alone.
 #pragma once
-#include "chunk.cuh"
+#include "row.cuh"
 
 namespace qb {
 
 constexpr int kCountThreads = 1024;
 
+struct Tally {
+  QbCountArgs choices;   // with a histogram, its mask is there, and says which rows have bins
+  const void* row_bins;  // [choices.tokens, experts]
+  int32_t* histogram;    // null: only loads are counted
+  int bins, window;
+};
+
 // One lane counts one expert, so in this layout no two lanes of a warp ever meet in a bank.
 struct Tile {
-  static constexpr int kOtherRows = 2;  // the load, and the spare
-  static __host__ __device__ int words(int bins) { return (bins + kOtherRows) * kLanes; }
+  static constexpr int kSpareRows = 1;  // for other windows' bins
+  static __host__ __device__ int words(int bins) { return (bins + kSpareRows) * kLanes; }
 
-  int32_t* load;      // [32 experts]
-  int32_t* counters;  // [bins + 1, 32 experts]; the spare row takes other windows' bins
+  int32_t* counters;  // [bins + 1, 32 experts]
   int first_expert, first_bin, bins;
 };
 
-// One expert's scores in kBatch rows. Those past the chunk's end repeat the last, and do not count.
-struct Batch {
-  QB_DEVICE Batch(const Chunk& chunk, int first_row, int expert) {
-    int offsets[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      offsets[i] = min(first_row + i, chunk.rows - 1) * chunk.experts + expert;
-      cutoffs[i] = (chunk.cutoffs + first_row)[i];
-    }
-    load_scores(chunk, offsets, scores);
-    if (!chunk.jitter_step) return;
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      scores[i] = jittered(scores[i], cutoffs[i].jitter_seed, expert);
-    }
-  }
-
-  Cutoff cutoffs[kBatch];
-  float scores[kBatch];
-};
-
-// margin_bin_chosen or margin_bin_passed_over, without a branch for the lanes to part at.
-QB_DEVICE int margin_bin(float biased, const Cutoff& cutoff, float gap, bool is_chosen) {
-  const float distance = cutoff.last_in - biased;
-  const float behind = gap == kAllowed ? distance : fmaxf(distance, gap);
-  const int key = margin_key(is_chosen ? biased - cutoff.first_out : behind);
-  return key ^ (is_chosen ? kMarginSide - 1 : kMarginSide);  // 127 - key, or 128 + key
+QB_DEVICE void clear_shared(int words) {
+  for (int word = threadIdx.x; word < words; word += blockDim.x) block_memory[word] = 0;
+  __syncthreads();  // the counters are zero
 }
 
-template <QbMethod kMethod, bool kExcludesGroups>
-QB_DEVICE void count_rows(const Chunk& chunk, const Tile& tile, int expert) {
-  const float bias = chunk.bias[expert];
-  const BinRange range = kMethod == QB_K3 ? *chunk.bin_range : BinRange{};
-  const uint32_t group = expert / chunk.group_size;
+template <class Bin>
+QB_DEVICE void count_rows(const Tally& tally, const Tile& tile, int expert) {
+  const int rows = tally.choices.tokens, experts = tally.choices.experts;
+  const Bin* column = static_cast<const Bin*>(tally.row_bins) + expert;
   const int warp = warp_in_block() * gridDim.x + blockIdx.x;  // shares out the last round evenly
   const int stride = gridDim.x * warps_in_block() * kBatch;
-  int32_t* column = tile.counters + lane();
-  int load = 0;
 #pragma unroll 1
-  for (int first = warp * kBatch; first < chunk.rows; first += stride) {
-    const Batch batch(chunk, first, expert);
+  for (int first = warp * kBatch; first < rows; first += stride) {
+    int bins[kBatch], counted[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const Cutoff& cutoff = batch.cutoffs[i];
-      const bool has_gap = kExcludesGroups && cutoff.is_counted();
-      const float gap =
-          has_gap ? __ldg(chunk.gaps + ((first + i) * chunk.groups + group)) : kAllowed;
-      const float score = batch.scores[i], biased = score + bias;
-      const bool is_chosen = cutoff.admits(biased, expert) & (gap == kAllowed);
-      const int bin = kMethod == QB_MARGIN
-                          ? margin_bin(biased, cutoff, gap, is_chosen)
-                          : k3_bin(score, cutoff.first_out, range.low, range.span, chunk.bins);
-      const uint32_t place = min(uint32_t(bin - tile.first_bin), uint32_t(tile.bins));
-      atomicAdd(&column[place * kLanes], cutoff.is_counted());
-      load += is_chosen;
+      const int row = min(first + i, rows - 1);
+      bins[i] = __ldg(column + row * experts);
+      counted[i] = __ldg(tally.choices.mask + row);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const uint32_t place = min(uint32_t(bins[i] - tile.first_bin), uint32_t(tile.bins));
+      atomicAdd(&tile.counters[place * kLanes + lane()], first + i < rows ? counted[i] : 0);
     }
   }
-  atomicAdd(&tile.load[lane()], load);
 }
 
 // The histogram has each expert's bins side by side, so the lanes of a flush read down a column.
@@ -89,36 +64,78 @@ QB_DEVICE void shuffle_rows(const Tile& tile) {
   }
 }
 
-QB_DEVICE void flush(const Chunk& chunk, const Tile& tile) {
-  const int columns = min(kLanes, chunk.experts - tile.first_expert);
+QB_DEVICE void flush(const Tally& tally, const Tile& tile) {
+  const int columns = min(kLanes, tally.choices.experts - tile.first_expert);
   for (int column = warp_in_block(); column < columns; column += warps_in_block()) {
-    int32_t* bins = chunk.histogram + (tile.first_expert + column) * chunk.bins + tile.first_bin;
+    int32_t* bins = tally.histogram + (tile.first_expert + column) * tally.bins + tile.first_bin;
 #pragma unroll 4
     for (int bin = lane(); bin < tile.bins; bin += kLanes) {
       const int32_t count = tile.counters[shuffled(bin, column)];
       if (count) atomicAdd(&bins[bin], count);
     }
   }
-  if (tile.first_bin == 0 && warp_in_block() == 0 && lane() < columns) {
-    atomicAdd(&chunk.load[tile.first_expert + lane()], tile.load[lane()]);
-  }
 }
 
-template <QbMethod kMethod, bool kExcludesGroups>
-__global__ void __launch_bounds__(kCountThreads) count_bins(const Chunk chunk, int window) {
-  const int first_bin = blockIdx.z * window, first_expert = blockIdx.y * kLanes;
-  const Tile tile{block_memory, block_memory + kLanes, first_expert, first_bin,
-                  min(window, chunk.bins - first_bin)};
-  for (int word = threadIdx.x; word < Tile::words(tile.bins); word += blockDim.x) {
-    block_memory[word] = 0;
-  }
-  __syncthreads();  // the counters are zero
+template <class Bin>
+QB_DEVICE void count_bins(const Tally& tally) {
+  const int first_bin = blockIdx.z * tally.window, first_expert = blockIdx.y * kLanes;
+  const Tile tile{block_memory, first_expert, first_bin, min(tally.window, tally.bins - first_bin)};
+  clear_shared(Tile::words(tile.bins));
   const int expert = first_expert + lane();
-  if (expert < chunk.experts) count_rows<kMethod, kExcludesGroups>(chunk, tile, expert);
+  if (expert < tally.choices.experts) count_rows<Bin>(tally, tile, expert);
   __syncthreads();  // every row is counted
   shuffle_rows(tile);
   __syncthreads();  // every row is shuffled
-  flush(chunk, tile);
+  flush(tally, tile);
+}
+
+template <class Index>
+QB_DEVICE void count_indices(const QbCountArgs& args) {
+  const Index* indices = static_cast<const Index*>(args.indices);
+  const uint32_t top_k = args.top_k, threads = gridDim.x * blockDim.x;
+  const uint32_t thread = blockIdx.x * blockDim.x + threadIdx.x;
+  // A thread steps through rows and ranks, which spares it a division for each index.
+  const uint32_t more_tokens = threads / top_k, more_ranks = threads % top_k;
+  uint32_t rank = thread % top_k;
+#pragma unroll 1
+  for (int64_t token = thread / top_k; token < args.tokens;) {
+    Index experts[kBatch];
+    bool is_real[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const bool exists = token < args.tokens;
+      experts[i] = exists ? __ldg(indices + token * top_k + rank) : -1;
+      is_real[i] = !(exists && args.mask) || __ldg(args.mask + token);
+      rank += more_ranks;
+      token += more_tokens + (rank >= top_k);
+      rank -= rank >= top_k ? top_k : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (is_real[i] && names_expert(experts[i], args.experts))
+        atomicAdd(&block_memory[experts[i]], 1);
+    }
+  }
+}
+
+QB_DEVICE void count_loads(const QbCountArgs& args) {
+  clear_shared(args.experts);
+  args.index_bytes == 4 ? count_indices<int32_t>(args) : count_indices<int64_t>(args);
+  __syncthreads();  // every index is counted
+  for (int expert = threadIdx.x; expert < args.experts; expert += blockDim.x) {
+    const int32_t load = block_memory[expert];
+    if (load) atomicAdd(&args.load[expert], load);
+    if (load && args.micro_batch) atomicAdd(&args.micro_batch[expert], load);
+  }
+}
+
+template <class Bin>
+__global__ void __launch_bounds__(kCountThreads) count_choices(const Tally tally) {
+  if (blockIdx.y + 1 < gridDim.y) {
+    count_bins<Bin>(tally);
+  } else if (blockIdx.z == 0) {
+    count_loads(tally.choices);
+  }
 }
 
 }  // namespace qb

@@ -1,7 +1,6 @@
 // A warp finds the strongest groups of one row, and strikes out the experts of the others.
 #pragma once
-#include "chunk.cuh"
-#include "tournament.cuh"
+#include "row.cuh"
 
 namespace qb {
 
@@ -43,34 +42,33 @@ QB_DEVICE void measure_strengths(const Chunk& chunk, const Key* keys, Key* stren
   }
 }
 
-// From here on, a group is allowed if the tournament has taken its strength away.
+// The gap of an allowed group. It is below every distance, so it moves no bin.
+constexpr float kAllowed = -1.0f;
 
-QB_DEVICE void write_gaps(const Chunk& chunk, int row, const Key* strengths, float last) {
-#pragma unroll 1
-  for (int group = lane(); group < chunk.groups; group += kLanes) {
-    const Key strength = strengths[group];
-    chunk.gaps[row * chunk.groups + group] =
-        strength == kAbsent ? kAllowed : group_gap(last, value_of(strength));
-  }
-}
-
-QB_DEVICE void strike_out(const Chunk& chunk, Key* keys, const Key* strengths) {
-  __syncwarp();  // other lanes took the strengths away
-#pragma unroll 1
-  for (int expert = lane(); expert < chunk.experts; expert += kLanes) {
-    if (strengths[expert / chunk.group_size] != kAbsent) keys[expert] = kAbsent;
-  }
+// Once the weak groups are excluded.
+QB_DEVICE float gap_of(const Chunk& chunk, const Row& row, int expert) {
+  return float_of(row.groups[group_of(chunk, expert)]);
 }
 
 template <int kDepth>
-QB_DEVICE void exclude_weak_groups(const Chunk& chunk, int row, Key* keys, Key* strengths) {
-  measure_strengths(chunk, keys, strengths);
-  Tournament<kDepth> groups(strengths, chunk.groups);
+QB_DEVICE void exclude_weak_groups(const Chunk& chunk, const Row& row) {
+  measure_strengths(chunk, row.keys, row.groups);
+  Tournament<kDepth> groups(row.groups, chunk.groups);
   Key last = kAbsent;
 #pragma unroll 1
   for (int rank = 0; rank < chunk.top_groups; ++rank) last = groups.pop().key;
-  if (chunk.gaps) write_gaps(chunk, row, strengths, value_of(last));
-  strike_out(chunk, keys, strengths);
+  // The tournament has taken away the strengths of the allowed groups, each in its own lane.
+#pragma unroll 1
+  for (int group = lane(); group < chunk.groups; group += kLanes) {
+    const Key strength = row.groups[group];
+    row.groups[group] =
+        bits_of(strength == kAbsent ? kAllowed : group_gap(value_of(last), value_of(strength)));
+  }
+  __syncwarp();  // other lanes wrote the gaps
+#pragma unroll 4
+  for (int expert = lane(); expert < chunk.experts; expert += kLanes) {
+    if (gap_of(chunk, row, expert) != kAllowed) row.keys[expert] = kAbsent;
+  }
 }
 
 }  // namespace qb

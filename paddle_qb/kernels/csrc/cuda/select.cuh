@@ -1,132 +1,119 @@
-// The first kernel: one warp a row picks the experts, and notes the row's cutoff.
+// The first kernel: one warp a row picks the experts, weighs them, and bins every score.
 #pragma once
-#include "chunk.cuh"
-#include "groups.cuh"
-#include "tournament.cuh"
+#include "bins.cuh"
+#include "scores.cuh"
+#include "weights.cuh"
 
 namespace qb {
 
 constexpr int kSelectWarps = 4;
 
-// Where a warp keeps what, in words from the start of its share of the block's memory.
-struct RowLayout {
-  __host__ __device__ explicit RowLayout(const Chunk& chunk)
-      : strengths(padded(chunk.experts)),
-        chosen(strengths + (chunk.excludes_groups ? padded(chunk.groups) : 0)),
-        words(chosen + padded(chunk.top_k)) {}
-
-  static constexpr int keys = 0;
-  int strengths, chosen, words;
-};
-
-// A lane's batch of experts, 32 apart from `first`. Past the row's end it reads the last again.
-// Returns false if a biased score is NaN or +inf.
-template <bool kMayPassTheEnd>
-QB_DEVICE bool load_key_batch(const Chunk& chunk, int row, int first, uint32_t seed, Key* keys) {
-  int experts[kBatch], offsets[kBatch];
-  float scores[kBatch], bias[kBatch];
-#pragma unroll
-  for (int i = 0; i < kBatch; ++i) {
-    experts[i] = kMayPassTheEnd ? min(first + i * kLanes, chunk.experts - 1) : first + i * kLanes;
-    offsets[i] = row * chunk.experts + experts[i];
-    bias[i] = __ldg(chunk.bias + experts[i]);
-  }
-  load_scores(chunk, offsets, scores);
-  if (chunk.jitter_step) {
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) scores[i] = jittered(scores[i], seed, experts[i]);
-  }
-  bool is_good = true;
-#pragma unroll
-  for (int i = 0; i < kBatch; ++i) {
-    const float biased = scores[i] + bias[i];
-    is_good &= biased < INFINITY;
-    if (experts[i] == first + i * kLanes) keys[first + i * kLanes] = key_of(biased);
-  }
-  return is_good;
-}
-
-QB_DEVICE bool load_keys(const Chunk& chunk, int row, uint32_t seed, Key* keys) {
-  constexpr int kWidth = kBatch * kLanes;
-  bool is_good = true;
-  int start = 0;
-#pragma unroll 1
-  for (; start + kWidth <= chunk.experts; start += kWidth) {
-    is_good &= load_key_batch<false>(chunk, row, start + lane(), seed, keys);
-  }
-  if (start < chunk.experts)
-    is_good &= load_key_batch<true>(chunk, row, start + lane(), seed, keys);
-  const int spare = chunk.experts + lane();
-  if (spare < padded(chunk.experts)) keys[spare] = kAbsent;
-  return !lanes_where(!is_good);
-}
-
-// Fills the row's `chosen` and returns its cutoff, which is not counted if the row is bad.
+// False if the row is bad.
 template <int kDepth>
-QB_DEVICE Cutoff choose_experts(const Chunk& chunk, int row, int32_t* memory) {
-  const RowLayout layout(chunk);
-  const uint32_t seed =
-      chunk.jitter_step ? jitter_seed(*chunk.jitter_step, chunk.first_token + row) : 0;
-  Key* keys = memory + layout.keys;
-  if (!load_keys(chunk, row, seed, keys)) return Cutoff::not_counted();
-  if (chunk.excludes_groups) {
-    exclude_weak_groups<kDepth>(chunk, row, keys, memory + layout.strengths);
-  }
+QB_DEVICE bool choose_experts(const Chunk& chunk, const Row& row, float sum, Choices& choices) {
+  if (!load_keys(chunk, row, sum)) return false;
+  if (chunk.excludes_groups()) exclude_weak_groups<kDepth>(chunk, row);
 
-  Tournament<kDepth> experts(keys, chunk.experts);
+  Tournament<kDepth> experts(row.keys, chunk.experts);
   Winner last{};
+#pragma unroll
+  for (int i = 0; i < kChoicesPerLane; ++i) {
+    Winner mine{0, -1};
 #pragma unroll 1
-  for (int rank = 0; rank < chunk.top_k; ++rank) {
-    last = experts.pop();
-    if (lane() == 0) memory[layout.chosen + rank] = last.index;
+    for (int rank = 0; rank < min(chunk.top_k - i * kLanes, kLanes); ++rank) {
+      last = experts.pop();
+      if (lane() == rank) mine = last;
+    }
+    choices.experts[i] = mine.index;
+    choices.biased[i] = value_of(mine.key);
   }
-  const float first_out = value_of(experts.pop().key);
-  if (first_out == -INFINITY) return Cutoff::not_counted();
-  return {value_of(last.key), first_out, last.index, seed};
+  choices.last_in = value_of(last.key);
+  choices.first_out = value_of(experts.peek());
+  return choices.first_out != -INFINITY;
 }
 
-QB_DEVICE void write_indices(const Chunk& chunk, int row, const int32_t* chosen) {
-  __syncwarp();  // lane 0 wrote `chosen`
-#pragma unroll 1
-  for (int rank = lane(); rank < chunk.top_k; rank += kLanes) {
-    chunk.indices[row * chunk.top_k + rank] =
-        chosen ? chosen[rank]
-               : round_robin(chunk.first_token + row, rank, chunk.top_k, chunk.experts);
-  }
+QB_DEVICE int nonzero_bytes(uint32_t word) {
+  return __popc((((word & 0x7f7f7f7fu) + 0x7f7f7f7fu) | word) & 0x80808080u);
 }
 
-QB_DEVICE void write_bin_range(const Chunk& chunk) {
-  Key most = kAbsent, most_negated = kAbsent;
+QB_DEVICE int64_t masked_turn(const Chunk& chunk, int64_t token) {
+  constexpr int kQuad = sizeof(int4);
+  const int before = token % kMaskSpan;
+  const uint8_t* span = chunk.mask + (token - before);
+  const int head = min(before, int(-reinterpret_cast<uintptr_t>(span) % kQuad));
+  const int tail = before - (before - head) % kQuad;
+  int real = (lane() < head && span[lane()]) + (tail + lane() < before && span[tail + lane()]);
 #pragma unroll 4
-  for (int expert = lane(); expert < chunk.experts; expert += kLanes) {
-    most = max(most, key_of(chunk.bias[expert]));
-    most_negated = max(most_negated, key_of(-chunk.bias[expert]));
+  for (int i = head + lane() * kQuad; i < tail; i += kLanes * kQuad) {
+    const int4 quad = *reinterpret_cast<const int4*>(span + i);
+    real += nonzero_bytes(quad.x) + nonzero_bytes(quad.y) + nonzero_bytes(quad.z) +
+            nonzero_bytes(quad.w);
   }
-  const float low = -value_of(warp_max(most_negated)) - 1;
-  const float high = value_of(warp_max(most)) + 1;
-  if (lane() == 0) *chunk.bin_range = {low, high - low};
+  return token / kMaskSpan + before - warp_sum(real);
+}
+
+QB_DEVICE void take_turn(const Chunk& chunk, int64_t turn, int (&experts)[kChoicesPerLane]) {
+  const int first = round_robin(turn, 0, chunk.top_k, chunk.experts);
+#pragma unroll
+  for (int i = 0; i < kChoicesPerLane; ++i) {
+    const int rank = i * kLanes + lane(), expert = first + rank;
+    experts[i] = rank >= chunk.top_k      ? -1
+                 : expert < chunk.experts ? expert
+                                          : expert - chunk.experts;
+  }
+}
+
+// Returns whether the row's own scores chose.
+template <int kDepth>
+QB_DEVICE bool write_indices(const Chunk& chunk, const Row& row, bool is_padding, float sum,
+                             Choices& choices) {
+  const bool has_chosen = !is_padding && choose_experts<kDepth>(chunk, row, sum, choices);
+  if (!has_chosen) {
+    take_turn(chunk, is_padding ? masked_turn(chunk, row.token) : row.token, choices.experts);
+  }
+#pragma unroll
+  for (int i = 0; i < kChoicesPerLane; ++i) {
+    const int expert = choices.experts[i];
+    if (expert >= 0) chunk.indices[row.token * chunk.top_k + i * kLanes + lane()] = expert;
+  }
+  return has_chosen;
+}
+
+QB_DEVICE void read_indices(const Chunk& chunk, const Row& row, int (&experts)[kChoicesPerLane]) {
+#pragma unroll
+  for (int i = 0; i < kChoicesPerLane; ++i) {
+    const int rank = i * kLanes + lane();
+    const int64_t index = rank < chunk.top_k ? chunk.indices[row.token * chunk.top_k + rank] : -1;
+    experts[i] = names_expert(index, chunk.experts) ? index : -1;
+  }
 }
 
 template <int kDepth>
 __global__ void __launch_bounds__(kSelectWarps* kLanes) select_experts(const Chunk chunk) {
-  // A reduction's result is known to be the same in all lanes, which spares checks for divergence.
-  const int warp = warp_max(warp_in_block());
-  const int row = blockIdx.x * warps_in_block() + warp;
-  if (row >= chunk.padded_rows()) return;
-  if (row == 0 && chunk.bin_range) write_bin_range(chunk);
+  const int warp = uniform_warp_in_block(), index = blockIdx.x * warps_in_block() + warp;
+  if (index >= chunk.rows) return;
+  const Row row(chunk, index, block_memory + warp * RowLayout(chunk).words);
+  // A vote's result is known to be the same in all lanes, like the warp's number.
+  const bool is_real = lanes_where(!chunk.mask || chunk.mask[row.token]);
+  const bool is_padding = !is_real && !chunk.routes_masked;
+  const QbSoftmax softmax =
+      needs_softmax(chunk) && !is_padding ? measure_softmax(row) : QbSoftmax{};
 
-  const RowLayout layout(chunk);
-  int32_t* memory = block_memory + warp * layout.words;
-  const bool is_real = row < chunk.rows && (!chunk.mask || chunk.mask[row]);
-  const Cutoff cutoff =
-      is_real ? choose_experts<kDepth>(chunk, row, memory) : Cutoff::not_counted();
-  if (row < chunk.rows) {
-    write_indices(chunk, row, cutoff.is_counted() ? memory + layout.chosen : nullptr);
+  Choices choices{};
+  if (chunk.is_given) {
+    read_indices(chunk, row, choices.experts);
+  } else {
+    const bool has_chosen = write_indices<kDepth>(chunk, row, is_padding, softmax.sum, choices);
+    if (chunk.load && lane() == 0) {
+      chunk.counted[index] = is_real && has_chosen;
+      if (is_real && !has_chosen) atomicAdd(chunk.bad_rows, 1);
+    }
+    if (chunk.histogram && is_real && has_chosen) write_bins(chunk, row, choices);
   }
-  if (chunk.cutoffs && lane() == 0) {
-    chunk.cutoffs[row] = cutoff;
-    if (is_real && !cutoff.is_counted()) atomicAdd(chunk.bad_rows, 1);
-  }
+  if (!chunk.weights) return;
+#pragma unroll
+  for (int& expert : choices.experts) expert = is_padding ? -1 : expert;
+  write_weights(chunk, row, choices.experts, softmax);
 }
 
 }  // namespace qb

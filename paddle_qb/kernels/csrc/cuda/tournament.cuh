@@ -40,13 +40,16 @@ class Tournament {
     __syncwarp();  // and will overwrite them
   }
 
-  // The largest key, ties going to the lower index. kAbsent takes its place.
-  QB_DEVICE Winner pop() {
+  QB_DEVICE Key peek() const {
     Key best = leaders_[0];
 #pragma unroll
     for (int depth = 1; depth < kDepth; ++depth) best = max(best, leaders_[depth]);
-    best = warp_max(best);
+    return warp_max(best);
+  }
 
+  // The largest key, ties going to the lower index. kAbsent takes its place.
+  QB_DEVICE Winner pop() {
+    const Key best = peek();
     const int heat = first_heat_led_by(best);
     Key key = column_[heat * kLanes];
     const int winner = lowest_lane(lanes_where(key == best));

@@ -42,4 +42,20 @@ QB_DEVICE int32_t warp_max(int32_t value) {
 #endif
 }
 
+// A reduction's result is known to be the same in all lanes, which spares checks for divergence.
+QB_DEVICE int uniform_warp_in_block() { return warp_max(warp_in_block()); }
+
+QB_DEVICE float from_partner(float value, int distance) {
+  return float_of(from_partner(static_cast<int32_t>(bits_of(value)), distance));
+}
+
+// In the order that qb.h lays down for softmax.
+template <class Number>
+QB_DEVICE Number warp_sum(Number value) {
+#pragma unroll
+  for (int distance = kLanes / 2; distance > 0; distance /= 2)
+    value += from_partner(value, distance);
+  return value;
+}
+
 }  // namespace qb
