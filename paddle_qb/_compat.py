@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import paddle
@@ -19,6 +19,8 @@ _Result = TypeVar("_Result")
 
 # (shape, dtype, place) -> an uninitialised tensor. `paddle.empty` costs several times as much.
 empty = paddle._C_ops.empty
+# (shape, value, dtype, place), likewise.
+full = paddle._C_ops.full
 # False once a tensor's memory was released, or offloaded and not restored.
 holds_memory = paddle.Tensor._is_initialized
 # `==` on places compares identities.
@@ -56,15 +58,20 @@ def is_capturing_cuda_graph() -> bool:
 # Modes
 
 
-@contextlib.contextmanager
-def amp_off() -> Iterator[None]:
-    """Unlike `auto_cast(enable=False)`, this does not leave AMP's global dtype at float16."""
-    tracer = paddle.base.framework._dygraph_tracer()
-    level, tracer._amp_level = tracer._amp_level, paddle.base.core.AmpLevel.O0
-    try:
-        yield
-    finally:
-        tracer._amp_level = level
+class amp_off:
+    """Unlike `auto_cast(enable=False)`, this does not leave AMP's global dtype at float16.
+
+    A class, as a generator would cost each call of a router one more Paddle op's time.
+    """
+
+    _OFF = paddle.base.core.AmpLevel.O0
+
+    def __enter__(self) -> None:
+        self._tracer = tracer = paddle.base.framework._dygraph_tracer()
+        self._level, tracer._amp_level = tracer._amp_level, self._OFF
+
+    def __exit__(self, *_: object) -> None:
+        self._tracer._amp_level = self._level
 
 
 def untraced(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:

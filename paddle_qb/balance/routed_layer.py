@@ -22,7 +22,6 @@ from paddle_qb.kernels.dispatch import RouterKernel
 from paddle_qb.kernels.routing import Routing, Weighting
 from paddle_qb.log import warn_once
 
-_SIXTEEN_BITS = (paddle.float16, paddle.bfloat16)
 _UNCOUNTED = (None, None)
 
 
@@ -120,7 +119,7 @@ class RoutedLayer:
             ours = functools.partial(self._select, training=training)
             pick = ours if choose is None else functools.partial(self._follow, choose)
             indices = self._through_selector(scores, mask, training, pick)
-        if training and scores.dtype in _SIXTEEN_BITS and not self.jitter:
+        if training and scores.element_size() == 2 and not self.jitter:
             _warn_of_ties()
         return indices
 
@@ -134,7 +133,12 @@ class RoutedLayer:
         choose: Callable[[Tensor], Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
         """As `select`, with the differentiable weights first. Both are `[..., top_k]`."""
-        if weighting.score is None and training and logits.dtype in _SIXTEEN_BITS:
+        if (
+            weighting.score is None
+            and training
+            and isinstance(logits, Tensor)
+            and logits.element_size() == 2
+        ):
             _warn_of_ties()
         if self.selector is None and choose is None:
             return self._route(

@@ -5,7 +5,7 @@ from typing import Any
 
 import paddle
 
-from paddle_qb._compat import amp_off, has_forward_hooks, untraced
+from paddle_qb._compat import amp_off, full, has_forward_hooks, sublayers_of, untraced
 from paddle_qb.balance.balancer import Balancer, refuse_resizing
 from paddle_qb.kernels.checks import as_mask
 from paddle_qb.kernels.dispatch import RouterKernel
@@ -121,13 +121,15 @@ class QuantileRouter(paddle.nn.Layer):
         *leading, width = hidden.shape or [None]
         if width != self.hidden_size:
             raise ValueError(f"hidden has shape {hidden.shape}, but hidden_size={self.hidden_size}")
+        layers = sublayers_of(self)
         with amp_off():
             hidden = _as_float32(hidden)
             if mask is not None:
                 mask = as_mask(mask, leading)
                 # Padding may hold NaN, which a weight of zero would not keep out of the gradient.
-                hidden = _zero_where_masked(hidden, mask)
-            logits, balancer = self.gate(hidden), self.balancer
+                zero = full([], 0, paddle.float32, hidden.place)
+                hidden = paddle.masked_fill(hidden, (~mask).unsqueeze(-1), zero)
+            logits, balancer = layers["gate"](hidden), layers["balancer"]
             if type(balancer) is Balancer and not has_forward_hooks(balancer):
                 return balancer.routed_layer.route(logits, self.weighting, mask, balancer.training)
             return self._route_by_calling(balancer, logits, mask)
@@ -148,7 +150,3 @@ def _score_name(score: object) -> str:
 
 def _as_float32(tensor: paddle.Tensor) -> paddle.Tensor:
     return tensor if tensor.dtype is paddle.float32 else tensor.astype("float32")
-
-
-def _zero_where_masked(rows: paddle.Tensor, mask: paddle.Tensor) -> paddle.Tensor:
-    return paddle.where(mask.unsqueeze(-1).expand(rows.shape), rows, paddle.zeros_like(rows))

@@ -28,25 +28,27 @@ class _Path(NamedTuple):
     router: NativeRouter | PlainRouter
 
 
-class _CheckedCounts(NamedTuple):
-    counts: Counts
-    addresses: list[int]
-    rows: int
-    place: Place
+class _Checked(NamedTuple):
+    """Tensors that passed. One that is released, moved or cast in place gets another address."""
+
+    tensors: object
+    addresses: object = None
+    path: _Path | None = None
+    rows: int = 0
 
 
 class RouterKernel:
     """One routed layer's calls to the kernels, as csrc/qb.h defines them.
 
-    A call on a few tokens is all host time, so the path and the counts are checked again only when
-    they change.
+    A call on a few tokens is all host time, so the path, the bias and the counts are checked again
+    only when they change.
     """
 
     def __init__(self, routing: Routing) -> None:
         self._routing = routing
         self._bias_shapes = [routing.num_experts], [1, routing.num_experts]
         self._paths: dict[Callable[..., None], _Path] = {}  # the last one taken, for each proof
-        self._checked: _CheckedCounts | None = None
+        self._bias = self._counts = _Checked(object())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RouterKernel, (self._routing,)
@@ -97,7 +99,12 @@ class RouterKernel:
         if 0 in leading:
             return _no_tokens(logits, leading, routing.top_k)
 
-        check("bias", bias, paddle.float32, *self._bias_shapes)
+        path = self._path(proof.prove_route, dtype, weighting, place)
+        known = self._bias
+        if not (
+            known.tensors is bias and known.addresses == bias.data_ptr() and known.path is path
+        ):
+            bias = self._readable_bias(bias, path)
         if mask is not None:
             mask = readable(mask, place)
         if jitter_step is not None:
@@ -107,11 +114,11 @@ class RouterKernel:
             given, counts = _as_indices("given", given, (paddle.int64,)), None
             check("given", given, paddle.int64, [*leading, routing.top_k])
             given = readable(given, place)
-        router = self._router(proof.prove_route, dtype, weighting, place)
         if counts is not None:
-            self._check_counts(counts, row, place)
-        logits, bias = contiguous(logits), readable(bias, place)
-        return router.route(logits, bias, mask, counts, row, jitter_step, spread_masked, given)
+            self._check_counts(counts, row, path)
+        return path.router.route(
+            contiguous(logits), bias, mask, counts, row, jitter_step, spread_masked, given
+        )
 
     def count(
         self, indices: paddle.Tensor, mask: paddle.Tensor | None, counts: Counts, row: int | None
@@ -125,25 +132,25 @@ class RouterKernel:
             mask = as_mask(mask, shape[:-1])
         if 0 in shape:
             return
-        router = self._router(proof.prove_count, paddle.float32, None, place)
-        self._check_counts(counts, row, place)
-        router.count(
+        path = self._path(proof.prove_count, paddle.float32, None, place)
+        self._check_counts(counts, row, path)
+        path.router.count(
             contiguous(indices), mask if mask is None else readable(mask, place), counts, row
         )
 
-    def _router(
+    def _path(
         self,
         prove: Callable[..., None],
         dtype: paddle.dtype,
         weighting: Weighting | None,
         place: Place,
-    ) -> NativeRouter | PlainRouter:
+    ) -> _Path:
         conditions, path = (
             (dtype, weighting, os.environ.get(fallback.SWITCH)),
             self._paths.get(prove),
         )
         if path and path.conditions == conditions and same_place(path.place, place):
-            return path.router
+            return path
         routing = self._routing
         if _why_plain(prove, routing, weighting, dtype, place):
             path = _Path(conditions, place, PlainRouter(routing, weighting))
@@ -151,19 +158,21 @@ class RouterKernel:
             path = _Path(conditions, place, NativeRouter(routing, weighting, dtype, place))
         if not is_capturing_cuda_graph():  # or the proof is still to come
             self._paths[prove] = path
-        return path.router
+        return path
 
-    def _check_counts(self, counts: Counts, row: int | None, place: Place) -> None:
-        # A tensor that was released, moved or cast in place has another address.
-        addresses = [each.data_ptr() for each in counts if each is not None]
-        last = self._checked
-        is_known = last and last.counts is counts and last.addresses == addresses
-        if not (last and is_known and same_place(last.place, place)):
-            check_counts(counts, self._routing, place)
-            last = _CheckedCounts(counts, addresses, counts.micro_batches.shape[0], place)
-            self._checked = last
-        if row is not None and not 0 <= row < last.rows:
-            raise ValueError(f"row={row}, but micro_batches has {last.rows} rows")
+    def _readable_bias(self, bias: paddle.Tensor, path: _Path) -> paddle.Tensor:
+        check("bias", bias, paddle.float32, *self._bias_shapes)
+        bias = readable(bias, path.place)  # A copy is never met again.
+        self._bias = _Checked(bias, bias.data_ptr(), path)
+        return bias
+
+    def _check_counts(self, counts: Counts, row: int | None, path: _Path) -> None:
+        addresses, known = [each.data_ptr() for each in counts if each is not None], self._counts
+        if not (known.tensors is counts and known.addresses == addresses and known.path is path):
+            check_counts(counts, self._routing, path.place)
+            self._counts = known = _Checked(counts, addresses, path, counts.micro_batches.shape[0])
+        if row is not None and not 0 <= row < known.rows:
+            raise ValueError(f"row={row}, but micro_batches has {known.rows} rows")
 
 
 def describe(
