@@ -4,6 +4,7 @@ No probe may stop a job. One that fails warns and reads as unknown, and its rank
 collective.
 """
 
+import atexit
 import math
 import time
 from collections.abc import Sequence
@@ -83,6 +84,9 @@ class Recorder:
         self.progress = TrainingProgress(self._layout, self.stopwatch)
         for probe in (self.stopwatch, self.passes, CollectiveProbe(self.stopwatch, self._groups)):
             self.progress.on_close.callback(probe.close)
+        # A hook or thread that outlives the interpreter keeps the job's store from shutting down,
+        # and its server crashes the process if a peer leaves just then.
+        atexit.register(self.close)
 
     @property
     def steps_held(self) -> int:
@@ -143,6 +147,7 @@ class Recorder:
         return dict(enumerate(from_every_rank(Check(checksums, computed_right, reduced_right))))
 
     def close(self) -> None:
+        atexit.unregister(self.close)
         with warn_on_error("removing the probes"):
             self.progress.on_close.close()
 

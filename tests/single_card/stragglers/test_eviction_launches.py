@@ -69,10 +69,11 @@ def test_the_example_goes_on_without_the_slow_worker_as_if_nothing_had_happened(
     np.testing.assert_allclose(ended["model"]["weight"].numpy(), model.weight.numpy(), atol=1e-5)
 
 
-def test_a_job_that_never_closes_its_callback_leaves_no_watchdog_at_exit(tmp_path):
+def test_a_job_that_never_closes_its_callback_leaves_no_watchdog_or_hook_at_exit(tmp_path):
     (tmp_path / "job.py").write_text(
         "import atexit, threading\n"
         "atexit.register(lambda: print('left:', [one.name for one in threading.enumerate()]))\n"
+        "atexit.register(lambda: print('hooks:', len(model._forward_pre_hooks)))\n"
         "import paddle, paddle_qb as qb\n"
         "from paddle_qb.stragglers.remedies import evict\n"
         "model, stragglers = paddle.nn.Linear(2, 2), qb.StragglerCallback(every=1)\n"
@@ -81,4 +82,4 @@ def test_a_job_that_never_closes_its_callback_leaves_no_watchdog_at_exit(tmp_pat
         "print('running:', threading.active_count())\n"
     )
     log = launch(tmp_path / "job.py", ranks=1).logs[0]
-    assert "running: 2" in log and "left: ['MainThread']" in log
+    assert "running: 2" in log and "left: ['MainThread']" in log and "hooks: 0" in log

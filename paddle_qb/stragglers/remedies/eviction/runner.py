@@ -147,7 +147,7 @@ class EvictionRunner:
     def _end_between_steps(self, trigger: Trigger) -> NoReturn:
         self._is_saving = trigger.reason == SLOWDOWN
         report = self._save() if self._is_saving else {}
-        self._watchdog.stop()  # If it has seen a hang, it ends the process before this returns.
+        self._watchdog.stop()
         self._conclude(trigger, self._timeout + self._grace, **report)
         raise SystemExit(EXIT_CODE)
 

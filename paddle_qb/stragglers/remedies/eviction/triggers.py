@@ -1,6 +1,5 @@
 """Decides whether a job must end: for a lasting slowdown, for corruption, or for a hang."""
 
-import atexit
 import faulthandler
 import threading
 import uuid
@@ -125,20 +124,11 @@ class Watchdog(threading.Thread):
         self._timeout = timeout
         self._on_hang = on_hang
 
-    def start(self) -> None:
-        atexit.register(self.stop)
-        super().start()
-
     def stop(self) -> None:
-        """Wait for the thread, which may be ending a hung job.
-
-        If it lived on until exit, it would keep the job's store from being shut down, and the
-        store's server crashes when a peer leaves while the process is being torn down.
-        """
+        """Wait for the thread. If it is ending a hung job, this never returns."""
         self.stopping.set()
         if self.is_alive():
             self.join()
-        atexit.unregister(self.stop)
 
     def run(self) -> None:
         try:
