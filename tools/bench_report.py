@@ -1,6 +1,7 @@
 """Size, time and memory of `paddle-qb report` on a very large run.
 
-The loads are simulated, but the log comes from the real writer with its default settings.
+The loads are simulated, but the log and its full sample of micro-batches come from the real
+writer with its default settings.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,10 @@ TOKENS = 1 << 22
 TOP_K = 16
 POOL = 211  # different sets of loads; a prime, so that the logged steps meet all of them
 SPIKE_EVERY = 4999
+RANKS = 64
+MICRO_BATCHES = 16
+SAMPLED_STEPS = 1000  # The sample keeps only the last steps, so the others need none.
+DOMAINS = 6
 
 
 class Model:
@@ -37,10 +43,17 @@ class Model:
         self.shape = (layers, experts)
         self.steps = steps
         self.drift = self.random.normal(0, 0.05, (2, *self.shape))
+        self.domains = np.exp(self.random.normal(0, 0.3, (layers, DOMAINS, experts)))
         self.pool = [self._loads(0.03) for _ in range(POOL)]
 
     def loads(self, step: int) -> tuple[np.ndarray, np.ndarray]:
         return self.pool[step % POOL] if step % SPIKE_EVERY > 1 else self._loads(0.3)
+
+    def micro_batches(self) -> list[np.ndarray]:
+        """Each is of one domain, so that placing gains and the report has to predict how much."""
+        shares = self.domains[:, self.random.integers(DOMAINS, size=MICRO_BATCHES)]
+        shares /= self.domains.mean(axis=1, keepdims=True)
+        return list(self.random.poisson(shares * TOKENS * TOP_K / self.shape[1] / MICRO_BATCHES))
 
     def _loads(self, noise: float) -> tuple[np.ndarray, np.ndarray]:
         shares = np.exp(noise * self.random.standard_normal(self.shape, np.float32))
@@ -61,7 +74,15 @@ class Stats:
         self.idle_experts = 3 * (np.arange(layers) == layers - 1)
         self.gain, self.bias_change = model.random.uniform(0.1, 1, (2, layers)) * [[1], [1e-3]]
         self.bad_rows = self.skipped = np.zeros(layers, int)
-        self.updated = np.ones(layers, bool)
+        self.updated = self.has_bias = np.ones(layers, bool)
+        self.observed = self.trained = np.zeros(layers, bool)
+        self.num_groups = self.top_groups = np.ones(layers, int)
+        self.expert_parallel, self.expert_parallel_assumed, self.rank_peak_note = RANKS, False, None
+        # A real log has a shadow's MaxVio only for observed layers; here it adds to the size.
+        self.rerouted, self.shadow_max_vio = model.random.uniform(0.01, 0.1, (2, layers))
+        self.rank_peak = model.random.uniform(1.15, 1.2, layers)
+        is_sampled = step % LOG_EVERY == 0 and step > model.steps - SAMPLED_STEPS
+        self.micro_batches = model.micro_batches() if is_sampled else None
 
     @cached_property
     def bias(self) -> np.ndarray:
@@ -71,7 +92,7 @@ class Stats:
 
 
 def write_log(folder: Path, model: Model) -> None:
-    place = {"stage": 0, "stages": 1, "expert_parallel": 32}
+    place = {"stage": 0, "stages": 1}
     first: Any = Stats(model, 1)
     stream = BalanceStream(RunLogWriter(folder, "balance-0"), first, every=LOG_EVERY, place=place)
     metrics = RunLogWriter(folder, "metrics-0")
@@ -82,6 +103,10 @@ def write_log(folder: Path, model: Model) -> None:
         metrics.append("metrics", step, values={"loss": loss})
     stream.close()
     metrics.close()
+
+
+def megabytes(files: Iterable[Path]) -> float:
+    return sum(path.stat().st_size for path in files) / 1e6
 
 
 def main() -> None:
@@ -104,8 +129,9 @@ def main() -> None:
         usage = resource.getrusage(resource.RUSAGE_CHILDREN)
         row = {
             "Layers x experts x steps": f"{layers} x {experts} x {steps:,}",
-            "Log": f"{sum(path.stat().st_size for path in run.iterdir()) / 1e6:.0f} MB",
-            "Page": f"{page.stat().st_size / 1e6:.1f} MB",
+            "Log": f"{megabytes(run.glob('*.jsonl')):.0f} MB",
+            "Sample": f"{megabytes(run.rglob('*.npz')):.0f} MB",
+            "Page": f"{megabytes([page]):.1f} MB",
             "Wall time": f"{seconds:.0f} s",
             "CPU time": f"{usage.ru_utime + usage.ru_stime:.0f} s",
             "Peak memory": f"{usage.ru_maxrss * 1024 / 1e6:.0f} MB",

@@ -1,23 +1,26 @@
 """From run folders to a page on disk."""
 
 import dataclasses
-import functools
 import os
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from paddle_qb._files import write_whole
 from paddle_qb.log import printable
-from paddle_qb.report import overview
-from paddle_qb.report.layer_data import layer_data
-from paddle_qb.report.page import Verdict, render
+from paddle_qb.report.cards import Card
+from paddle_qb.report.names import run_names
+from paddle_qb.report.page import render
 from paddle_qb.report.reading import read_run
 from paddle_qb.report.run import Run
-from paddle_qb.report.section import Section, Statement
-from paddle_qb.report.stragglers import straggler_section
-from paddle_qb.report.verdict import verdict, with_worst_first
+from paddle_qb.report.statements import Statement, Verdict, plain
+from paddle_qb.report.stragglers import stragglers
+from paddle_qb.report.verdict import verdict
 
 _Path = str | os.PathLike[str]
+
+_ITEMS_IN_THE_TERMINAL = 10
+_LONGEST_ITEM = 400
 
 
 def write_report(
@@ -30,16 +33,17 @@ def write_report(
     folders = [Path(runs)] if isinstance(runs, str | os.PathLike) else list(map(Path, runs))
     output = Path(output)
     _check_arguments(folders, output, expert_parallel)
-    read = [_read(folder, name, expert_parallel) for folder, name in _names(folders).items()]
-    extras = [_extra_sections(run, is_alone=len(read) == 1) for run in read]
-    verdicts = [_verdict(run, sections) for run, sections in zip(read, extras, strict=True)]
-    page = render(
-        verdicts,
-        overview.summary(read),
-        [overview.over_time(read), overview.all_layers(read)],
-        [section for sections in extras for section in sections],
-        functools.partial(layer_data, read),
-    )
+    read, verdicts = [], []
+    straggler_cards: list[Card] = []
+    for folder, name in run_names(folders).items():
+        run = _read(folder, name, expert_parallel)
+        statements, cards = stragglers(run)
+        if not (run.layers or run.metrics or statements):
+            raise ValueError(_why_empty(run))
+        read.append(run)
+        verdicts.append(verdict(run, statements))
+        straggler_cards += cards
+    page = render(read, verdicts, straggler_cards)
     output.parent.mkdir(parents=True, exist_ok=True)
     with write_whole(output) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")
@@ -55,19 +59,6 @@ def _check_arguments(folders: list[Path], output: Path, expert_parallel: int | N
         raise ValueError(f"the expert-parallel degree must be at least 2, not {expert_parallel}")
 
 
-def _names(folders: list[Path]) -> dict[Path, str]:
-    """The shortest ends of the paths that tell the runs apart. One given twice counts once."""
-    given = {os.path.abspath(folder): folder for folder in folders}  # noqa: PTH100 (keeps links)
-    parts = [Path(path).parts for path in given]
-    depth = 1
-    while len({each[-depth:] for each in parts}) < len(parts):
-        depth += 1
-    return {
-        folder: str(Path(*each[-depth:]))
-        for folder, each in zip(given.values(), parts, strict=True)
-    }
-
-
 def _read(folder: Path, name: str, expert_parallel: int | None) -> Run:
     run = read_run(folder, name)
     if expert_parallel is None:
@@ -77,29 +68,7 @@ def _read(folder: Path, name: str, expert_parallel: int | None) -> Run:
             raise ValueError(
                 f"{expert_parallel} ranks do not divide the {experts} experts of {layer.name!r}"
             )
-    return dataclasses.replace(run, expert_parallel=expert_parallel)
-
-
-def _extra_sections(run: Run, *, is_alone: bool) -> list[Section]:
-    try:
-        section = straggler_section(run.folder)
-    except ValueError as error:
-        if not run.layers:
-            raise
-        section = Section("Stragglers", [Statement("warn", f"Stragglers are left out: {error}.")])
-    if section is None:
-        return []
-    title = section.title if is_alone else f"{section.title}: {run.name}"
-    return [dataclasses.replace(section, title=title)]
-
-
-def _verdict(run: Run, sections: list[Section]) -> Verdict:
-    if not (run.layers or run.metrics or sections):
-        raise ValueError(_why_empty(run))
-    statements = [each for section in sections for each in section.verdict]
-    statements = verdict(run) + statements if run.layers else statements + verdict(run)
-    nothing = [Statement("note", "No balance records in this log.")]
-    return Verdict(run.name, with_worst_first(statements) or nothing)
+    return dataclasses.replace(run, asked_degree=expert_parallel)
 
 
 def _why_empty(run: Run) -> str:
@@ -112,6 +81,17 @@ def _why_empty(run: Run) -> str:
 
 
 def _as_text(verdict: Verdict) -> str:
-    headline, *rest = (statement.text for statement in verdict.statements)
-    lines = [f"{verdict.run}: {headline}", *(f"  {text}" for text in rest)]
+    lines = [f"{verdict.run}: {' '.join(plain(each.text) for each in verdict.headline)}"]
+    for statement in filter(None, [*verdict.details, verdict.next_step]):
+        lines += _lines(statement)
     return "\n".join(map(printable, lines))
+
+
+def _lines(statement: Statement) -> Iterator[str]:
+    yield f"  {plain(statement.text)}"
+    if statement.code:
+        yield f"    {statement.code}"
+    for item in statement.items[:_ITEMS_IN_THE_TERMINAL]:
+        yield f"    {textwrap.shorten(plain(item), _LONGEST_ITEM)}"
+    if rest := statement.items[_ITEMS_IN_THE_TERMINAL:]:
+        yield f"    The page lists {len(rest):,} more."

@@ -1,67 +1,62 @@
-"""The charts of whole runs, which lie over each other."""
+"""The cards of whole runs, which lie over each other."""
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import plotly.graph_objects as go
 
-from paddle_qb.report.ranks import rank_count, rank_shares
-from paddle_qb.report.run import Run
-from paddle_qb.report.section import Chart, Section, Table, plot_text, run_colour
-from paddle_qb.report.thinning import bucket_starts, last_of, max_of, mean_of
-from paddle_qb.report.verdict import figure, late_max_vio, late_value, worst_layer
+from paddle_qb.report import cards, ranks
+from paddle_qb.report.cards import TIMES, Axis, Card, Columns, Line, Scale, Section
+from paddle_qb.report.names import layer_labels
+from paddle_qb.report.now import is_late
+from paddle_qb.report.run import Run, mean_of_known
+from paddle_qb.report.statements import figure, multiple
+from paddle_qb.report.thinning import bucket_starts, last_of, max_of, mean_of, mean_of_rows
 
-_POINTS = 500
-_COLUMNS = 160
+_POINTS = 2000
+_COLUMNS = 300
 _MOST_METRICS = 5
-_LAYERS_LABELLED = 12
-_MAX_VIO_TICKS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
+_MAX_VIO_SCALE = Scale("heat", (0.03, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16))
 
 
-def summary(runs: Sequence[Run]) -> Table:
-    """One row a run; MaxVio and loss are means over its last tenth."""
+def summary(runs: Sequence[Run]) -> tuple[list[str], list[list[str]]]:
+    """A header, and a row for each run as it is now."""
     losses = [name for name in _metric_names(runs) if "loss" in name.lower()][:2]
-    header = ["Run", "Steps", "Layers x experts", "MaxVio", "Worst layer's", "Dead experts"]
-    rows = [_summary_row(run.lately(), losses) for run in runs if run.layers]
-    return Table([*header, *losses], rows)
+    header = ["Run", "Steps", "Layers x experts", "Busiest EP rank", "MaxVio", "Worst layer's"]
+    rows = [_summary_row(run.lately, losses) for run in runs if run.layers]
+    return [*header, "Dead experts", *losses], rows
 
 
 def over_time(runs: Sequence[Run]) -> Section:
     metrics = [_metric_chart(runs, name) for name in _metric_names(runs)[:_MOST_METRICS]]
-    if not any(run.layers for run in runs):
-        return Section("Over time", charts=metrics)
-    charts = [_max_vio_chart(runs), *metrics[:1], _busiest_rank_chart(runs), _idle_chart(runs)]
-    return Section("Over time", charts=[each for each in charts + metrics[1:] if each.figure.data])
+    runs = [run for run in runs if run.layers]
+    first = [_busiest_rank_chart(runs), _max_vio_chart(runs), *metrics[:1]]
+    return Section("Over time", [*first, _idle_chart(runs), _rerouted_chart(runs), *metrics[1:]])
 
 
 def all_layers(runs: Sequence[Run]) -> Section:
-    """One colour scale serves all runs, so that they can be compared."""
-    maps = {index: _layer_map(run) for index, run in enumerate(runs) if len(run.layers) > 1}
-    known = [z[np.isfinite(z)] for _, z in maps.values()]
-    values = np.concatenate([*known, [-1.0, 0.0]])
-    scale = (float(np.quantile(values, 0.01)), float(values.max()))
-    charts = [_layer_map_chart(runs[index], *each, scale) for index, each in maps.items()]
-    return Section("All layers", charts=charts)
+    return Section("All layers", [_layer_map(run) for run in runs if len(run.layers) > 1])
 
 
 def _summary_row(run: Run, losses: Sequence[str]) -> list[str]:
-    worst = worst_layer(run)
     experts = sorted({len(layer.snapshots[-1].load) for layer in run.layers if layer.snapshots})
+    peak = ranks.rank_peak(run)
     return [
         run.name,
         f"{run.steps[-1]:,}",
         f"{len(run.layers)} x {' or '.join(map(str, experts)) or 'unknown'}",
-        figure(late_max_vio(run)),
-        figure(worst.late_max_vio if worst else math.nan),
+        "not measured" if math.isnan(peak) else multiple(peak),
+        figure(run.max_vio),
+        figure(run.worst_layer.max_vio if run.worst_layer else math.nan),
         f"{sum(len(layer.dead_since) for layer in run.layers):,}" if experts else "unknown",
-        *(
-            f"{late_value(*run.metrics[name]):#.4g}" if name in run.metrics else ""
-            for name in losses
-        ),
+        *(_late_mean(*run.metrics[name]) if name in run.metrics else "" for name in losses),
     ]
+
+
+def _late_mean(steps: np.ndarray, values: np.ndarray) -> str:
+    return f"{mean_of_known(values[is_late(steps)]):#.4g}"
 
 
 def _metric_names(runs: Sequence[Run]) -> list[str]:
@@ -69,113 +64,85 @@ def _metric_names(runs: Sequence[Run]) -> list[str]:
     return sorted(names, key=lambda name: (name != "loss", "loss" not in name.lower()))
 
 
-def _line(run: Run, index: int, x: np.ndarray, y: np.ndarray, **style: Any) -> go.Scatter:
-    line = {"color": run_colour(index), "width": 2}
-    mode = "lines" if len(x) > 2 else "lines+markers"
-    trace = go.Scatter(x=x, y=y, name=plot_text(run.name), legendgroup=index, line=line, mode=mode)
-    return trace.update(yhoverformat=".4~g", **style)
+def _line(
+    run: Run, steps: np.ndarray, values: np.ndarray, thin: Callable = mean_of, **look: Any
+) -> Line:
+    starts = bucket_starts(len(steps), _POINTS)
+    return cards.line(run.name, last_of(steps, starts), thin(values, starts), **look)
 
 
-def _time_figure(traces: Sequence[go.Scatter], **y_axis: Any) -> go.Figure:
-    layout = {"xaxis_title": "step", "yaxis": y_axis, "hovermode": "x unified", "showlegend": True}
-    return go.Figure(traces, layout)
+def _mean_of_layers(run: Run, field: str, **look: Any) -> Line:
+    return _line(run, run.steps, mean_of_rows(run.table(field)), **look)
 
 
-def _max_vio_chart(runs: Sequence[Run]) -> Chart:
-    traces = []
-    for index, run in enumerate(runs):
-        if not run.layers:
-            continue
-        starts = bucket_starts(len(run.steps), _POINTS)
-        steps = last_of(run.steps, starts)
-        mean = mean_of(mean_of(run.table("max_vio"), np.array([0]), axis=0)[0], starts)
-        peak = max_of(np.fmax.reduce(run.table("peak_max_vio")), starts)
-        faint = {"name": f"{plot_text(run.name)}, peak", "opacity": 0.4, "line_width": 1}
-        traces += [
-            _line(run, index, steps, peak, showlegend=False, **faint),
-            _line(run, index, steps, mean),
+def _max_vio_chart(runs: Sequence[Run]) -> Card:
+    lines = []
+    for run in runs:
+        peaks = np.fmax.reduce(run.table("peak_max_vio"))
+        lines += [
+            _line(run, run.steps, peaks, max_of, style="faint", label="highest"),
+            _mean_of_layers(run, "max_vio", label="mean of the layers"),
+            _mean_of_layers(run, "shadow_max_vio", style="dashed", label="in the shadow"),
         ]
-    return Chart(
-        "MaxVio",
-        _time_figure(traces, type="log", dtick="D2", tickformat="~g"),
-        "Busiest expert's load / mean load - 1. Bold: mean of the layers. Faint: the peak.",
-    )
+    return cards.chart("MaxVio", "Busiest expert's load / mean load - 1.", lines, logarithmic=True)
 
 
-def _metric_chart(runs: Sequence[Run], name: str) -> Chart:
-    traces = []
-    for index, run in enumerate(runs):
-        if name in run.metrics:
-            steps, values = run.metrics[name]
-            starts = bucket_starts(len(steps), _POINTS)
-            traces.append(_line(run, index, last_of(steps, starts), mean_of(values, starts)))
-    return Chart(name, _time_figure(traces), "As the training loop reported it.")
+def _metric_chart(runs: Sequence[Run], name: str) -> Card:
+    lines = [_line(run, *run.metrics[name], digits=6) for run in runs if name in run.metrics]
+    return cards.chart(name, "As the training loop reported it.", lines)
 
 
-def _idle_chart(runs: Sequence[Run]) -> Chart:
-    traces = []
-    for index, run in enumerate(runs):
-        if run.layers:
-            starts = bucket_starts(len(run.steps), _POINTS)
-            idle = np.where(run.table("tokens") > 0, run.table("idle_experts"), 0).sum(axis=0)
-            traces.append(_line(run, index, last_of(run.steps, starts), max_of(idle, starts)))
-    return Chart(
-        "Idle experts",
-        _time_figure(traces, rangemode="nonnegative", autorangeoptions={"include": [0, 1]}),
-        "Experts of all layers that no token chose in a step.",
-    )
+def _idle_chart(runs: Sequence[Run]) -> Card:
+    lines = []
+    for run in runs:
+        idle = np.where(run.table("tokens") > 0, run.table("idle_experts"), 0).sum(axis=0)
+        lines.append(_line(run, run.steps, idle, max_of))
+    caption = "Experts of all layers that no token chose in a step."
+    return cards.chart("Idle experts", caption, lines, include=(0, 5))
 
 
-def _busiest_rank_chart(runs: Sequence[Run]) -> Chart:
-    traces, degrees = [], set()
-    for index, run in enumerate(runs):
-        busiest = defaultdict(list)
-        for layer in run.layers:
-            routine = layer.routine
-            if not routine or not (ranks := rank_count(len(routine[0].load), run.expert_parallel)):
-                continue
-            degrees.add(f"{ranks} {'imagined ' * (run.expert_parallel == 1)}ranks")
-            shares = rank_shares(np.stack([each.load for each in routine]), ranks).max(axis=1)
-            for snapshot, share in zip(routine, shares, strict=True):
-                busiest[snapshot.step].append(share)
-        if steps := sorted(busiest):
-            means = np.array([np.mean(busiest[step]) for step in steps], np.float32)
-            traces.append(_line(run, index, np.array(steps), means))
-    return Chart(
-        "Busiest expert-parallel rank",
-        _time_figure(traces, ticksuffix="\N{MULTIPLICATION SIGN}"),
-        f"Its load / the mean load of {' or '.join(sorted(degrees))}. Mean of the layers.",
-    )
+def _rerouted_chart(runs: Sequence[Run]) -> Card:
+    lines = [_mean_of_layers(run, "rerouted") for run in runs]
+    caption = "The share of choices that an update of the bias moves. Mean of the layers."
+    return cards.chart("Rerouted", caption, lines, include=(0,))
 
 
-def _layer_map(run: Run) -> tuple[np.ndarray, np.ndarray]:
-    """Steps, and log10 of the peak MaxVio as [layer, step]."""
+def _busiest_rank_chart(runs: Sequence[Run]) -> Card:
+    lines = []
+    for run in runs:
+        label = f"of {run.expert_parallel.degree}, in each micro-batch"
+        lines += [_mean_of_layers(run, "rank_peak", label=label), _whole_step_line(run)]
+    caption = "Its load / the mean rank's. Mean of the layers."
+    return cards.chart("Busiest EP rank", caption, lines, unit=TIMES, include=(1,))
+
+
+def _whole_step_line(run: Run) -> Line:
+    busiest, degrees = defaultdict(list), set()
+    for layer in run.layers:
+        if count := ranks.rank_count(run, layer):
+            degrees.add(str(count))
+            peaks = ranks.rank_shares(layer.routine, count).max(axis=1)
+            for snapshot, peak in zip(layer.routine, peaks, strict=True):
+                busiest[snapshot.step].append(peak)
+    steps = sorted(busiest)
+    means = np.array([np.mean(busiest[step]) for step in steps])
+    imagined = " imagined" * (run.expert_parallel.degree == 1)
+    label = f"of {' or '.join(sorted(degrees))}{imagined}, in whole steps"
+    return cards.line(run.name, np.array(steps), means, style="dashed", label=label)
+
+
+def _layer_map(run: Run) -> Card:
     starts = bucket_starts(len(run.steps), _COLUMNS)
     peaks = max_of(run.table("peak_max_vio"), starts)
-    return last_of(run.steps, starts), np.log10(np.maximum(peaks, 1e-3))
-
-
-def _layer_map_chart(
-    run: Run, steps: np.ndarray, z: np.ndarray, scale: tuple[float, float]
-) -> Chart:
+    last = last_of(run.steps, starts).tolist()
     names = [layer.name for layer in run.layers]
-    heat_map = go.Heatmap(
-        x=np.r_[steps[0] - 1, steps],  # edges: each cell covers the steps that it is the peak of
-        z=z,
-        zmin=scale[0],
-        zmax=scale[1],
-        customdata=10**z,
-        colorscale="YlOrRd",
-        colorbar={"tickvals": np.log10(_MAX_VIO_TICKS), "ticktext": _MAX_VIO_TICKS},
-        hovertemplate="near step %{x:,.0f}: MaxVio up to %{customdata:.3~g}<extra></extra>",
-        hoverongaps=False,
-        meta={"layers": names},  # the page opens the layer that is clicked
-    )
-    labelled = list(range(0, len(names), math.ceil(len(names) / _LAYERS_LABELLED)))
-    y_axis = {"tickvals": labelled, "ticktext": [plot_text(names[row]) for row in labelled]}
-    return Chart(
-        f"Peak MaxVio: {run.name}",
-        go.Figure(heat_map, {"xaxis_title": "step", "yaxis": y_axis | {"autorange": "reversed"}}),
+    return cards.heat_map(
+        run.name,
+        "Highest MaxVio",
         "One row a layer. Click a row to open that layer below.",
-        height=min(120 + 22 * len(names), 420),
+        cards.rounded_multiples(peaks),
+        Axis("layer", names, layer_labels(names)),
+        Columns([last[0], *(step + 1 for step in last[:-1])], last),
+        _MAX_VIO_SCALE,
+        opens_layers=True,
     )

@@ -1,48 +1,49 @@
 """The HTML page. Every piece of text passes through `escape` or `_as_json`."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from html import escape
 from importlib.resources import files
 from string import Template
-from typing import Any, NamedTuple
+from typing import Any
+from urllib.parse import urlencode
 
-import plotly.io
 from plotly.offline import get_plotlyjs
 
 from paddle_qb import __version__
-from paddle_qb.report.section import Chart, Section, Statement, Table, run_colour
+from paddle_qb.report import cards, one_layer, overview
+from paddle_qb.report.cards import Card, Section
+from paddle_qb.report.run import Run
+from paddle_qb.report.statements import Link, Statement, Text, Verdict, parts
 
 PAGE_BYTES = 9_800_000
 
-
-class Verdict(NamedTuple):
-    run: str
-    statements: Sequence[Statement]
+_LEVELS = ("good", "note", "warn", "bad")
+_ITEMS_IN_SIGHT = 5
 
 
-def render(
-    verdicts: Sequence[Verdict],
-    summary: Table,
-    before_layer: Sequence[Section],
-    after_layer: Sequence[Section],
-    layer_data: Callable[[int], Any],
-) -> str:
-    """`layer_data` is given the bytes that the rest of the page leaves."""
-    parts = {
-        "title": escape(", ".join(each.run for each in verdicts)),
+def render(runs: Sequence[Run], verdicts: Sequence[Verdict], stragglers: Sequence[Card]) -> str:
+    html = {
+        "title": escape(", ".join(run.name for run in runs)),
         "version": __version__,
-        "verdicts": "".join(_verdict(each, index) for index, each in enumerate(verdicts)),
-        "summary": _table(summary) if summary.rows else "",
-        "before_layer": "".join(map(_section, before_layer)),
-        "after_layer": "".join(map(_section, after_layer)),
+        "verdicts": "".join(map(_verdict, verdicts)),
+        "summary": _summary(*overview.summary(runs)),
         "style": _asset("page.css"),
         "plotly": get_plotlyjs(),
-        "script": _asset("page.js") + _asset("layer.js"),
+        "script": "".join(map(_asset, ("view.js", "cards.js", "page.js"))),
+    }
+    worst = [layer for run in runs if (layer := run.lately.worst_layer)]
+    sections = [overview.over_time(runs), overview.all_layers(runs)]
+    sections.append(Section("Stragglers", stragglers))
+    data: dict[str, Any] = {
+        "runs": [run.name for run in runs],
+        "worst_layer": max(worst, key=lambda layer: layer.max_vio).name if worst else None,
+        "sections": cards.packed([section._asdict() for section in sections]),
     }
     template = Template(_asset("page.html"))
-    used = len(template.substitute(parts, layer_data="").encode(errors="replace"))
-    return template.substitute(parts, layer_data=_as_json(layer_data(PAGE_BYTES - used)))
+    used = len(template.substitute(html, data=_as_json(data)).encode(errors="replace"))
+    data["layers"] = one_layer.layers(runs, PAGE_BYTES - used)
+    return template.substitute(html, data=_as_json(data))
 
 
 def _asset(name: str) -> str:
@@ -54,39 +55,44 @@ def _as_json(value: Any) -> str:
     return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
 
 
-def _verdict(verdict: Verdict, index: int) -> str:
-    headline, *rest = verdict.statements
-    items = "".join(f'<li class="{each.level}">{escape(each.text)}</li>' for each in rest)
+def _verdict(verdict: Verdict) -> str:
+    run, headline, details, next_step = verdict
+    level = max((each.level for each in headline), key=_LEVELS.index)
     return (
-        f'<article class="card verdict {headline.level}">'
-        f'<h3><i style="background:{run_colour(index)}"></i>{escape(verdict.run)}</h3>'
-        f'<p class="headline">{escape(headline.text)}</p><ul>{items}</ul></article>'
+        f'<article class="card verdict {level}" data-run="{escape(run)}"><h3>{escape(run)}</h3>'
+        + "".join(_statement("div", "headline", each) for each in headline)
+        + f"<ul>{''.join(_statement('li', 'detail', each) for each in details)}</ul>"
+        + (_statement("div", "next", next_step) if next_step else "")
+        + "</article>"
     )
 
 
-def _section(section: Section) -> str:
-    if not section.charts and not section.tables:
-        return ""
-    charts = "".join(map(_chart, section.charts))
-    tables = "".join(map(_table, section.tables))
-    title = escape(section.title)
-    return f'<section><h2>{title}</h2><div class="grid">{charts}</div>{tables}</section>'
+def _statement(tag: str, kind: str, statement: Statement) -> str:
+    code = f"<code>{escape(statement.code)}</code>" if statement.code else ""
+    items = _list(statement.items[:_ITEMS_IN_SIGHT])
+    if rest := statement.items[_ITEMS_IN_SIGHT:]:
+        items += f"<details><summary>{len(rest):,} more</summary>{_list(rest)}</details>"
+    return f'<{tag} class="{kind} {statement.level}">{_text(statement.text)}{code}{items}</{tag}>'
 
 
-def _chart(chart: Chart) -> str:
-    # Not orjson, which refuses the surrogates that stand for a file name's bytes that are no UTF-8.
-    figure = json.loads(plotly.io.to_json(chart.figure, engine="json"))
-    figure["layout"].pop("template", None)  # The page has its own.
-    return (
-        f'<figure class="card{" wide" * chart.wide}"><figcaption><h3>{escape(chart.title)}</h3>'
-        f'{escape(chart.caption)}</figcaption><div class="plot" style="height:{chart.height}px">'
-        f'</div><script type="application/json" class="figure">{_as_json(figure)}</script></figure>'
-    )
+def _list(items: Sequence[Text]) -> str:
+    return f"<ul>{''.join(f'<li>{_text(item)}</li>' for item in items)}</ul>" if items else ""
 
 
-def _table(table: Table) -> str:
-    def row(tag: str, cells: Sequence[str]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
+def _text(text: Text) -> str:
+    return "".join(_link(part) if isinstance(part, Link) else escape(part) for part in parts(text))
 
-    body = "".join(row("td", cells) for cells in table.rows)
-    return f'<div class="card table"><table>{row("th", table.header)}{body}</table></div>'
+
+def _link(link: Link) -> str:
+    return f'<a href="#{urlencode({"layer": link.layer})}">{escape(link.layer)}</a>'
+
+
+def _summary(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Each row begins with its run's name."""
+
+    def cells(tag: str, texts: Sequence[str]) -> str:
+        return "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts)
+
+    body = "".join(f'<tr data-run="{escape(row[0])}">{cells("td", row)}</tr>' for row in rows)
+    table = f"<table><tr>{cells('th', header)}</tr>{body}</table>"
+    return f'<div class="card summary">{table}</div>' if rows else ""

@@ -8,7 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from paddle_qb.report.run import SERIES, Layer, Run, Snapshot, Spike
+from paddle_qb.log import printable
+from paddle_qb.report.run import (
+    OPTIONAL_FIELDS,
+    SERIES,
+    ExpertParallel,
+    Layer,
+    Run,
+    Snapshot,
+    Spike,
+)
 from paddle_qb.telemetry.run_log import Record, read_records
 
 _MOST_SNAPSHOTS = 400  # of each layer, routine or not; more than a heat map has columns
@@ -84,7 +93,7 @@ class _Track:
 
 class _Reader:
     def __init__(self) -> None:
-        self.expert_parallel = 1
+        self.expert_parallel = ExpertParallel()
         self._newest = (0, 1)  # the last attempt, and its number of stages
         self._rows: dict[tuple[_Stage, tuple[str, ...]], list[np.ndarray]] = defaultdict(list)
         self._tracks: dict[tuple[_Stage, str], _Track] = defaultdict(_Track)
@@ -94,10 +103,11 @@ class _Reader:
         stage, names = _stage(record), tuple(map(str, record["layers"]))
         row = np.empty(len(names), SERIES)
         for name in SERIES.names or ():
-            row[name] = _numbers(record[name], SERIES[name])
+            values = record.get(name) if name in OPTIONAL_FIELDS else record[name]
+            row[name] = _numbers(values, SERIES[name])
         spikes = [(str(n), Spike(int(s), float(v), float(u))) for n, s, v, u in record["spikes"]]
         if record["attempt"] >= self._newest[0]:
-            self.expert_parallel = max(int(record["expert_parallel"]), 1)
+            self.expert_parallel = _expert_parallel(record)
             self._newest = (record["attempt"], stage.stages)
         self._rows[stage, names].append(row)
         for name in names:
@@ -108,7 +118,8 @@ class _Reader:
     def add_loads(self, record: Record) -> None:
         columns = (record[name] for name in ("layers", "load", "bias", "idle_since"))
         for name, load, bias, idle in zip(*columns, strict=True):
-            load, bias = _numbers(load, np.float32), _numbers(bias, np.float32)
+            load = _numbers(load, np.float32)
+            bias = np.zeros_like(load) if bias is None else _numbers(bias, np.float32)
             if load.ndim != 1 or not load.size or load.shape != bias.shape or not load.min() >= 0:
                 raise ValueError("not one load and one bias for each expert")
             self._tracks[_stage(record), str(name)].add(
@@ -149,11 +160,20 @@ class _Reader:
             by_name[f"stage {stage.stage}: {name}" if is_shared else name].append(
                 tracks[stage, name]
             )
-        return [_joined(name, each) for name, each in by_name.items()]
+        return [_joined(printable(name), each) for name, each in by_name.items()]
 
 
 def _stage(record: Record) -> _Stage:
     return _Stage(int(record["stages"]), int(record["stage"]))
+
+
+def _expert_parallel(record: Record) -> ExpertParallel:
+    note = record.get("rank_peak_note")
+    return ExpertParallel(
+        max(int(record["expert_parallel"]), 1),
+        bool(record.get("expert_parallel_assumed")),
+        str(note).rstrip(".") if note else None,
+    )
 
 
 def _numbers(values: Any, dtype: DTypeLike) -> np.ndarray:
@@ -169,21 +189,25 @@ def _unevenness(snapshot: Snapshot) -> float:
 
 def _joined(name: str, tracks: list[_Track]) -> Layer:
     """The tracks end to end, each cut where the next one begins."""
-    layer = Layer(name, np.empty(0, SERIES))
+    series = np.empty(0, SERIES)
+    snapshots: list[Snapshot] = []
+    spikes: list[Spike] = []
+    idle_since: dict[int, int] = {}
     for track in sorted(tracks, key=lambda track: track.attempt):
-        series = np.concatenate(track.series)
-        series = series[np.unique(series["step"], return_index=True)[1]]
-        first = series["step"][0]
-        layer.series = np.concatenate([layer.series[layer.series["step"] < first], series])
-        layer.spikes = [each for each in layer.spikes if each.step < first] + track.spikes
+        added = np.concatenate(track.series)
+        added = added[np.unique(added["step"], return_index=True)[1]]
+        first = added["step"][0]
+        series = np.concatenate([series[series["step"] < first], added])
+        spikes = [each for each in spikes if each.step < first] + track.spikes
         if track.last is None:
             continue
-        earlier = [each for each in layer.snapshots if each.step < first]
+        earlier = [each for each in snapshots if each.step < first]
         by_step = {
             each.step: each
             for each in [*earlier, *track.routine, *track.around_spikes, track.last]
             if each.load.shape == track.last.load.shape and each.load.any()
         }
-        layer.snapshots = [by_step[step] for step in sorted(by_step)]
-        layer.idle_since = track.idle_since
-    return layer
+        snapshots = [by_step[step] for step in sorted(by_step)]
+        idle_since = track.idle_since
+    spikes.sort(key=lambda spike: -spike.max_vio)
+    return Layer(name, series, snapshots, spikes, idle_since)

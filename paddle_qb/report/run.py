@@ -1,12 +1,16 @@
 """A run as the report sees it."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from paddle_qb.report.now import current_rows, is_late
+
 # The per-layer fields of a `balance` record, and its `step` and `steps`. NaN is unknown.
+OPTIONAL_FIELDS = ("rank_peak", "rerouted", "shadow_max_vio", "observed", "has_bias", "trained")
 SERIES = np.dtype(
     [
         ("step", "i8"),
@@ -20,11 +24,10 @@ SERIES = np.dtype(
         ("bad_rows", "f8"),
         ("updates", "f4"),
         ("skipped", "f4"),
+        *((name, "f4") for name in OPTIONAL_FIELDS),
     ]
 )
 DEAD_AFTER_STEPS = 10
-
-_LATE_SHARE = 0.1
 
 
 class Snapshot(NamedTuple):
@@ -40,22 +43,43 @@ class Spike(NamedTuple):
     usual: float
 
 
-@dataclass
+class ExpertParallel(NamedTuple):
+    degree: int = 1
+    is_assumed: bool = False  # The callback was told this degree; the job had no such group.
+    note: str | None = None  # why the job gave no `rank_peak`
+
+
+@dataclass(frozen=True, eq=False)
 class Layer:
     name: str
     series: np.ndarray  # SERIES, by step
-    snapshots: list[Snapshot] = field(default_factory=list)  # by step
-    spikes: list[Spike] = field(default_factory=list)
-    idle_since: dict[int, int] = field(default_factory=dict)  # expert: step, at the last snapshot
+    snapshots: list[Snapshot]  # by step
+    spikes: list[Spike]  # the largest first
+    idle_since: dict[int, int]  # expert: step, at the last snapshot
+
+    @cached_property
+    def now(self) -> np.ndarray:
+        """The records that the verdict is about; none if no token was counted lately."""
+        return self.series[current_rows(self.series["step"], self.series["max_vio"])]
 
     @property
-    def late(self) -> np.ndarray:
-        """The last tenth of `series`, which the verdict is about."""
-        return self.series[is_late(self.series["step"])]
+    def max_vio(self) -> float:
+        return mean_of_known(self.now["max_vio"])
 
     @property
-    def late_max_vio(self) -> float:
-        return mean_of_known(self.late["max_vio"])
+    def is_observed(self) -> bool:
+        return bool(self.series["observed"][-1] == 1)
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether the model is known to have come with trained weights."""
+        return bool(self.series["trained"][-1] == 1)
+
+    @property
+    def has_bias(self) -> bool:
+        """Logs that do not say come from a release that took only layers with a bias."""
+        said = self.series["has_bias"][-1]
+        return not self.is_observed if np.isnan(said) else bool(said)
 
     @property
     def routine(self) -> list[Snapshot]:
@@ -71,40 +95,53 @@ class Layer:
         }
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Run:
     name: str
     folder: Path
     layers: list[Layer]
     metrics: dict[str, tuple[np.ndarray, np.ndarray]]  # name: (steps, values)
-    expert_parallel: int = 1
+    expert_parallel: ExpertParallel = field(default_factory=ExpertParallel)
+    asked_degree: int | None = None  # `--expert-parallel`
     missing_stages: list[int] = field(default_factory=list)
     damaged_records: int = 0
 
-    @property
+    @cached_property
     def steps(self) -> np.ndarray:
         """Those at which any layer was logged."""
         return np.unique(np.concatenate([layer.series["step"] for layer in self.layers]))
 
+    @cached_property
     def lately(self) -> "Run":
         """Without layers whose log ends before the last tenth, as when a resume renamed them."""
         if not self.layers:
             return self
-        steps = self.steps
-        first = steps[is_late(steps)][0]
+        first = self.steps[is_late(self.steps)][0]
         return replace(self, layers=[x for x in self.layers if x.series["step"][-1] >= first])
+
+    @cached_property
+    def has_no_rank_figure(self) -> bool:
+        """As under a dispatcher whose ranks do not compute their own experts."""
+        degree, _, note = self.expert_parallel
+        if degree == 1 or note is None:
+            return False
+        return bool(np.isnan(self.table("rank_peak")[:, is_late(self.steps)]).all())
+
+    @property
+    def max_vio(self) -> float:
+        return mean_of_known(np.array([layer.max_vio for layer in self.layers]))
+
+    @property
+    def worst_layer(self) -> Layer | None:
+        counted = [layer for layer in self.layers if layer.now.size]
+        return max(counted, key=lambda layer: layer.max_vio, default=None)
 
     def table(self, name: str) -> np.ndarray:
         """One field of the series as [layer, step], with NaN where a layer was not logged."""
-        steps = self.steps
-        table = np.full((len(self.layers), len(steps)), np.nan)
+        table = np.full((len(self.layers), len(self.steps)), np.nan)
         for row, layer in zip(table, self.layers, strict=True):
-            row[np.searchsorted(steps, layer.series["step"])] = layer.series[name]
+            row[np.searchsorted(self.steps, layer.series["step"])] = layer.series[name]
         return table
-
-
-def is_late(steps: np.ndarray) -> np.ndarray:
-    return steps >= steps[-1] - _LATE_SHARE * (steps[-1] - steps[0])
 
 
 def mean_of_known(values: np.ndarray) -> float:

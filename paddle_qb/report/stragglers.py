@@ -1,109 +1,161 @@
-"""The report's straggler section: a rank x step heat map, with the findings drawn on it."""
+"""The report's stragglers: their part of the verdict, a rank x step map, and the findings."""
 
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-import plotly.graph_objects as go
 
-from paddle_qb.report.section import Chart, Section, Statement, Table
+from paddle_qb.log import name_ranks
+from paddle_qb.report import cards
+from paddle_qb.report.cards import TIMES, Axis, Card, Columns, Scale
+from paddle_qb.report.run import Run
+from paddle_qb.report.statements import Level, Statement, command, counted, multiple, step_range
+from paddle_qb.report.thinning import last_of, max_of, mean_of
 from paddle_qb.stragglers.detect import robust
-from paddle_qb.stragglers.detect.findings import Diagnosis, Finding
+from paddle_qb.stragglers.detect.findings import Cause, Diagnosis, Finding
 from paddle_qb.stragglers.detect.peers import Comparison
 from paddle_qb.stragglers.detect.timings import Timings
 from paddle_qb.stragglers.sources import diagnose_run
 
-_MOST_RANKS, _MOST_STEPS = 128, 300
-_MOST_STATEMENTS, _MOST_FINDINGS = 3, 50
-_COLOURS = [[0, "#f4f6f8"], [0.1, "#f4f6f8"], [0.45, "#f5b971"], [1, "#b23c00"]]
-_CAPTION = (
-    "Each rank's own work, without waiting, over that of its stage's other ranks on the same "
-    "tokens and expert load. A rank without such peers is compared with its own usual time. "
-    "Outlines mark the bad workers."
-)
+_MOST_ROWS, _MOST_COLUMNS = 128, 300
+_MOST_STATEMENTS, _MOST_FINDINGS, _MOST_OUTLINES = 3, 50, 200
+_UNEVEN_WORK = (Cause.UNEVEN_TOKENS, Cause.UNEVEN_EXPERTS)
+_SCALE = Scale("heat", (1, 1.04, 1.1, 1.25, 1.5, 2, 4, 8, 16), TIMES)
 
 
-def straggler_section(folder: Path) -> Section | None:
-    if (diagnosis := diagnose_run(folder)) is None:
-        return None
-    timings = diagnosis.timings
-    charts = [_heat_map(timings, diagnosis)] if timings and timings.seconds.size else []
-    rows = [_row(finding) for finding in diagnosis.findings[:_MOST_FINDINGS]]
+class Stragglers(NamedTuple):
+    statements: Sequence[Statement] = ()
+    cards: Sequence[Card] = ()
+
+
+def stragglers(run: Run) -> Stragglers:
+    """Empty if the run has no straggler log."""
+    try:
+        diagnosis = diagnose_run(run.folder)
+    except ValueError as error:
+        if not run.layers:
+            raise
+        return Stragglers([Statement("warn", f"Stragglers are left out: {error}.")])
+    if diagnosis is None:
+        return Stragglers()
+    findings = sorted(diagnosis.findings, key=lambda one: one.recovered_step is not None)
+    shown = []
+    if diagnosis.timings and diagnosis.timings.seconds.size:
+        shown.append(_map(run.name, diagnosis.timings, findings))
+    if findings:
+        shown.append(_table(run.name, findings))
+    return Stragglers(list(_statements(run, diagnosis, findings)), shown)
+
+
+def _statements(run: Run, diagnosis: Diagnosis, findings: list[Finding]) -> Iterator[Statement]:
+    if not findings:
+        if diagnosis.slowdown is None or not diagnosis.timings:
+            yield Statement("note", "Stragglers: too little to compare.", diagnosis.notes)
+        else:
+            when = step_range(*diagnosis.timings.steps[[0, -1]])
+            level: Level = "note" if diagnosis.notes else "good"
+            yield Statement(level, f"No stragglers in {when}.")
+            yield from (Statement("note", note) for note in diagnosis.notes)
+        return
+    for one in findings[:_MOST_STATEMENTS]:
+        level = "note" if one.recovered_step is not None else "bad" if one.bad_worker else "warn"
+        yield Statement(level, f"{one.headline[:1].upper()}{one.headline[1:]}.")
+    text, code = diagnosis.verdict, ""
+    if len(findings) > _MOST_STATEMENTS:
+        text = f"There are {counted(len(findings), 'finding')} in all. {text}"
+    if findings[0].recovered_step is None:
+        text, code = f"{text} To rank the remedies:", command("plan", run.folder)
+    yield Statement("note", text, code=code)
+    yield from (Statement("note", note) for note in diagnosis.notes)
+
+
+def _table(run: str, findings: list[Finding]) -> Card:
+    rows = [
+        [
+            one.subject,
+            f"{one.first_step:,}",
+            "no" if one.recovered_step is None else f"step {one.recovered_step:,}",
+            "" if one.size is None else multiple(one.size),
+            str(one.cause),
+            one.evidence,
+        ]
+        for one in findings[:_MOST_FINDINGS]
+    ]
     header = ("Who", "From step", "Recovered", "Size", "Likely cause", "Evidence")
-    return Section("Stragglers", _verdict(diagnosis), charts, [Table(header, rows)] if rows else [])
+    cut = f" These are {len(rows)} of {len(findings):,}." * (len(rows) < len(findings))
+    caption = f"Of the whole run, and first those that last.{cut}"
+    return cards.table(run, "Findings", caption, header, rows) | {"wide": True}
 
 
-def _verdict(diagnosis: Diagnosis) -> list[Statement]:
-    if not diagnosis.findings:
-        known = diagnosis.slowdown is not None
-        text = diagnosis.verdict if known else "Stragglers: too little to compare for a verdict."
-        return [Statement("good" if known else "note", text)]
-    statements = [
-        Statement("bad" if finding.bad_worker else "warn", f"{_capital(finding.headline)}.")
-        for finding in diagnosis.findings[:_MOST_STATEMENTS]
-    ]
-    return [*statements, Statement("note", diagnosis.verdict)]
-
-
-def _row(finding: Finding) -> tuple[str, ...]:
-    recovered = "no" if finding.recovered_step is None else f"step {finding.recovered_step}"
-    size = "" if finding.size is None else f"{finding.size:.2f}x"
-    cause, first_step = str(finding.cause), str(finding.first_step)
-    return finding.subject, first_step, recovered, size, cause, finding.evidence
-
-
-def _heat_map(timings: Timings, diagnosis: Diagnosis) -> Chart:
-    rows = np.array_split(np.arange(len(timings.steps)), min(len(timings.steps), _MOST_STEPS))
-    columns = np.array_split(np.arange(len(timings.ranks)), min(len(timings.ranks), _MOST_RANKS))
-    by_step = np.stack([robust.median(part, axis=0) for part in _split(_excess(timings), rows)])
-    cells = np.exp(np.fmax.reduceat(by_step, [some[0] for some in columns], axis=1)).T
-    steps = [timings.steps[some].mean() for some in rows]
-    figure = go.Figure(
-        go.Heatmap(
-            z=cells.astype(np.float32),
-            x=steps,
-            y=[timings.ranks[some].mean() for some in columns],
-            zmin=1,
-            zmax=max([1.5, *(min(one.size or 1, 3) for one in diagnosis.findings)]),
-            colorscale=_COLOURS,
-            colorbar={"ticksuffix": "x", "thickness": 12},
-            hoverongaps=False,
-            hovertemplate="step %{x:.0f}, rank %{y:.0f}: %{z:.2f}x<extra></extra>",
-        )
+def _map(run: str, timings: Timings, findings: list[Finding]) -> Card:
+    steps, ranks = timings.steps, timings.ranks
+    step_starts = np.arange(0, len(steps), -(-len(steps) // _MOST_COLUMNS))
+    rank_starts = np.arange(0, len(ranks), -(-len(ranks) // _MOST_ROWS))
+    # A mean, since a median would hide a rank that pauses in every few steps. A fast step counts
+    # as 1, since it wins back nothing of what the job waited in a slow one.
+    by_rank = mean_of(np.exp(np.maximum(_excess(timings, findings), 0)), step_starts, axis=0)
+    names = [name_ranks(some.tolist()) for some in np.split(ranks, rank_starts[1:])]
+    pooled = " A cell of several ranks shows the slowest." * (len(rank_starts) < len(ranks))
+    outlines = [box for one in findings for box in _outlines(one, timings, rank_starts)]
+    return cards.heat_map(
+        run,
+        "Time against healthy ranks",
+        "A rank's own work, without waiting, over that of its stage's healthy ranks, or over their "
+        f"usual time while none is healthy; the mean of a cell's steps.{pooled} Outlines mark the "
+        "findings; time lost on a link has no colour.",
+        cards.rounded_multiples(max_of(by_rank, rank_starts).T),
+        Axis("rank", names, [str(rank) for rank in ranks[rank_starts]]),
+        Columns(steps[step_starts].tolist(), last_of(steps, step_starts).tolist()),
+        _SCALE,
+        outlines=outlines[:_MOST_OUTLINES],
+        wide=True,
     )
-    shapes = [
-        shape for one in diagnosis.findings[:_MOST_FINDINGS] for shape in _outline(one, timings)
+
+
+def _excess(timings: Timings, findings: list[Finding]) -> np.ndarray:
+    """[steps, ranks]: the logarithm of each time over what it would be without the findings."""
+    causes = {one.cause for one in findings}
+    cost = Comparison(timings).cost  # the time that the usual work would have taken
+    work = robust.log_of_positive(timings.seconds) - cost
+    healthy = np.where(_is_slow(timings, findings), np.nan, cost)
+    excess, usual = np.empty_like(cost), np.empty(len(timings.ranks))
+    stages = list(timings.layout.stages().values())
+    for columns in stages:
+        pace = robust.median(healthy[:, columns], axis=1)
+        usual[columns] = robust.typical(pace if np.isfinite(pace).any() else cost[:, columns])
+        pace[np.isnan(pace)] = usual[columns[0]]
+        excess[:, columns] = cost[:, columns] - pace[:, None]
+        if causes.intersection(_UNEVEN_WORK):
+            extra = work[:, columns] - robust.median(work[:, columns], axis=1)[:, None]
+            excess[:, columns] += np.maximum(extra, 0)
+    if Cause.HEAVY_STAGE in causes:
+        mean_stage = np.log(np.nanmean([np.exp(usual[columns[0]]) for columns in stages]))
+        excess += np.maximum(usual - mean_stage, 0)
+    return excess
+
+
+def _is_slow(timings: Timings, findings: list[Finding]) -> np.ndarray:
+    """[steps, ranks]: the cells that are no measure for others. More work is not slowness."""
+    is_slow = np.zeros(timings.seconds.shape, bool)
+    for one in findings:
+        if one.cause not in (*_UNEVEN_WORK, Cause.HEAVY_STAGE, Cause.CORRUPTION):
+            for first, last in _spans(one, timings):
+                during = (timings.steps >= first) & (timings.steps <= last)
+                is_slow[np.ix_(during, np.isin(timings.ranks, one.ranks))] = True
+    return is_slow
+
+
+def _spans(finding: Finding, timings: Timings) -> list[tuple[int, int]]:
+    end = int(timings.steps[-1]) + 1
+    return [(first, (end if stop is None else stop) - 1) for first, stop in finding.episodes]
+
+
+def _outlines(finding: Finding, timings: Timings, rank_starts: np.ndarray) -> list[dict[str, Any]]:
+    is_named = np.isin(timings.ranks, finding.ranks)
+    rows = np.flatnonzero(np.logical_or.reduceat(is_named, rank_starts))
+    blocks = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1) if rows.size else []
+    return [
+        {"steps": span, "rows": block[[0, -1]].tolist(), "is_at_fault": finding.bad_worker}
+        for span in _spans(finding, timings)
+        for block in blocks
     ]
-    whole_ranks = {"dtick": 1} if len(columns) <= 12 else {}
-    figure.update_layout(
-        shapes=shapes,
-        xaxis={"title": "step", "showgrid": False},
-        yaxis={"title": "rank", "showgrid": False, "zeroline": False, **whole_ranks},
-    )
-    pooled = " A cell that stands for several ranks shows the slowest." * (len(columns[0]) > 1)
-    height = min(220 + 6 * len(columns), 560)
-    return Chart("Time against peers", figure, _CAPTION + pooled, height=height, wide=True)
-
-
-def _excess(timings: Timings) -> np.ndarray:
-    comparison = Comparison(timings)
-    own_past = comparison.cost - robust.median(comparison.cost, axis=0)
-    return np.where(np.isnan(comparison.excess), own_past, comparison.excess)
-
-
-def _split(table: np.ndarray, rows: list[np.ndarray]) -> list[np.ndarray]:
-    return np.split(table, [some[0] for some in rows[1:]])
-
-
-def _outline(finding: Finding, timings: Timings) -> list[dict[str, object]]:
-    if not finding.bad_worker:
-        return []
-    end = int(timings.steps[-1]) + 1 if finding.recovered_step is None else finding.recovered_step
-    ranks = np.array(finding.ranks)
-    neighbours = np.split(ranks, np.flatnonzero(np.diff(ranks) > 1) + 1)
-    line = {"color": "#222222", "width": 1.5, "dash": "dot" if finding.size is None else "solid"}
-    steps = {"type": "rect", "line": line, "x0": finding.first_step - 0.5, "x1": end - 0.5}
-    return [steps | {"y0": run[0] - 0.5, "y1": run[-1] + 0.5} for run in neighbours[:8]]
-
-
-def _capital(text: str) -> str:
-    return text[:1].upper() + text[1:]

@@ -19,11 +19,15 @@ def mean_of(values: np.ndarray, starts: np.ndarray, axis: int = -1) -> np.ndarra
     is_known = ~np.isnan(values)
     sums = np.add.reduceat(np.where(is_known, values, 0), starts, axis, dtype=np.float64)
     counts = np.add.reduceat(is_known, starts, axis, dtype=np.int64)
-    return (sums / np.where(counts, counts, np.nan)).astype(np.float32)
+    return sums / np.where(counts, counts, np.nan)
 
 
-def max_of(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    return np.fmax.reduceat(values, starts, -1).astype(np.float32)
+def mean_of_rows(table: np.ndarray) -> np.ndarray:
+    return mean_of(table, np.array([0]), axis=0)[0]
+
+
+def max_of(values: np.ndarray, starts: np.ndarray, axis: int = -1) -> np.ndarray:
+    return np.fmax.reduceat(values, starts, axis)
 
 
 def spread_over(items: list[int], count: int) -> list[int]:

@@ -1,125 +1,37 @@
-"""A run's balance in words."""
+"""A run in words: what the step waits for, its balance, what went wrong, and the next step."""
 
-import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from statistics import NormalDist
 
 import numpy as np
 
-from paddle_qb.report.run import Layer, Run, is_late, mean_of_known
-from paddle_qb.report.section import Level, Statement
-
-_BALANCED_UP_TO = 0.5
-_TIMES_THE_NOISE = 2.0
-_SMOOTHED_OVER = 5  # records, so that one spike does not reset "since step"
-_FEWEST_SWINGS = 3  # records
-_NAMED = 5
-
-
-def verdict(run: Run) -> list[Statement]:
-    """The first statement is the headline: that on balance, unless something else is worse."""
-    now = run.lately()
-    statements = [*_balance(now), *_swings(now), *_dead_experts(now), *_metrics(run)]
-    statements += [*_bad_rows(run), *_spikes(run), *_updates(now), *_ended(run, now), *_gaps(run)]
-    return with_worst_first(statements)
+from paddle_qb.report.advice import next_step
+from paddle_qb.report.balance import balance
+from paddle_qb.report.ranks import waiting
+from paddle_qb.report.run import DEAD_AFTER_STEPS, Layer, Run
+from paddle_qb.report.statements import (
+    Link,
+    Statement,
+    Text,
+    Verdict,
+    counted,
+    figure,
+    listed,
+    step_range,
+)
 
 
-def with_worst_first(statements: list[Statement]) -> list[Statement]:
-    """A page must not open in green over dead experts or a loss of NaN."""
-    return sorted(statements, key=lambda statement: statement.level != "bad")
-
-
-def worst_layer(run: Run) -> Layer | None:
-    counted = [layer for layer in run.layers if not math.isnan(layer.late_max_vio)]
-    return max(counted, key=lambda layer: layer.late_max_vio, default=None)
-
-
-def late_max_vio(run: Run) -> float:
-    return mean_of_known(np.array([layer.late_max_vio for layer in run.layers]))
-
-
-def late_value(steps: np.ndarray, values: np.ndarray) -> float:
-    return mean_of_known(values[is_late(steps)])
-
-
-def figure(value: float) -> str:
-    if math.isnan(value):
-        return "unknown"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:#.3g}".rstrip(".")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def _balance(run: Run) -> Iterator[Statement]:
-    worst = worst_layer(run)
-    if worst is None:
-        if run.layers:
-            yield Statement("warn", "No verdict on balance: no layer has counted a token lately.")
-        return
-    over = [layer for layer in run.layers if layer.late_max_vio > _limit(layer)]
-    first, last = worst.late["step"][[0, -1]]
-    when = f"at step {last:,}" if first == last else f"over steps {first:,} to {last:,}"
-    if over:
-        since = min(_since(layer, is_over=True) for layer in over)
-        level: Level = (
-            "bad" if any(each.late_max_vio > 2 * _limit(each) for each in over) else "warn"
-        )
-        share = f"{len(over)} of {counted(len(run.layers), 'layer')}"
-        yield Statement(level, f"Unbalanced since step {since:,}, in {share}.")
-    else:
-        level = "good"
-        since = max(_since(layer, is_over=False) for layer in run.layers)
-        yield Statement(level, f"Balanced since step {since:,}.")
-    yield Statement(
-        level,
-        f"The worst layer is {worst.name}: {when} its busiest expert took "
-        f"{1 + worst.late_max_vio:.2f} times its share (MaxVio {figure(worst.late_max_vio)}). "
-        f"The mean of all layers is {figure(late_max_vio(run))}"
-        + (f"; chance alone would give about {_noise(worst):.2g}." if _noise(worst) else "."),
-    )
-
-
-def _swings(run: Run) -> Iterator[Statement]:
-    """Where kinds of batch take turns, the log steps may all fall on the easy kind."""
-    for layer in run.layers:
-        peaks = layer.series["peak_max_vio"][1:][-max(len(layer.late), _FEWEST_SWINGS) :]
-        is_balanced = layer.late_max_vio <= _limit(layer)
-        if is_balanced and len(peaks) >= _FEWEST_SWINGS and np.median(peaks) > 2 * _limit(layer):
-            peak = figure(np.median(peaks))
-            yield Statement(
-                "warn", f"Between log steps, MaxVio keeps rising to about {peak} in {layer.name}."
-            )
-            return
-
-
-def _noise(layer: Layer) -> float:
-    """The MaxVio that independent tokens would give a perfect router; zero if unknown."""
-    if not layer.snapshots or layer.snapshots[-1].load.size < 2:
-        return 0.0
-    load = layer.snapshots[-1].load
-    largest_of_normals = NormalDist().inv_cdf((load.size - 0.375) / (load.size + 0.25))
-    return largest_of_normals / math.sqrt(load.mean())
-
-
-def _limit(layer: Layer) -> float:
-    return max(_BALANCED_UP_TO, _TIMES_THE_NOISE * _noise(layer))
-
-
-def _since(layer: Layer, *, is_over: bool) -> int:
-    """The step from which the layer has been on that side of its limit."""
-    series = layer.series[~np.isnan(layer.series["max_vio"])]
-    if not series.size:
-        return int(layer.series["step"][0])
-    padded = np.pad(series["max_vio"], _SMOOTHED_OVER // 2, mode="edge")
-    smooth = np.median(np.lib.stride_tricks.sliding_window_view(padded, _SMOOTHED_OVER), axis=1)
-    # The late steps were judged by their mean, so they date a change only if it came among them.
-    is_early = series["step"] < layer.late["step"][0]
-    is_other_side = (smooth > _limit(layer)) != is_over
-    has_crossed_late = is_other_side[is_early][-1:].any() and not is_other_side[-1]
-    others = np.flatnonzero(is_other_side & (is_early | has_crossed_late))
-    return int(series["step"][min(others[-1] + 1, len(series) - 1) if others.size else 0])
+def verdict(run: Run, on_stragglers: Sequence[Statement] = ()) -> Verdict:
+    now = run.lately
+    lead, on_ranks = waiting(now)
+    statements = [*balance(now), *_dead_experts(now), *on_stragglers, *_metrics(run)]
+    statements += [*_bad_rows(run), *_spikes(run), *_updates(now), *_gaps(run)]
+    # A page must not open in green over dead experts or a loss of NaN.
+    statements.sort(key=lambda statement: statement.level != "bad")
+    first, *details = statements or [Statement("note", "No balance records in this log.")]
+    if on_ranks:
+        details.insert(0 if lead else len(details), Statement("note", on_ranks))
+    return Verdict(run.name, [lead, first] if lead else [first], details, next_step(now))
 
 
 def _dead_experts(run: Run) -> Iterator[Statement]:
@@ -129,14 +41,19 @@ def _dead_experts(run: Run) -> Iterator[Statement]:
             yield Statement("good", "No expert is dead.")
         return
     total = sum(len(since) for since in dead.values())
-    name, since = max(dead.items(), key=lambda item: len(item[1]))
-    oldest = sorted(since, key=since.__getitem__)
-    experts = _listed([f"{expert} (since step {since[expert]:,})" for expert in oldest])
     first = min(min(each.values()) for each in dead.values())
     where = f"{counted(total, 'dead expert')} in {counted(len(dead), 'layer')}"
     yield Statement("bad", f"{where}, {'the first ' * (total > 1)}since step {first:,}.")
-    most = ", which has the most" * (len(dead) > 1)
-    yield Statement("bad", f"Dead in {name}{most}: expert {experts}.")
+    layers = [_dead_in(name, since) for name, since in dead.items()]
+    yield Statement("bad", f"Dead, with no token in {DEAD_AFTER_STEPS} steps or more:", layers)
+
+
+def _dead_in(layer: str, since: dict[int, int]) -> Text:
+    by_step = defaultdict(list)
+    for expert, step in sorted(since.items()):
+        by_step[step].append(str(expert))
+    groups = (f"{', '.join(by_step[step])} (since step {step:,})" for step in sorted(by_step))
+    return Link(layer), f": expert{'s' * (len(since) > 1)} {', '.join(groups)}"
 
 
 def _metrics(run: Run) -> Iterator[Statement]:
@@ -162,51 +79,59 @@ def _bad_rows(run: Run) -> Iterator[Statement]:
     if hit:
         total = int(sum(rows["bad_rows"].sum() for rows, _ in hit))
         rows, name = min(hit, key=lambda each: each[0]["step"][0])
-        yield Statement(
-            "warn",
+        start = (
             f"{counted(total, 'row')} of scores could not be counted (NaN, +inf or too few finite "
-            f"scores), first in {name} by step {rows['step'][0]:,}.",
+            "scores), first in "
         )
+        yield Statement("warn", (start, Link(name), f" by step {rows['step'][0]:,}."))
 
 
 def _spikes(run: Run) -> Iterator[Statement]:
+    """With the highest MaxVio, which need not be a spike: it may have been high before."""
     spikes = [(spike, layer.name) for layer in run.layers for spike in layer.spikes]
-    if spikes:
-        worst, name = max(spikes, key=lambda each: each[0].max_vio)
-        steps = len({spike.step for spike, _ in spikes})
-        yield Statement(
-            "note",
-            f"MaxVio spiked in {counted(steps, 'step')}, most in step {worst.step:,}: "
-            f"from {figure(worst.usual)} to {figure(worst.max_vio)} in {name}.",
-        )
+    if not spikes:
+        return
+    worst, name = max(spikes, key=lambda each: each[0].max_vio)
+    steps = counted(len({spike.step for spike, _ in spikes}), "step")
+    text: Text = (
+        f"MaxVio spiked in {steps}: it jumped beyond a layer's noise, to over twice its recent "
+        f"median. The largest spike is in step {worst.step:,}, from {figure(worst.usual)} to "
+        f"{figure(worst.max_vio)} in ",
+        Link(name),
+        ".",
+    )
+    peaks = np.nan_to_num(run.table("peak_max_vio")[:, 1:])
+    if peaks.size and peaks.max() > 1.01 * worst.max_vio:
+        row, column = np.unravel_index(peaks.argmax(), peaks.shape)
+        when = step_range(run.steps[column] + 1, run.steps[column + 1])
+        start = f" The highest MaxVio after the first step is {figure(peaks.max())}, in {when} in "
+        text = (*text, start, Link(run.layers[row].name), ".")
+    yield Statement("note", text)
 
 
 def _updates(run: Run) -> Iterator[Statement]:
+    def where(layers: list[Layer], all_of_them: str) -> str:
+        return all_of_them if layers == run.layers else listed([each.name for each in layers])
+
     if skipped := max((int(np.nansum(each.series["skipped"])) for each in run.layers), default=0):
         yield Statement("note", f"An overflow skipped the update in {counted(skipped, 'step')}.")
-    unused = [layer.name for layer in run.layers if math.isnan(layer.late_max_vio)]
-    if unused:
-        yield Statement("warn", f"No token was counted lately in {_listed(unused)}.")
-    still = [
-        layer.name
-        for layer in run.layers
-        if layer.name not in unused and not layer.late["updates"].any()
-    ]
-    if still:
-        where = "any layer" if len(still) == len(run.layers) else _listed(still)
-        yield Statement("note", f"Quantile balancing has not updated the bias lately in {where}.")
-
-
-def _ended(run: Run, now: Run) -> Iterator[Statement]:
-    judged = {layer.name for layer in now.layers}
-    if ended := [layer for layer in run.layers if layer.name not in judged]:
-        names, last = _listed([x.name for x in ended]), max(x.series["step"][-1] for x in ended)
-        yield Statement("warn", f"Not judged: the log of {names} ends by step {last:,}.")
+    if unused := [layer.name for layer in run.layers if not layer.now.size]:
+        yield Statement("warn", f"No token was counted lately in {listed(unused)}.")
+    if observed := [layer for layer in run.layers if layer.is_observed]:
+        text = f"Only observed: the model chose its own experts in {where(observed, 'all layers')}."
+        yield Statement("note", text)
+    balanced = [layer for layer in run.layers if layer.now.size and not layer.is_observed]
+    if still := [layer for layer in balanced if not layer.now["updates"].any()]:
+        text = f"Quantile balancing has not updated the bias lately in {where(still, 'any layer')}."
+        yield Statement("note", text)
 
 
 def _gaps(run: Run) -> Iterator[Statement]:
+    if ended := [layer for layer in run.layers if layer not in run.lately.layers]:
+        names, last = listed([x.name for x in ended]), max(x.series["step"][-1] for x in ended)
+        yield Statement("warn", f"Not judged: the log of {names} ends by step {last:,}.")
     if run.missing_stages:
-        stages = f"stage{'s' * (len(run.missing_stages) > 1)} {_listed(run.missing_stages)}"
+        stages = f"stage{'s' * (len(run.missing_stages) > 1)} {listed(run.missing_stages)}"
         yield Statement(
             "note",
             f"There is no log of pipeline {stages}. If experts live there, copy the files that "
@@ -214,8 +139,3 @@ def _gaps(run: Run) -> Iterator[Statement]:
         )
     if run.damaged_records:
         yield Statement("warn", f"Left out: {counted(run.damaged_records, 'damaged record')}.")
-
-
-def _listed(items: Sequence[object]) -> str:
-    more = f" and {len(items) - _NAMED:,} more" if len(items) > _NAMED else ""
-    return ", ".join(map(str, items[:_NAMED])) + more

@@ -4,11 +4,17 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from paddle_qb.stragglers.files.run_log import StragglerLog
 from paddle_qb.telemetry.balance_stream import BalanceStream
 from paddle_qb.telemetry.run_log import RunLogWriter
 
 EVEN = [1000] * 8
 UNEVEN = [4000, 1000, 1000, 500, 500, 500, 250, 250]  # MaxVio 3
+
+
+def with_max_vio(max_vio):
+    """The load of 8 experts, of which the first is the busiest."""
+    return [round(7000 * (1 + max_vio)), *[round(7000 - 1000 * max_vio)] * 7]
 
 
 def stats_of(loads, *, bias=None, bad_rows=0, skipped=False, updated=True, **others):
@@ -74,4 +80,12 @@ def write_run(folder, stats_at, steps=range(1, 101), *, loss_at=None, every=10, 
             metrics.append("metrics", step, values={"loss": loss_at(step)})
     stream.close()
     metrics.close()
+    return folder
+
+
+def write_timings(folder, timings):
+    """One attempt's straggler log."""
+    log = StragglerLog(folder)
+    log.write(timings)
+    log.close()
     return folder

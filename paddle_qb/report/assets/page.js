@@ -1,35 +1,153 @@
-// Draws the figures that the page holds. `layer.js` follows in the same script.
+// Builds the page's sections and controls, and keeps them in step with the view.
 
-const AXIS = {
-  gridcolor: "#edf0f4",
-  linecolor: "#c5ccd6",
-  zeroline: false,
-  automargin: true,
-  title: { standoff: 6 },
-};
-const LOOK = {
-  layout: {
-    font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: "#5d6878" },
-    margin: { l: 44, r: 12, t: 16, b: 40 },
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
-    hoverlabel: { namelength: -1 },
-    xaxis: { ...AXIS, hoverformat: ",", showline: true },
-    yaxis: AXIS,
+const byId = (id) => document.getElementById(id);
+const data = JSON.parse(byId("data").textContent);
+const menu = byId("layer-menu");
+const ofRuns = document.querySelectorAll("[data-run]"); // the verdicts and the summary's rows
+
+async function unpack(text) {
+  const bytes = Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
+  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
+  return new Response(stream).json();
+}
+
+/** Puts cards into a section, in place of those that it had. */
+function fill(section, cards) {
+  const grid = section.querySelector(".grid");
+  grid.querySelectorAll(".js-plotly-plot").forEach((old) => Plotly.purge(old));
+  section.cards = cards;
+  grid.replaceChildren(...cards.map(cardElement));
+}
+
+const sections = (await unpack(data.sections)).map(({ title, cards }) => {
+  const grid = element("div", { className: "grid" });
+  const section = element("section", {}, element("h2", {}, title), grid);
+  fill(section, cards);
+  return section;
+});
+const layerSection = byId("layer");
+layerSection.before(...sections.slice(0, -1));
+layerSection.after(sections.at(-1));
+
+// The view
+
+const layerOf = (view) =>
+  [view.layer, data.worst_layer]
+    .map((name) => data.layers.find((layer) => layer.name === name))
+    .find(Boolean) ?? data.layers[0];
+
+/** The view, with the first and last step of its runs for the ends that it leaves open. */
+function bounded(view) {
+  const steps = sections.flatMap(({ cards }) => cards.flatMap((card) => stepsOf(card, view)));
+  const [first, last] = steps.length ? [Math.min(...steps), Math.max(...steps)] : [0, 0];
+  const from = Number.isFinite(view.from) ? view.from : Math.min(first, view.to);
+  return { ...view, from, to: Number.isFinite(view.to) ? view.to : Math.max(last, from) };
+}
+
+function showControls(view) {
+  const { from, to, isShown } = bounded(view);
+  for (const each of ofRuns) each.hidden = !isShown(each.dataset.run);
+  for (const box of byId("runs").querySelectorAll("input")) box.checked = isShown(box.value);
+  for (const [id, end] of Object.entries({ from, to })) {
+    byId(id).placeholder = end;
+    byId(id).value = Number.isFinite(view[id]) ? end : "";
+  }
+  data.layers.forEach(({ name, max_vio }, i) => {
+    const figures = data.runs.filter((run) => isShown(run) && Object.hasOwn(max_vio, run));
+    const label = figures.map((run) => max_vio[run]).join(", ");
+    menu.options[i].text = label ? `${name} (MaxVio ${label})` : name;
+  });
+  menu.selectedIndex = data.layers.indexOf(layerOf(view));
+}
+
+async function drawAll() {
+  const view = bounded(readView());
+  const layer = layerOf(view);
+  if (layer && layerSection.dataset.shown !== layer.name) {
+    fill(layerSection, await unpack(layer.cards));
+    layerSection.dataset.shown = layer.name;
+  }
+  for (const section of [...sections, layerSection]) {
+    const { cards = [] } = section;
+    const figures = [...section.querySelectorAll("figure")];
+    // All first, since a card's width depends on which others are there.
+    cards.forEach((card, i) => {
+      figures[i].hidden = !(card.lines ?? [card]).some(({ run }) => view.isShown(run));
+    });
+    const hasMenu = section === layerSection && layer;
+    section.hidden = !hasMenu && figures.every((figure) => figure.hidden);
+    await Promise.all(cards.map((card, i) => drawCard(figures[i], card, view, actions)));
+  }
+}
+
+// One drawing at a time, and of several that wait only the last.
+let drawing = Promise.resolve();
+let requests = 0;
+
+function redraw() {
+  const request = ++requests;
+  delete document.body.dataset.drawn;
+  showControls(readView());
+  drawing = drawing.then(async () => {
+    if (request === requests) await drawAll().catch(reportError);
+    if (request === requests) document.body.dataset.drawn = "";
+  });
+  return drawing;
+}
+
+function change(changes) {
+  writeView({ ...readView(), ...changes });
+  return redraw();
+}
+
+const actions = {
+  zoom: (from, to) => change({ from, to }),
+  async openLayer(layer) {
+    await change({ layer });
+    layerSection.scrollIntoView();
+    menu.focus({ preventScroll: true });
   },
-  data: { heatmap: [{ colorbar: { thickness: 10, outlinewidth: 0, ypad: 0 } }] },
 };
-const BUTTONS = [["toImage", "zoom2d", "pan2d", "resetScale2d"]];
 
-function draw(plot, data, layout) {
-  const config = { responsive: true, displaylogo: false, modeBarButtons: BUTTONS };
-  return Plotly.newPlot(plot, data, { ...layout, template: LOOK }, config);
+// The controls
+
+for (const each of ofRuns) {
+  each.style.setProperty("--run", `var(--${runColour(each.dataset.run)})`);
 }
 
-async function drawFigure(source) {
-  const { data, layout } = JSON.parse(source.textContent);
-  const plot = await draw(source.previousElementSibling, data, layout);
-  const layers = data[0]?.meta?.layers;
-  if (layers) plot.on("plotly_click", ({ points }) => openLayer(layers[points[0].y]));
+const checkbox = (run) => element("input", { type: "checkbox", value: run });
+byId("runs").append(...data.runs.map((run) => runElement("label", run, checkbox(run))));
+byId("runs").hidden = data.runs.length === 1;
+byId("runs").onchange = () => {
+  const unchecked = byId("runs").querySelectorAll("input:not(:checked)");
+  change({ hidden: [...unchecked].map((box) => box.value) });
+};
+
+const typed = (id, open) => (byId(id).value ? Math.round(byId(id).value) : open);
+byId("steps").onchange = () => {
+  const [from, to] = [typed("from", -Infinity), typed("to", Infinity)];
+  if (from <= to) change({ from, to }); // Otherwise the other end is still to be typed.
+};
+byId("reset").onclick = () => change({ hidden: [], from: -Infinity, to: Infinity });
+
+const chooseLayer = (index) => change({ layer: data.layers.at(index % data.layers.length).name });
+menu.append(...data.layers.map(() => new Option()));
+menu.onchange = () => chooseLayer(menu.selectedIndex);
+byId("previous-layer").onclick = () => chooseLayer(menu.selectedIndex - 1);
+byId("next-layer").onclick = () => chooseLayer(menu.selectedIndex + 1);
+
+for (const link of document.querySelectorAll(".verdict a")) {
+  link.onclick = (event) => {
+    event.preventDefault(); // which would drop the runs and steps from the URL
+    actions.openLayer(new URLSearchParams(link.hash.slice(1)).get("layer"));
+  };
 }
 
-await Promise.all([...document.querySelectorAll("script.figure")].map(drawFigure));
+addEventListener("popstate", redraw);
+addEventListener("scroll", () => (tooltip.hidden = true));
+matchMedia("(prefers-color-scheme: dark)").onchange = redraw;
+// Also fires once at the start, which draws the page.
+new ResizeObserver(() => {
+  document.body.style.setProperty("--controls", `${byId("controls").offsetHeight}px`);
+  redraw();
+}).observe(byId("controls"));

@@ -1,6 +1,7 @@
 """The page in headless Chromium."""
 
 import os
+import re
 import shutil
 from contextlib import contextmanager
 
@@ -8,15 +9,16 @@ import numpy as np
 import pytest
 
 from paddle_qb.report import write_report
-from paddle_qb.stragglers.files.run_log import StragglerLog
-from tests.support.run_logs import EVEN, UNEVEN, stats_of, write_run
+from tests.support.run_logs import EVEN, UNEVEN, stats_of, with_max_vio, write_run, write_timings
 from tests.support.simulated_jobs import noisy, table
 
 pytestmark = pytest.mark.slow
 
-MARKUP = "<img src=x onerror=f()><b>%{x}&amp;"
-CLOSING = "</script><!--$title'\"层"
-DYING = [2000, 1000, 1000, 1000, 1000, 1000, 1000, 0]
+MARKUP = "<b id=x>%{x}&lt;"
+CLOSING = "</script><!--$'层"
+DYING = [2800, 1200, 1000, 1000, 1000, 500, 500, 0]
+LONG_NAMES = [f"model.language_model.layers.{n}.mlp.experts.router.gate.balancer" for n in range(3)]
+TIMES = "\N{MULTIPLICATION SIGN}"
 PATIENCE_MS = 180_000
 
 
@@ -33,111 +35,289 @@ def browser():
 
 
 @contextmanager
-def opened(browser, runs, path):
+def opened(browser, runs, path, width):
     """The drawn page. Leaving it checks that it met no error and asked for nothing."""
     write_report(runs, path)
-    page, complaints = browser.new_page(offline=True), []
+    page = browser.new_page(offline=True, viewport={"width": width, "height": 900})
+    complaints = []
     page.set_default_timeout(PATIENCE_MS)
     page.on("pageerror", complaints.append)
     page.on("console", lambda said: said.type == "error" and complaints.append(said.text))
     page.on("request", lambda asked: asked.url.startswith("http") and complaints.append(asked.url))
     page.goto(path.as_uri())
-    page.wait_for_selector("body[data-drawn]")
+    wait(page)
     yield page
     page.close()
     assert not complaints
 
 
 @pytest.fixture(scope="module")
-def page(browser, tmp_path_factory):
+def two_runs(browser, tmp_path_factory):
     def stats_at(step):
-        loads = {"calm": EVEN, CLOSING: EVEN, MARKUP: DYING if step > 40 else UNEVEN}
-        return stats_of(loads, bias=7 + np.arange(8) * step / 1000)
+        loads = {"calm": EVEN, CLOSING: EVEN, MARKUP: DYING if step > 140 else UNEVEN}
+        return stats_of(loads, bias=7 + np.arange(8) * step / 1000, expert_parallel=2)
 
-    folder = tmp_path_factory.mktemp("runs")
+    folder, steps = tmp_path_factory.mktemp("runs"), range(1, 201)
     runs = [
-        write_run(folder / MARKUP, stats_at, loss_at=lambda step: 100 / step, expert_parallel=2),
-        write_run(folder / "other", lambda _: {"calm": EVEN}, loss_at=lambda step: 3),
+        write_run(folder / MARKUP, stats_at, steps, loss_at=lambda step: 100 / step),
+        write_run(folder / "other", lambda _: {"calm": EVEN}, steps, loss_at=lambda step: 3),
     ]
-    with opened(browser, runs, folder / "report.html") as page:
+    with opened(browser, runs, folder / "report.html", 1280) as page:
         yield page
 
 
-def plot(page, title):
-    heading = page.get_by_role("heading", name=title, exact=True)
-    return page.locator("figure", has=heading).locator(".plot").first
+@pytest.fixture
+def page(two_runs):
+    """With the view that it opens in."""
+    if two_runs.evaluate("location.hash"):
+        two_runs.evaluate("history.pushState(null, '', '#'); dispatchEvent(new Event('popstate'))")
+    wait(two_runs)
+    return two_runs
 
 
-def drawn(page, title, field):
-    """That field of each trace, as Plotly has decoded it."""
-    script = """(plot, field) => plot._fullData.map(trace => Array.from(trace[field],
-        row => typeof row === "object" ? Array.from(row) : row))"""
-    return plot(page, title).evaluate(script, field)
+@pytest.fixture(scope="module")
+def narrow(browser, tmp_path_factory):
+    """800 px wide: long names, a MaxVio that never moves, and 512 ranks."""
+    skewed = [7000, 4000, 2800, 2940, 2990, 570, *[450] * 26]  # The mean is 1,000.
+    loads = [with_max_vio(2.7), with_max_vio(2.7), skewed]
+    folder = tmp_path_factory.mktemp("run")
+    write_run(folder, lambda _: dict(zip(LONG_NAMES, loads, strict=True)))
+    seconds = noisy(100, 512, sigma=0.005)
+    seconds[50:, 300] *= 7
+    seconds[50:, 100] *= 4
+    write_timings(folder, table(seconds, hosts=[MARKUP] * 256 + [CLOSING] * 256))
+    with opened(browser, folder, folder / "report.html", 800) as page:
+        yield page
 
 
-def choose(page, index, name):
-    page.select_option("#layer-menu", index=index)
-    wait_for_layer(page, name)
+def wait(page):
+    page.wait_for_selector("body[data-drawn]")
 
 
-def wait_for_layer(page, name):
-    script = """(section, name) => new Promise(function check(done) {
-        section.dataset.shown === name ? done() : setTimeout(check, 20, done) })"""
-    page.locator("#layer").evaluate(script, name)
+def card(page, title, section=""):
+    heading = page.get_by_role("heading", name=re.compile(f"^{re.escape(title)}"))
+    return page.locator(f"{section} figure", has=heading).first
+
+
+def body(page, title, section=""):
+    return card(page, title, section).locator(".body")
+
+
+def traces(plot, field):
+    return plot.evaluate("(plot, field) => plot.data.map(trace => trace[field])", field)
+
+
+def y_range(plot):
+    return plot.evaluate("plot => plot.layout.yaxis.range")
+
+
+def point(plot, x, y):
+    """Where on the screen those coordinates of a plot are."""
+    script = """(plot, [x, y]) => {
+        const area = plot.querySelector(".nsewdrag"), { xaxis, yaxis } = plot.layout;
+        const share = (value, [from, to]) => (value - from) / (to - from);
+        scrollBy(0, area.getBoundingClientRect().bottom - innerHeight + 40);
+        const { left, bottom, width, height } = area.getBoundingClientRect();
+        const at = [left + width * share(x, xaxis.range), bottom - height * share(y, yaxis.range)];
+        return new Promise(done => requestAnimationFrame(() => done(at)));
+    }"""
+    return plot.evaluate(script, [x, y])
+
+
+def hover(plot, x, y):
+    page = plot.page
+    page.mouse.move(0, 0)
+    page.wait_for_selector("#tooltip", state="hidden")
+    page.mouse.move(*point(plot, x, y))
+    return page.wait_for_selector("#tooltip").inner_text()
+
+
+def colour_at(plot, row, column):
+    """Of a map's cell, as RGB."""
+    script = """async (plot, [row, column]) => {
+        const image = new Image(), [{ z }] = plot.data;
+        image.src = plot.querySelector(".hm image").getAttribute("href");
+        await image.decode();
+        const canvas = new OffscreenCanvas(image.width, image.height).getContext("2d");
+        canvas.drawImage(image, 0, 0);
+        const x = (column + 0.5) / z[0].length * image.width;
+        return [...canvas.getImageData(x, (row + 0.5) / z.length * image.height, 1, 1).data];
+    }"""
+    return np.array(plot.evaluate(script, [row, column])[:3])
+
+
+def steps_in_view(page):
+    """The first and last step of each visible chart and map."""
+    script = """plots => plots.map(({ layout: { xaxis }, data }) => xaxis.ticktext
+        ? [xaxis.ticktext[0], data[0].z[0].length] : xaxis.range)"""
+    return page.locator(".js-plotly-plot:visible").evaluate_all(script)
+
+
+def assert_shows_steps_100_to_150(page):
+    shown = steps_in_view(page)
+    assert len(shown) >= 10
+    # Maps of experts have a column for each step whose loads were kept.
+    assert {tuple(each) for each in shown} == {(99.5, 150.5), ("100", 6)}
+    assert "Step 150." in card(page, "Busiest experts").inner_text()
+
+
+def shown_layer(page):
+    wait(page)
+    return page.locator("#layer").get_attribute("data-shown")
 
 
 def test_the_verdict_comes_first_and_the_worst_layer_is_open(page):
     assert page.locator("section").first.get_attribute("id") == "verdict"
     assert page.locator(".headline").all_inner_texts() == [
-        "1 dead expert in 1 layer, since step 41.",
+        "The step waits for a rank with at least 1.17x the mean load.",
+        "Unbalanced now in 1 of 3 layers, since step 1.",
         "Balanced since step 1.",
     ]
-    assert page.locator("#layer-menu option").first.inner_text().startswith("calm")
-    assert page.locator("#layer").get_attribute("data-shown") == MARKUP
+    assert page.locator(".verdict > :last-child").last.inner_text().startswith("Next: nothing")
+    assert shown_layer(page) == MARKUP
 
 
 def test_runs_lie_over_each_other(page):
-    first, second = drawn(page, "loss", "y")
-    np.testing.assert_allclose(first, 100 / np.arange(1, 101), rtol=1e-6)
-    assert second == [3] * 100
-    np.testing.assert_allclose(drawn(page, "MaxVio", "y")[1], [1] * 5 + [1 / 3] * 6, rtol=1e-6)
+    first, second = traces(body(page, "loss"), "y")
+    np.testing.assert_allclose(first, 100 / np.arange(1, 201), rtol=1e-3)
+    assert second == [3] * 200
+    assert traces(body(page, "MaxVio"), "y")[1] == [1] * 15 + [0.6] * 6
 
 
-def test_the_heat_maps_show_the_logged_numbers(page):
-    choose(page, 2, MARKUP)
-    (shares,) = np.array(drawn(page, f"Load on each expert: {MARKUP}", "customdata"))
-    np.testing.assert_allclose(shares[:, 0], np.array(UNEVEN) / 1000, rtol=0.06)
-    np.testing.assert_allclose(shares[:, -1], np.array(DYING) / 1000, rtol=0.06)
-    (bias,) = drawn(page, f"Bias: {MARKUP}", "z")
-    expected = np.outer(np.arange(8) - 3.5, [1, *range(10, 101, 10)]) / 1000
-    np.testing.assert_allclose(bias, expected, atol=0.35 / 250)
-    assert drawn(page, "Load on each expert-parallel rank", "y") == [[1.25, 0.75]]
+def test_the_maps_show_the_logged_numbers(page):
+    load = body(page, "Load on each expert")
+    assert hover(load, 0, 0) == f"expert 0, step 1: about 4{TIMES}"
+    assert hover(load, 20, 7) == "expert 7, step 200: idle"
+    assert hover(body(page, "Bias"), 20, 7) == "expert 7, step 200: about 0.7"
+    assert hover(body(page, "Load on each EP"), 20, 1) == f"rank 1, step 200: about 0.5{TIMES}"
 
 
 def test_names_stay_text(page):
-    assert page.locator("main img, main b, main a:not(.modebar-btn)").count() == 0
+    assert page.locator("main img, main #x").count() == 0
     assert page.title().startswith(MARKUP)
     assert page.locator(".verdict h3").first.inner_text() == MARKUP
-    assert plot(page, "loss").locator(".legendtext").first.text_content() == MARKUP
-    rows = plot(page, f"Peak MaxVio: {MARKUP}").locator(".ytick text").all_text_contents()
-    assert sorted(rows) == sorted(["calm", CLOSING, MARKUP])
+    layers = body(page, "Highest MaxVio")
+    assert layers.locator(".ytick text").all_text_contents() == ["calm", CLOSING, MARKUP]
+    assert hover(layers, 95, 1).startswith(f"{CLOSING}, steps 91 to 100")
+    page.mouse.move(*point(body(page, "loss"), 50, 30))
+    assert page.locator(".hoverlayer .legendtext").first.text_content().startswith(MARKUP)
 
 
-def test_a_click_on_a_layers_row_and_the_arrows_open_it(page):
-    plot(page, f"Peak MaxVio: {MARKUP}").locator(".nsewdrag").click(force=True)
-    wait_for_layer(page, CLOSING)
+def test_a_link_a_row_and_the_arrows_open_a_layer(page):
+    page.mouse.click(*point(body(page, "Highest MaxVio"), 95, 1))
+    assert shown_layer(page) == CLOSING
     page.click("#previous-layer")
-    wait_for_layer(page, "calm")
-    assert page.get_by_role("heading", name="Load on each expert:").count() == 2
+    assert shown_layer(page) == "calm"
+    assert page.get_by_role("heading", name="Load on each expert").count() == 2
+    page.locator(".verdict li li a").click()  # in the list of dead experts
+    assert shown_layer(page) == MARKUP
+    assert page.locator("#layer figure").first.bounding_box()["y"] < 200
+
+
+def test_a_drag_on_one_chart_zooms_all_and_outlasts_a_change_of_layer(page):
+    loss = body(page, "loss")
+    assert y_range(loss)[1] > 100
+    page.mouse.move(*point(loss, 100, 50))
+    page.mouse.down()
+    page.mouse.move(*point(loss, 150, 50), steps=3)
+    page.mouse.up()
+    page.wait_for_url("**#steps=100-150")
+    wait(page)
+    assert_shows_steps_100_to_150(page)
+    np.testing.assert_allclose(y_range(loss), [100 / 150, 3], atol=0.15)
+    page.click("#next-layer")
+    assert shown_layer(page) == "calm"
+    assert_shows_steps_100_to_150(page)
+    page.mouse.dblclick(*point(loss, 120, 2))
+    page.wait_for_url("**#layer=calm")
+
+
+def test_keys_alone_choose_the_view_which_the_url_keeps_and_reset_undoes(page):
+    page.locator("#runs input").first.focus()
+    for keys in ("Space", "Tab", "Tab", *"100", "Tab", *"150", "Enter"):
+        page.keyboard.press(keys)
+    page.locator("#layer-menu").press("Home")
+    assert page.url.endswith("&steps=100-150&layer=calm")
+    page.reload()
+    assert shown_layer(page) == "calm"
+    assert_shows_steps_100_to_150(page)
+    assert MARKUP not in page.locator("main").inner_text().replace(MARKUP, "", 2)  # the controls'
+    names = page.locator(".chart .body:visible").evaluate_all("all => all.flatMap(x => x.data)")
+    assert {each["name"].split(",")[0] for each in names} == {"other"}
+    page.locator("#reset").press("Enter")
+    wait(page)
+    assert page.url.endswith("#layer=calm")
+    assert page.locator(".verdict:visible").count() == 2
+    assert steps_in_view(page)[0] == [0.5, 200.5]
+    page.go_back()
+    page.wait_for_selector("#runs input:not(:checked)")
+
+
+def test_a_table_gives_the_busiest_experts_and_their_bias(page):
+    rows = card(page, "Busiest experts").locator("tr").all_inner_texts()
+    assert [row.split("\t") for row in rows[1:3]] == [
+        ["0", "2,800", f"2.80{TIMES}", "7.00"],
+        ["1", "1,200", f"1.20{TIMES}", "7.20"],
+    ]
+
+
+@pytest.mark.parametrize("steps", ["101-102", "900-", "-0", "nonsense"])
+def test_steps_without_records_break_nothing(page, steps):
+    page.evaluate("steps => location.hash = `steps=${steps}&layer=gone&hide=gone`", steps)
+    page.wait_for_timeout(50)
+    assert shown_layer(page) == MARKUP
+    is_empty = "Nothing is kept of these steps" in card(page, "Load on each expert").inner_text()
+    assert is_empty == (steps != "nonsense")
+
+
+def test_the_page_follows_dark_mode(page):
+    for scheme, is_dark in (("dark", True), ("light", False)):
+        page.emulate_media(color_scheme=scheme)
+        paper = "#1a2029" if is_dark else "#ffffff"
+        page.wait_for_selector(f"body[data-drawn]:has(#layer .main-svg[style*='{as_rgb(paper)}'])")
+        assert (colour_at(body(page, "Load on each expert"), 2, 0).max() < 80) == is_dark
+        ink = page.evaluate("getComputedStyle(document.body).color")
+        assert (int(re.search(r"\d+", ink)[0]) > 200) == is_dark
+
+
+def as_rgb(colour):
+    return f"rgb{tuple(bytes.fromhex(colour[1:]))}"
+
+
+def test_every_y_axis_has_numbers_even_for_a_steady_run(narrow):
+    for chart in narrow.locator(".chart .body:visible").all():
+        assert len(set(chart.locator(".ytick text").all_text_contents())) >= 3
+
+
+def test_at_800_px_maps_are_wide_and_name_their_layers(narrow):
+    assert narrow.evaluate("document.documentElement.scrollWidth") <= 800
+    assert min(x.bounding_box()["width"] for x in narrow.locator(".map .nsewdrag").all()) > 560
+    layers = body(narrow, "Highest MaxVio")
+    assert layers.locator(".ytick text").all_text_contents() == ["0", "1", "2"]
+    assert hover(layers, 55, 1) == f"{LONG_NAMES[1]}, steps 51 to 60: about 2.7"
+
+
+def test_a_hover_has_the_digits_that_are_known_and_colours_tell_4_from_7(narrow):
+    load = body(narrow, "Load on each expert")
+    said = [hover(load, 3, expert).split()[-1] for expert in range(5)]
+    assert said == [f"{share}{TIMES}" for share in (7, 4, 2.8, 2.9, 3)]
+    assert np.abs(colour_at(load, 0, 3) - colour_at(load, 1, 3)).sum() > 60
+    times = body(narrow, "Time against")
+    assert np.abs(colour_at(times, 300 // 4, 80) - colour_at(times, 100 // 4, 80)).sum() > 60
+
+
+def test_a_pooled_cell_names_its_ranks(narrow):
+    said = hover(body(narrow, "Time against"), 80, 300 // 4)
+    assert re.fullmatch(rf"ranks 300-303, step 80: about (6\.9|7|7\.1){TIMES}", said)
+    assert card(narrow, "Findings").locator("td").first.inner_text() == "rank 300"
 
 
 def test_a_folder_of_straggler_records_alone(browser, tmp_path):
     seconds = noisy(steps=120, ranks=8)
-    seconds[60:, 5] *= 1.5
-    log = StragglerLog(tmp_path)
-    log.write(table(seconds, hosts=[MARKUP] * 4 + [CLOSING] * 4))
-    log.close()
-    with opened(browser, tmp_path, tmp_path / "report.html") as page:
-        assert "rank 5" in page.locator(".headline").inner_text().lower()
+    seconds[60:, 4:] *= np.array([1, 1.5, 1.5, 1])
+    write_timings(tmp_path, table(seconds, hosts=[CLOSING] * 4 + [MARKUP] * 4))
+    with opened(browser, tmp_path, tmp_path / "report.html", 1280) as page:
+        assert f"Host {MARKUP} (ranks 5-6)" in page.locator(".headline").inner_text()
         assert page.locator("h2:visible").all_inner_texts() == ["Stragglers"]
-        assert page.locator(".plot .heatmaplayer image").count() == 1
+        (box,) = body(page, "Time against").evaluate("plot => plot.layout.shapes")
+        assert [box[side] for side in ("x0", "x1", "y0", "y1")] == [59.5, 119.5, 4.5, 6.5]

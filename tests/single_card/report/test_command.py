@@ -10,24 +10,26 @@ import pytest
 
 from paddle_qb.cli import main
 from paddle_qb.report import write_report
-from paddle_qb.report.layer_data import layer_data
+from paddle_qb.report.one_layer import layers
 from paddle_qb.report.reading import read_run
 from paddle_qb.telemetry.run_log import RunLogWriter
+from tests.single_card.report.contents import cells_of, unpacked
 from tests.support.run_logs import EVEN, UNEVEN, write_run
 
 FORMAT_1 = Path(__file__).parents[2] / "fixtures" / "format_1" / "run"
 
 
-def first_layer(page):
-    data = re.search(r'id="layer-data">(.*?)</script>', page.read_text(encoding="utf-8"))[1]
-    return json.loads(data)["runs"][0]["layers"][0]
+def card_of_first_layer(page, title):
+    data = re.search(r'id="data">(.*?)</script>', page.read_text(encoding="utf-8"))[1]
+    cards = unpacked(json.loads(data)["layers"][0]["cards"])
+    return next(card for card in cards if card["title"] == title)
 
 
 def test_every_release_opens_a_log_of_format_1(tmp_path):
     """Never write this fixture again. A new format gets a new one beside it."""
     words = write_report(FORMAT_1, tmp_path / "report.html")
-    assert "Dead in 1: expert 7 (since step 12)" in words
-    assert "most in step 25" in words
+    assert "1: expert 7 (since step 12)" in words
+    assert "largest spike is in step 25" in words
     assert "damaged" not in words
     run = read_run(FORMAT_1, "run")
     assert run.steps.tolist() == [1, 10, 20, 30, 31, 40, 50]
@@ -105,7 +107,8 @@ def test_names_need_not_be_utf_8(tmp_path):
 def test_the_load_on_expert_parallel_ranks(tmp_path, logged, asked, shares):
     write_run(tmp_path, lambda _: {"a": UNEVEN}, [1], expert_parallel=logged)
     write_report(tmp_path, tmp_path / "page.html", expert_parallel=asked)
-    assert first_layer(tmp_path / "page.html")["rankShares"] == shares
+    cells = cells_of(card_of_first_layer(tmp_path / "page.html", "Load on each EP rank"))
+    np.testing.assert_allclose(cells[:, 0], shares, atol=0.0051)
 
 
 @pytest.mark.slow
@@ -134,7 +137,7 @@ def test_heat_maps_shrink_to_the_budget_and_keep_the_ends_and_the_spike(tmp_path
         return {"a": random.poisson(1000, 256) + 5000 * np.eye(256, dtype=int)[0] * (step == 777)}
 
     run = read_run(write_run(tmp_path, loads_at, range(1, 2001)), "run")
-    assert len(json.dumps(layer_data([run], 10**6))) > 40_000
-    data = layer_data([run], 20_000)
-    assert 10_000 < len(json.dumps(data["runs"])) <= 20_000
-    assert {1, 776, 777, 778, 2000} <= set(data["runs"][0]["layers"][0]["maps"]["steps"])
+    assert len(layers([run], 10**6)[0]["cards"]) > 40_000
+    (layer,) = layers([run], 20_000)
+    assert 10_000 < len(layer["cards"]) <= 20_000
+    assert {1, 776, 777, 778, 2000} <= set(unpacked(layer["cards"])[0]["columns"]["first"])

@@ -1,16 +1,16 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from paddle_qb.report.balance import unbalanced_layers
 from paddle_qb.report.reading import read_run
-from paddle_qb.report.verdict import verdict
 from paddle_qb.telemetry.run_log import RunLogWriter
-from tests.support.run_logs import EVEN, UNEVEN, stats_of, write_run
+from tests.single_card.report.contents import said
+from tests.support.run_logs import EVEN, UNEVEN, stats_of, with_max_vio, write_run
 
-
-def said(folder):
-    return [f"{level}: {text}" for level, text in verdict(read_run(folder, "run"))]
+LONG = range(10, 1001, 10)
 
 
 def with_idle(*experts):
@@ -21,23 +21,81 @@ def test_a_run_that_settles_is_balanced_despite_a_spike(tmp_path):
     write_run(tmp_path, lambda step: {"a": UNEVEN if step < 25 or step == 70 else EVEN})
     words = said(tmp_path)
     assert words[0] == "good: Balanced since step 30."
-    assert words[2:] == [
-        "good: No expert is dead.",
-        "note: MaxVio spiked in 1 step, most in step 70: from 0.00 to 3.00 in a.",
-    ]
+    assert words[2] == "good: No expert is dead."
+    assert words[3].startswith("note: MaxVio spiked in 1 step: it jumped beyond a layer's noise")
+    assert words[3].endswith("The largest spike is in step 70, from 0.00 to 3.00 in a.")
+
+
+def test_the_highest_max_vio_is_named_where_it_was_no_spike(tmp_path):
+    max_vios = {2: 0.9, 70: 0.5}
+    write_run(tmp_path, lambda step: {"a": with_max_vio(max_vios.get(step, 0.1))})
+    assert said(tmp_path)[3].endswith(
+        "step 70, from 0.100 to 0.500 in a. "
+        "The highest MaxVio after the first step is 0.900, in steps 2 to 10 in a."
+    )
 
 
 def test_the_worst_layer_and_since_when(tmp_path):
     write_run(tmp_path, lambda step: {"fine": EVEN, "worst": UNEVEN if step > 55 else EVEN})
     headline, detail, *_ = said(tmp_path)
-    assert headline == "bad: Unbalanced since step 60, in 1 of 2 layers."
+    assert headline == "bad: Unbalanced now in 1 of 2 layers, since step 60."
     assert "worst layer is worst" in detail
     assert "4.00 times its share (MaxVio 3.00). The mean of all layers is 1.50" in detail
 
 
-def test_a_collapse_in_the_last_steps_is_dated_there(tmp_path):
-    write_run(tmp_path, lambda step: {"a": UNEVEN if step > 965 else EVEN}, range(1, 1001))
-    assert said(tmp_path)[0] == "bad: Unbalanced since step 970, in 1 of 1 layer."
+def test_each_unbalanced_layer_has_its_own_onset(tmp_path):
+    def loads_at(step):
+        return {"early": with_max_vio(0.9 * (step >= 20)), "worst": with_max_vio(3 * (step >= 70))}
+
+    write_run(tmp_path, loads_at)
+    headline, worst, others, *_ = said(tmp_path)
+    assert headline == "bad: Unbalanced now in 2 of 2 layers, the first since step 20."
+    assert worst.startswith("bad: The worst layer is worst, unbalanced since step 70:")
+    assert others == "bad: Also unbalanced: | early: MaxVio 0.900, since step 20"
+
+
+def write_max_vios(folder, max_vios):
+    """A record for each, at steps 10, 20 and so on."""
+    steps = range(10, 10 * len(max_vios) + 1, 10)
+    write_run(folder, lambda step: {"a": with_max_vio(max_vios[step // 10 - 1])}, steps)
+
+
+@pytest.mark.parametrize(("before", "records"), [(0.4, 1), (0.1, 15), (0.4, 60), (0.1, 150)])
+def test_a_collapse_in_the_last_steps_is_not_averaged_away(tmp_path, before, records):
+    calm = before * np.random.default_rng(0).uniform(0.8, 1.2, 1000 - records)
+    write_max_vios(tmp_path, [*calm, *[2.7] * records])
+    headline, worst, *_ = said(tmp_path)
+    assert headline == f"bad: Unbalanced now in 1 of 1 layer, since step {10_010 - 10 * records:,}."
+    assert "(MaxVio 2.70)" in worst
+
+
+def test_an_unbalanced_run_that_gets_worse_is_given_its_present_figure(tmp_path):
+    write_max_vios(tmp_path, [0.7] * 985 + [2.7] * 15)
+    headline, worst, *_ = said(tmp_path)
+    assert headline == "bad: Unbalanced now in 1 of 1 layer, since step 10."
+    assert "in steps 9,860 to 10,000" in worst
+    assert "(MaxVio 2.70)" in worst
+
+
+@pytest.mark.parametrize(("bad", "after"), [(30, 10), (10, 45), (500, 6)])
+def test_a_run_that_has_just_recovered_is_balanced(tmp_path, bad, after):
+    write_max_vios(tmp_path, [0.1] * (1000 - bad - after) + [5] * bad + [0.1] * after)
+    assert said(tmp_path)[0] == f"good: Balanced since step {10_010 - 10 * after:,}."
+
+
+def test_a_noisy_run_keeps_its_verdict_wherever_its_log_ends(tmp_path):
+    write_max_vios(tmp_path, np.random.default_rng(0).lognormal(math.log(0.22), 0.3, 400))
+    run = read_run(tmp_path, "run")
+    (layer,) = run.layers
+    for end in range(100, 400):
+        cut = replace(run, layers=[replace(layer, series=layer.series[:end])])
+        assert not unbalanced_layers(cut), end
+
+
+def test_a_small_last_batch_is_no_collapse(tmp_path):
+    random = np.random.default_rng(0)
+    write_run(tmp_path, lambda step: {"a": random.poisson(4 if step == 1000 else 4000, 64)}, LONG)
+    assert said(tmp_path)[0] == "good: Balanced since step 10."
 
 
 def test_the_noise_of_a_tiny_batch_is_not_called_unbalanced(tmp_path):
@@ -55,8 +113,18 @@ def test_dead_experts_are_dated_to_the_step_across_a_resume(tmp_path):
     write_run(tmp_path, loads_at, range(51, 101))
     words = said(tmp_path)
     assert words[0] == "bad: 2 dead experts in 1 layer, the first since step 33."
-    assert "bad: Dead in b: expert 5 (since step 33), 2 (since step 77)." in words
+    assert words[1].endswith("| b: experts 5 (since step 33), 2 (since step 77)")
     assert "good: No expert is dead." not in words
+
+
+def test_the_dead_experts_of_every_layer_are_listed(tmp_path):
+    loads = {"a": with_idle(1), "b": EVEN, "c": with_idle(2), "d": with_idle(3, 7)}
+    write_run(tmp_path, lambda _: loads)
+    assert said(tmp_path)[1].split(" | ")[1:] == [
+        "a: expert 1 (since step 1)",
+        "c: expert 2 (since step 1)",
+        "d: experts 3, 7 (since step 1)",
+    ]
 
 
 def test_a_layer_without_tokens_is_unknown_not_balanced_or_dead(tmp_path):
@@ -93,7 +161,7 @@ def test_a_damaged_number_costs_only_its_record(tmp_path, damage):
     path.write_text(path.read_text().replace('"bad_rows":[0]', f'"bad_rows":[{damage}]', 1))
     words = said(tmp_path)
     assert words[0] == "good: Balanced since step 10."
-    assert words[-1] == "warn: Left out: 1 damaged record."
+    assert "warn: Left out: 1 damaged record." in words
 
 
 def test_stages_that_name_their_layers_alike_stay_apart(tmp_path):
@@ -101,7 +169,7 @@ def test_stages_that_name_their_layers_alike_stay_apart(tmp_path):
     write_run(tmp_path, lambda _: {"0": UNEVEN}, stage=1, stages=2)
     layers = read_run(tmp_path, "run").layers
     expected = {"stage 0: 0": 0, "first": 0, "stage 1: 0": 3}
-    assert {layer.name: layer.late_max_vio for layer in layers} == expected
+    assert {layer.name: layer.max_vio for layer in layers} == expected
 
 
 def test_a_layer_moved_by_a_resume_with_fewer_stages_is_one_layer(tmp_path):
@@ -129,7 +197,7 @@ def test_layers_that_a_resume_renamed_are_not_judged_by_their_past(tmp_path):
     write_run(tmp_path, lambda _: {"new": EVEN}, range(101, 201))
     words = said(tmp_path)
     assert words[0] == "good: Balanced since step 101."
-    assert words[-1] == "warn: Not judged: the log of old ends by step 100."
+    assert "warn: Not judged: the log of old ends by step 100." in words
 
 
 def test_imbalance_that_every_log_step_misses_is_named(tmp_path):

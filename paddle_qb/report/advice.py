@@ -1,0 +1,103 @@
+"""The next thing to do about a run's experts: balance, place, or nothing."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from paddle_qb.placement.forecast import forecast
+from paddle_qb.report.balance import by_chance, shadow_max_vio, since, unbalanced_layers
+from paddle_qb.report.now import is_late
+from paddle_qb.report.run import Layer, Run
+from paddle_qb.report.statements import Statement, command, counted, figure, multiple
+
+_NOTHING = "Next: nothing to balance or place."
+
+
+def next_step(run: Run) -> Statement | None:
+    if not run.worst_layer:
+        return None
+    if not (uneven := unbalanced_layers(run)):
+        return _place(run)
+    if failing := [layer for layer in uneven if layer.now["updates"].any()]:
+        return _despite_balancing(run, failing)
+    if unbiased := [layer for layer in uneven if _may_be_balanced(layer)]:
+        return _balance(unbiased)
+    return _with_item(_place(run), _why_not_balance(uneven))
+
+
+def _may_be_balanced(layer: Layer) -> bool:
+    """Not a trained model, which pays for a bias in loss, nor a bias that was frozen on purpose."""
+    return layer.has_bias and not layer.is_trained and not layer.series["updates"].any()
+
+
+def _despite_balancing(run: Run, layers: list[Layer]) -> Statement:
+    onset = since(layers[0])
+    fails = f"The bias is being updated, but does not even out {counted(len(layers), 'layer')}."
+    has_changed = onset > run.steps[0]
+    # A placement that is fitted across a recent change would not last.
+    is_recent = has_changed and onset >= run.steps[is_late(run.steps)][0]
+    if not is_recent and (advice := _place(run)).code:
+        return _with_item(advice, fails)
+    if has_changed:
+        text = f"Next: find what changed by step {onset:,}, such as the data or the learning rate."
+    else:
+        text = "Next: let the run go on if it has just begun, or else see the callback's warnings."
+    return Statement("warn", text, [fails])
+
+
+def _with_item(statement: Statement, item: str) -> Statement:
+    return replace(statement, items=[*statement.items, item])
+
+
+def _balance(layers: list[Layer]) -> Statement:
+    now = figure(float(np.mean([layer.max_vio for layer in layers])))
+    shadow = float(np.mean([shadow_max_vio(layer) for layer in layers]))
+    floor = float(np.mean([by_chance(layer) for layer in layers]))
+    gain = f"can fall from {now}" + f" to {floor:.2g} at best" * bool(floor)
+    if not math.isnan(shadow):
+        gain = f"would fall from {now} to {figure(shadow)}, as it did in the shadow"
+    if all(layer.is_observed for layer in layers):
+        how, code = "Leave out observe=True, or set this in paddle_qb.yaml:", "observe: false"
+    else:
+        how, code = "Let the callback update the bias, which it has never done in this run.", ""
+    return Statement(
+        "warn",
+        f"Next: balance, if this is pretraining. The unbalanced layers' MaxVio {gain}. {how}",
+        ["A trained model pays for a new bias in loss: place its experts instead."],
+        code,
+    )
+
+
+def _place(run: Run) -> Statement:
+    ranks = run.asked_degree or run.expert_parallel.degree
+    if ranks == 1 or run.has_no_rank_figure:
+        return Statement("note", _NOTHING)
+    try:
+        gain = forecast(run.folder, ranks, quick=True)
+    except ValueError as why:
+        return Statement("note", "Next: nothing yet. No gain from placing can be told.", [str(why)])
+    change = (
+        f"the busiest of {ranks} ranks from {multiple(gain.overall_now)} to "
+        f"{multiple(gain.overall_placed)} the mean load, on held-out {gain.samples}"
+    )
+    if len(gain.layers) < len(run.layers):
+        change += f" of {len(gain.layers)} of the {len(run.layers)} layers"
+    if not gain.worthwhile:
+        why_not = f"Placing has no sure gain: it takes {change}."
+        return Statement("note", _NOTHING, [why_not, *gain.notes])
+    return Statement(
+        "warn",
+        f"Next: place the experts, which changes no route. That takes {change}: "
+        f"{gain.gain:.0%} less.",
+        gain.notes,
+        command("place", run.folder, "--ranks", str(ranks), "-o", "placement.json"),
+    )
+
+
+def _why_not_balance(layers: list[Layer]) -> str:
+    if not any(layer.has_bias for layer in layers):
+        return "Balancing is no option: the model has no bias, and could not be served with one."
+    if any(layer.is_trained for layer in layers):
+        return "Balancing is not advised: a trained model pays for a new bias in loss."
+    return "The bias is no longer updated. If that was not meant, see freeze_at_step."

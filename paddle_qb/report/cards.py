@@ -1,0 +1,137 @@
+"""What the page shows, as the JSON that `assets/cards.js` draws. All text here is plain.
+
+The browser cuts each card to the chosen runs and steps, so cards hold steps and not pixels.
+"""
+
+import base64
+import json
+import math
+import zlib
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+Card = dict[str, Any]
+Line = dict[str, Any] | None
+Rows = list[list[str]]
+
+TIMES = "\N{MULTIPLICATION SIGN}"
+_FIRST_CODE = 40  # past the quotation mark, which JSON would escape
+
+
+class Section(NamedTuple):
+    title: str
+    cards: Sequence[Card]
+
+
+class Scale(NamedTuple):
+    """A map's colours: `page.css` has a list by this name, with a colour for each stop."""
+
+    colours: str
+    stops: Sequence[float]
+    unit: str = ""
+
+
+class Axis(NamedTuple):
+    """A map's rows. Without names they are numbered."""
+
+    title: str
+    names: Sequence[str] | None = None
+    """For a hover."""
+    labels: Sequence[str] | None = None
+    """Shorter, for the axis."""
+
+
+class Columns(NamedTuple):
+    """The first and last step of each of a map's columns."""
+
+    first: Sequence[int]
+    last: Sequence[int]
+    are_samples: bool = False
+    """Single steps with others between them: drawn side by side, however far apart."""
+
+
+def line(
+    run: str,
+    steps: np.ndarray,
+    values: np.ndarray,
+    *,
+    style: Literal["bold", "faint", "dashed"] = "bold",
+    label: str = "",
+    digits: int = 4,
+) -> Line:
+    """None if no value is known."""
+    if not np.isfinite(values).any():
+        return None
+    y = _as_list(values, digits)
+    return {"run": run, "x": steps.tolist(), "y": y, "style": style, "label": label}
+
+
+def chart(
+    title: str,
+    caption: str,
+    lines: Sequence[Line],
+    *,
+    unit: str = "",
+    include: Sequence[float] = (),
+    logarithmic: bool = False,
+) -> Card:
+    """The y axis spans the values in view and `include`; `logarithmic` allows it to be so."""
+    axis = {"unit": unit, "include": include, "logarithmic": logarithmic}
+    known = [each for each in lines if each]
+    return {"type": "chart", "title": title, "caption": caption, "lines": known, **axis}
+
+
+def heat_map(
+    run: str,
+    title: str,
+    caption: str,
+    cells: np.ndarray,
+    rows: Axis,
+    columns: Columns,
+    scale: Scale,
+    **more: Any,
+) -> Card:
+    """`cells` are [rows, columns], rounded to the digits that a hover is to show.
+
+    They go as a list of the distinct values and one character a cell, which compresses well.
+    """
+    values, codes = np.unique(cells, return_inverse=True)
+    return {
+        "type": "map",
+        "run": run,
+        "title": title,
+        "caption": caption,
+        "values": _as_list(values, digits=6),
+        "codes": (codes + _FIRST_CODE).astype("<u2").tobytes().decode("utf-16-le"),
+        "first_code": _FIRST_CODE,
+        "rows": {"count": len(cells), **rows._asdict()},
+        "columns": columns._asdict(),
+        "scale": scale._asdict(),
+        **more,
+    }
+
+
+def table(
+    run: str, title: str, caption: str, header: Sequence[str], rows: Rows | dict[int, Rows]
+) -> Card:
+    """Of rows that are given by step, the page shows those of the last step in view."""
+    steps, tables = (list(rows), list(rows.values())) if isinstance(rows, dict) else (None, [rows])
+    text = {"title": title, "caption": caption, "header": header}
+    return {"type": "table", "run": run, **text, "steps": steps, "tables": tables}
+
+
+def rounded_multiples(values: np.ndarray) -> np.ndarray:
+    """To hundredths below 2, tenths below 20, and else units. Only zero gives zero."""
+    per_unit = np.select([values < 2, values < 20], [100, 10], 1)
+    return np.maximum(np.round(values * per_unit), values > 0) / per_unit
+
+
+def packed(value: Any) -> str:
+    text = json.dumps(value, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
+    return base64.b64encode(zlib.compress(text.encode(errors="replace"))).decode()
+
+
+def _as_list(values: np.ndarray, digits: int) -> list[float | None]:
+    return [float(f"{x:.{digits}g}") if math.isfinite(x) else None for x in values.tolist()]
