@@ -1,4 +1,4 @@
-"""Measures the straggler detectors and the callback, and prints the tables of docs/stragglers.md.
+"""Measures the straggler detectors and the callback, and prints the tables of docs/benchmarks.md.
 
 python tools/bench_stragglers.py {accuracy,scale,cost}
 """
@@ -20,23 +20,25 @@ sys.path.insert(0, str(ROOT))
 from paddle_qb.stragglers.detect.analysis import analyse  # noqa: E402
 from tests.support.simulated_jobs import noisy, simulate  # noqa: E402
 
-FIRST_SEED = 1_000_000  # The thresholds were chosen on seeds below 1,000.
+FIRST_SEED = 1_000_000  # The thresholds were chosen on seeds below 2,000.
 
 
 def accuracy() -> dict[str, str]:
-    right = false_alarms = onsets = near = 0
-    for seed in range(FIRST_SEED, FIRST_SEED + 1000):
+    right = false_alarms = changes = found = reported = true = 0
+    for seed in range(FIRST_SEED, FIRST_SEED + 2000):
         job = simulate(seed, faulty=seed % 2 == 1)
         diagnosis = analyse(job.timings)
         right += diagnosis.slow_ranks == job.slow_ranks
         false_alarms += bool(diagnosis.slow_ranks and not job.slow_ranks)
-        onsets += job.onset > 0
-        near += job.onset > 0 and any(abs(at - job.onset) <= 3 for at in diagnosis.change_points)
+        near = np.abs(np.subtract.outer([*job.changes], diagnosis.change_points)) <= 3
+        changes, found = changes + len(near), found + near.any(axis=1).sum()
+        reported, true = reported + near.shape[1], true + near.any(axis=0).sum()
     delays = np.array([_delay(seed) for seed in range(2 * FIRST_SEED, 2 * FIRST_SEED + 300)])
     return {
-        "Jobs with exactly the right `slow_ranks`": f"{right} of 1,000",
-        "Healthy jobs with a false alarm": f"{false_alarms} of 500",
-        "Onsets placed within 3 steps": f"{near} of {onsets}",
+        "Jobs with exactly the right `slow_ranks`": f"{right:,} of 2,000",
+        "Healthy jobs with a false alarm": f"{false_alarms} of 1,000",
+        "Onsets and recoveries placed within 3 steps": f"{found:,} of {changes:,}",
+        "Reported change points within 3 steps of one": f"{true:,} of {reported:,}",
         "1.3x slowdowns found within 10 steps": f"{(delays <= 10).sum()} of {len(delays)}",
         "Steps until then, median": f"{np.median(delays):.0f}",
     }

@@ -8,22 +8,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from enum import IntEnum
 from functools import cached_property
+from graphlib import CycleError, TopologicalSorter
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
-
-
-class Deadlock(ValueError):
-    """Some operations wait for one another in a circle."""
-
-
-class _Level(NamedTuple):
-    """Sync groups that do not wait for one another, and so are replayed at once."""
-
-    awaited: np.ndarray  # what the groups wait for, end to end
-    offsets: np.ndarray  # where each group starts in `awaited`
-    operations: np.ndarray
-    sync_group: np.ndarray  # of each operation, counted within the level
 
 
 class StepGraph:
@@ -34,66 +23,49 @@ class StepGraph:
     """
 
     def __init__(self, waits_for: Sequence[Sequence[int]], sync_groups: Sequence[Sequence[int]]):
-        self.size = len(waits_for)
-        awaited = [[other for op in members for other in waits_for[op]] for members in sync_groups]
-        order = _in_dependency_order(sync_groups, awaited, self.size)
-        self.sync_groups = [sync_groups[index] for index in order]
-        self._awaited = [awaited[index] for index in order]
+        self.size, self.sync_groups = len(waits_for), sync_groups
+        group_of = {op: group for group, members in enumerate(sync_groups) for op in members}
+        self._awaited = [[other for op in ops for other in waits_for[op]] for ops in sync_groups]
+        sorter = TopologicalSorter(
+            {group: map(group_of.__getitem__, ops) for group, ops in enumerate(self._awaited)}
+        )
+        try:
+            sorter.prepare()
+        except CycleError:
+            raise CycleError("the operations wait for one another in a circle") from None
+        self._levels = []  # groups that do not wait for one another
+        while ready := sorter.get_ready():
+            self._levels.append(ready)
+            sorter.done(*ready)
 
     def ends(self, durations: Sequence[float]) -> list[float]:
         """When each operation ends. For one scenario this is quicker than `step_times`."""
         ends = [0.0] * self.size
-        for members, awaited in zip(self.sync_groups, self._awaited, strict=True):
-            start = max([ends[other] for other in awaited], default=0.0)
-            for op in members:
+        for group in chain.from_iterable(self._levels):
+            start = max([ends[other] for other in self._awaited[group]], default=0.0)
+            for op in self.sync_groups[group]:
                 ends[op] = start + durations[op]
         return ends
 
     def step_times(self, durations: np.ndarray) -> np.ndarray:
         """durations [operations, scenarios] -> the length of the step [scenarios]."""
         ends = np.zeros((self.size + 1, durations.shape[1]))  # the last row is the step's start
-        for level in self._levels:
-            starts = np.maximum.reduceat(ends[level.awaited], level.offsets)
-            ends[level.operations] = starts[level.sync_group] + durations[level.operations]
+        for awaited, offsets, operations, group in self._arrays:
+            starts = np.maximum.reduceat(ends[awaited], offsets)
+            ends[operations] = starts[group] + durations[operations]
         return ends.max(axis=0)
 
     @cached_property
-    def _levels(self) -> list[_Level]:
-        depths = self.ends([1.0] * self.size)
-        by_depth: dict[float, list[int]] = {}
-        for index, members in enumerate(self.sync_groups):
-            by_depth.setdefault(depths[members[0]], []).append(index)
-        return [self._level(by_depth[depth]) for depth in sorted(by_depth)]
-
-    def _level(self, indices: list[int]) -> _Level:
-        awaited = [self._awaited[index] or [self.size] for index in indices]
-        members = [self.sync_groups[index] for index in indices]
-        return _Level(
-            awaited=np.array([op for ops in awaited for op in ops]),
-            offsets=np.cumsum([0, *map(len, awaited[:-1])]),
-            operations=np.array([op for ops in members for op in ops]),
-            sync_group=np.repeat(np.arange(len(members)), [len(ops) for ops in members]),
-        )
-
-
-def _in_dependency_order(
-    sync_groups: Sequence[Sequence[int]], awaited: list[list[int]], size: int
-) -> list[int]:
-    waiters: list[list[int]] = [[] for _ in range(size)]
-    for index, others in enumerate(awaited):
-        for other in others:
-            waiters[other].append(index)
-    missing = [len(others) for others in awaited]
-    order = [index for index, count in enumerate(missing) if count == 0]
-    for index in order:  # grows as groups become ready
-        for op in sync_groups[index]:
-            for waiter in waiters[op]:
-                missing[waiter] -= 1
-                if missing[waiter] == 0:
-                    order.append(waiter)
-    if len(order) < len(sync_groups):
-        raise Deadlock("the operations wait for one another in a circle")
-    return order
+    def _arrays(self) -> list[tuple[np.ndarray, ...]]:
+        """By level: what is awaited, each group's offset in it, the operations, their groups."""
+        arrays = []
+        for level in self._levels:
+            awaited = [self._awaited[group] or [self.size] for group in level]
+            members = [self.sync_groups[group] for group in level]
+            offsets = np.cumsum([0, *map(len, awaited[:-1])])
+            groups = np.repeat(np.arange(len(level)), [len(ops) for ops in members])
+            arrays.append((np.concatenate(awaited), offsets, np.concatenate(members), groups))
+        return arrays
 
 
 class Kind(IntEnum):

@@ -37,9 +37,9 @@ def diagnose(path: str | os.PathLike[str]) -> Diagnosis:
         return _diagnose_file(path)
     if diagnosis := diagnose_run(path):
         return diagnosis
-    if profiles := _files(path, r".*\.json", _PROFILE):
+    if profiles := [*filter(_is_profile, _files(path, "*.json"))]:
         return analyse(read_profiles(path, _with_progress(profiles)))
-    if timings := timings_of(map(_steps_in, _with_progress(_files(path, r"workerlog\.\d+")))):
+    if timings := timings_of(map(_steps_in, _with_progress(_files(path, "workerlog.*[0-9]")))):
         return analyse(timings)
     raise ValueError(f"{path} holds no timings. {_KINDS}")
 
@@ -48,8 +48,9 @@ def diagnose_run(folder: Path) -> Diagnosis | None:
     """None if no StragglerCallback wrote to the folder."""
     if (run := read_run(folder)) is None:
         return None
-    diagnosis = analyse(run.timings)
-    return replace(diagnosis, findings=(*first_of_each(run.corruption), *diagnosis.findings))
+    timings, corruption = run
+    diagnosis = analyse(timings)
+    return replace(diagnosis, findings=(*first_of_each(corruption), *diagnosis.findings))
 
 
 def _diagnose_file(path: Path) -> Diagnosis:
@@ -78,17 +79,15 @@ def _read_text(lines: Iterator[str]) -> Timings:
     raise ValueError(f"{cause}. {_KINDS}")
 
 
-def _files(folder: Path, name: str, start: re.Pattern[bytes] | None = None) -> list[Path]:
-    """Those of the folder, or else of its subfolders, as when each host has one."""
-    for depth in ("*", "*/*"):
-        found = []
-        for path in sorted(folder.glob(depth)):
-            if re.fullmatch(rf"{name}(\.gz)?", path.name) and path.is_file():
-                with open_bytes(path) as file:
-                    found += [path] * bool(not start or start.match(file.peek()))
-        if found:
-            break
-    return found
+def _files(folder: Path, name: str) -> list[Path]:
+    """Those of its subfolders too, as each host may have one."""
+    patterns = (f"{within}{name}{ending}" for within in ("", "*/") for ending in ("", ".gz"))
+    return sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
+
+
+def _is_profile(path: Path) -> bool:
+    with open_bytes(path) as file:
+        return bool(_PROFILE.match(file.peek()))
 
 
 def _steps_in(path: Path) -> StepLog:

@@ -5,27 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from paddle_qb.stragglers.detect import robust
-from paddle_qb.stragglers.detect.communication import late_ranks, slow_links, with_victims
+from paddle_qb.log import name_ranks
+from paddle_qb.stragglers.detect import communication, imbalance, robust, workers
 from paddle_qb.stragglers.detect.corruption import first_of_each
 from paddle_qb.stragglers.detect.episodes import FEWEST_STEPS, HICCUP, Episode
-from paddle_qb.stragglers.detect.findings import (
-    Case,
-    Cause,
-    Diagnosis,
-    Finding,
-    findings_of,
-    name_ranks,
-)
-from paddle_qb.stragglers.detect.imbalance import heavy_stage, uneven_work
+from paddle_qb.stragglers.detect.findings import Case, Cause, Diagnosis, Finding, findings_of
 from paddle_qb.stragglers.detect.peers import Comparison, Load
 from paddle_qb.stragglers.detect.timings import Timings, concatenate
-from paddle_qb.stragglers.detect.workers import (
-    collector_pauses,
-    merge_hosts,
-    slow_stages,
-    slow_workers,
-)
 
 _SAME_CHANGE = 3
 """Changes so few steps apart are one."""
@@ -68,14 +54,15 @@ def analyse(timings: Timings, *, only_lasting: bool = False) -> Diagnosis:
 def _cases(comparison: Comparison) -> list[Case]:
     """Bad workers first, and the worst first."""
     timings = comparison.timings
-    cases = slow_workers(comparison)
-    cases += slow_stages(comparison)
-    cases += collector_pauses(comparison, _blamed(cases))
-    cases += late_ranks(comparison, _blamed(cases))
-    cases += slow_links(timings) + heavy_stage(comparison) + uneven_work(comparison)
-    cases = merge_hosts(cases, timings.layout)
+    cases = workers.slow_workers(comparison)
+    cases += workers.slow_stages(comparison)
+    cases += workers.collector_pauses(comparison, _blamed(cases))
+    cases += communication.late_ranks(comparison, _blamed(cases))
+    cases += communication.slow_links(timings)
+    cases += imbalance.heavy_stage(comparison) + imbalance.uneven_work(comparison)
+    cases = workers.merge_hosts(cases, timings.layout)
     cases.sort(key=lambda case: (not case.bad_worker, -case.level))
-    return with_victims(cases, timings)
+    return communication.with_victims(cases, timings)
 
 
 def _blamed(cases: list[Case]) -> set[int]:

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from paddle_qb.log import name_ranks
 from paddle_qb.stragglers.detect import robust
 from paddle_qb.stragglers.detect.episodes import (
     Episode,
@@ -22,7 +23,6 @@ from paddle_qb.stragglers.detect.findings import (
     Cause,
     duration,
     gather_coinciding,
-    name_ranks,
     on_columns,
 )
 from paddle_qb.stragglers.detect.peers import Comparison
@@ -41,50 +41,29 @@ _LEAST_RISE = np.log(1.15)
 """Of the step, where a group has only its own past to be compared with."""
 
 
-class WaitGraph:
-    """Over some rows, each column points at the one that it waits for longest."""
-
-    def __init__(self, timings: Timings, rows: np.ndarray) -> None:
-        layout = timings.layout
-        self._waits_for = np.arange(len(layout.ranks))
-        self._longest = np.full(len(layout.ranks), _LEAST_WAIT * usual_step(timings))
-        for axis in grouped_axes(timings):
-            waits = robust.median(timings.waits[axis][rows], axis=0)
-            if axis == PIPELINE:
-                for columns in layout.stages().values():  # Each stage has a bubble of its own.
-                    waits[columns] -= np.fmin.reduce(waits[columns]) if len(columns) > 1 else 0
-            for members in layout.members(axis):
-                in_order = members[np.argsort(layout.stage[members], kind="stable")]
-                self._add_group(in_order, waits[in_order], chain=axis == PIPELINE)
-
-    def root(self, column: int) -> int:
-        """Where the waiting that holds `column` up begins; itself, if it waits for nobody."""
-        passed = set()
-        while column not in passed:
-            passed.add(column)
-            column = int(self._waits_for[column])
-        return column
-
-    def waiting_for(self, column: int) -> list[int]:
-        """All that `column` holds up, directly or through others."""
-        ends = self._waits_for
-        for _ in range(len(ends).bit_length()):
-            ends = ends[ends]
-        return [other for other in np.flatnonzero(ends == column).tolist() if other != column]
-
-    def _add_group(self, members: np.ndarray, waits: np.ndarray, *, chain: bool) -> None:
-        if np.isnan(waits).all():
-            return
-        last = int(np.nanargmin(waits))
-        places = np.arange(len(members))
-        target = members[places + np.sign(last - places)] if chain else members[last]
-        lost = waits - waits[last]
-        longer = lost > self._longest[members]
-        self._waits_for[members] = np.where(longer, target, self._waits_for[members])
-        self._longest[members[longer]] = lost[longer]
+def wait_roots(timings: Timings, rows: np.ndarray) -> np.ndarray:
+    """[R]: where the waiting that holds each column up begins; itself, if it waits for nobody."""
+    layout = timings.layout
+    waits_for = np.arange(len(layout.ranks))  # the one that each waits for longest
+    longest = np.full(len(layout.ranks), _LEAST_WAIT * usual_step(timings))
+    for axis in grouped_axes(timings):
+        waits = robust.median(timings.waits[axis][rows], axis=0)
+        if axis == PIPELINE:
+            for columns in layout.stages().values():  # Each stage has a bubble of its own.
+                waits[columns] -= np.fmin.reduce(waits[columns]) if len(columns) > 1 else 0
+        for group in (group for group in layout.members(axis) if not np.isnan(waits[group]).all()):
+            group = group[np.argsort(layout.stage[group], kind="stable")]
+            last, places = np.nanargmin(waits[group]), np.arange(len(group))
+            target = group[places + np.sign(last - places) if axis == PIPELINE else last]
+            lost = waits[group] - waits[group[last]]
+            waits_for[group] = np.where(lost > longest[group], target, waits_for[group])
+            longest[group] = np.fmax(longest[group], lost)
+    for _ in range(len(waits_for).bit_length()):
+        waits_for = waits_for[waits_for]
+    return waits_for
 
 
-def lateness(timings: Timings) -> np.ndarray:
+def _lateness(timings: Timings) -> np.ndarray:
     """[S,R]: the seconds by which a rank came after the rest of its group, on its worst axis."""
     late = np.full(timings.seconds.shape, np.nan)
     stage = timings.layout.stage
@@ -101,14 +80,14 @@ def late_ranks(comparison: Comparison, named: set[int]) -> list[Case]:
     timings = comparison.timings
     if not grouped_axes(timings):
         return []
-    late, step = lateness(timings), usual_step(timings)
+    late, step = _lateness(timings), usual_step(timings)
     measured = timings.seconds + sum(timings.waits.values())
     unmeasured = comparison.of_peers(measured) - measured  # All ranks' steps are equally long.
     unexplained = np.log1p(np.maximum(np.minimum(late, unmeasured) / step, -0.5))
     unexplained[:, sorted(named)] = np.nan
     cases = []
     for episode in find_episodes(unexplained)[:_MOST_WALKS]:
-        if WaitGraph(timings, episode.slow_rows).root(episode.column) == episode.column:
+        if wait_roots(timings, episode.slow_rows)[episode.column] == episode.column:
             by = duration(robust.typical(late[episode.slow_rows, episode.column]))
             evidence = (
                 f"It reaches collectives {by} after its group, but its measured work does not say "
@@ -121,21 +100,15 @@ def late_ranks(comparison: Comparison, named: set[int]) -> list[Case]:
 
 def with_victims(cases: list[Case], timings: Timings) -> list[Case]:
     """Adds to the evidence against each bad worker the ranks that wait for it."""
-    if not grouped_axes(timings):
-        return cases
-    told = [_with_victims(case, timings) for case in cases[:_MOST_WALKS]]
-    return told + cases[_MOST_WALKS:]
-
-
-def _with_victims(case: Case, timings: Timings) -> Case:
-    if not case.bad_worker or case.cause is Cause.SLOW_LINK:
-        return case
-    graph = WaitGraph(timings, case.episodes[0].slow_rows)
-    waiting = {other for column in case.columns for other in graph.waiting_for(column)}
-    if victims := sorted(waiting - set(case.columns)):
-        held_up = name_ranks(timings.ranks[victims].tolist())
-        return replace(case, evidence=f"{case.evidence} It holds up {held_up}.")
-    return case
+    for place, case in enumerate(cases[:_MOST_WALKS]):
+        if grouped_axes(timings) and case.bad_worker and case.cause is not Cause.SLOW_LINK:
+            waiting = np.isin(wait_roots(timings, case.episodes[0].slow_rows), case.columns)
+            waiting[case.columns] = False
+            if victims := timings.ranks[waiting].tolist():
+                cases[place] = replace(
+                    case, evidence=f"{case.evidence} It holds up {name_ranks(victims)}."
+                )
+    return cases
 
 
 def slow_links(timings: Timings) -> list[Case]:

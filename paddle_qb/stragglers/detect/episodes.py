@@ -124,8 +124,9 @@ class _Judge:
         normal = self._normal(levels, noise)
         base, least = (0.0, self.static_limit) if normal is None else (normal, normal + SMALLEST)
         least = max(least, _RAISED)
-        slack = least - SMALLEST + (_SLACK if normal is None else _SLACK / 2)
-        found, faint = [], {}
+        # Machines differ, so a column that has shown its own healthy level needs less slack.
+        slack = least - SMALLEST + _SLACK if normal is None else max(normal, 0) + _SLACK / 2
+        found = []
         for run in self._raised_runs(levels, max(base, 0) + _RAISED):
             start, stop = _onset(series, run), run[-1].stop
             lasts = np.count_nonzero(series[stop:] == series[stop:]) < self.shortest
@@ -133,15 +134,9 @@ class _Judge:
             telling = _level(series, warm_up_steps(len(series)) if early else start, stop)
             if telling.samples >= self.shortest and telling.value >= least:
                 values = (series[telling.start : stop] - slack) * self.usual_noise / noise
-                whole = telling._replace(start=start, stop=len(series) if lasts else stop)
-                episode = self._episode(column, series, whole, run)
                 if self.chance.rules_out_chance(values):
-                    found.append(episode)
-                else:
-                    faint[episode] = values
-        # Episodes that could each be noise may be too many for that.
-        if len(faint) > 1 and self.chance.rules_out_chance(*faint.values()):
-            found = sorted([*found, *faint], key=lambda episode: episode.start)
+                    whole = telling._replace(start=start, stop=len(series) if lasts else stop)
+                    found.append(self._episode(column, series, whole, run))
         return found
 
     def _normal(self, levels: list[_Level], noise: float) -> float | None:
@@ -151,9 +146,8 @@ class _Judge:
             return None
         healthy = [level for level in lasting if -_NOTABLE_SHIFT < level.value < _RAISED]
         if healthy:
-            return sum(one.value * one.samples for one in healthy) / sum(
-                one.samples for one in healthy
-            )
+            _, _, values, samples = np.array(healthy).T
+            return float(np.average(values, weights=samples))
         # A little high all along, and then much higher.
         lowest, *_, highest = sorted(lasting, key=lambda level: level.value)
         passable = 0 < lowest.value < self.static_limit + 3 * noise / lowest.samples**0.5

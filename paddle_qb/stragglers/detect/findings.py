@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
+from statistics import median_high
 from typing import Any
 
 import numpy as np
@@ -162,11 +163,11 @@ class Case:
 
     @property
     def start(self) -> int:
-        return _middle([episode.start for episode in self.episodes])
+        return median_high([episode.start for episode in self.episodes])
 
     @property
     def stop(self) -> int:
-        return _middle([episode.stop for episode in self.episodes])
+        return median_high([episode.stop for episode in self.episodes])
 
     @property
     def level(self) -> float:
@@ -223,10 +224,6 @@ def gather_coinciding(cases: Sequence[Case]) -> list[list[Case]]:
         else:
             together.append([case])
     return together
-
-
-def _middle(rows: list[int]) -> int:
-    return sorted(rows)[len(rows) // 2]
 
 
 def duration(seconds: float) -> str:

@@ -89,21 +89,19 @@ class NoiseModel:
         self._sigma = _sigma(shocks)
         self._deviations = _sorted_deviations(shocks)
         self._enough_surprise = np.log(series.size / FALSE_ALARMS)
-        self._surprise_of_a_choice = np.log(len(series))  # of where a further stretch lies
 
-    def rules_out_chance(self, *stretches: np.ndarray) -> bool:
+    def rules_out_chance(self, excess: np.ndarray) -> bool:
         """Whether most of these values lie further above zero than noise would put them.
 
         This is the Berk-Jones test, kept to the lower half so that a few spikes prove nothing.
         """
-        ordered = np.sort(np.concatenate([self._shocks(one[one == one]) for one in stretches]))
+        ordered = np.sort(self._shocks(excess[excess == excess]))
         count = len(ordered)
         lower_half = ordered[: (count + 1) // 2]
         reached = 1 - np.arange(len(lower_half)) / count
         expected = self._chance_of_reaching(lower_half)
         surprise = np.where(reached > expected, divergence(reached, expected), 0.0)
-        enough = self._enough_surprise + (len(stretches) - 1) * self._surprise_of_a_choice
-        return bool(count * surprise.max() > enough * (1 + self._correlation**2))
+        return bool(count * surprise.max() > self._enough_surprise * (1 + self._correlation**2))
 
     def _shocks(self, series: np.ndarray) -> np.ndarray:
         """What is new in each step: one slow wander must not count as many witnesses."""
@@ -139,54 +137,33 @@ def _sorted_deviations(series: np.ndarray) -> np.ndarray:
     return np.sort(deviations[deviations == deviations])
 
 
-class ChangePointFilter:
-    """Keeps, for each of N series, the likeliest few guesses of when its present level began.
-
-    Time and memory for a step are constant, since a new guess replaces the least likely one. The
-    noise follows Student's t with three degrees of freedom, so that a spike is not a change.
-    """
-
-    def __init__(self, noise: np.ndarray) -> None:
-        shape = (len(noise), _HYPOTHESES)
-        self._noise = noise
-        self._new_level_density = np.minimum(noise / _LEVEL_RANGE, 0.1)
-        self._outlier_density = _OUTLIERS * self._new_level_density[:, None]
-        self._series = np.arange(len(noise))
-        self._chance = np.zeros(shape)
-        self._level = np.zeros(shape)
-        self._samples = np.ones(shape)
-        self._began = np.zeros(shape, np.int64)
-        self._step = 0
-
-    def update(self, values: np.ndarray) -> np.ndarray:
-        """Take one value a series, NaN if missing; return the step at which each level began."""
-        scaled = values / self._noise
-        seen = scaled == scaled
-        error = np.where(seen[:, None], scaled[:, None] - self._level, 0.0)
-        precision = self._samples / (self._samples + 1)
-        nearness = 3 / (3 + error * error * precision)
-        density = _STUDENT_3_PEAK * np.sqrt(precision) * nearness * nearness + self._outlier_density
-        np.multiply(self._chance, density, out=self._chance, where=seen[:, None])
-        self._samples += nearness * seen[:, None]
-        self._level += nearness * error / self._samples
-        self._guess_a_change(self._series[seen], scaled[seen])
-        self._chance /= self._chance.sum(axis=1, keepdims=True) + 1e-300
-        self._step += 1
-        return self._began[self._series, self._chance.argmax(axis=1)]
-
-    def _guess_a_change(self, series: np.ndarray, level: np.ndarray) -> None:
-        weakest = series, self._chance.argmin(axis=1)[series]
-        self._chance[weakest] = _HAZARD * self._new_level_density[series]
-        self._level[weakest] = level
-        self._samples[weakest] = 1
-        self._began[weakest] = self._step
-
-
 def segment(series: np.ndarray, noise: np.ndarray) -> list[list[int]]:
-    """[S,N] -> for each column, the rows at which its levels begin, and then S."""
-    tracker = ChangePointFilter(noise)
-    began = np.stack([tracker.update(row) for row in series], axis=1)
-    return [_walk_back(column) for column in began]
+    """[S,N] -> for each column, the rows at which its levels begin, and then S.
+
+    Bayesian online change-point detection (Adams and MacKay, 2007). It keeps the likeliest few
+    guesses of when the present level began, so a step takes constant time. The noise follows
+    Student's t with three degrees of freedom, so that a spike is not a change.
+    """
+    each, new_level_density = np.arange(len(noise)), np.minimum(noise / _LEVEL_RANGE, 0.1)
+    chance, level, began = np.zeros((3, len(noise), _HYPOTHESES))
+    samples, likeliest = np.ones_like(chance), np.empty(series.shape, np.int64)
+    for step, values in enumerate(series / noise):
+        seen = values == values
+        error = np.where(seen[:, None], values[:, None] - level, 0.0)
+        precision = samples / (samples + 1)
+        nearness = 3 / (3 + error * error * precision)
+        density = _STUDENT_3_PEAK * np.sqrt(precision) * nearness * nearness
+        np.multiply(
+            chance, density + _OUTLIERS * new_level_density[:, None], chance, where=seen[:, None]
+        )
+        samples += nearness * seen[:, None]
+        level += nearness * error / samples
+        weakest = each[seen], chance.argmin(axis=1)[seen]  # It makes room for a change here.
+        chance[weakest] = _HAZARD * new_level_density[seen]
+        level[weakest], samples[weakest], began[weakest] = values[seen], 1, step
+        chance /= chance.sum(axis=1, keepdims=True) + 1e-300
+        likeliest[step] = began[each, chance.argmax(axis=1)]
+    return [_walk_back(column) for column in likeliest.T]
 
 
 def _walk_back(began: np.ndarray) -> list[int]:

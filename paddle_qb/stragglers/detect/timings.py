@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
 
@@ -35,19 +34,11 @@ class RankLayout:
 
     def stages(self) -> dict[int, np.ndarray]:
         """The columns of each stage."""
-        return self._stages
+        return _columns_by_label(self.stage)
 
     def members(self, axis: str) -> list[np.ndarray]:
         """The columns of each group on `axis`."""
-        return self._members[axis]
-
-    @cached_property
-    def _stages(self) -> dict[int, np.ndarray]:
-        return _columns_by_label(self.stage)
-
-    @cached_property
-    def _members(self) -> dict[str, list[np.ndarray]]:
-        return {axis: [*_columns_by_label(labels).values()] for axis, labels in self.groups.items()}
+        return list(_columns_by_label(self.groups[axis]).values())
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,20 +88,14 @@ def concatenate(parts: Sequence[Timings]) -> Timings:
 
     def joined(tables: list[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
         names = dict.fromkeys(name for some in tables for name in some)
-        return {name: np.concatenate(_filled(name, tables, parts)) for name in names}
+        pairs = [(some, part.seconds * np.nan) for some, part in zip(tables, parts, strict=True)]
+        return {
+            name: np.concatenate([some.get(name, nan) for some, nan in pairs]) for name in names
+        }
 
     steps = np.concatenate([part.steps for part in parts])
     waits = joined([part.waits for part in parts])
     return Timings(steps, parts[0].layout, waits=waits, **joined([part.signals for part in parts]))
-
-
-def _filled(
-    name: str, tables: list[Mapping[str, np.ndarray]], parts: Sequence[Timings]
-) -> list[np.ndarray]:
-    return [
-        some[name] if name in some else np.full_like(part.seconds, np.nan)
-        for some, part in zip(tables, parts, strict=True)
-    ]
 
 
 def _columns_by_label(labels: np.ndarray) -> dict[int, np.ndarray]:

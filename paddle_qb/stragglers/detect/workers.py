@@ -97,9 +97,8 @@ def _case(comparison: Comparison, episode: Episode) -> Case:
     cause, why = explain(timings, slow, np.ix_(rows, witnesses))
     took = robust.typical(timings.seconds[slow])
     expected = took / np.exp(robust.typical(comparison.excess[slow]))
-    when = (
-        f"In {len(rows)} of {episode.stop - episode.start} steps its" if episode.pauses else "Its"
-    )
+    steps = episode.stop - episode.start
+    when = f"In {len(rows)} of {steps} steps its" if episode.pauses else "Its"
     what = f"{when} own work takes {duration(took)}, where peers would take {duration(expected)}."
     return Case(episodes=(episode,), cause=cause, evidence=f"{what} {why}", bad_worker=True)
 
@@ -147,10 +146,13 @@ def _blame(
     if not len(rose):
         return []
     if _some_kept_their_pace(change[change == change], error_of_change(was, now), rise.level):
-        return [
-            _one_rank(comparison, replace(rise, column=column).at_level(change[column]), before)
-            for column in rose.tolist()
-        ]
+        cases = []
+        for column in rose.tolist():
+            cause, why = explain(timings, np.ix_(during, [column]), np.ix_(before, [column]))
+            evidence = f"Its own work takes longer than it did, while others kept their pace. {why}"
+            its = (replace(rise, column=column).at_level(change[column]),)
+            cases.append(Case(episodes=its, cause=cause, evidence=evidence, bad_worker=True))
+        return cases
     cause, why = explain(timings, np.ix_(during, rose), np.ix_(before, rose))
     evidence = f"All ranks slowed down together, so no one of them is to blame. {why}"
     if timings.includes_waiting:
@@ -164,15 +166,6 @@ def _some_kept_their_pace(change: np.ndarray, error: float, rise: float) -> bool
     """A tenth of the ranks or more, and beyond what noise would make of the luckiest."""
     luck = error * (np.sqrt(2 * np.log(len(change))) + 2)
     return bool((change < min(rise / 3, rise - luck)).mean() >= 0.1)
-
-
-def _one_rank(comparison: Comparison, episode: Episode, before: np.ndarray) -> Case:
-    slow, normal = (
-        np.ix_(rows, np.array([episode.column])) for rows in (episode.slow_rows, before)
-    )
-    cause, why = explain(comparison.timings, slow, normal)
-    evidence = f"Its own work takes longer than it did, while other ranks kept their pace. {why}"
-    return Case(episodes=(episode,), cause=cause, evidence=evidence, bad_worker=True)
 
 
 def collector_pauses(comparison: Comparison, named: set[int]) -> list[Case]:
@@ -249,14 +242,11 @@ def _read_clocks(timings: Timings, slow: Cells, normal: Cells) -> tuple[Cause, s
     if timings.gpu_clock is None or np.isnan(clock):
         return Cause.SLOW_COMPUTE, "Without GPU clocks, throttling and contention look the same."
     usual = robust.typical(timings.gpu_clock[normal])
-    reasons = [] if timings.throttle is None else _usual_reasons(timings.throttle[slow])
+    masks = np.zeros(0) if timings.throttle is None else timings.throttle[slow]
+    known = masks[masks == masks].astype(np.int64)
+    reasons = [bit for bit in _THROTTLE_REASONS if 2 * np.count_nonzero(known & bit) > len(known)]
     # Healthy GPUs under full load sit at their power cap, so that alone proves nothing.
     if clock < 0.95 * usual or any(bit != _POWER_CAP for bit in reasons):
         why = ", ".join(_THROTTLE_REASONS[bit] for bit in reasons) or "no reason given"
         return Cause.THROTTLING, f"The GPU runs at {clock:.0f} MHz against {usual:.0f} ({why})."
     return Cause.SLOW_COMPUTE, f"The GPU is not throttled ({clock:.0f} MHz)."
-
-
-def _usual_reasons(masks: np.ndarray) -> list[int]:
-    known = masks[masks == masks].astype(np.int64)
-    return [bit for bit in _THROTTLE_REASONS if 2 * np.count_nonzero(known & bit) > len(known)]

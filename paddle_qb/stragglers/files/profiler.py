@@ -5,7 +5,6 @@ import re
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -34,25 +33,14 @@ _NO_RANKS = (
 _Spans = list[tuple[float, float]]  # start and end, in microseconds
 
 
-@dataclass
 class _Worker:
     """A process. Its files' names agree up to `_time_`."""
 
-    name: str
-    steps: dict[int, np.ndarray] = field(default_factory=dict)
-    """The start and end of each, and its time waiting and loading data."""
-    layers: frozenset[str] = frozenset()
-    has_kernels: bool = False
-
-    @property
-    def host(self) -> str | None:
-        return match[1] if (match := _HOST.search(self.name)) else None
-
-    @property
-    def lifetime(self) -> tuple[float, float]:
-        return min(each[0] for each in self.steps.values()), max(
-            each[1] for each in self.steps.values()
-        )
+    def __init__(self, name: str) -> None:
+        self.name, self.host = name, match[1] if (match := _HOST.search(name)) else None
+        self.steps: dict[int, np.ndarray] = {}  # start, end, waiting and data loading
+        self.layers: set[str] = set()
+        self.has_kernels, self.began, self.ended = False, np.inf, -np.inf
 
     def add(self, events: list[dict[str, Any]]) -> None:
         numbers = []
@@ -61,29 +49,21 @@ class _Worker:
             kind, name = event["cat"], str(event["name"]).partition("[")[0]
             if kind == "ProfileStep":
                 numbers.append(int(name.rpartition("#")[2]))
-            elif kind == "Forward" and name not in self.layers:
-                self.layers |= {name}
+            elif kind == "Forward":
+                self.layers.add(name)
             elif kind in _COLLECTIVES and _COLLECTIVES[kind].search(name):
                 kind = f"Collective{kind}"
             spans[kind].append((float(event["ts"]), float(event["ts"] + event["dur"])))
-        steps = np.reshape(spans["ProfileStep"], (-1, 2))
-        passes = np.sort([*(start for start, _ in spans["Forward"]), np.inf])
-        first_pass = (
-            passes[np.searchsorted(passes, steps[:, 0])] if passes[1:].size else steps[:, 0]
-        )
-        data = _covered(
-            [
-                *zip(steps[:, 0], np.minimum(first_pass, steps[:, 1]), strict=True),
-                *spans["Dataloader"],
-            ],
-            steps,
-        )
-        rows = np.column_stack([steps, _waiting(spans, steps), data])
+        starts, ends = (steps := np.reshape(spans["ProfileStep"], (-1, 2))).T
+        passes = np.sort([*(start for start, _ in spans["Forward"] or steps), np.inf])
+        first_pass = passes[np.searchsorted(passes, starts)]
+        rows = np.column_stack([steps, _waiting(spans, steps), first_pass - starts])
         # Stopping the profiler closes one more step, in which nothing ran.
-        self.steps |= compress(zip(numbers, rows, strict=True), first_pass < steps[:, 1])
-        self.has_kernels = bool(spans["Kernel"])
+        self.steps |= compress(zip(numbers, rows, strict=True), first_pass < ends)
         if not self.steps:
             raise ValueError("it has no whole ProfileStep: call the profiler's step() in each step")
+        self.has_kernels = bool(spans["Kernel"])
+        self.began, self.ended = min(self.began, *starts), max(self.ended, *ends)
 
 
 def read_profiles(folder: Path, paths: Iterable[Path]) -> Timings:
@@ -106,12 +86,11 @@ def read_profiles(folder: Path, paths: Iterable[Path]) -> Timings:
     cells = [[one.steps.get(step, [np.nan] * 4) for step in steps] for one in workers]
     start, end, waits, data = np.array(cells).T / 1e6
     # A trace does not name its pipeline stage, but shows it by the layers that it runs.
-    kinds = list(dict.fromkeys(one.layers for one in workers))
-    stage = np.array([kinds.index(one.layers) for one in workers])
-    layout = RankLayout(
-        np.array(ranks), stage, tuple(one.host for one in workers), {ANY_AXIS: stage}
-    )
-    parts = {"data": data, "gc": 0 * data, "waits": {ANY_AXIS: waits}}
+    kinds = list(dict.fromkeys(frozenset(one.layers) for one in workers))
+    stage = np.array([kinds.index(frozenset(one.layers)) for one in workers])
+    hosts = tuple(one.host for one in workers)
+    layout = RankLayout(np.array(ranks), stage, hosts, {ANY_AXIS: stage})
+    parts: dict[str, Any] = {"data": data, "gc": 0 * data, "waits": {ANY_AXIS: waits}}
     return Timings(np.array(steps), layout, end - start - waits, notes=tuple(notes), **parts)
 
 
@@ -139,6 +118,6 @@ def _covered(spans: _Spans, windows: np.ndarray) -> np.ndarray:
 
 def _in_order_of_launch(workers: list[_Worker]) -> list[_Worker]:
     """By host and process id, without those that had ended when their host's last one began."""
-    began = {one.host: one.lifetime[0] for one in sorted(workers, key=lambda one: one.lifetime)}
-    latest = [one for one in workers if one.host is None or one.lifetime[1] > began[one.host]]
+    began = {one.host: one.began for one in sorted(workers, key=lambda one: one.began)}
+    latest = [one for one in workers if one.host is None or one.ended > began[one.host]]
     return sorted(latest, key=lambda one: re.sub(r"\d+", lambda n: n[0].zfill(20), one.name))

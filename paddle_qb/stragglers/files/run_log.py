@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -49,13 +49,8 @@ class StragglerLog:
         self._writer.close()
 
 
-class Run(NamedTuple):
-    timings: Timings
-    corruption: list[Finding]
-
-
-def read_run(folder: Path) -> Run | None:
-    """The steps since the layout last changed; None if the folder holds no straggler records."""
+def read_run(folder: Path) -> tuple[Timings, list[Finding]] | None:
+    """The timings and corruption since the layout last changed; None if there are no records."""
     place, layout, notes = None, None, []
     steps: dict[int, Timings] = {}
     corruption: list[Finding] = []
@@ -90,7 +85,7 @@ def read_run(folder: Path) -> Run | None:
         )
     nothing = Timings(np.zeros(0, np.int64), layout, np.zeros((0, len(layout.ranks))))
     timings = concatenate([steps[step] for step in sorted(steps)] or [nothing])
-    return Run(replace(timings, notes=tuple(notes)), corruption)
+    return replace(timings, notes=tuple(notes)), corruption
 
 
 def _layout(record: Record) -> RankLayout:

@@ -5,21 +5,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from paddle_qb.stragglers.detect.findings import Cause, Diagnosis, name_ranks
-from paddle_qb.stragglers.plan import options
-from paddle_qb.stragglers.plan.options import MODEL_ERROR, Option, RuledOut
+from paddle_qb.log import name_ranks
+from paddle_qb.stragglers.detect.findings import JSON_FORMAT, Cause, Diagnosis
+from paddle_qb.stragglers.plan.options import MODEL_ERROR, Option, RuledOut, every_remedy
 from paddle_qb.stragglers.plan.replan import max_layers
 from paddle_qb.stragglers.plan.situation import Assumptions, Situation
 
-JSON_FORMAT = 1
-
-_PLANNERS = (
-    options.replanning,
-    options.reshaping,
-    options.reducing_around,
-    options.evening_out,
-    options.evicting,
-)
 _NOTHING = Option("nothing", "Do nothing", saves=0.0)
 
 
@@ -38,10 +29,8 @@ class Choice:
 
     def to_json(self) -> dict[str, Any]:
         figures = ("step_seconds", "saved_seconds", "cost_seconds", "net_seconds")
-        return {
-            **{name: value for name, value in vars(self.option).items() if name != "saves"},
-            **{name: round(float(getattr(self, name)), 6) for name in figures},
-        }
+        option = {name: value for name, value in vars(self.option).items() if name != "saves"}
+        return option | {name: round(float(getattr(self, name)), 6) for name in figures}
 
 
 @dataclass(frozen=True)
@@ -68,12 +57,7 @@ class Advice:
 def advise(diagnosis: Diagnosis, assumptions: Assumptions, run: Path | None = None) -> Advice:
     """`run` is the folder that may hold the experts' loads."""
     situation = Situation(diagnosis, assumptions, run)
-    if situation.timings.includes_waiting:
-        reason = "step times cannot tell which rank or link is slow"
-        remedies = ("replan", "reshape", "all_reduce_around", "evict")
-        verdicts: list[Option | RuledOut] = [RuledOut(remedy, reason) for remedy in remedies]
-    else:
-        verdicts = [verdict for planner in _PLANNERS for verdict in planner(situation)]
+    verdicts = list(every_remedy(situation))
     open_to_us = [_NOTHING, *(verdict for verdict in verdicts if isinstance(verdict, Option))]
     choices = [_priced(option, situation) for option in open_to_us]
     # The sort is stable, so doing nothing wins a tie.

@@ -1,7 +1,7 @@
 """What the planners know of a job: who does what, and how fast."""
 
 import math
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -110,26 +110,16 @@ class Job:
 def replica_grid(stages: Sequence[int], tied: Iterable[Sequence[int]]) -> np.ndarray:
     """Each rank's stage -> ranks [replicas, stages, ranks of a stage].
 
-    `tied` are the groups that meet in every pass, so that they must be in one replica.
+    `tied` are the groups that sync in every pass, so that they must be in one replica.
     """
-    leader = list(range(len(stages)))
-
-    def leader_of(rank: int) -> int:
-        while leader[rank] != rank:
-            rank = leader[rank]
-        return rank
-
-    for group in tied:
-        first, *others = sorted(map(leader_of, group))
-        for other in others:
-            leader[other] = first
-    replicas: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for rank, stage in enumerate(stages):
-        replicas[leader_of(rank)][stage].append(rank)
-    grid = [[replica[stage] for stage in sorted(set(stages))] for replica in replicas.values()]
-    if len({len(group) for replica in grid for group in replica}) > 1:
+    replica = np.arange(len(stages))  # named by its lowest rank
+    for group in map(list, tied):
+        replica[np.isin(replica, replica[group])] = replica[group].min()
+    shape = len(set(replica.tolist())), len(set(stages))
+    sizes = Counter(zip(replica.tolist(), stages, strict=True))
+    if len(sizes) < math.prod(shape) or len(set(sizes.values())) > 1:
         raise ValueError("a plan needs replicas of one size, but some ranks are missing")
-    return np.array(grid)
+    return np.lexsort([stages, replica]).reshape(*shape, -1)
 
 
 def even_split(total: int, parts: int) -> list[int]:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paddle_qb.stragglers.detect.findings import Cause, name_ranks
+from paddle_qb.log import name_ranks
+from paddle_qb.stragglers.detect.findings import Cause
 from paddle_qb.stragglers.plan.job import Job, even_split
 from paddle_qb.stragglers.plan.late_rank import rounds_after_arrival
 from paddle_qb.stragglers.plan.replan import Plan, as_it_is, rearrange, reassign
@@ -42,7 +43,16 @@ class RuledOut(NamedTuple):
 Verdicts = Iterator[Option | RuledOut]
 
 
-def replanning(situation: Situation) -> Verdicts:
+def every_remedy(situation: Situation) -> Verdicts:
+    if situation.timings.includes_waiting:
+        for remedy in ("replan", "reshape", "all_reduce_around", "evict"):
+            yield RuledOut(remedy, "step times cannot tell which rank or link is slow")
+        return
+    for planner in (_replanning, _reshaping, _reducing_around, _evening_out, _evicting):
+        yield from planner(situation)
+
+
+def _replanning(situation: Situation) -> Verdicts:
     job, now = situation.job, situation.pass_seconds
     live, restarted = reassign(job), rearrange(job)
     moves = _moves(situation, restarted)
@@ -74,7 +84,7 @@ def _moves(situation: Situation, plan: Plan) -> dict[str, Any]:
     return moves
 
 
-def reshaping(situation: Situation) -> Verdicts:
+def _reshaping(situation: Situation) -> Verdicts:
     job = situation.job
     if job.stages == 1 or situation.interleaved:
         yield RuledOut("reshape", "the job has no pipeline, or an interleaved one")
@@ -112,7 +122,7 @@ def _room_in_flight(situation: Situation) -> int | list[int]:
     return [max(1, room) for room in job.memory.max_in_flight(job.layers, job.even_share)]
 
 
-def reducing_around(situation: Situation) -> Verdicts:
+def _reducing_around(situation: Situation) -> Verdicts:
     job, ring_seconds = situation.job, situation.assumed.all_reduce_seconds
     remedy = "all_reduce_around"
     if not job.slowness:
@@ -146,7 +156,7 @@ def _seconds_after_arrival(ranks: int, ring_seconds: float, lateness: float) -> 
     return max(0, before * chunk_seconds - lateness) + after * chunk_seconds
 
 
-def evening_out(situation: Situation) -> Verdicts:
+def _evening_out(situation: Situation) -> Verdicts:
     if tokens := situation.uneven.get(Cause.UNEVEN_TOKENS):
         action = "Restart with sequences packed so that all micro-batches hold the same work"
         yield Option("even_tokens", action, tokens.now - tokens.at_best, restarts=True)
@@ -165,7 +175,7 @@ def evening_out(situation: Situation) -> Verdicts:
         yield RuledOut("place", placed.summary().removesuffix("."))
 
 
-def evicting(situation: Situation) -> Verdicts:
+def _evicting(situation: Situation) -> Verdicts:
     job, corrupt = situation.job, situation.with_cause(Cause.CORRUPTION)
     blamed = [finding for finding in corrupt + situation.bad_nics if finding.bad_worker]
     unsound = {rank for finding in blamed for rank in finding.ranks}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -32,11 +32,8 @@ def diagnose_trace(stream: BinaryIO) -> Diagnosis:
     findings.sort(key=lambda finding: (not finding.bad_worker, -(finding.share or 0)))
     if not findings and replay.slowdown >= _WORTH_EXPLAINING:
         evidence = "No worker, stage or link is slow for long enough to be named."
-        findings.append(_of_all(replay, Cause.UNKNOWN, replay.slowdown, evidence))
-    notes = (*found.notes, *_notes(replay))
-    return replace(
-        found, findings=tuple(findings), slowdown=replay.slowdown, notes=notes, details=details
-    )
+        findings = [_of_all(replay, cause=Cause.UNKNOWN, size=replay.slowdown, evidence=evidence)]
+    return replace(found, findings=tuple(findings), slowdown=replay.slowdown, details=details)
 
 
 def _timings(replay: Replay) -> Timings:
@@ -48,7 +45,7 @@ def _timings(replay: Replay) -> Timings:
     passes *= counts.mean() / counts[replica]
     groups = {"dp": stage, PIPELINE: replica}
     layout = RankLayout(ranks[replica, stage], stage, (None,) * ranks.size, groups)
-    return Timings(replay.trace.steps, layout, seconds=passes + gc, gc=gc)
+    return Timings(replay.trace.steps, layout, seconds=passes + gc, gc=gc, notes=(*_notes(replay),))
 
 
 def _with_cost(finding: Finding, replay: Replay, slowdown: float) -> Finding:
@@ -72,7 +69,7 @@ def _uneven_tokens(replay: Replay, slow_ranks: list[int]) -> tuple[list[Finding]
         "Micro-batches differ in their work: a slow forward pass has a slow backward pass "
         f"(r = {correlation:.2f})."
     )
-    finding = _of_all(replay, Cause.UNEVEN_TOKENS, slowdown, evidence)
+    finding = _of_all(replay, cause=Cause.UNEVEN_TOKENS, size=slowdown, evidence=evidence)
     return [_with_cost(finding, replay, slowdown)], even
 
 
@@ -113,16 +110,9 @@ def _links(replay: Replay) -> Iterator[tuple[str, np.ndarray]]:
             yield "pipeline transfers", crossing & (replay.replica == replica)
 
 
-def _of_all(replay: Replay, cause: Cause, size: float, evidence: str) -> Finding:
+def _of_all(replay: Replay, **fields: Any) -> Finding:
     ranks, first_step = tuple(np.unique(replay.rank).tolist()), int(replay.trace.steps[0])
-    return Finding(
-        cause=cause,
-        ranks=ranks,
-        bad_worker=False,
-        first_step=first_step,
-        size=size,
-        evidence=evidence,
-    )
+    return Finding(ranks=ranks, bad_worker=False, first_step=first_step, **fields)
 
 
 def _correlation_of_passes(replay: Replay) -> float:

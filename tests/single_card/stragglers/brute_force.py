@@ -5,10 +5,11 @@ import contextlib
 import itertools
 import math
 import operator
+from graphlib import CycleError
 
 import numpy as np
 
-from paddle_qb.stragglers.pipeline import Deadlock, Kind
+from paddle_qb.stragglers.pipeline import Kind
 from paddle_qb.stragglers.plan.job import Job, Memory, even_split
 from paddle_qb.stragglers.plan.replan import one_f_one_b_seconds
 from paddle_qb.stragglers.plan.schedule import StageTimes, predict
@@ -94,7 +95,7 @@ def _best_overlapped(times, micro_batches, limit):
         for upstream, downstream in itertools.pairwise(orders):
             upstream += [Kind.FORWARD_SEND, Kind.BACKWARD_RECV] * micro_batches
             downstream += [Kind.FORWARD_RECV, Kind.BACKWARD_SEND] * micro_batches
-        with contextlib.suppress(Deadlock):
+        with contextlib.suppress(CycleError):
             best = min(best, predict(orders, times, overlap=True).seconds)
     return best
 

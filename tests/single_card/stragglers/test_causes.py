@@ -7,7 +7,7 @@ import pytest
 
 from paddle_qb.stragglers import Cause
 from paddle_qb.stragglers.detect.analysis import FIRST_STEPS, RECENT_STEPS, Monitor, analyse
-from paddle_qb.stragglers.detect.communication import WaitGraph
+from paddle_qb.stragglers.detect.communication import wait_roots
 from paddle_qb.stragglers.detect.corruption import Check, find_corruption
 from paddle_qb.stragglers.detect.timings import own_work_and_waits
 from tests.support.simulated_jobs import noisy, table
@@ -121,11 +121,8 @@ def test_the_walk_follows_pipeline_links_to_the_root():
     waits = {"pp": bubble + np.array([0, 0, 0, 0, 0.5, 0.5, 0.5, 0]), "dp": [0.5] * 4 + [0] * 4}
     waits = {axis: np.tile(row, (10, 1)) for axis, row in waits.items()}
     groups = {"pp": [0] * 4 + [1] * 4, "dp": stage}
-    graph = WaitGraph(
-        table(np.ones((10, 8)), stage=stage, groups=groups, waits=waits), np.arange(10)
-    )
-    assert [graph.root(column) for column in range(8)] == [7] * 8
-    assert graph.waiting_for(7) == list(range(7))
+    timings = table(np.ones((10, 8)), stage=stage, groups=groups, waits=waits)
+    assert wait_roots(timings, np.arange(10)).tolist() == [7] * 8
 
 
 def test_one_slow_group_cannot_be_pinned_on_a_rank(job):

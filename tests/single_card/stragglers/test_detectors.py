@@ -6,7 +6,7 @@ import pytest
 from paddle_qb.stragglers import Cause
 from paddle_qb.stragglers.detect import robust
 from paddle_qb.stragglers.detect.analysis import analyse
-from paddle_qb.stragglers.detect.robust import ChangePointFilter, segment
+from paddle_qb.stragglers.detect.robust import segment
 from tests.support.simulated_jobs import NOISES, noisy, simulate, table
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -263,14 +263,6 @@ def test_the_change_point_filter_follows_levels_but_not_spikes():
     series[100:180, 0] += 0.2
     series[5::7, 1] = np.nan
     assert segment(series, np.full(2, 0.02)) == [[0, 100, 180, 300], [0, 300]]
-
-
-def test_the_change_point_filter_does_not_grow():
-    tracker = ChangePointFilter(np.full(3, 0.02))
-    sizes = [np.size(value) for value in vars(tracker).values()]
-    for row in np.log(noisy(500, 3)):
-        tracker.update(row)
-    assert [np.size(value) for value in vars(tracker).values()] == sizes
 
 
 @pytest.mark.parametrize("width", [1, 2, 3, 4, 7])

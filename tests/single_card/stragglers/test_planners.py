@@ -1,11 +1,12 @@
 """The pipeline model, and the planners against brute force."""
 
 from dataclasses import replace
+from graphlib import CycleError
 
 import numpy as np
 import pytest
 
-from paddle_qb.stragglers.pipeline import Deadlock, Kind, Operation, step_graph
+from paddle_qb.stragglers.pipeline import Kind, Operation, step_graph
 from paddle_qb.stragglers.plan.job import Job, Memory
 from paddle_qb.stragglers.plan.replan import (
     as_it_is,
@@ -55,7 +56,7 @@ def test_blocking_transfers_cost_every_micro_batch_and_overlapped_ones_need_not(
     times = even(2, delay=1.5)
     assert predict(one_f_one_b(2, 8), times, overlap=False).seconds == 27 + 16 * 1.5
     assert predict(alternating([2, 0], 8), times, overlap=True).seconds == 27 + 2 * 1.5
-    with pytest.raises(Deadlock):
+    with pytest.raises(CycleError):
         predict(alternating([2, 0], 8), times, overlap=False)
 
 
