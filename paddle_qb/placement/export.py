@@ -10,7 +10,8 @@ import yaml
 
 from paddle_qb.placement.slots import Placement
 
-_LAYER_NUMBER = re.compile(r"\b(?:layers|blocks|h)\.(\d{1,4})\b")
+# A pipeline stage or a multi-token prediction (MTP) module may count its own layers from 0.
+_LAYER_NUMBER = re.compile(r"(?!stage \d)(?:(?!mtp).)*?\b(?:layers|blocks|h)\.(\d{1,4})\b")
 _MOST_LAYERS = 10_000
 
 
@@ -70,7 +71,7 @@ def _layer_numbers(names: list[str], first_layer: int | None) -> list[int]:
         return list(range(first_layer, first_layer + len(names)))
     numbers: dict[int, str] = {}
     for name in names:
-        match = _LAYER_NUMBER.search(name)
+        match = _LAYER_NUMBER.match(name)
         if match is None or int(match[1]) in numbers:
             raise ValueError(
                 f"the name {name!r} gives that layer no number of its own in the model. If the "

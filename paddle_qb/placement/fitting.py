@@ -15,7 +15,7 @@ from paddle_qb.placement.search import Moves, search
 from paddle_qb.placement.slots import Placement, check_shape
 
 # Few slots gain from many descents, and are quick. Many slots gain nothing after the first.
-_ROUNDS_TIMES_SLOTS = 32_000
+_ROUNDS_TIMES_SLOTS = 16_000
 _FEWEST_ROUNDS = 50
 _ANY_GROUP = -1
 

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 _MOST_VALUES = 1 << 16  # in all scenarios together; the search's time grows with them
+_SAMPLES_THAT_THE_TREND_IS_WORTH = 16
+_ASSUMED_SPREAD = 0.1  # of a load, where there is only one sample
 
 
 class LoadModel(NamedTuple):
@@ -36,13 +38,22 @@ def model_of(loads: np.ndarray) -> LoadModel:
     scale = np.sqrt(np.where(variance > 0, variance, 1) / weights[:, None])
     left, singular, right = np.linalg.svd((shares - mean) / scale, full_matrices=False)
     shared = (left * np.sqrt(_beyond_chance(singular**2, count - 1, experts))) @ right * scale
-    # The last term is the error of the mean.
-    noise = np.maximum(variance - weights @ shared**2, 0) + variance / count
+    noise = _pooled(np.maximum(variance - weights @ shared**2, 0), mean, count)
+    noise += variance / count  # the error of the mean
 
     # At random, since evenly spaced ones could all be of one domain where domains take turns.
     kept = np.random.default_rng(0).permutation(count)[: math.ceil(_MOST_VALUES / experts)]
     shared, weights = shared[kept], weights[kept] / weights[kept].sum()
     return LoadModel(mean + shared - weights @ shared, weights, noise)
+
+
+def _pooled(variance: np.ndarray, mean: np.ndarray, count: int) -> np.ndarray:
+    """Few samples say little of one expert's variance, so lean on what its mean load suggests."""
+    # Counting makes a variance grow as the mean, and a change of topic as its square.
+    trend = mean**1.5
+    total = variance.sum() if count > 1 else _ASSUMED_SPREAD**2 * (mean**2).sum()
+    own = (count - 1) / (count - 1 + _SAMPLES_THAT_THE_TREND_IS_WORTH)
+    return own * variance + (1 - own) * total * trend / trend.sum()
 
 
 def _beyond_chance(eigenvalues: np.ndarray, samples: int, experts: int) -> np.ndarray:
