@@ -90,7 +90,7 @@ def speed():
 
 
 def matmuls(tokens_a_document=256, micro_batches=6):
-    """Time each rank's experts in turn, and compare the slowest rank with the experts as numbered."""
+    """Time each rank's experts in turn. The figures are relative to the experts as numbered."""
     with np.load(granite_file("granite-logits.npz")) as data:
         logits, domain = data["logits"][:, :, :tokens_a_document].astype(np.float32), data["domain"]
     routes = np.argsort(-logits, axis=-1)[..., :GRANITE_TOP_K]  # [layers, documents, tokens, k]

@@ -71,7 +71,7 @@ def forecast(
     progress: bool = False,
 ) -> Forecast:
     """`ranks` and `num_groups` are by default the run's. `quick` takes only a few layers."""
-    run = read_loads(folder, across_resumes=across_resumes)
+    run = read_loads(folder, across_resumes=across_resumes, quick=quick)
     usable = _usable_layers(run)
     ranks = _degree(run, ranks, usable[0].loads.shape[1])
     layers = _spread(usable) if quick else usable
@@ -125,12 +125,11 @@ def _usable_layers(run: RunLoads) -> list[LayerLoads]:
 
 
 def _degree(run: RunLoads, ranks: int | None, experts: int) -> int:
-    if ranks is None:
-        if run.expert_parallel < 2:
-            raise TooLittleData("The run had no expert parallelism: name a degree with --ranks.")
-        if run.rank_peak_note:
-            raise TooLittleData(f"The run has no figure for its ranks: {run.rank_peak_note}")
-        ranks = run.expert_parallel
+    if ranks in (None, run.expert_parallel) and run.rank_peak_note:
+        raise TooLittleData(f"There is no figure for the run's ranks: {run.rank_peak_note}.")
+    if ranks is None and run.expert_parallel < 2:
+        raise TooLittleData("The run had no expert parallelism: name a degree with --ranks.")
+    ranks = run.expert_parallel if ranks is None else ranks
     if ranks < 2:
         raise ValueError(f"a placement needs at least 2 ranks, not {ranks}")
     if experts % ranks:
@@ -164,8 +163,8 @@ def _notes(run: RunLoads, usable: list[LayerLoads], ranks: int, samples: int) ->
             f"There is little data, so the figures are rough: {samples} samples, where "
             f"{_SAMPLES_TO_TRUST} or more would be better."
         )
-    if run.expert_parallel > 1 and run.rank_peak_note:
-        notes.append(f"The figures do not hold for the run itself: {run.rank_peak_note}")
+    if run.rank_peak_note:
+        notes.append(f"The figures do not hold for the run itself: {run.rank_peak_note}.")
     elif ranks != run.expert_parallel and not run.whole_steps:
         notes.append(
             f"The micro-batches are those of EP degree {run.expert_parallel}. The figures hold "

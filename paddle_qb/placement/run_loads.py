@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from paddle_qb.telemetry.micro_batches import Segment, Source, read_segments
-from paddle_qb.telemetry.run_log import Record, read_records, run_folder
+from paddle_qb.telemetry.run_log import Record, damaged_lines, read_records, run_folder
 
 _MOST_WHOLE_STEPS = 256
 
@@ -27,13 +27,16 @@ class LayerLoads(NamedTuple):
 class RunLoads:
     layers: list[LayerLoads]
     expert_parallel: int
-    whole_steps: bool
     missing_stages: list[int]
     notes: list[str]
     rank_peak_note: str | None = None  # why the run measured no busiest rank
+    whole_steps: bool = False
 
 
-def read_loads(folder: str | Path, *, across_resumes: bool = False) -> RunLoads:
+def read_loads(
+    folder: str | Path, *, across_resumes: bool = False, quick: bool = False
+) -> RunLoads:
+    """`quick` saves a pass over the log, which only counts its damaged lines."""
     found = list(read_segments(run_folder(folder)))
     run = _joined([segment for segment in found if segment], across_resumes)
     if not run.layers:
@@ -41,8 +44,11 @@ def read_loads(folder: str | Path, *, across_resumes: bool = False) -> RunLoads:
         for record in read_records(folder, ("balance", "loads")):
             steps.add(record)
         run = _joined(steps.segments(), across_resumes)
-        run.whole_steps, run.rank_peak_note = True, steps.rank_peak_note
+        run.whole_steps = True
         run.notes += steps.notes()
+        for path in [] if quick else sorted(run_folder(folder).glob("balance-*.jsonl")):
+            if lines := damaged_lines(path):
+                run.notes.append(f"Damaged lines of {path.name} were left out: {len(lines)}.")
     if damaged := found.count(None):
         run.notes.append(f"Damaged files of micro-batches were left out: {damaged}.")
     return run
@@ -51,7 +57,7 @@ def read_loads(folder: str | Path, *, across_resumes: bool = False) -> RunLoads:
 def _joined(segments: list[Segment], across_resumes: bool) -> RunLoads:
     """Each stage's segments end to end. They come oldest first."""
     if not segments:
-        return RunLoads([], 1, False, [], [])
+        return RunLoads([], 1, [], [])
     newest = max((segment.source for segment in segments), key=lambda source: source.attempt)
     by_stage: dict[int, list[Segment]] = defaultdict(list)
     for segment in segments:
@@ -78,7 +84,8 @@ def _joined(segments: list[Segment], across_resumes: bool) -> RunLoads:
         )
     missing = [stage for stage in range(min(newest.stages, 4096)) if stage not in by_stage]
     has_loads = any(len(layer.loads) for layer in layers)
-    return RunLoads(layers if has_loads else [], newest.expert_parallel, False, missing, notes)
+    why = next(filter(None, (own[-1].source.rank_peak_note for own in by_stage.values())), None)
+    return RunLoads(layers if has_loads else [], newest.expert_parallel, missing, notes, why)
 
 
 def _layers_of(segments: list[Segment], across_resumes: bool) -> list[LayerLoads]:
@@ -106,7 +113,7 @@ class _WholeSteps:
     """The last routine `loads` records of each stage, as segments of one step."""
 
     def __init__(self) -> None:
-        self.rank_peak_note: str | None = None
+        self._rank_peak_note: str | None = None
         self._segments: dict[int, deque[Segment]] = defaultdict(
             lambda: deque(maxlen=_MOST_WHOLE_STEPS)
         )
@@ -118,7 +125,7 @@ class _WholeSteps:
         try:
             if record["kind"] == "balance":
                 self._layers[record["stage"], record["attempt"]] = list(map(str, record["layers"]))
-                self.rank_peak_note = record.get("rank_peak_note")
+                self._rank_peak_note = record.get("rank_peak_note")
             elif record["why"] == "interval":
                 self._add_loads(record)
         except (KeyError, TypeError, ValueError, OverflowError):
@@ -161,6 +168,7 @@ class _WholeSteps:
             expert_parallel=int(record["expert_parallel"]),
             layers=layers,
             num_groups=[self._groups.get((stage, name), 1) for name in layers],
+            rank_peak_note=self._rank_peak_note,
         )
         rows = [loads.get(name, np.zeros((1, 1))) for name in layers]
         rows = [row[row.any(axis=1)] for row in rows]

@@ -75,7 +75,7 @@ class Placement:
         """Read what `save` or `paddle-qb place -o` wrote."""
         data = read_bytes(path, limit=_LARGEST_FILE)
         try:
-            return cls(**_fields(json.loads(data)))
+            return cls(**_fields(json.loads(data, parse_float=_whole_if_it_is)))
         except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
             raise ValueError(f"{path} is not a placement, which is JSON: {error}") from None
         except ValueError as error:
@@ -137,6 +137,11 @@ def _names(layers: Sequence[str] | None, count: int) -> list[str]:
     if not len(layers) == len(set(layers)) == count:
         raise ValueError(f"{count} rows of slots need as many different names in layers")
     return list(layers)
+
+
+def _whole_if_it_is(text: str) -> float:
+    """Some tools save 1 as 1.0."""
+    return int(number) if (number := float(text)).is_integer() else number
 
 
 def _fields(stored: Any) -> dict[str, Any]:

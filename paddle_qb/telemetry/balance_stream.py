@@ -117,9 +117,10 @@ class BalanceStream:
                 first_step=step,
                 layers=self.names,
                 num_groups=self._num_groups,
+                rank_peak_note=stats.rank_peak_note,
             )
             self._sample = SampleWriter(self._writer.path.parent, source)
-        self._sample.add(step, stats.micro_batches or [None] * len(self.names))
+        self._sample.add(step, stats.micro_batches)
 
     def _loads_are_due(self, step: int) -> bool:
         """At every log step at first, then ever more rarely, as far as the model's size asks."""

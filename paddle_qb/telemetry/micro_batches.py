@@ -38,6 +38,7 @@ class Source:
     expert_parallel: int
     layers: list[str]
     num_groups: list[int]  # 1 where routing is not group-limited
+    rank_peak_note: str | None = None
 
 
 class Segment(NamedTuple):
@@ -66,9 +67,9 @@ class SampleWriter:
         self._budget = _BYTES_A_LAYER * len(source.layers)
         self._has_written = False
 
-    def add(self, step: int, micro_batches: Sequence[np.ndarray | None]) -> None:
+    def add(self, step: int, micro_batches: Sequence[np.ndarray | None] | None) -> None:
         """Keep one step's `[micro-batches, E]` of each layer; None where nothing was measured."""
-        kept = [_thinned(each) for each in micro_batches]
+        kept = [_thinned(each) for each in micro_batches or [None] * len(self._loads)]
         try:
             # Even an empty segment tells readers that the earlier attempt's are out of date.
             if any(map(len, kept)) or (not self._has_written and self._own_files()):

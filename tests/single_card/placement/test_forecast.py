@@ -9,7 +9,7 @@ from paddle_qb.placement.run_loads import read_loads
 from paddle_qb.telemetry.micro_batches import FOLDER, segment_files
 from tests.support.expert_loads import peak_of, simulated_loads, write_loads
 from tests.support.launch import ROOT
-from tests.support.run_logs import EVEN, UNEVEN, stats_of, write_run
+from tests.support.run_logs import EVEN, UNEVEN, write_run
 
 pytestmark = pytest.mark.usefixtures("short_search")
 LOADS = simulated_loads(2, 60, 16, skew=0.5)
@@ -108,10 +108,15 @@ def test_whole_steps_are_the_routine_ones_and_a_damaged_record_is_counted(tmp_pa
     write_run(tmp_path, lambda step: {"a": UNEVEN if step == 25 else EVEN}, expert_parallel=2)
     path = tmp_path / "balance-0.jsonl"
     *lines, last = path.read_text().splitlines()
-    path.write_text("\n".join([*lines, json.dumps(json.loads(last) | {"load": [[1, None]]})]))
+    path.write_text(
+        "\n".join([*lines, last[:50], json.dumps(json.loads(last) | {"load": [[1, None]]})])
+    )
     run = read_loads(tmp_path)
     assert run.layers[0].loads.tolist() == [EVEN] * 10
-    assert run.notes[-1] == "Damaged records were left out: 1."
+    assert run.notes[-2:] == [
+        "Damaged records were left out: 1.",
+        "Damaged lines of balance-0.jsonl were left out: 1.",
+    ]
 
 
 def test_a_run_of_the_first_release_is_placed_by_its_whole_steps():
@@ -135,6 +140,14 @@ def test_a_run_that_allows_no_forecast_says_why(tmp_path):
     assert "--ranks" in reason(write_loads(tmp_path / "b", LOADS, ranks=1))
     assert "16 experts do not divide evenly among 3 ranks" in reason(tmp_path / "b", 3)
     assert "EP degree 1" in forecast(tmp_path / "b", 4).notes[0]
-    copying = stats_of({"a": UNEVEN}, expert_parallel=2, rank_peak_note="it copies experts")
-    assert "it copies experts" in reason(write_run(tmp_path / "c", lambda _: copying))
-    assert "it copies experts" in forecast(tmp_path / "c", 2).notes[-1]
+
+
+@pytest.mark.parametrize("whole_steps", [False, True])
+def test_ranks_that_do_not_compute_their_own_experts_get_no_figure(tmp_path, whole_steps):
+    write_loads(tmp_path, LOADS, rank_peak_note="it copies experts")
+    if whole_steps:
+        shutil.rmtree(tmp_path / FOLDER)
+    for ranks in (None, 4):
+        with pytest.raises(TooLittleData, match="it copies experts"):
+            forecast(tmp_path, ranks)
+    assert "it copies experts" in forecast(tmp_path, 2).notes[-1]

@@ -23,6 +23,11 @@ def test_a_file_of_format_1_is_read_and_written_alike(tmp_path, encoding):
     assert json.loads(path.read_text()) == STORED
 
 
+def test_whole_numbers_saved_as_floats_are_read(tmp_path):
+    (tmp_path / "p.json").write_text(json.dumps(json.loads(json.dumps(STORED), parse_int=float)))
+    assert json.loads(Placement.load(tmp_path / "p.json").to_json(), parse_float=str) == STORED
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
