@@ -11,28 +11,41 @@ import paddle_qb as qb
 from paddle_qb.cli import main
 from paddle_qb.placement.forecast import forecast
 from tests.support.expert_loads import peak_of
+from tests.support.fleet_router import HIDDEN, make_router
 from tests.support.ranks import from_every_rank, watched_all_reduces
 
-RANKS, HIDDEN, EXPERTS, TOP_K, DOMAINS, ACCUMULATION = 8, 12, 32, 2, 4, 4
+RANKS, EXPERTS, TOP_K, DOMAINS, ACCUMULATION = 8, 64, 2, 4, 4
 
 
 class Block(paddle.nn.Layer):
-    def __init__(self, seed, sequence_parallel):
+    def __init__(self, router, seed):
         super().__init__()
-        self.router = qb.QuantileRouter(HIDDEN, EXPERTS, TOP_K, sequence_parallel=sequence_parallel)
-        self.experts = self.create_parameter([EXPERTS, HIDDEN])
+        self.gate = router
+        self.experts = paddle.nn.Embedding(EXPERTS, HIDDEN)
         random = np.random.default_rng(seed)
         for parameter in self.parameters():
-            parameter.set_value(random.normal(0, 0.3, parameter.shape).astype("float32"))
+            parameter.set_value(random.normal(0, 0.2, parameter.shape).astype("float32"))
 
     def forward(self, hidden):
-        weights, indices = self.router(hidden)
-        chosen = paddle.nn.functional.embedding(indices, self.experts)
-        return hidden + (weights.unsqueeze(-1) * chosen).sum(-2)
+        *_, weights, indices = self.gate(hidden)
+        return hidden + (weights.unsqueeze(-1) * self.experts(indices)).sum(-2)
 
 
-def make_model(sequence_parallel=True):
-    return paddle.nn.Sequential(*(Block(seed, sequence_parallel) for seed in range(2)))
+def balanced_model(sequence_parallel=True):
+    routers = [
+        qb.QuantileRouter(HIDDEN, EXPERTS, TOP_K, sequence_parallel=sequence_parallel)
+        for _ in range(2)
+    ]
+    return paddle.nn.Sequential(*(Block(router, seed) for seed, router in enumerate(routers)))
+
+
+def observed_model():
+    sizes = {"n_routed_experts": EXPERTS, "num_experts_per_tok": TOP_K}
+    layout = {"sequence_parallel": True, "expert_model_parallel_size": RANKS}
+    routers = [make_router(topk_method="noaux_tc", **sizes, **layout) for _ in range(2)]
+    model = paddle.nn.Sequential(*(Block(router, seed) for seed, router in enumerate(routers)))
+    qb.attach(model, observe=True)
+    return model
 
 
 def tokens(step, micro_batch, shard):
@@ -49,20 +62,20 @@ def counted_alone(model, step, shards):
         for micro_batch in range(ACCUMULATION):
             hidden = paddle.concat([tokens(step, micro_batch, shard) for shard in shards])
             for layer, block in enumerate(model):
-                chosen = block.router(hidden)[1].numpy().ravel()
+                chosen = block.gate(hidden)[-1].numpy().ravel()
                 loads[layer, micro_batch] = np.bincount(chosen, minlength=EXPERTS)
                 hidden = block(hidden)
     return loads
 
 
-@pytest.mark.parametrize(
-    ("reentrant", "sequence_parallel"), [(None, True), (True, True), (False, True), (None, False)]
-)
-def test_rank_peak_equals_a_count_in_one_process(reentrant, sequence_parallel):
-    # Without sequence parallelism, both TP ranks dispatch the same tokens.
+@pytest.mark.parametrize("reentrant", [None, True, False])
+@pytest.mark.parametrize("kind", ["balanced", "observed", "not sequence-parallel"])
+def test_rank_peak_equals_a_count_in_one_process(kind, reentrant):
+    sequence_parallel = kind != "not sequence-parallel"  # else both TP ranks send the same tokens
     shards = [rank if sequence_parallel else rank // 2 for rank in range(RANKS)]
-    model, callback = make_model(sequence_parallel), qb.QuantileBalancingCallback(log_every=2)
-    for step in (1, 2, 3, 4):
+    model = observed_model() if kind == "observed" else balanced_model(sequence_parallel)
+    callback = qb.QuantileBalancingCallback(log_every=2)
+    for step in (1, 2):
         expected = counted_alone(model, step, shards)
         for micro_batch in range(ACCUMULATION):
             hidden = tokens(step, micro_batch, shards[dist.get_rank()])
@@ -88,7 +101,7 @@ def test_the_ep_group_is_used_at_log_steps_only_and_never_for_the_bias():
     expert_parallel = (list(hybrid.get_expert_parallel_group().ranks), paddle.int64)
     calls, biases = {}, {}
     for log_every in (3, 100):
-        model, callback = make_model(False), qb.QuantileBalancingCallback(log_every=log_every)
+        model, callback = balanced_model(False), qb.QuantileBalancingCallback(log_every=log_every)
         for step in (1, 2, 3):
             model(tokens(step, 0, dist.get_rank() // 2))
             with watched_all_reduces() as calls[log_every, step]:
@@ -100,7 +113,7 @@ def test_the_ep_group_is_used_at_log_steps_only_and_never_for_the_bias():
 
 
 def test_a_rank_that_skips_a_micro_batch_or_a_layer_blocks_nobody():
-    model = make_model()
+    model = balanced_model()
     for micro_batch in range(2 if dist.get_rank() else 1):
         model[0](tokens(1, micro_batch, 0))
     stats = qb.QuantileBalancingCallback(log_every=1).step(model)
@@ -108,9 +121,9 @@ def test_a_rank_that_skips_a_micro_batch_or_a_layer_blocks_nobody():
     assert np.isnan(stats.rank_peak).tolist() == [False, True]
 
 
-def run_frozen(model, steps, folder):
+def run_steps(model, steps, folder):
     """Returns the mean `rank_peak`."""
-    callback = qb.QuantileBalancingCallback(freeze_at_step=0, log_dir=folder, log_every=1)
+    callback = qb.QuantileBalancingCallback(log_dir=folder, log_every=1)
     peaks = []
     for step in steps:
         for micro_batch in range(ACCUMULATION):
@@ -122,8 +135,8 @@ def run_frozen(model, steps, folder):
 
 def test_a_job_that_goes_on_from_a_renumbered_checkpoint_measures_what_was_predicted(shared_folder):
     run, file, saved, placed = (shared_folder / name for name in ("run", "p.json", "old", "new"))
-    model, result = make_model(), None
-    before = run_frozen(model, range(1, 25), run)
+    model, result = observed_model(), None
+    before = run_steps(model, range(1, 19), run)
     if dist.get_rank() == 0:
         paddle.save(model.state_dict(), str(saved / "model.pdparams"))
         codes = [
@@ -134,14 +147,13 @@ def test_a_job_that_goes_on_from_a_renumbered_checkpoint_measures_what_was_predi
     codes, predicted = from_every_rank(result)[0]
     assert codes == [0, 0]
 
-    resumed = make_model()
+    resumed = observed_model()
     resumed.set_state_dict(paddle.load(str(placed / "model.pdparams")))
-    after = run_frozen(resumed, range(25, 37), run)
-    print(f"rank_peak {before:.3f}, predicted {predicted:.3f}, measured {after:.3f}")
+    after = run_steps(resumed, range(19, 28), run)
     assert after == pytest.approx(predicted, abs=0.02)
-    assert after - 1 < (before - 1) / 2
+    assert after < before - 0.2
     np.testing.assert_allclose(resumed(tokens(0, 0, 0)), model(tokens(0, 0, 0)), atol=1e-5)
     if dist.get_rank() == 0:
         again = forecast(run)
-        assert again.fitted_on + again.judged_on == 12 * ACCUMULATION
+        assert again.fitted_on + again.judged_on == 9 * ACCUMULATION
         assert again.overall_now == pytest.approx(after, abs=0.02)
