@@ -92,10 +92,12 @@ def _parse(stored: Any) -> Numbering:
             for name, numbers in layers.items():
                 if not _is_permutation(numbers):
                     raise ValueError(f"{name!r:.200} does not hold each expert's number once")
-            return Numbering(layers, tuple(map(str, keep)), stored["gate_axis"])
+            layers = {name: list(map(int, numbers)) for name, numbers in layers.items()}
+            axis = stored["gate_axis"]
+            return Numbering(layers, tuple(map(str, keep)), None if axis is None else int(axis))
     raise ValueError("it is not the record of a renumbering")
 
 
 def _is_permutation(numbers: Any) -> bool:
-    are_integers = isinstance(numbers, list) and all(type(each) is int for each in numbers)
-    return are_integers and sorted(numbers) == list(range(len(numbers)))
+    are_numbers = isinstance(numbers, list) and all(type(n) in (int, float) for n in numbers)
+    return are_numbers and sorted(numbers) == list(range(len(numbers)))

@@ -163,7 +163,7 @@ def _estimator_state(file: Path, layers: list[Layer], orders: Orders) -> str:
     saved = json_object(file)
     try:
         if saved["format"] != 1:
-            raise ValueError(f"its format {saved['format']} needs a newer paddle_qb")
+            raise ValueError(f"its format is {saved['format']!r}, and this paddle_qb reads 1")
         stages = saved["stages"]
         states = {name: stage[name] for stage in stages for name in stage}
         if len(states) < sum(map(len, stages)):
