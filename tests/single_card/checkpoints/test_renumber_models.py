@@ -11,7 +11,7 @@ from paddle_qb.doctor.numbering import inspect_numbering
 from paddle_qb.integrations import numbering
 from paddle_qb.placement.renumber import renumber
 from tests.support.checkpoints import contents, shuffled
-from tests.support.families import TINY, model_class, tiny_batch, tiny_model
+from tests.support.families import TINY, model_class, tiny_batch, tiny_data, tiny_model
 from tests.support.formers import chosen_experts, make_trainer, unbalance
 
 pytestmark = pytest.mark.slow
@@ -53,8 +53,7 @@ def round_trip(source, placement, folder):
     return folder / "placed"
 
 
-# PaddleFormers 1.2 cannot export the other two.
-@pytest.mark.parametrize("family", sorted(set(TINY) - {"glm-v", "ernie-pretrain"}))
+@pytest.mark.parametrize("family", ["deepseek", "glm", "qwen3", "ernie", "ernie-vl", "gpt-oss"])
 def test_an_exported_model_gives_the_same_logits(family, tmp_path):
     as_if_trained(tiny_model(family)).save_pretrained(str(tmp_path / "source"))
     placed = round_trip(tmp_path / "source", placement_for(family), tmp_path)
@@ -85,6 +84,7 @@ def test_a_state_dict_gives_the_same_logits(family, tmp_path):
         ("glm", "unified_checkpoint", {"fd_fallback": True}),  # stacked experts
         ("deepseek", "unified_checkpoint", {"hidden_size": 8}),  # a square gate
         ("glm", "sharding_io", {}),
+        ("ernie-vl", "flex_checkpoint", {}),
     ],
 )
 def test_a_job_goes_on_with_the_same_losses(family, form, changes, tmp_path, fleet_for_resuming):
@@ -95,7 +95,7 @@ def test_a_job_goes_on_with_the_same_losses(family, form, changes, tmp_path, fle
 
     def train(name, resume=None):
         model = unbalance(tiny_model(family, **changes))
-        trainer = make_trainer(model, tmp_path / name, **settings)
+        trainer = make_trainer(model, tmp_path / name, data=tiny_data(family), **settings)
         callback = qb.install(trainer)
         trainer.train(resume)
         return trainer.history["loss"][-3:], np.array(callback.stats.bias)
