@@ -21,7 +21,7 @@ from paddle_qb.stragglers.files.run_log import read_run
 from paddle_qb.stragglers.trace.diagnose import diagnose_trace
 
 _KINDS = (
-    "The kinds that can be read, also gzipped, are: the log_dir of a StragglerCallback; the log "
+    "The kinds that can be read are the log_dir of a StragglerCallback and, also gzipped: the log "
     "folder of paddle.distributed.launch, with a Trainer's step lines in workerlog.N; Megatron's "
     "console log; a folder of Paddle profiler traces; a per-operation Parquet trace; and a CSV "
     "with the columns step, rank and seconds."

@@ -15,7 +15,6 @@ from paddle_qb.stragglers.detect.episodes import (
     Episode,
     find_episodes,
     find_pauses,
-    normal_rows,
     rises_over_the_past,
 )
 from paddle_qb.stragglers.detect.findings import (
@@ -149,10 +148,9 @@ class _Siblings:
     def _against_the_past(self) -> list[Case]:
         transfer = robust.median(self._transfer, axis=1)
         cases = []
-        rises = rises_over_the_past(self._in_steps(transfer[:, None]))
-        for rise in rises:
+        for rise, before in rises_over_the_past(self._in_steps(transfer[:, None])).items():
             if rise.level > _LEAST_RISE:
-                case = self._case(rise, robust.typical(transfer[normal_rows(rise, rises)]))
+                case = self._case(rise, robust.typical(transfer[before]))
                 cases.append(replace(case, episodes=on_columns(rise, np.concatenate(self._groups))))
         return cases
 

@@ -4,6 +4,7 @@ A series is the logarithm of a time over what it should be. A cheap screen picks
 change-point filter cuts each into levels, and a test against the real noise decides.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -260,25 +261,29 @@ def _episode(column: int, rows: np.ndarray, level: float, steps: int) -> Episode
 
 def rises_over_the_past(
     series: np.ndarray, doubt: Callable[[np.ndarray], np.ndarray | float] = lambda usual: 0.0
-) -> list[Episode]:
-    """The episodes in which a column of logarithms [S,N] lies above its usual level.
+) -> dict[Episode, np.ndarray]:
+    """The episodes in which a column of logarithms [S,N] is high, and the normal rows before each.
 
-    `doubt` gets the cells at that level, and says how much more time each cell may take.
+    `doubt` gets the cells at the usual level, and says how much more time each cell may take.
     """
     usual = _at_usual_level(series)
     found = find_episodes(over(series, usual) - doubt(usual))
-    episodes = []
+    normal = np.logical_or.accumulate(usual, axis=0)
     for episode in found:
-        column = series[:, episode.column]
-        its = [other for other in found if other.column == episode.column]
-        past, during = column[normal_rows(episode, its)], column[episode.start : episode.stop]
-        # A job that starts slower than it goes on is warming up, unless that comes back.
-        if len(past) < HICCUP - 1 or its[-1].start < HICCUP - 1:
-            continue
+        normal[episode.slow_rows, episode.column] = False
+    # A job that starts slower than it goes on is warming up, unless that comes back.
+    rising = {episode.column for episode in found if episode.start >= HICCUP - 1}
+    rises = {}
+    for episode in (episode for episode in found if episode.column in rising):
+        rows = np.flatnonzero(normal[:, episode.column])
+        rows = rows[: max(np.searchsorted(rows, episode.start), HICCUP + 1)][-_STEPS_OF_HISTORY:]
+        past, during = (series[some, episode.column, None] for some in (rows, episode.slow_rows))
         rise = robust.typical(during) - robust.typical(past)
-        if rise > np.fmax(1.2 * SMALLEST, 4 * error_of_change(past[:, None], during[:, None])):
-            episodes.append(episode.at_level(rise))
-    return episodes
+        if len(rows) >= HICCUP - 1 and rise > np.fmax(
+            1.2 * SMALLEST, 4 * error_of_change(past, during)
+        ):
+            rises[episode.at_level(rise)] = rows
+    return rises
 
 
 def over(series: np.ndarray, cells: np.ndarray) -> np.ndarray:
@@ -292,24 +297,17 @@ def error_of_change(before: np.ndarray, during: np.ndarray) -> float:
     return 1.25 * noise * (1 / len(before) + 1 / len(during)) ** 0.5
 
 
-def normal_rows(episode: Episode, episodes: list[Episode]) -> np.ndarray:
-    """The last rows before `episode` that are in none of `episodes`; or else the first ones."""
-    normal = np.ones(max(other.stop for other in episodes), bool)
-    for other in episodes:
-        normal[other.start : other.stop] = False
-    rows = np.flatnonzero(normal)
-    before = rows[rows < episode.start]
-    return before[-_STEPS_OF_HISTORY:] if len(before) >= HICCUP - 1 else rows[:_STEPS_OF_HISTORY]
-
-
 def _at_usual_level(series: np.ndarray) -> np.ndarray:
-    """[S,N]: the first steps, without warm-up; or later ones, if they stay notably quicker."""
-    width = min(max(len(series) // 4, HICCUP - 1), 16)
-    starts = np.arange(0, len(series), width)
-    blocks = np.stack([robust.median(series[row : row + width], axis=0) for row in starts])
-    first = (starts < min(max(len(series) // 2, 1), 3 * width))[:, None]
-    at_first = np.fmin.reduce(np.where(first, blocks, np.nan), axis=0)
-    lasting = np.fmin.reduce(np.maximum(blocks[:-2], blocks[1:-1]), axis=0, initial=np.inf)
-    later = ~(at_first < lasting + _NOTABLE_SHIFT)
-    usual = np.where(later, blocks < lasting + SMALLEST, first & (blocks < at_first + SMALLEST))
-    return np.repeat(usual, width, axis=0)[: len(series)]
+    """[S,N]: the first steps, without warm-up; or others, if a tenth of all are notably quicker."""
+    steps, width = len(series), min(max(len(series) // 4, HICCUP - 1), 16)
+    first = _block_medians(series, width)
+    first[math.ceil(min(steps // 2, 3 * width) / width) * width :] = np.nan
+    at_first, short = np.fmin.reduce(first, axis=0), _block_medians(series, HICCUP + 1)
+    low = np.sort(short, axis=0)[min(max(steps // 10, 3 * HICCUP), steps - 1)]
+    others = np.isnan(at_first) | (at_first - low > SMALLEST + robust.noise(series))
+    return np.where(others, short < low + SMALLEST, first < at_first + SMALLEST)
+
+
+def _block_medians(series: np.ndarray, width: int) -> np.ndarray:
+    blocks = [robust.median(series[row : row + width], 0) for row in range(0, len(series), width)]
+    return np.repeat(blocks, width, axis=0)[: len(series)]

@@ -12,7 +12,6 @@ from paddle_qb.stragglers.detect.episodes import (
     error_of_change,
     find_episodes,
     find_pauses,
-    normal_rows,
     over,
     rises_over_the_past,
 )
@@ -125,8 +124,7 @@ def slow_stages(comparison: Comparison) -> list[Case]:
     for together in gather_coinciding(rises):
         rise = max(together, key=lambda case: case.level).episodes[0]
         stages = [case.episodes[0].column for case in together]
-        before = normal_rows(rise, [one for one in episodes if one.column == rise.column])
-        cases += _blame(comparison, rise, stages, before)
+        cases += _blame(comparison, rise, stages, episodes[rise])
     return cases
 
 

@@ -16,16 +16,15 @@ _STEP_LINES = {
         rf".*? interval_steps_per_second: (?P<rate>{_NUMBER})"
     ),
     # Megatron. Its batch may grow during a run.
-    "per iteration": re.compile(
-        rf"\biteration +{_STEP}/.*? per iteration \(ms\): +(?P<ms>{_NUMBER}) "
-        rf"(?:.*? global batch size: +(?P<batch>\d{{1,15}}) )?"
+    "elapsed": re.compile(
+        rf"\biteration {_STEP}/.*? per iteration \(ms\): (?P<ms>{_NUMBER}) "
+        rf"(?:.*? global batch size: (?P<batch>\d{{1,15}}) )?"
     ),
     # PaddleFleetX, and the other suites that follow Paddle's benchmark format.
     "avg_batch_cost": re.compile(
         rf"\bglobal[ _]step:? {_STEP}\b.*? avg_batch_cost: (?P<seconds>{_NUMBER}) s"
     ),
 }
-_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 
 
 class StepLog(NamedTuple):
@@ -39,9 +38,13 @@ def read_steps(lines: Iterable[str]) -> StepLog:
     log = StepLog({}, [])
     for line in lines:
         for word, pattern in _STEP_LINES.items():
-            if word in line and (match := pattern.search(_COLOURS.sub("", line))):
+            if word in line and (match := pattern.search(_plain(line))):
                 _add(log, {name: float(text) for name, text in match.groupdict().items() if text})
     return log
+
+
+def _plain(line: str) -> str:
+    return " ".join(re.sub(r"\x1b\[[\d;]*m", "", line).split())
 
 
 def _add(log: StepLog, fields: dict[str, float]) -> None:

@@ -119,7 +119,7 @@ def replica_grid(stages: Sequence[int], tied: Iterable[Sequence[int]]) -> np.nda
     sizes = Counter(zip(replica.tolist(), stages, strict=True))
     if len(sizes) < math.prod(shape) or len(set(sizes.values())) > 1:
         raise ValueError("a plan needs replicas of one size, but some ranks are missing")
-    return np.lexsort([stages, replica]).reshape(*shape, -1)
+    return np.lexsort([np.array(stages), replica]).reshape(*shape, -1)
 
 
 def even_split(total: int, parts: int) -> list[int]:

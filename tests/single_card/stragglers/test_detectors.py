@@ -120,6 +120,16 @@ def test_earlier_episodes_are_not_the_normal_past(stage, first):
     assert diagnosis.slowdown == pytest.approx(1.29, abs=0.01)
 
 
+@pytest.mark.parametrize("first", [0, 3, 10])
+def test_a_job_that_is_slow_early_and_most_of_the_time(first):
+    seconds = noisy(600, 1, sigma=0.01)
+    for start in range(first, 580, 65):
+        seconds[start : start + 50] *= 1.5
+    (finding,) = analyse(table(seconds)).findings
+    assert len(finding.episodes) == (9 if first else 8)  # The first 50 steps may be warm-up.
+    assert finding.size == pytest.approx(1.5, rel=0.02)
+
+
 def test_a_job_that_gets_quicker_is_held_to_its_new_pace():
     seconds = noisy(400, 4)
     seconds[:120] *= 1.6
