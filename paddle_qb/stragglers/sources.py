@@ -27,7 +27,7 @@ _KINDS = (
     "with the columns step, rank and seconds."
 )
 _ARCHIVE = re.compile(rb"PK\x03\x04|\xd0\xcf\x11\xe0|.{257}ustar", re.DOTALL)
-_PROFILE = re.compile(rb'\s*\{.{0,50000}?"traceEvents"', re.DOTALL)
+_PROFILE = b'"traceEvents"'
 
 
 def diagnose(path: str | os.PathLike[str]) -> Diagnosis:
@@ -61,7 +61,7 @@ def _diagnose_file(path: Path) -> Diagnosis:
             return diagnose_trace(file)
         if _ARCHIVE.match(start):
             raise ValueError("is a workbook or an archive; save the table as CSV, or unpack it")
-        if _PROFILE.match(start) or path.name == "stragglers.jsonl":
+        if _PROFILE in start or path.name == "stragglers.jsonl":
             raise ValueError("name its folder instead, as that is read as a whole")
         return analyse(_read_text(lines_of(file)))
 
@@ -87,7 +87,7 @@ def _files(folder: Path, name: str) -> list[Path]:
 
 def _is_profile(path: Path) -> bool:
     with open_bytes(path) as file:
-        return bool(_PROFILE.match(file.peek()))
+        return ".paddle_trace." in path.name or _PROFILE in file.peek()
 
 
 def _steps_in(path: Path) -> StepLog:

@@ -1,4 +1,4 @@
-"""Silent data corruption: replicas whose weights differ, and known answers that came out wrong."""
+"""Silent data corruption (SDC): replicas whose weights differ, and wrong known answers."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping

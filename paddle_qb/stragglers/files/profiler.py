@@ -53,7 +53,7 @@ class _Worker:
                 self.layers.add(name)
             elif kind in _COLLECTIVES and _COLLECTIVES[kind].search(name):
                 kind = f"Collective{kind}"
-            spans[kind].append((float(event["ts"]), float(event["ts"] + event["dur"])))
+            spans[kind].append((start := float(event["ts"]), start + float(event["dur"])))
         starts, ends = (steps := np.reshape(spans["ProfileStep"], (-1, 2))).T
         passes = np.sort([*(start for start, _ in spans["Forward"] or steps), np.inf])
         first_pass = passes[np.searchsorted(passes, starts)]

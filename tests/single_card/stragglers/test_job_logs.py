@@ -185,12 +185,13 @@ def test_ranks_that_run_other_layers_are_no_peers(tmp_path):
     ("spoil", "cause"),
     [
         (lambda text: text[:-40], "is not a whole trace"),
+        (lambda text: "", "is not a whole trace"),
         (lambda text: text.replace('"ts"', '"at"'), "is not a whole trace"),
         (lambda text: text.replace('"ProfileStep"', '"Other"'), "no whole ProfileStep"),
     ],
 )
 def test_a_trace_that_cannot_be_read_is_named(tmp_path, spoil, cause):
-    write_profile(path := tmp_path / "rank3.json", [(100, 105)] * 3)
+    write_profile(path := tmp_path / "rank3.paddle_trace.json", [(100, 105)] * 3)
     path.write_text(spoil(path.read_text()))
-    with pytest.raises(ValueError, match=rf"rank3\.json.*{cause}"):
+    with pytest.raises(ValueError, match=rf"rank3\.paddle_trace\.json.*{cause}"):
         diagnose(tmp_path)
