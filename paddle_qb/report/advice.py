@@ -12,6 +12,7 @@ from paddle_qb.report.run import Layer, Run
 from paddle_qb.report.statements import Statement, command, counted, figure, multiple
 
 _NOTHING = "Next: nothing to balance or place."
+_WORTH_MORE_DATA = 0.03  # a gain that may still be chance
 
 
 def next_step(run: Run) -> Statement | None:
@@ -21,14 +22,22 @@ def next_step(run: Run) -> Statement | None:
         return _place(run)
     if failing := [layer for layer in uneven if layer.now["updates"].any()]:
         return _despite_balancing(run, failing)
-    if unbiased := [layer for layer in uneven if _may_be_balanced(layer)]:
-        return _balance(unbiased)
-    return _with_item(_place(run), _why_not_balance(uneven))
+    if free := [layer for layer in uneven if not _why_not_balance(layer)]:
+        return _balance(run, free)
+    return _with_item(_place(run), _why_not_balance(uneven[0]))
 
 
-def _may_be_balanced(layer: Layer) -> bool:
-    """Not a trained model, which pays for a bias in loss, nor a bias that was frozen on purpose."""
-    return layer.has_bias and not layer.is_trained and not layer.series["updates"].any()
+def _why_not_balance(layer: Layer) -> str:
+    """Empty if nothing speaks against it."""
+    if not layer.has_bias:
+        return "Balancing is no option: the model has no bias, and could not be served with one."
+    if layer.is_trained:
+        return "Balancing is not advised: a trained model pays for a new bias in loss."
+    if layer.series["updates"].any():
+        return "The bias is no longer updated. If that was not meant, see freeze_at_step."
+    if shadow_max_vio(layer) >= layer.max_vio:
+        return "Balancing is not advised: it did no better in the shadow."
+    return ""
 
 
 def _despite_balancing(run: Run, layers: list[Layer]) -> Statement:
@@ -50,7 +59,7 @@ def _with_item(statement: Statement, item: str) -> Statement:
     return replace(statement, items=[*statement.items, item])
 
 
-def _balance(layers: list[Layer]) -> Statement:
+def _balance(run: Run, layers: list[Layer]) -> Statement:
     now = figure(float(np.mean([layer.max_vio for layer in layers])))
     shadow = float(np.mean([shadow_max_vio(layer) for layer in layers]))
     floor = float(np.mean([by_chance(layer) for layer in layers]))
@@ -61,10 +70,11 @@ def _balance(layers: list[Layer]) -> Statement:
         how, code = "Leave out observe=True, or set this in paddle_qb.yaml:", "observe: false"
     else:
         how, code = "Let the callback update the bias, which it has never done in this run.", ""
+    instead = "" if run.has_no_rank_figure else ": use `paddle-qb place` instead"
     return Statement(
         "warn",
         f"Next: balance, if this is pretraining. The unbalanced layers' MaxVio {gain}. {how}",
-        ["A trained model pays for a new bias in loss: place its experts instead."],
+        [f"A trained model pays for a new bias in loss{instead}."],
         code,
     )
 
@@ -84,8 +94,9 @@ def _place(run: Run) -> Statement:
     if len(gain.layers) < len(run.layers):
         change += f" of {len(gain.layers)} of the {len(run.layers)} layers"
     if not gain.worthwhile:
+        text = _NOTHING if gain.gain < _WORTH_MORE_DATA else "Next: log more steps."
         why_not = f"Placing has no sure gain: it takes {change}."
-        return Statement("note", _NOTHING, [why_not, *gain.notes])
+        return Statement("note", text, [why_not, *gain.notes])
     return Statement(
         "warn",
         f"Next: place the experts, which changes no route. That takes {change}: "
@@ -93,11 +104,3 @@ def _place(run: Run) -> Statement:
         gain.notes,
         command("place", run.folder, "--ranks", str(ranks), "-o", "placement.json"),
     )
-
-
-def _why_not_balance(layers: list[Layer]) -> str:
-    if not any(layer.has_bias for layer in layers):
-        return "Balancing is no option: the model has no bias, and could not be served with one."
-    if any(layer.is_trained for layer in layers):
-        return "Balancing is not advised: a trained model pays for a new bias in loss."
-    return "The bias is no longer updated. If that was not meant, see freeze_at_step."

@@ -84,9 +84,9 @@ def _cards(in_runs: _InRuns, columns: int) -> list[Card]:
         "rerouted": ("Rerouted", "The share of choices that an update of the bias moves."),
     }
     return [
-        *map(_load_map, mapped),
         *map(_busiest_experts, mapped),
         *filter(None, map(_rank_map, mapped)),
+        *map(_load_map, mapped),
         *(_bias_map(each) for each in mapped if each.layer.has_bias),
         cards.chart("MaxVio", "Busiest expert's load / mean load - 1.", max_vio, logarithmic=True),
         cards.chart("Busiest EP rank", on_rank, lines("rank_peak"), unit=TIMES, include=(1,)),

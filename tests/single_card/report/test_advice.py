@@ -91,6 +91,7 @@ def test_even_ranks_leave_nothing_to_do(tmp_path):
         (observed(has_bias=False), "the model has no bias"),
         (observed(has_bias=True, trained=True), "a trained model pays for a new bias in loss"),
         ({"updated": False, "trained": np.array([True])}, "a trained model pays"),
+        (observed(has_bias=True, shadow_max_vio=1.5), "no better in the shadow"),
     ],
 )
 def test_a_model_that_must_not_be_balanced_is_told_to_place(tmp_path, fields, reason):
@@ -134,6 +135,13 @@ def test_what_the_bias_has_never_evened_out_may_still_be_placed(tmp_path):
 def test_too_little_data_gives_no_gain(tmp_path):
     write_run(tmp_path, lambda _: stats_of_micro_batches({"a": DOMAINS[:2]}, 2), [1])
     assert said(tmp_path)[-1].startswith("note: Next: nothing yet. No gain")
+
+
+def test_a_gain_that_may_be_chance_asks_for_more_steps(tmp_path):
+    # Two are held out, and only one of those gains.
+    loads = np.array([*DOMAINS[:5], EVEN])
+    write_run(tmp_path, lambda _: stats_of_micro_batches({"a": loads}, 2), [1])
+    assert said(tmp_path)[-1].startswith("note: Next: log more steps. | Placing has no sure gain")
 
 
 def test_a_dispatcher_that_moves_experts_gets_no_figure_and_no_placement(tmp_path):

@@ -140,4 +140,5 @@ def test_heat_maps_shrink_to_the_budget_and_keep_the_ends_and_the_spike(tmp_path
     assert len(layers([run], 10**6)[0]["cards"]) > 40_000
     (layer,) = layers([run], 20_000)
     assert 10_000 < len(layer["cards"]) <= 20_000
-    assert {1, 776, 777, 778, 2000} <= set(unpacked(layer["cards"])[0]["columns"]["first"])
+    (loads,) = (x for x in unpacked(layer["cards"]) if x["title"] == "Load on each expert")
+    assert {1, 776, 777, 778, 2000} <= set(loads["columns"]["first"])
