@@ -70,7 +70,7 @@ def two_runs(browser, tmp_path_factory):
 def page(two_runs):
     """With the view that it opens in."""
     if two_runs.evaluate("location.hash"):
-        two_runs.evaluate("history.pushState(null, '', '#'); dispatchEvent(new Event('popstate'))")
+        go_to(two_runs, "#")
     wait(two_runs)
     return two_runs
 
@@ -92,6 +92,12 @@ def narrow(browser, tmp_path_factory):
 
 def wait(page):
     page.wait_for_selector("body[data-drawn]")
+
+
+def go_to(page, fragment):
+    """As if it were typed into the address bar."""
+    script = "hash => new Promise(done => { onhashchange = () => done(); location.hash = hash })"
+    page.evaluate(script, fragment)
 
 
 def card(page, title, section=""):
@@ -263,8 +269,7 @@ def test_a_table_gives_the_busiest_experts_and_their_bias(page):
 
 @pytest.mark.parametrize("steps", ["101-102", "900-", "-0", "nonsense"])
 def test_steps_without_records_break_nothing(page, steps):
-    page.evaluate("steps => location.hash = `steps=${steps}&layer=gone&hide=gone`", steps)
-    page.wait_for_timeout(50)
+    go_to(page, f"#steps={steps}&layer=gone&hide=gone")
     assert shown_layer(page) == MARKUP
     is_empty = "Nothing is kept of these steps" in card(page, "Load on each expert").inner_text()
     assert is_empty == (steps != "nonsense")
