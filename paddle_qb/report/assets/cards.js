@@ -239,6 +239,7 @@ function sampleAxis(steps, { marks = [] }, body) {
   return {
     edges: indices(steps.length + 1).map((i) => i - 0.5),
     layout: {
+      title: { text: "step, not evenly spaced", standoff: 6 },
       range: [-0.5, steps.length - 0.5],
       tickvals: labelled,
       ticktext: labelled.map((i) => number(steps[i])),
