@@ -21,7 +21,6 @@ from paddle_qb.log import warn_once
 Ancestors: TypeAlias = Sequence[paddle.nn.Layer]
 _Chooser: TypeAlias = Callable[[paddle.Tensor], paddle.Tensor]
 
-_SCORES_AS_WEIGHTS = Weighting(score=None)
 _NO_GROUPS = (1, 1)
 _HOSTS_COUNTS = ("expert_usage", "qb_histogram")
 _NEVER_CAST = (BIAS, "qb_bin_min", "qb_bin_max", *_HOSTS_COUNTS)
@@ -60,6 +59,7 @@ class Adapter:
         self.biases: list[HostBias] = []  # those that we write
         self.job_is_frozen = False  # the callback will not update in the coming step
         self._options = options
+        self._weighting = Weighting(score=None)
         self._norms = _norms_beside(ancestors)
         self._host_misroutes: bool | None = None  # found out when it first matters
 
@@ -160,7 +160,7 @@ class Adapter:
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
         """As the hosts' `_topk_noaux_tc`: unbiased weights and indices, both `[tokens, k]`."""
         training = self.gate.training
-        weights, indices = self.layer.route(scores, _SCORES_AS_WEIGHTS, mask, training, choose)
+        weights, indices = self.layer.route(scores, self._weighting, mask, training, choose)
         return weights if weights.dtype == scores.dtype else weights.astype(scores.dtype), indices
 
     def _chooser(self) -> _Chooser | None:

@@ -20,10 +20,12 @@ from paddle_qb.integrations.patches import (
     patch,
     tap,
 )
+from paddle_qb.kernels.routing import Weighting
 from paddle_qb.log import warn_once
 
 _ACCUMULATE = "_accumulate_qb_histogram"
 _FUSION = "moe_topk_fusion"
+_NORM = "norm_topk_prob"
 _DISPATCHER = "moe_token_dispatcher_type"
 _RANKS_SHARE_EXPERTS = {
     "allgather": "every EP rank computes a slice of every expert",
@@ -119,6 +121,12 @@ class FleetAdapter(Adapter):
         if on_router:
             patch(router, _FUSION, False)
         self._was_fused = in_config or on_router
+        # The fused kernel of `noaux_tc` also normalizes the weights, which saves three launches.
+        if in_config and fleet.topk_method(router) != fleet.QUANTILE and vars(router).get(_NORM):
+            patch(router, _NORM, False)
+            self._weighting = Weighting(score=None, renormalize=True)
+        else:
+            self._weighting = Weighting(score=None)
 
     def _find_top_k_method(self) -> str | None:
         method = fleet.topk_method(self.gate)

@@ -58,7 +58,7 @@ class StandInRouter(paddle.nn.Layer):
         self.n_group, self.topk_group = config.n_group, config.topk_group
         self.weight = self.create_parameter([experts, config.hidden_size])
         shape = [1, experts] if config.gpt_model_use_experimental_version else [experts]
-        self.is_hash_layer = False
+        self.norm_topk_prob, self.is_hash_layer = config.norm_topk_prob, False
         if self.topk_method != "greedy":
             self.register_buffer("e_score_correction_bias", paddle.zeros(shape))
             self.expert_usage = paddle.zeros([experts], "int64")
@@ -80,14 +80,15 @@ class StandInRouter(paddle.nn.Layer):
             valid = (input_ids != self.config.pad_token_id).reshape([-1, 1])
             gates = gates * valid.astype("float32")
         sizes = self.num_experts_per_tok, self.n_group, self.topk_group
-        is_normalized = self.config.moe_topk_fusion and self.topk_method == "noaux_tc"
+        is_fused = self.config.moe_topk_fusion and not self.is_hash_layer
+        is_normalized = self.norm_topk_prob and is_fused and self.topk_method == "noaux_tc"
         if self.is_hash_layer:
             indices = (input_ids.reshape([-1, 1]) + paddle.arange(sizes[0])) % self.num_experts
             weights = gates.take_along_axis(indices, 1)
-        elif self.config.moe_topk_fusion:
+        elif is_fused:
             bias = self.e_score_correction_bias
             biased = gates + (bias if bias.ndim == 2 else bias.unsqueeze(0))
-            weights, indices = _FusedTopK.apply(gates, biased, sizes, is_normalized)
+            weights, indices = FusedTopK.apply(gates, biased, sizes, is_normalized)
             self._count_if_grad(gates, valid)
         else:
             weights, indices = self._choose_eagerly(gates, sizes, valid)
@@ -95,7 +96,7 @@ class StandInRouter(paddle.nn.Layer):
         if valid is not None:
             chosen = chosen * valid.astype("float32")
             indices = indices.masked_fill(~valid, -1)
-        if not is_normalized:
+        if self.norm_topk_prob and not is_normalized:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         if paddle.is_grad_enabled() and hasattr(self, "expert_usage"):
             self.expert_usage += chosen.sum(0).astype("int64")
@@ -176,21 +177,26 @@ class MoEQuantileBalancingCallback:
         raise AssertionError("a histogram has at least one bin")
 
 
-class _FusedTopK(paddle.autograd.PyLayer):
-    """NumPy takes the place of the one Triton launch."""
-
+class FusedTopK(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx, gates, biased, sizes, normalize):
-        best = _best(biased.numpy(), *sizes, excluded=-np.inf)
-        picked = np.take_along_axis(gates.numpy(), best, 1)
-        total = picked.sum(1, keepdims=True).clip(min=1e-12) if normalize else np.float32(1)
-        indices, weights = paddle.empty(best.shape, "int32"), paddle.empty(best.shape)
+        shape = len(gates), sizes[0]
+        indices, weights = paddle.empty(shape, "int32"), paddle.empty(shape)
         if normalize:
-            paddle.empty(best.shape[:1])  # where the kernel keeps the sums
+            paddle.empty(shape[:1])  # where the kernel keeps the sums
+        ctx.saved = FusedTopK.launch(gates, biased, sizes, normalize, indices, weights)
+        return weights, indices.astype("int64")
+
+    @staticmethod
+    def launch(gates, biased, sizes, normalize, indices, weights):
+        """NumPy takes the place of the one Triton kernel. Returns what backward needs."""
+        scores, biased = (np.array(each.get_tensor()) for each in (gates, biased))
+        best = _best(biased, *sizes, excluded=-np.inf)
+        picked = np.take_along_axis(scores, best, 1)
+        total = picked.sum(1, keepdims=True).clip(min=1e-12) if normalize else np.float32(1)
         for output, values in (indices, best.astype(np.int32)), (weights, picked / total):
             output.get_tensor().set(values, paddle.CPUPlace())
-        ctx.saved = gates.shape, best, picked / total * normalize, total
-        return weights, indices.astype("int64")
+        return scores.shape, best, picked / total * normalize, total
 
     @staticmethod
     def backward(ctx, grad, _):

@@ -20,6 +20,13 @@ def test_attach_fails_only_if_no_stage_has_a_router():
         qb.attach(paddle.nn.Linear(2, 2))
 
 
+def test_every_stage_refuses_to_balance_a_model_without_a_bias():
+    stage = make_router(topk_method="greedy") if dist.get_rank() else paddle.nn.Linear(2, 2)
+    with pytest.raises(ValueError, match="has no routing bias"):
+        qb.attach(stage)
+    assert len(qb.attach(stage, observe=True)) == dist.get_rank()
+
+
 def test_rank_0_reports_and_saves_for_the_other_stage(shared_folder):
     trained, resumed, callback = my_stage(), my_stage(), qb.QuantileBalancingCallback()
     for model in trained, resumed:

@@ -7,8 +7,9 @@ import paddle.distributed as dist
 import paddle_qb as qb
 from paddle_qb.balance.discovery import routed_layers
 from tests.support.balancing import estimator_state, state_bytes, step
+from tests.support.families import tiny_model
 from tests.support.fleet_router import hidden_states, make_router
-from tests.support.ranks import alone, watched_all_reduces
+from tests.support.ranks import alone, from_every_rank, watched_all_reduces
 
 
 def mixed_model():
@@ -46,3 +47,17 @@ def test_a_rank_that_cannot_see_the_saved_state_still_gets_it(tmp_path):
     callback.load_state(resumed, tmp_path)
     before, after = (estimator_state(routed_layers(model)["2"]) for model in (trained, resumed))
     assert after == before and after["steps"] == [4]
+
+
+def test_ernies_own_expert_group_gives_the_rank_peak():
+    """Gloo cannot run the block's dispatch, so this stops where the experts have been chosen."""
+    block = tiny_model("ernie", moe_group="world").model.layers[0].mlp
+    qb.attach(block)
+    rng = np.random.default_rng(dist.get_rank())
+    logits = rng.normal(np.arange(8) * dist.get_rank(), size=(50, 8)).astype(np.float32)
+    chosen = block.fused_gate_logits_process_fused(paddle.to_tensor(logits))[0].numpy()[:, 2:]
+    stats = qb.QuantileBalancingCallback(log_every=1).step(block)
+    load = np.bincount(np.ravel(from_every_rank(chosen)).astype(int), minlength=8)
+    np.testing.assert_array_equal(stats.load, [load])
+    assert (stats.expert_parallel, stats.expert_parallel_assumed) == (2, False)
+    assert stats.rank_peak[0] == load.reshape(2, 4).sum(1).max() / 100 > 1.3

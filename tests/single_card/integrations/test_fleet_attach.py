@@ -300,6 +300,16 @@ def test_a_frozen_job_that_was_fused_keeps_the_fused_kernels_routes():
     assert (eager(hidden)[2] != theirs(hidden)[2]).any(1).sum() > 100
 
 
+@pytest.mark.parametrize("normalizes", [False, True])
+def test_the_weights_are_those_of_the_fused_kernel(normalizes):
+    settings = GROUPED | {"moe_topk_fusion": True, "norm_topk_prob": normalizes}
+    ours, theirs = make_router(**settings), make_router(**settings)
+    inputs = hidden_states(16), ids_with_padding(10, 6)
+    for change in qb.attach, qb.attach, qb.detach:
+        change(ours)
+        np.testing.assert_allclose(ours(*inputs)[1], theirs(*inputs)[1], rtol=1e-6)
+
+
 def test_fusion_reads_as_off_however_the_config_is_asked():
     router = make_router(moe_topk_fusion=True)
     qb.attach(router)
