@@ -75,7 +75,7 @@ def test_the_table_is_tested_and_documented_whole():
 
 @each_model
 def test_observing_changes_no_loss_and_nothing_in_a_checkpoint(
-    name, tmp_path, with_fleet, our_warnings
+    name, tmp_path, fleet_for_resuming, our_warnings
 ):
     def train(**options):
         trainer = make_trainer(

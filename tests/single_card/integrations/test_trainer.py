@@ -74,7 +74,7 @@ def test_max_vio_falls_and_reaches_visualdl(family, tmp_path):
 
 
 @each_family
-def test_a_resume_goes_on_bit_for_bit(family, tmp_path, with_fleet):
+def test_a_resume_goes_on_bit_for_bit(family, tmp_path, fleet_for_resuming):
     def train(name, resume=None):
         trainer = make_trainer(
             unbalance(tiny_model(family)), tmp_path / name, max_steps=7, **SAVING
@@ -90,7 +90,7 @@ def test_a_resume_goes_on_bit_for_bit(family, tmp_path, with_fleet):
     assert train("third", str(moved)) != unbroken  # The file is optional, and it does matter.
 
 
-def test_a_checkpoint_passes_from_the_host_to_us_and_back(tmp_path, with_fleet):
+def test_a_checkpoint_passes_from_the_host_to_us_and_back(tmp_path, fleet_for_resuming):
     keys, loads, checkpoint = [], [], None
     for steps, is_ours in (4, False), (12, True), (16, False):
         model = unbalance(tiny_model())
