@@ -56,17 +56,14 @@ def _cases(comparison: Comparison) -> list[Case]:
     timings = comparison.timings
     cases = workers.slow_workers(comparison)
     cases += workers.slow_stages(comparison)
-    cases += workers.collector_pauses(comparison, _blamed(cases))
-    cases += communication.late_ranks(comparison, _blamed(cases))
+    for detector in (workers.collector_pauses, communication.late_ranks):
+        named = {column for case in cases if case.bad_worker for column in case.columns}
+        cases += detector(comparison, named)
     cases += communication.slow_links(timings)
     cases += imbalance.heavy_stage(comparison) + imbalance.uneven_work(comparison)
     cases = workers.merge_hosts(cases, timings.layout)
     cases.sort(key=lambda case: (not case.bad_worker, -case.level))
     return communication.with_victims(cases, timings)
-
-
-def _blamed(cases: list[Case]) -> set[int]:
-    return {column for case in cases if case.bad_worker for column in case.columns}
 
 
 def _change_points(cases: list[Case], timings: Timings) -> tuple[int, ...]:

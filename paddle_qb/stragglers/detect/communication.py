@@ -117,7 +117,8 @@ def slow_links(timings: Timings) -> list[Case]:
         for members in timings.layout.members(axis):
             siblings[int(timings.layout.stage[members].min())].append(members)
         for groups in siblings.values():
-            cases += _Siblings(timings, axis, groups).cases()
+            alike = _Siblings(timings, axis, groups)
+            cases += alike.against_the_past() + (alike.against_each_other() if groups[1:] else [])
     together = gather_coinciding(cases)
     return [case for some in together for case in _narrowed(some, timings.layout)]
 
@@ -131,10 +132,7 @@ class _Siblings:
         waits = timings.waits[axis]
         self._transfer = np.stack([waits[:, members].min(axis=1) for members in groups], axis=1)
 
-    def cases(self) -> list[Case]:
-        return self._against_the_past() + (self._against_each_other() if self._groups[1:] else [])
-
-    def _against_each_other(self) -> list[Case]:
+    def against_each_other(self) -> list[Case]:
         usual = robust.median_of_others(self._transfer)
         excess = self._in_steps(self._transfer - usual)
         episodes = find_episodes(excess)
@@ -145,7 +143,7 @@ class _Siblings:
             for episode in episodes + find_pauses(excess)
         ]
 
-    def _against_the_past(self) -> list[Case]:
+    def against_the_past(self) -> list[Case]:
         transfer = robust.median(self._transfer, axis=1)
         cases = []
         for rise, before in rises_over_the_past(self._in_steps(transfer[:, None])).items():

@@ -42,19 +42,15 @@ def _uneven(comparison: Comparison, load: Load) -> list[Case]:
     if not (busiest > _UNEVEN).any():
         return []
     if episodes := [episode for episode in find_episodes(extra) if episode.level > _UNEVEN]:
-        episodes = _lasting_longest(episodes)
+        episodes.sort(key=lambda episode: episode.stop - episode.start)
+        longest = {episode.column: episode for episode in episodes}
         evidence = f"More {what} than peers have, and not a slow machine, takes the extra time."
-        return [Case(episodes=tuple(episodes), cause=load.cause, evidence=evidence)]
+        return [Case(episodes=tuple(longest.values()), cause=load.cause, evidence=evidence)]
     if (level := robust.typical(busiest)) > _UNEVEN:
         evidence = f"Each step waits for whichever rank has the most {what}."
         everyone = on_columns(_whole_run(comparison, level), range(work.shape[1]))
         return [Case(episodes=everyone, cause=load.cause, evidence=evidence)]
     return []
-
-
-def _lasting_longest(episodes: list[Episode]) -> list[Episode]:
-    by_length = sorted(episodes, key=lambda episode: episode.stop - episode.start)
-    return list({episode.column: episode for episode in by_length}.values())
 
 
 def _whole_run(comparison: Comparison, level: float) -> Episode:

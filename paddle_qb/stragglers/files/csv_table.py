@@ -7,7 +7,8 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, compress, islice
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,8 +20,10 @@ MOST_TITLE_LINES = 100
 _REQUIRED = ("step", "rank", "seconds")
 _AMOUNTS, _LABELS = ("seconds", "tokens", "expert_load"), ("step", "rank", "stage", "host")
 _DELIMITERS = ",;\t|"
-_BLOCK_ROWS = 5000
-_LARGEST = 10**15
+_FIRST_ROWS = 50_000  # They settle the decimal mark.
+_ROWS = 500  # so few that they stay in the cache, and the garbage collector stays idle
+_MOST_SPELLINGS = 1 << 17
+_LARGEST = 1e15
 _MISSING = {"", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "?", "na", "n/a", "#n/a", "<na>", "#nv"}
 _MISSING |= {"nan", "none", "null", "\\n"}
 _SPACES = re.compile(r"(?<=\d)[\s'\N{RIGHT SINGLE QUOTATION MARK}](?=\d{3})")
@@ -56,27 +59,32 @@ def read_table(header: Header, lines: Iterable[str]) -> Timings:
     """`lines` are those below the header."""
     if twice := [name for name in (*_AMOUNTS, *_LABELS) if header.names.count(name) > 1]:
         raise ValueError(f"line {header.line}: two columns are named {twice[0]}")
-    rows, table = _rows(header, lines), _Table(header)
-    while block := list(islice(rows, _BLOCK_ROWS)):
-        table.add(dict(zip([*header.names, "_line"], zip(*block, strict=True), strict=True)))
+    table, width, step = _Table(header), len(header.names), itemgetter(header.names.index("step"))
+    for numbers, rows in _blocks(header, lines):
+        if set(map(len, rows)) != {width} or not all(map(str.isdigit, set(map(step, rows)))):
+            kept = [_is_data(row, line, header) for line, row in zip(numbers, rows, strict=True)]
+            rows = [(row + [""] * width)[:width] for row in compress(rows, kept)]
+            numbers = numbers[kept]
+        if rows:
+            table.add(numbers, dict(zip(header.names, zip(*rows, strict=True), strict=True)))
     return table.timings()
 
 
-def _rows(header: Header, lines: Iterable[str]) -> Iterator[list[Any]]:
-    """Each row's cells and line number, but for blanks, comments and the header again."""
+def _blocks(header: Header, lines: Iterable[str]) -> Iterator[tuple[np.ndarray, list[list[str]]]]:
+    """Rows of cells, with the number of each one's first line."""
     reader = csv.reader(chain(lines, "\n"), delimiter=header.delimiter, skipinitialspace=True)
-    width, step, following = len(header.names), header.names.index("step"), header.line + 1
+    line, size = header.line + 1, _FIRST_ROWS
     try:
-        for row in reader:
-            line, following = following, header.line + reader.line_num + 1
-            if len(row) == width and row[step].isdigit():
-                yield [*row, line]
-            elif _is_data(row, line, header):
-                yield [*(row + [""] * width)[:width], line]
+        while rows := list(islice(reader, size)):
+            numbers, last, size = line + np.arange(len(rows), dtype=np.uint32), rows[-1], _ROWS
+            if (line := header.line + reader.line_num + 1) > numbers[-1] + 1:
+                breaks = ["".join(row).count("\n") for row in rows[:-1]]  # in quoted cells
+                numbers += np.cumsum([0, *breaks], dtype=np.uint32)
+            yield numbers, rows
     except csv.Error as error:
-        raise ValueError(f"line {following}: not CSV ({error}); is a quote never closed?") from None
-    if row:  # The blank line that we added became part of a cell.
-        raise ValueError(f"line {line}: a quote is never closed")
+        raise ValueError(f"line {line} or later: {error}; is a quote never closed?") from None
+    if last:  # The blank line that we added became part of a cell.
+        raise ValueError(f"line {numbers[-1]}: a quote is never closed")
 
 
 def _is_data(row: list[str], line: int, header: Header) -> bool:
@@ -90,6 +98,18 @@ def _is_data(row: list[str], line: int, header: Header) -> bool:
     return _column_name(row[header.names.index("step")]) != "step"
 
 
+class _Parsed(dict[str, float]):
+    """Parses each spelling once. It takes half the time of `functools.lru_cache`."""
+
+    def __init__(self, parse: Callable[[str], float]) -> None:
+        self._parse = parse
+
+    def __missing__(self, cell: str) -> float:
+        if len(self) > _MOST_SPELLINGS:
+            self.clear()
+        return self.setdefault(cell, self._parse(cell))
+
+
 class _Table:
     """Takes blocks of cells, and keeps them as numbers. Labels are numbered as they appear."""
 
@@ -98,12 +118,11 @@ class _Table:
         self._blocks: dict[str, list[np.ndarray]] = defaultdict(list)
         self._codes: dict[str, dict[Any, int]] = {name: {None: -1} for name in _LABELS}
         self._parsers: dict[str, Callable[[str], float]] = {"seconds": self._seconds}
-        for name in (*_LABELS, *_AMOUNTS[1:]):  # Their cells repeat, so each is parsed once.
+        for name in (*_LABELS, *_AMOUNTS[1:]):
             parse = functools.partial(self._code, name) if name in _LABELS else self._count
-            self._parsers[name] = functools.lru_cache(1 << 17)(parse)
+            self._parsers[name] = _Parsed(parse).__getitem__
 
-    def add(self, block: dict[str, Any]) -> None:
-        lines = block["_line"]
+    def add(self, lines: np.ndarray, block: dict[str, Any]) -> None:
         if not self._decimal:
             self._settle_decimal_mark(block["seconds"])
         for name in (name for name in self._parsers if name in block):
@@ -113,7 +132,7 @@ class _Table:
             except ValueError as error:
                 line = lines[-1 - sum(1 for _ in cells)]
                 raise ValueError(f"line {line}: {name} {error}") from None
-        self._blocks["line"].append(np.array(lines, np.uint32))
+        self._blocks["line"].append(lines)
         steps, ranks = (len(self._codes[name]) - 1 for name in ("step", "rank"))
         if steps * ranks > MOST_CELLS:
             cause = f"{steps:,} steps x {ranks:,} ranks pass the limit of {MOST_CELLS:,} timings"
@@ -151,7 +170,7 @@ class _Table:
     def _seconds(self, cell: str) -> float:
         """A lone mark is a decimal one here: 1,250 is far likelier 1.25 than 1250."""
         try:  # Most cells end here, and `suppress` would double their time.
-            if 0 <= (value := float(cell.replace(",", "."))) < _LARGEST:
+            if 0.0 <= (value := float(cell.replace(",", "."))) < _LARGEST:
                 return value
         except ValueError:
             pass

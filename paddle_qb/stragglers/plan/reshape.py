@@ -148,8 +148,7 @@ class ScheduleSearch:
         # A blocking transfer must suit both ends: just before the pass it feeds, or once it can go.
         early = self._starts(orders, overlap=True)
         late = [early[op + len(ends) - 1] for op, ends in enumerate(self.ops)]
-        ops = min(self._in_order(late), self._in_order(early), key=self._seconds)
-        return Schedule(self._orders(ops), False, self._seconds(ops))
+        return self._predict(min(self._in_order(late), self._in_order(early), key=self._seconds))
 
     def _starts(self, orders: Orders, overlap: bool) -> list[list[float]]:
         """Of each op, for each micro-batch."""
@@ -190,7 +189,10 @@ class ScheduleSearch:
         return self._feasible([*ops[:source], *passed, ops[source], *ops[target + 1 :]])
 
     def _predict(self, ops: Sequence[int]) -> Schedule:
-        return predict(self._orders(ops), self.times, overlap=self.overlap)
+        orders: list[list[Kind]] = [[] for _ in self.limits]
+        for operation in (operation for op in ops for operation in self.ops[op]):
+            orders[operation.stage].append(operation.kind)
+        return Schedule(tuple(map(tuple, orders)), self.overlap, self._seconds(ops))
 
     def _can_run(self, op: int, done: Sequence[int]) -> bool:
         """Whether a micro-batch has arrived and has room, once each op has run `done` times."""
@@ -217,13 +219,6 @@ class ScheduleSearch:
     def _mirrored(self, ops: list[int]) -> list[int]:
         """Run backwards, a schedule is a schedule again."""
         return [len(self.ops) - 1 - op for op in reversed(ops)]
-
-    def _orders(self, ops: Sequence[int]) -> Orders:
-        orders: list[list[Kind]] = [[] for _ in self.limits]
-        for op in ops:
-            for operation in self.ops[op]:
-                orders[operation.stage].append(operation.kind)
-        return tuple(map(tuple, orders))
 
     def _best_blocking(self, budget: int) -> Sequence[int] | None:
         """The optimum with blocking transfers, or None if it takes more than `budget` steps.

@@ -44,14 +44,6 @@ class Trace:
 
 
 def read_trace(stream: BinaryIO) -> Trace:
-    """Raises a ValueError of one line, if it is not such a trace."""
-    try:
-        return _arrange(_read_columns(stream))
-    except ValueError as error:
-        raise ValueError(printable(str(error).partition("\n")[0][:240])) from None
-
-
-def _read_columns(stream: BinaryIO) -> dict[str, np.ndarray]:
     import pyarrow
     from pyarrow import parquet
 
@@ -60,9 +52,10 @@ def _read_columns(stream: BinaryIO) -> dict[str, np.ndarray]:
         names = _wanted_columns(file.schema_arrow, file.metadata.num_rows)
         table = parquet.ParquetFile(stream, read_dictionary=["optype"]).read(names)
         table.validate(full=True)
-        return {name: _column(name, table[name].combine_chunks()) for name in names}
+        columns = {name: _column(name, table[name].combine_chunks()) for name in names}
     except (pyarrow.ArrowException, OSError, UnicodeError, KeyError) as error:
-        raise ValueError(f"not a readable Parquet file: {error}") from None
+        raise ValueError(f"not a readable Parquet file: {printable(str(error)):.200}") from None
+    return _arrange(columns)
 
 
 def _wanted_columns(schema: Any, rows: int) -> list[str]:

@@ -183,7 +183,8 @@ def test_the_search_times_a_schedule_as_the_pipeline_model_does(overlap):
         times = StageTimes(*(rng.uniform(0.1, 1, n).tolist() for n in (stages, stages, stages - 1)))
         search = ScheduleSearch(times, 6, [4] * stages, overlap)
         ops = search._feasible(rng.permutation([*range(len(search.ops))] * 6).tolist())
-        assert search._seconds(ops) == pytest.approx(search._predict(ops).seconds)
+        found = search._predict(ops)
+        assert found.seconds == pytest.approx(predict(found.orders, times, overlap=overlap).seconds)
 
 
 @pytest.mark.parametrize("overlap", [True, False])

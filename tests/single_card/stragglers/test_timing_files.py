@@ -64,7 +64,8 @@ BROKEN = {
 @pytest.fixture(params=["one block", "many blocks"])
 def path(request, tmp_path, monkeypatch):
     if request.param == "many blocks":
-        monkeypatch.setattr(csv_table, "_BLOCK_ROWS", 1)
+        monkeypatch.setattr(csv_table, "_FIRST_ROWS", 1)
+        monkeypatch.setattr(csv_table, "_ROWS", 1)
     return tmp_path / "timings.csv"
 
 
@@ -109,6 +110,12 @@ def test_gaps_and_spellings_of_numbers(path):
     np.testing.assert_array_equal(timings.seconds, [[1.5, np.nan], [2, np.nan]])
     np.testing.assert_array_equal(timings.tokens, [[7, np.nan], [np.nan, 8]])
     assert (timings.layout.hosts, timings.layout.stage.tolist()) == (("a", "b"), [0, 1])
+
+
+def test_a_cell_of_two_lines_does_not_move_the_line_of_an_error(path):
+    path.write_text('step,rank,seconds,note\n1,0,1,"a\nb"\n\n2,0,x,\n')
+    with pytest.raises(ValueError, match="line 5: seconds must be a number"):
+        read_csv(path)
 
 
 def test_a_table_over_the_limit_is_refused(path, monkeypatch):
