@@ -1,6 +1,6 @@
-"""Times the whole `Balancer` call beside what it replaces, and prints the tables of the docs.
+"""Times the router beside what it replaces: the whole of it, its host time, and the choosing.
 
-python tools/bench.py [--tokens 8192] [--rounds 7]
+python tools/bench.py [router] [host] [choosing] [paths] [--tokens 8192] [--rounds 7]
 
 Each time is the best of several rounds, and each round runs every contender, so that a busy spell
 on the machine does not fall on one of them alone. Each figure that misses its target is starred.
@@ -13,30 +13,46 @@ import itertools
 import math
 import os
 import re
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import paddle
+import paddle.nn.functional as F
 
 import paddle_qb as qb
-from paddle_qb.kernels import native, plain
-from paddle_qb.kernels.abi import INSTRUCTION_SETS, RouteArgs
+from paddle_qb.kernels import native
+from paddle_qb.kernels.abi import INSTRUCTION_SETS, Library
 from paddle_qb.kernels.counts import Counts
 from paddle_qb.kernels.dispatch import describe
-from paddle_qb.kernels.routing import Routing
-from tests.support.cases import BENCHMARK_SHAPES, METHODS, Case, routing_of
+from paddle_qb.kernels.plain import PlainRouter
+from paddle_qb.kernels.routing import Routing, Weighting
+from tests.support.cases import BENCHMARK_SHAPES, METHODS, Case, label_of, routing_of
+from tests.support.host_library import Call
 
+SPEEDUP_OVER_BARE = 8
+MOST_ADDITIONS = {"`Balancer`": 8, "`QuantileRouter`": 20}
 SPEEDUP_OVER_PLAIN = {64: 20, 256: 30, 896: 50}  # for `margin`; `k3` needs half
 SPEEDUP_OVER_TOPK = 7
 SPEEDUP_OF_TWO_THREADS = 1.6
 SLOWDOWN_AT_TEN_TIMES = 11
 PR_SET_THP_DISABLE = 41
-WEIGHED = ("margin", "margin, ten times", "k3", "k3, ten times", "plain")
+
+SIGMOID, SOFTMAX = Weighting("sigmoid", renormalize=True, scale=2.5), Weighting("softmax")
+Calls = dict[str, Callable[[], object]]
+
+
+def bare_router(logits: paddle.Tensor, top_k: int, weighting: Weighting) -> paddle.Tensor:
+    """The fewest Paddle ops from logits to weights: no bias, no groups and no counts."""
+    weights, _ = getattr(F, weighting.score)(logits).topk(top_k)
+    if weighting.renormalize:
+        weights = weights / weights.sum(-1, keepdim=True)
+    return weights if weighting.scale == 1 else weights * weighting.scale
 
 
 def plain_ops(
@@ -65,39 +81,35 @@ def plain_ops(
     return indices
 
 
-def balancer_of(routing: Routing, bias: paddle.Tensor) -> paddle.nn.Layer:
+def balancer_of(routing: Routing, bias: paddle.Tensor | None = None) -> qb.Balancer:
     options = {name: getattr(routing, name) for name in ("method", "num_groups", "top_groups")}
     balancer = qb.Balancer(routing.num_experts, routing.top_k, **options)
-    paddle.assign(bias, balancer.bias)
+    balancer.routed_layer.counter.has_callback = True  # as in a job
+    if bias is not None:
+        paddle.assign(bias, balancer.bias)
     return balancer
 
 
-def on_threads(threads: int, balancer: paddle.nn.Layer, scores: paddle.Tensor) -> Callable:
-    def call() -> paddle.Tensor:
-        os.environ["PADDLE_QB_THREADS"] = str(threads)
-        return balancer(scores)
-
-    return call
-
-
-def best_seconds(calls: dict[str, Callable], rounds: int) -> dict[str, float]:
+def best_seconds(
+    calls: Calls, rounds: int, clock: Callable[[], float] = time.process_time
+) -> dict[str, float]:
     best = dict.fromkeys(calls, math.inf)
     for _, (name, call) in itertools.product(range(rounds), calls.items()):
-        best[name] = min(best[name], mean_seconds(call))
+        best[name] = min(best[name], mean_seconds(call, clock))
     return best
 
 
-def mean_seconds(call: Callable) -> float:
+def mean_seconds(call: Callable, clock: Callable[[], float]) -> float:
     """Over at least 20 ms: the best of many short calls would be luckier than one long call."""
-    start, calls = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - start) < 0.02 or not calls:
+    start, calls = clock(), 0
+    while (elapsed := clock() - start) < 0.02 or not calls:
         call()
         calls += 1
     return elapsed / calls
 
 
 def extra_megabytes(call: Callable) -> float:
-    """How far a call lifts the peak of resident memory, less its result. Needs Linux and glibc."""
+    """How far a call lifts the peak of resident memory, by Linux and glibc."""
 
     def peak_bytes() -> int:
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
@@ -107,136 +119,216 @@ def extra_megabytes(call: Callable) -> float:
     libc.prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0)  # or huge pages would round it up to 2 MB
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = peak_bytes()
-    indices = call()
+    call()
     libc.prctl(PR_SET_THP_DISABLE, 0, 0, 0, 0)
-    return (peak_bytes() - before - 8 * math.prod(indices.shape)) / 1e6
+    return (peak_bytes() - before) / 1e6
+
+
+def figure(value: float, least: float = 0, most: float = math.inf, unit: str = "x") -> str:
+    return f"{value:.{1 if value > 3 else 2}f}{unit}" + ("" if least <= value <= most else " \\*")
+
+
+def print_table(title: str, header: list[str], rows: Iterable[list[str]]) -> None:
+    print(f"\n### {title}\n")
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+def router_row(shape: tuple[int, ...], weighting: Weighting, tokens: int, rounds: int) -> list[str]:
+    """What `QuantileRouter` does after its gate, beside the bare router."""
+    routing = routing_of(shape)
+    logits, upstream = paddle.randn([tokens, routing.num_experts]), paddle.randn([tokens, shape[1]])
+    logits.stop_gradient = False
+    layer = balancer_of(routing).routed_layer
+    forward = {
+        "ours": lambda: layer.route(logits, weighting)[0],
+        "bare": lambda: bare_router(logits, routing.top_k, weighting),
+    }
+    both = {
+        name: lambda call=call: paddle.grad(call(), logits, upstream)
+        for name, call in forward.items()
+    }
+    cells = [label_of(routing), weighting.score + ", renormalised" * weighting.renormalize]
+    for calls, least in ((forward, 0), (both, SPEEDUP_OVER_BARE)):
+        ours, bare = best_seconds(calls, rounds).values()
+        cells += [f"{ours * 1e3:.2f}", f"{bare * 1e3:.1f}", figure(bare / ours, least)]
+    return cells + [f"{extra_megabytes(call):.1f}" for call in forward.values()]
+
+
+def whole_router(tokens: int, rounds: int) -> None:
+    header = [
+        "E, k",
+        "Scores",
+        "Forward ms",
+        "Bare",
+        "Faster",
+        "With backward ms",
+        "Bare",
+        "Faster",
+    ]
+    rows = (
+        router_row(shape, weighting, tokens, rounds)
+        for weighting in (SIGMOID, SOFTMAX)
+        for shape in BENCHMARK_SHAPES
+    )
+    print_table("The whole router, one thread", [*header, "Forward MB", "Bare"], rows)
+
+
+def small_calls() -> tuple[Calls, Callable[[], None]]:
+    """Calls on four tokens, which are all host time; and the end of their step."""
+    hidden, mask, balancer = paddle.rand([4, 64]), paddle.arange(4) < 3, qb.Balancer(64, 8)
+    router = qb.QuantileRouter(64, 64, 8, renormalize=True, scale=2.5)
+    gate, histogram = paddle.nn.Linear(64, 64, bias_attr=False), paddle.zeros([64, 1000], "int32")
+    calls = {
+        "An addition": lambda: hidden + hidden,
+        "`Balancer`": lambda: balancer(hidden),
+        "`Balancer`, with a mask": lambda: balancer(hidden, mask),
+        "PaddleFleet's ops for the same": functools.partial(
+            plain_ops, hidden, balancer.bias, balancer.routing, histogram
+        ),
+        "`QuantileRouter`": lambda: router(hidden),
+        "`QuantileRouter`, with a mask": lambda: router(hidden, mask),
+        "A gate and the bare router": lambda: bare_router(gate(hidden), 8, SIGMOID),
+    }
+    step = functools.partial(qb.QuantileBalancingCallback().step, [balancer, router])
+    for call in calls.values():
+        call()
+    step()
+    return calls, step
+
+
+def mark_each_call() -> None:
+    for call in small_calls()[0].values():
+        print("BEGIN", file=sys.stderr, flush=True)
+        call()
+        print("END", file=sys.stderr, flush=True)
+
+
+def count_ops() -> list[int]:
+    """Paddle prints each op that it dispatches, if told at import. `empty` launches nothing."""
+    command, environment = [sys.executable, __file__, "--mark-calls"], {"GLOG_vmodule": "api=6"}
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    done.check_returncode()
+    texts = re.findall(r"BEGIN(.*?)END", done.stderr, re.S)
+    return [text.count("API kernel key") - text.count("empty API kernel key") for text in texts]
+
+
+def host_time(tokens: int, rounds: int) -> None:
+    (calls, step), repeats = small_calls(), 20
+    best = dict.fromkeys(calls, math.inf)
+    for _ in range(20 * rounds):
+        for name, call in calls.items():
+            call()  # The one before has taken its place in the caches.
+            start = time.perf_counter()
+            for _ in range(repeats):
+                call()
+            best[name] = min(best[name], (time.perf_counter() - start) / repeats)
+        step()
+    rows = []
+    for (name, call), ops in zip(calls.items(), count_ops(), strict=True):
+        with mock.patch.object(Library, "call", autospec=True, side_effect=Library.call) as ours:
+            call()
+        additions = figure(
+            best[name] / best["An addition"], 0, MOST_ADDITIONS.get(name, math.inf), ""
+        )
+        rows.append([name, str(ops), str(ours.call_count), f"{best[name] * 1e6:.1f}", additions])
+    print_table("Host time", ["Call", "Paddle ops", "Kernel calls", "us", "In additions"], rows)
+
+
+def on_threads(threads: int, balancer: qb.Balancer, scores: paddle.Tensor) -> Callable:
+    def call() -> paddle.Tensor:
+        os.environ["PADDLE_QB_THREADS"] = str(threads)
+        return balancer(scores)
+
+    return call
 
 
 def assert_same_integers(routing: Routing, bias: paddle.Tensor, scores: paddle.Tensor) -> None:
     one, two = balancer_of(routing, bias), balancer_of(routing, bias)
-    indices = on_threads(1, one, scores)(), on_threads(2, two, scores)()
+    indices = on_threads(2, two, scores)(), on_threads(1, one, scores)()
     for first, second in (indices, *zip(one.counts, two.counts, strict=True)):
         assert (first.numpy() == second.numpy()).all()
     assert int(one.counts.load.sum()) == len(scores) * routing.top_k
 
 
-@dataclass
-class Measured:
-    routing: Routing
-    kind: str
-    seconds: dict[str, float]
-    megabytes: dict[str, float]
-
-    def label(self) -> list[str]:
-        return [shape_label(self.routing), self.kind]
-
-    def ratio(self, slower: str, faster: str, least: float = 0, most: float = math.inf) -> str:
-        ratio = self.seconds[slower] / self.seconds[faster]
-        return f"{ratio:.{1 if ratio > 3 else 2}f}x" + ("" if least <= ratio <= most else " \\*")
-
-
-def shape_label(routing: Routing) -> str:
-    groups = f", {routing.top_groups} of {routing.num_groups} groups" * (routing.num_groups > 1)
-    return f"{routing.num_experts}, {routing.top_k}{groups}"
-
-
-def inputs(shape: tuple[int, ...], kind: str, tokens: int) -> tuple[paddle.Tensor, paddle.Tensor]:
-    given = Case(routing_of(shape), kind, tokens).inputs()
-    return paddle.to_tensor(given.scores), paddle.to_tensor(given.bias)
-
-
-def measure(shape: tuple[int, ...], kind: str, tokens: int, rounds: int) -> Measured:
+def choosing_row(shape: tuple[int, ...], kind: str, tokens: int, rounds: int) -> list[str]:
     routing = routing_of(shape)
-    scores, bias = inputs(shape, kind, tokens)
-    ten_times, in_numpy = scores.tile([10, 1]), scores.numpy()
+    given = Case(routing, kind, tokens).inputs()
+    scores, bias = paddle.to_tensor(given.scores), paddle.to_tensor(given.bias)
     histogram = paddle.zeros([routing.num_experts, 1000], "int32")
     calls = {
         "plain": lambda: plain_ops(scores, bias, routing, histogram),
         "topk": lambda: paddle.topk(scores, routing.top_k),
-        "read": in_numpy.max,
+        "two threads": on_threads(2, balancer_of(routing, bias), scores),
+        "ten times": on_threads(1, balancer_of(routing, bias), scores.tile([10, 1])),
     }
     for method in METHODS:
         assert_same_integers(routing_of(shape, method), bias, scores)
-        # One each, so that none runs long enough to remind us that it has no callback.
-        one, two, long = (balancer_of(routing_of(shape, method), bias) for _ in range(3))
-        calls[method] = on_threads(1, one, scores)
-        calls[f"{method}, two threads"] = on_threads(2, two, scores)
-        calls[f"{method}, ten times"] = on_threads(1, long, ten_times)
-    seconds = best_seconds(calls, rounds)
-    megabytes = {name: extra_megabytes(calls[name]) for name in WEIGHED if sys.platform == "linux"}
-    return Measured(routing, kind, seconds, megabytes)
-
-
-def print_table(title: str, header: list[str], rows: Iterable[list[str]]) -> None:
-    print(f"\n### {title}\n")
-    for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(row)} |")
-
-
-def speed_row(measured: Measured) -> list[str]:
-    target = SPEEDUP_OVER_PLAIN[measured.routing.num_experts]
+        calls[method] = on_threads(1, balancer_of(routing_of(shape, method), bias), scores)
+    seconds = best_seconds(calls, rounds, time.perf_counter)
+    ours, target = seconds["margin"], SPEEDUP_OVER_PLAIN[routing.num_experts]
     return [
-        *measured.label(),
-        *(f"{measured.seconds[name] * 1e3:.2f}" for name in (*METHODS, "plain", "topk", "read")),
-        measured.ratio("plain", "margin", target),
-        measured.ratio("plain", "k3", target / 2),
-        *(measured.ratio("topk", method, SPEEDUP_OVER_TOPK) for method in METHODS),
+        label_of(routing),
+        kind,
+        *(f"{seconds[method] * 1e3:.2f}" for method in METHODS),
+        figure(seconds["plain"] / ours, target),
+        figure(seconds["plain"] / seconds["k3"], target / 2),
+        figure(seconds["topk"] / ours, SPEEDUP_OVER_TOPK),
+        figure(ours / seconds["two threads"], SPEEDUP_OF_TWO_THREADS),
+        figure(seconds["ten times"] / ours, most=SLOWDOWN_AT_TEN_TIMES),
     ]
 
 
-def scaling_row(measured: Measured) -> list[str]:
-    return [
-        *measured.label(),
-        *(measured.ratio(m, f"{m}, two threads", SPEEDUP_OF_TWO_THREADS) for m in METHODS),
-        *(measured.ratio(f"{m}, ten times", m, most=SLOWDOWN_AT_TEN_TIMES) for m in METHODS),
-    ]
+def choosing(tokens: int, rounds: int) -> None:
+    header = ["E, k", "Scores", "`margin` ms", "`k3` ms", "PaddleFleet's ops / `margin`", "/ `k3`"]
+    header += ["`topk` / `margin`", "Two threads' speed", "Ten times the tokens' time"]
+    both = itertools.product(BENCHMARK_SHAPES, ("balanced", "skewed"))
+    print_table("A `Balancer` call", header, (choosing_row(*each, tokens, rounds) for each in both))
 
 
-def memory_row(measured: Measured) -> list[str]:
-    return [shape_label(measured.routing), *(f"{mb:.1f}" for mb in measured.megabytes.values())]
+def paths_row(library: Library, shape: tuple[int, ...], tokens: int, rounds: int) -> list[str]:
+    case = Case(routing_of(shape), "skewed", tokens, weighting=SIGMOID)
+    given, counts = case.inputs(), Counts.zeros(case.routing)
+    inputs = paddle.to_tensor(given.scores), paddle.to_tensor(given.bias), None, counts
+    fallback = {"plain": lambda: PlainRouter(case.routing, SIGMOID).route(*inputs)}
+    calls = {
+        name: Call(library, case, instruction_set=INSTRUCTION_SETS[name]).forward
+        for name in library.instruction_sets()
+    }
+    seconds = best_seconds(fallback, 1) | best_seconds(calls, rounds)
+    return [label_of(case.routing), *(f"{each * 1e3:.2f}" for each in seconds.values())]
 
 
-def paths_row(shape: tuple[int, ...], tokens: int, rounds: int) -> list[str]:
-    """`margin` through the C call on each instruction set, and through our own plain ops."""
-    routing, (scores, bias) = routing_of(shape), inputs(shape, "balanced", tokens)
-    counts, indices = Counts.zeros(routing), paddle.empty([tokens, routing.top_k], "int64")
-    tensors = {"scores": scores, "bias": bias, "indices": indices, **counts._asdict()}
-    fields = {name: tensor.data_ptr() for name, tensor in tensors.items()} | {"tokens": tokens}
-    library, calls = native.library_for(scores.place), {}
-    for name in library.instruction_sets():
-        args = RouteArgs.of(routing, "float32", instruction_set=INSTRUCTION_SETS[name], **fields)
-        calls[name] = functools.partial(library.route, args)
-    fallback = {"plain": lambda: plain.route(scores, bias, routing, None, counts, None)}
-    seconds = best_seconds(fallback, 2) | best_seconds(calls, rounds)
-    return [shape_label(routing), *(f"{each * 1e3:.2f}" for each in seconds.values())]
+def paths(tokens: int, rounds: int) -> None:
+    library = native.library_for(paddle.zeros([1]).place)
+    header = ["E, k", "Our plain ops", *library.instruction_sets()]
+    rows = (paths_row(library, shape, tokens, rounds) for shape in BENCHMARK_SHAPES)
+    print_table("Each path from logits to weights, ms", header, rows)
+
+
+TABLES = {"router": whole_router, "host": host_time, "choosing": choosing, "paths": paths}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("tables", nargs="*", help=f"of {', '.join(TABLES)}; by default all")
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--mark-calls", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if unknown := set(options.tables) - set(TABLES):
+        parser.error(f"there is no table {min(unknown)!r}")
     paddle.set_device("cpu")
-    place = paddle.zeros([1]).place
     paddle.base.core.set_num_threads(1)
-    kernel = describe(routing_of(BENCHMARK_SHAPES[0]), "float32", place)
+    os.environ["PADDLE_QB_THREADS"] = "1"
+    if options.mark_calls:
+        return mark_each_call()
+    kernel = describe(routing_of(BENCHMARK_SHAPES[0]), "float32", paddle.CPUPlace())
     print(f"{options.tokens:,} tokens of float32, Paddle {paddle.__version__}, {kernel}")
-    results = [
-        measure(shape, kind, options.tokens, options.rounds)
-        for shape in BENCHMARK_SHAPES
-        for kind in ("balanced", "skewed")
-    ]
-    first = ["E, k", "Scores"]
-    times = ["`margin` ms", "`k3` ms", "Plain ops ms", "`topk` ms", "One read ms"]
-    ratios = [f"{other} / `{method}`" for other in ("Plain", "`topk`") for method in METHODS]
-    print_table("One thread", first + times + ratios, map(speed_row, results))
-    scalings = ("Two threads' speed", "Ten times the tokens' time")
-    ratios = [f"{scaling}, `{method}`" for scaling in scalings for method in METHODS]
-    print_table("Scaling", first + ratios, map(scaling_row, results))
-    print_table("Extra memory, MB", ["E, k", *WEIGHED], map(memory_row, results[::2]))
-    paths = ["Our plain ops", *native.library_for(place).instruction_sets()]
-    rows = (paths_row(shape, options.tokens, options.rounds) for shape in BENCHMARK_SHAPES)
-    print_table("Each path, ms", ["E, k", *paths], rows)
+    for name in options.tables or TABLES:
+        os.environ["PADDLE_QB_THREADS"] = "1"
+        TABLES[name](options.tokens, options.rounds)
+    return None
 
 
 if __name__ == "__main__":

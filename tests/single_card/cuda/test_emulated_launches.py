@@ -109,4 +109,4 @@ def test_a_missing_or_misaligned_workspace_is_refused(library, gpu, workspace):
 def test_the_workspace_is_bounded(library, shape, method):
     never_read = dict.fromkeys(["scores", "bias", "indices", "histogram", "load", "bad_rows"], 64)
     args = RouteArgs.of(routing_of(shape, method), "float32", tokens=2**40, **never_read)
-    assert 0 < library.workspace_bytes(args) <= 8 << 20
+    assert 0 < library.workspace_bytes(args) <= 16 << 20

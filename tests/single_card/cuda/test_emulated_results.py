@@ -47,7 +47,7 @@ def test_bins_that_do_and_do_not_fit_in_shared_memory(library, gpu, bins):
 
 
 @pytest.mark.parametrize(
-    ("shape", "tokens"), [((3, 1, 1, 1), 2**17 + 11), ((4096, 2, 1024, 2), 2050)], ids=str
+    ("shape", "tokens"), [((3, 1, 1, 1), 2**17 + 11), ((4096, 2, 1024, 2), 4100)], ids=str
 )
 def test_a_second_chunk_goes_on_where_the_first_ended(library, gpu, shape, tokens):
     options = {"tokens": tokens, "dtype": "bfloat16", "masked": True, "jitter_step": 3}

@@ -4,6 +4,7 @@
 #include "helper.h"
 #include "ieee.h"
 #include "job.h"
+#include "pages.h"
 
 namespace qb {
 namespace {
@@ -116,6 +117,7 @@ void run(const QbRouteArgs& args, const Kernels& kernels) {
 
 void run(const QbBackwardArgs& args, const Kernels& kernels) {
   Tiles tiles;
+  prepare_to_write(args.logits_grad, args.tokens * args.experts * sizeof(float));
   const auto work = [&] { kernels.backward(args, tiles); };
   with_helpers(helpers_worth_using(args), [&] { return work; }, work);
 }

@@ -11,7 +11,7 @@ namespace {
 constexpr int32_t kBadWorkspace = kFirstLibraryError;
 
 constexpr int kMostChunkRows = 1 << 17;
-constexpr int kMostChunkBytes = 8 << 20;  // of workspace, which should stay in the L2 cache
+constexpr int kMostChunkBytes = 16 << 20;  // of workspace, which should stay in the L2 cache
 constexpr int kWordBytes = sizeof(int32_t);
 constexpr int kSharedWithoutAsking = 48 << 10;
 constexpr int kSharedReservedPerBlock = 1 << 10;
