@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -145,10 +144,7 @@ class RouterKernel:
         weighting: Weighting | None,
         place: Place,
     ) -> _Path:
-        conditions, path = (
-            (dtype, weighting, os.environ.get(fallback.SWITCH)),
-            self._paths.get(prove),
-        )
+        conditions, path = (dtype, weighting, fallback.raw_switch()), self._paths.get(prove)
         if path and path.conditions == conditions and same_place(path.place, place):
             return path
         routing = self._routing

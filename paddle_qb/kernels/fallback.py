@@ -5,6 +5,7 @@ Both give the same integers and neither is collective, so each rank chooses by i
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Hashable
 
@@ -13,11 +14,15 @@ from paddle_qb.kernels import native
 from paddle_qb.kernels.abi import KernelError
 from paddle_qb.log import warn_once
 
-SWITCH = "PADDLE_QB_KERNEL"
+_SWITCH = "PADDLE_QB_KERNEL"
 _UNPROVED = (
     "a kernel cannot be checked while a CUDA graph is being captured; "
     "run one step before capturing it"
 )
+
+# The switch as it is stored, to see at each call whether it has changed. For a variable that is not
+# set, `os.environ.get` raises and catches two exceptions: a seventh of a small call's time.
+raw_switch = functools.partial(vars(os.environ)["_data"].get, os.environ.encodekey(_SWITCH))
 
 # By kernel and device: what is wrong with it, or None once it has passed.
 _faults: dict[tuple[Hashable, str], str | None] = {}
@@ -30,7 +35,7 @@ def why_plain(kernel: Hashable, place: Place, prove: Callable[[], None]) -> str 
     """
     forced = _forced_path()
     if forced == "plain":
-        return f"{SWITCH}=plain"
+        return f"{_SWITCH}=plain"
     key = kernel, str(place)
     if key not in _faults:
         if is_capturing_cuda_graph():
@@ -41,7 +46,7 @@ def why_plain(kernel: Hashable, place: Place, prove: Callable[[], None]) -> str 
         _faults[key] = _find_fault(place, prove)
     if fault := _faults[key]:
         if forced == "native":
-            raise ValueError(f"{SWITCH}=native, but {fault}")
+            raise ValueError(f"{_SWITCH}=native, but {fault}")
         warn_once(
             f"kernel on {place}",
             f"Using plain ops, which give the same results more slowly: {fault}.",
@@ -63,8 +68,8 @@ def _find_fault(place: Place, prove: Callable[[], None]) -> str | None:
 
 
 def _forced_path() -> str:
-    setting = os.environ.get(SWITCH, "")
+    setting = os.environ.get(_SWITCH, "")
     choice = setting.strip().lower()
     if choice not in ("", "native", "plain"):
-        raise ValueError(f"{SWITCH} must be 'native', 'plain' or unset, not {setting!r}")
+        raise ValueError(f"{_SWITCH} must be 'native', 'plain' or unset, not {setting!r}")
     return choice

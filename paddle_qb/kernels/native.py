@@ -48,6 +48,7 @@ class NativeRouter:
         self, routing: Routing, weighting: Weighting | None, dtype: paddle.dtype, place: Place
     ) -> None:
         self.routing, self.weighting, self.dtype, self.place = routing, weighting, dtype, place
+        self.uses_whole_row = bool(weighting and weighting.uses_whole_row)
         self._library = library_for(place)
         self._gpu = None if place.is_cpu_place() else place.gpu_device_id()
         self._args = RouteArgs.of(routing, DTYPE_NAMES[dtype], weighting)
@@ -106,7 +107,7 @@ class NativeRouter:
     def backward(
         self, weights_grad: paddle.Tensor, saved: paddle.Tensor, logits: paddle.Tensor | None
     ) -> paddle.Tensor:
-        """The float32 gradient of the logits, which are needed if `weighting.uses_whole_row`."""
+        """The float32 gradient of the logits, which are needed if `uses_whole_row`."""
         *leading, top_k = weights_grad.shape
         gradient = empty([*leading, self.routing.num_experts], paddle.float32, self.place)
         args = BackwardArgs(
@@ -164,8 +165,8 @@ class _Differentiable(paddle.autograd.PyLayer):
 
     @staticmethod
     def forward(context: Any, logits: paddle.Tensor, done: _Forward) -> paddle.Tensor:
-        context.router, context.leading = done.router, logits.shape[:-1]
-        if done.router.weighting and done.router.weighting.uses_whole_row:
+        context.router, context.shape = done.router, logits.shape
+        if done.router.uses_whole_row:
             context.save_for_backward(done.saved, logits)
         else:
             context.save_for_backward(done.saved)
@@ -180,7 +181,7 @@ class _Differentiable(paddle.autograd.PyLayer):
 
         # Hooks may have offloaded, released or cast any of them since the forward pass.
         def restored(name: str, tensor: paddle.Tensor, dtype: paddle.dtype, size: int) -> Any:
-            check(name, tensor, dtype, [*context.leading, size])
+            check(name, tensor, dtype, [*context.shape[:-1], size])
             return readable(tensor, router.place)
 
         gradient = router.backward(

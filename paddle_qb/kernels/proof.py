@@ -82,7 +82,7 @@ def _prove_weights(native: NativeRouter, weighting: Weighting) -> None:
         on_device, saved = on_device.astype(native.dtype), native.empty_saved([_TOKENS])
         weights, indices = native.route(on_device, *bias_and_mask, saved=saved)
         gradient = native.backward(
-            weights_grad, saved, on_device if weighting.uses_whole_row else None
+            weights_grad, saved, on_device if native.uses_whole_row else None
         )
         again, _ = native.route(on_device, *bias_and_mask, given=indices)
     with exactly_on(paddle.CPUPlace()):

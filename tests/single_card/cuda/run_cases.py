@@ -51,7 +51,7 @@ SUITES = {
 
 def main(path, *suites):
     library, gpu = Library(path), Gpu.of(path)
-    gpu.shared_limit = 64 << 10
+    gpu.shared_limit, gpu.multiprocessors = 64 << 10, 8  # so that two blocks share a tile
     for suite in suites:
         suite_cases, gpu.thread_limit = SUITES[suite]
         for case in suite_cases:
