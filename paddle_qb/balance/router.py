@@ -118,7 +118,7 @@ class QuantileRouter(paddle.nn.Layer):
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
         if not isinstance(hidden, paddle.Tensor):
             raise ValueError(f"hidden must be a paddle.Tensor, not {type(hidden).__name__}")
-        *leading, width = hidden.shape or [None]
+        *leading, width = hidden.shape or [0]
         if width != self.hidden_size:
             raise ValueError(f"hidden has shape {hidden.shape}, but hidden_size={self.hidden_size}")
         layers = sublayers_of(self)

@@ -57,7 +57,8 @@ def check_counts(counts: Counts, routing: Routing, place: Place) -> None:
     rows = shape_of("micro_batches", counts.micro_batches)[:1]
     shapes = [experts, routing.num_bins], [experts], [1], [*rows, experts]
     for name, tensor, shape in zip(Counts._fields, counts, shapes, strict=True):
-        if tensor is None and name == "histogram":
+        if tensor is None:
+            assert name == "histogram", "the kernels need all the others"
             continue
         check(name, tensor, paddle.int32, shape)
         if not tensor.is_contiguous():

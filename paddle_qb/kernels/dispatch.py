@@ -30,7 +30,7 @@ class _Path(NamedTuple):
 class _Checked(NamedTuple):
     """Tensors that passed. One that is released, moved or cast in place gets another address."""
 
-    tensors: object
+    tensors: Any
     addresses: object = None
     path: _Path | None = None
     rows: int = 0
@@ -83,7 +83,7 @@ class RouterKernel:
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
         """Differentiable float32 weights and int64 indices, both `[..., k]`."""
         routing, shape = self._routing, shape_of("scores", logits)
-        *leading, experts = shape or [None]
+        *leading, experts = shape or [0]
         if experts != routing.num_experts:
             raise ValueError(
                 f"scores have shape {list(shape)}, but num_experts={routing.num_experts}"

@@ -78,13 +78,13 @@ def _prove_weights(native: NativeRouter, weighting: Weighting) -> None:
     upstream, direction = rng.normal(size=(_TOKENS, routing.top_k)), rng.normal(size=size)
     with exactly_on(place):
         arrays = logits.astype(np.float32), bias, mask, upstream.astype(np.float32)
-        on_device, *bias_and_mask, weights_grad = (paddle.to_tensor(x, place=place) for x in arrays)
+        on_device, zeros, is_real, weights_grad = (paddle.to_tensor(x, place=place) for x in arrays)
         on_device, saved = on_device.astype(native.dtype), native.empty_saved([_TOKENS])
-        weights, indices = native.route(on_device, *bias_and_mask, saved=saved)
+        weights, indices = native.route(on_device, zeros, is_real, saved=saved)
         gradient = native.backward(
             weights_grad, saved, on_device if native.uses_whole_row else None
         )
-        again, _ = native.route(on_device, *bias_and_mask, given=indices)
+        again, _ = native.route(on_device, zeros, is_real, given=indices)
     with exactly_on(paddle.CPUPlace()):
         chosen, real = paddle.to_tensor(indices.numpy()), paddle.to_tensor(mask[:, None])
         behind, wanted, ahead = (
