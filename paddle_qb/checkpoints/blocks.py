@@ -174,17 +174,18 @@ def _count_experts(block: Block, config: ModelConfig) -> None:
     members, listed = block.members, block.listed
     stacks = [each for each in members[Role.STACKED] + members[Role.UNKNOWN] if len(each.shape) > 2]
     gates = [each for each in members[Role.GATE] if not each.state]
+    has_second_gate = any(gate.name.endswith("_1") for gate in members[Role.GATE])
     counts = [
         config.num_experts,
         *(bias.shape[-1] for bias in members[Role.BIAS] if not bias.state),
         listed,
-        listed // 2 if any(gate.name.endswith("_1") for gate in gates) else None,
+        listed // 2 if has_second_gate else None,
         *(stack.shape[0] for stack in stacks),
         *(min(gate.shape) for gate in gates),
     ]
     fitting = (count for count in counts if count and all(count in gate.shape for gate in gates))
     block.num_experts = next(fitting, None)
-    if block.num_experts and listed == 2 * block.num_experts:
+    if has_second_gate and block.num_experts and listed == 2 * block.num_experts:
         block.kinds = 2
 
 

@@ -196,6 +196,7 @@ def test_a_square_gate_is_permuted_along_its_experts(config, options, axis, tmp_
         ({"experts.mix": values(16, 3)}, "experts.mix [16, 3]"),
         ({"experts.3.w1.weight": None}, "no such tensor for expert 3"),
         ({"experts.8.w1.weight": values(4, HIDDEN)}, "beyond 8 experts"),
+        ({f"experts.{n}.w1.weight": values(2) for n in range(16)}, "beyond 8 experts"),
         ({"experts.3.w1.weight": values(4, HIDDEN, dtype="f2")}, "differ in shape, in dtype"),
         ({"gate.weight": values(8, 8)}, "--gate-axis"),
         ({"gate.weight": None}, "no gate"),
