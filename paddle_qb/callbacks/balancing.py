@@ -17,7 +17,8 @@ from paddle_qb.balance.stats import StepStats
 from paddle_qb.balance.update.step import Updater
 from paddle_qb.callbacks.hooks import TrainerHooks
 from paddle_qb.callbacks.model_run import ModelRun, Settings
-from paddle_qb.integrations import estimator_state, trainer
+from paddle_qb.checkpoints.numbering import Numbering
+from paddle_qb.integrations import estimator_state, numbering, trainer
 from paddle_qb.integrations.reported_metrics import ReportedMetrics
 from paddle_qb.parallel.layouts import is_integer
 from paddle_qb.telemetry.balance_log import BalanceLog
@@ -69,6 +70,7 @@ class QuantileBalancingCallback(TrainerHooks):
         self._log_dir = log_dir
         self._log: BalanceLog | None = None
         self._logged: _Logged | None = None
+        self._numbering = Numbering()
         self._reported = ReportedMetrics(report_layers, read_every=_STEPS_BETWEEN_REVIEWS)
         self._runs: weakref.WeakKeyDictionary[Any, ModelRun] = weakref.WeakKeyDictionary()
 
@@ -119,9 +121,11 @@ class QuantileBalancingCallback(TrainerHooks):
         run.routers.follow_optimizer(kwargs.get("optimizer"))
         run.routers.begin_training()
         run.routers.follow_job(is_frozen=is_frozen)
+        resumed = None
         if finished > 0 and args is not None:
-            folder = trainer.resumed_folder(caller, args, state)
-            estimator_state.load(run.routers.unsaved_estimators(), folder)
+            resumed = trainer.resumed_folder(caller, args, state)
+            estimator_state.load(run.routers.unsaved_estimators(), resumed)
+        self._numbering = numbering.at_start(kwargs["model"], resumed)
         for layer in run.routers.layers.values():
             layer.counts_evaluation = False
         run.check_start(finished + 1)  # to fail before the first step
@@ -158,7 +162,9 @@ class QuantileBalancingCallback(TrainerHooks):
     def on_save(
         self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
     ) -> None:
-        self.save_state(kwargs["model"], trainer.checkpoint_folder(args, state))
+        folder = trainer.checkpoint_folder(args, state)
+        self.save_state(kwargs["model"], folder)
+        numbering.save(self._numbering, folder)
         if self._log:
             self._log.flush()
 

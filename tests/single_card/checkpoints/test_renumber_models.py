@@ -89,7 +89,7 @@ def test_a_state_dict_gives_the_same_logits(family, tmp_path):
 )
 def test_a_job_goes_on_with_the_same_losses(family, form, changes, tmp_path, fleet_for_resuming):
     settings = {"save_checkpoint_format": form, "load_checkpoint_format": form}
-    settings |= {"save_strategy": "steps", "save_steps": 4, "max_steps": 7, "learning_rate": 1e-2}
+    settings |= {"save_strategy": "steps", "save_steps": 4, "max_steps": 8, "learning_rate": 1e-2}
     if form == "sharding_io":
         settings |= {"save_to_hf": False, "convert_from_hf": False}
 
@@ -98,12 +98,15 @@ def test_a_job_goes_on_with_the_same_losses(family, form, changes, tmp_path, fle
         trainer = make_trainer(model, tmp_path / name, data=tiny_data(family), **settings)
         callback = qb.install(trainer)
         trainer.train(resume)
-        return trainer.history["loss"][-3:], np.array(callback.stats.bias)
+        return trainer.history["loss"][-4:], np.array(callback.stats.bias)
 
     losses, biases = train("first")
     source, placement = tmp_path / "first" / "checkpoint-4", placement_for(family)
     assert inspect_checkpoint(source)[0][-1] == "2 of 2 routing biases are fit to serve"
     new_losses, new_biases = train("second", str(round_trip(source, placement, tmp_path)))
+    inherited = Numbering.load(tmp_path / "second" / "checkpoint-8")
+    assert list(inherited.layers.values()) == placement.slots.tolist()
+    assert not Numbering.load(tmp_path / "first" / "checkpoint-8")
     np.testing.assert_allclose(new_losses, losses, rtol=2e-6)
     np.testing.assert_allclose(
         new_biases, np.take_along_axis(biases, placement.slots, 1), atol=1e-5
