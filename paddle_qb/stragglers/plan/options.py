@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
 from paddle_qb.log import name_ranks
 from paddle_qb.stragglers.detect.findings import Cause
@@ -48,7 +49,8 @@ def every_remedy(situation: Situation) -> Verdicts:
         for remedy in ("replan", "reshape", "all_reduce_around", "evict"):
             yield RuledOut(remedy, "step times cannot tell which rank or link is slow")
         return
-    for planner in (_replanning, _reshaping, _reducing_around, _evening_out, _evicting):
+    planners = (_replanning, _reshaping, _reducing_around, _evening_out, _evicting)
+    for planner in tqdm(planners, "Planning", unit="remedy", disable=None, leave=False):
         yield from planner(situation)
 
 

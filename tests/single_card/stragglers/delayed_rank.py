@@ -8,7 +8,7 @@ import paddle
 import paddle.distributed as dist
 from paddle import profiler
 
-from examples.tiny_paddleformers import tiny_model
+from tests.support.families import tiny_model
 from tests.support.formers import make_trainer
 
 STEPS, ONSET = 32, 18
