@@ -309,5 +309,6 @@ def _at_usual_level(series: np.ndarray) -> np.ndarray:
 
 
 def _block_medians(series: np.ndarray, width: int) -> np.ndarray:
-    blocks = [robust.median(series[row : row + width], 0) for row in range(0, len(series), width)]
-    return np.repeat(blocks, width, axis=0)[: len(series)]
+    padded = np.concatenate([series, np.full((-len(series) % width, series.shape[1]), np.nan)])
+    blocks = robust.median(padded.T.reshape(-1, width), axis=1).reshape(series.shape[1], -1)
+    return np.repeat(blocks.T, width, axis=0)[: len(series)]
