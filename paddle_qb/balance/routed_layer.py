@@ -22,8 +22,6 @@ from paddle_qb.kernels.dispatch import RouterKernel
 from paddle_qb.kernels.routing import Routing, Weighting
 from paddle_qb.log import warn_once
 
-_UNCOUNTED = (None, None)
-
 
 class Call(NamedTuple):
     """One call of a routed layer, as a selector sees it: with the tokens on one axis."""
@@ -114,7 +112,9 @@ class RoutedLayer:
     ) -> Tensor:  # int64 [..., top_k]
         """Each token's experts. `choose`, given `[tokens, experts]`, stands in for the kernel."""
         if self.selector is None and choose is None:
-            indices = self._select(scores, mask, self.counter.is_counting(training), training)
+            _, indices = self._route(
+                scores, None, mask, self.counter.is_counting(training), training
+            )
         else:
             ours = functools.partial(self._select, training=training)
             pick = ours if choose is None else functools.partial(self._follow, choose)
@@ -195,33 +195,23 @@ class RoutedLayer:
     def _zero_bias(self) -> Tensor:
         return paddle.zeros_like(self.counts.load, "float32")
 
-    def _admit(self, scores: Tensor) -> tuple[Counts | None, int | None]:
-        if not isinstance(scores, Tensor):
-            return _UNCOUNTED  # and the kernel says what is wrong
-        return self.counter.admit(math.prod(scores.shape[:-1]))
-
-    def _jitter_step(self) -> Tensor | None:
-        return self.estimator.state["steps"] if self.estimator else None
-
     def _select(self, scores: Tensor, mask: Tensor | None, counted: bool, training: bool) -> Tensor:
-        step = self._jitter_step() if self.jitter and training else None
-        with self._lock:
-            counts, row = self._admit(scores) if counted else _UNCOUNTED
-            return self._kernel.select(
-                scores, self._bias(), mask, counts, row, step, self.spread_masked
-            )
+        return self._route(scores, None, mask, counted, training)[1]
 
     def _route(
         self,
         logits: Tensor,
-        weighting: Weighting,
+        weighting: Weighting | None,
         mask: Tensor | None,
         counted: bool,
         training: bool,
     ) -> tuple[Tensor, Tensor]:
-        step = self._jitter_step() if self.jitter and training else None
+        counts = row = step = None
+        if self.jitter and training and self.estimator:
+            step = self.estimator.state["steps"]
         with self._lock:
-            counts, row = self._admit(logits) if counted else _UNCOUNTED
+            if counted and isinstance(logits, Tensor):  # If not, the kernel says what is wrong.
+                counts, row = self.counter.admit(math.prod(logits.shape[:-1]))
             return self._kernel.route(
                 logits, self._bias(), weighting, mask, counts, row, step, self.spread_masked
             )
