@@ -104,7 +104,16 @@ class ScoreReader {
 
   template <QbScore kScore>
   bool read_as(int64_t token, float total, float* scores, float* biased) const {
-    const InputRow input = row(token);
+    // The usual dtype gets a loop with no branch on it.
+    if (args_.dtype != QB_FLOAT32)
+      return read_row<kScore>(row(token), token, total, scores, biased);
+    return read_row<kScore>({args_.scores, QB_FLOAT32, args_.experts, token}, token, total, scores,
+                            biased);
+  }
+
+  template <QbScore kScore>
+  QB_LANEWISE bool read_row(InputRow input, int64_t token, float total, float* scores,
+                            float* biased) const {
     const float *bias = bias_.get(), *exponentials = exponentials_.get();
     const bool jitter = args_.jitter_step;
     const uint32_t seed = jitter ? jitter_seed(*args_.jitter_step, token) : 0;
