@@ -8,10 +8,11 @@ import paddle
 import pytest
 from paddle.amp.auto_cast import amp_global_state
 
+import paddle_qb as qb
 from paddle_qb.kernels import dispatch, native, plain, toolchain
 from paddle_qb.kernels.abi import DTYPES
 from paddle_qb.kernels.counts import Counts
-from paddle_qb.kernels.routing import Routing, Weighting
+from paddle_qb.kernels.routing import SCORES, Routing, Weighting
 from tests.single_card.kernels.on_paddle import (
     WatchedLibrary,
     check_case,
@@ -265,11 +266,15 @@ def test_amp_is_off_for_plain_ops_and_comes_back(monkeypatch):
     assert (tracer._amp_level, amp_global_state().amp_dtype) == (levels.O2, "bfloat16")
 
 
-def test_the_proof_survives_a_16_bit_default_and_the_check_for_nan():
+def test_the_proof_survives_a_16_bit_default_and_the_check_for_nan(our_warnings):
     paddle.set_default_dtype("bfloat16")
     paddle.set_flags({"FLAGS_check_nan_inf": True})
     try:
         assert describe().startswith("native")
+        for score in SCORES:
+            router = qb.QuantileRouter(4, 12, 2, score=score)
+            router(paddle.ones([9, 4], "float32"), paddle.arange(9) < 7)[0].sum().backward()
+        assert our_warnings() == []
         assert paddle.get_flags("FLAGS_check_nan_inf") == {"FLAGS_check_nan_inf": True}
     finally:
         paddle.set_flags({"FLAGS_check_nan_inf": False})
