@@ -81,7 +81,7 @@ def simulated():
 def speed():
     """With as many micro-batches as `place` fits on when a run's sample is full."""
     header("Layers x experts", "Ranks", "Micro-batches", "Wall time", "CPU time")
-    for layers, experts, ranks, samples in ((58, 256, 32, 683), (92, 896, 64, 238)):
+    for layers, experts, ranks, samples in ((58, 256, 32, 683), (92, 896, 64, 224)):
         loads = simulated_loads(layers, samples, experts)
         wall, cpu = time.perf_counter(), time.process_time()
         fit(loads, ranks)
@@ -90,7 +90,7 @@ def speed():
 
 
 def matmuls(tokens_a_document=256, micro_batches=6):
-    """Time each rank's experts in turn. The figures are relative to the experts as numbered."""
+    """A rank runs its experts in turn. The figures are relative to the experts as numbered."""
     with np.load(granite_file("granite-logits.npz")) as data:
         logits, domain = data["logits"][:, :, :tokens_a_document].astype(np.float32), data["domain"]
     routes = np.argsort(-logits, axis=-1)[..., :GRANITE_TOP_K]  # [layers, documents, tokens, k]
@@ -99,16 +99,17 @@ def matmuls(tokens_a_document=256, micro_batches=6):
     unseen = granite_documents(domain, odd=1, count=micro_batches, one_domain=False)
     experts, candidates = Experts(logits.shape[-1]), placements(seen, GRANITE_RANKS)
 
-    counts, seconds = np.zeros((2, len(candidates)))
+    totals = np.zeros((len(candidates), 2))
     for layer in range(len(routes)):
         for documents in unseen:
             chosen = routes[layer, documents].reshape(-1, GRANITE_TOP_K)
-            load = loads[layer, documents].sum(axis=0, keepdims=True)
-            for index, slots in enumerate(each[layer] for each in candidates):
-                counts[index] += rank_loads(load, slots, GRANITE_RANKS).max()
-                seconds[index] += experts.slowest_rank(chosen, slots.reshape(GRANITE_RANKS, -1))
+            load = loads[layer, documents].sum(axis=0)
+            # All placements share one timing of each expert, so that noise favours none.
+            work = np.stack([load, np.min([experts.seconds(chosen) for _ in range(2)], axis=0)])
+            for index, slots in enumerate(candidates):
+                totals[index] += rank_loads(work, slots[layer], GRANITE_RANKS).max(axis=1)
     header("Placement", "Busiest rank's tokens", "Slowest rank's time", "Of the gain in tokens")
-    counts, seconds = counts / counts[0], seconds / seconds[0]
+    counts, seconds = (totals / totals[0]).T
     for index, name in ((1, "EPLB"), (2, "Fitted")):
         row(
             name, counts[index], seconds[index], f"{(1 - seconds[index]) / (1 - counts[index]):.0%}"
@@ -125,18 +126,16 @@ class Experts:
         self.up = [paddle.randn([GRANITE_HIDDEN, 2 * GRANITE_WIDTH]) / 32 for _ in range(count)]
         self.down = [paddle.randn([GRANITE_WIDTH, GRANITE_HIDDEN]) / 32 for _ in range(count)]
 
-    def slowest_rank(self, chosen, held):
-        hidden = self.paddle.randn([len(chosen), GRANITE_HIDDEN])
-        return max(self.seconds(hidden, chosen, experts) for experts in held)
-
-    def seconds(self, hidden, chosen, experts):
-        rows = {each: np.flatnonzero((chosen == each).any(axis=1)) for each in experts}
-        inputs = {each: hidden[self.paddle.to_tensor(at)] for each, at in rows.items() if len(at)}
-        start = time.process_time()
-        for expert, tokens in inputs.items():
+    def seconds(self, chosen):
+        """Each expert's time on its tokens of `chosen [tokens, k]`."""
+        hidden, seconds = self.paddle.randn([len(chosen), GRANITE_HIDDEN]), np.zeros(len(self.up))
+        for expert in np.unique(chosen):
+            tokens = hidden[self.paddle.to_tensor(np.flatnonzero((chosen == expert).any(axis=1)))]
+            start = time.process_time()
             gate, value = (tokens @ self.up[expert]).chunk(2, axis=1)
             (self.paddle.nn.functional.silu(gate) * value) @ self.down[expert]
-        return time.process_time() - start
+            seconds[expert] = time.process_time() - start
+        return seconds
 
 
 def main():
