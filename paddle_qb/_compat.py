@@ -173,6 +173,10 @@ def forward_pre_hooks_of(layer: paddle.nn.Layer) -> dict[int, Callable[..., Any]
     return layer._forward_pre_hooks
 
 
+def forward_post_hooks_of(layer: paddle.nn.Layer) -> dict[int, Callable[..., Any]]:
+    return layer._forward_post_hooks
+
+
 def has_forward_hooks(layer: paddle.nn.Layer) -> bool:
     return bool(layer._forward_pre_hooks or layer._forward_post_hooks)
 

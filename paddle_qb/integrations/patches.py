@@ -3,15 +3,16 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import paddle
 
-from paddle_qb._compat import forward_pre_hooks_of
+from paddle_qb._compat import forward_post_hooks_of, forward_pre_hooks_of
 
 Arguments: TypeAlias = dict[str, Any]  # of one call, by name
 
 _REPLACED = "_qb_replaced"
+_TAPS = "_qb_taps"
 _HOOK_ID = -1  # Paddle's own count up from 0
 
 
@@ -28,10 +29,23 @@ def before_forward(layer: paddle.nn.Layer, hook: Callable[..., None]) -> None:
     forward_pre_hooks_of(layer)[_HOOK_ID] = hook
 
 
+def after_forward(layer: paddle.nn.Layer, hook: Callable[..., None]) -> None:
+    """Unlike `tap`, it leaves a `forward` that `to_static` can take."""
+    forward_post_hooks_of(layer)[_HOOK_ID] = hook
+
+
 def unpatch(layer: paddle.nn.Layer) -> None:
+    forward_post_hooks_of(layer).pop(_HOOK_ID, None)
     forward_pre_hooks_of(layer).pop(_HOOK_ID, None)
     attributes = vars(layer)
-    for name, original in attributes.pop(_REPLACED, {}).items():
+    replaced = attributes.pop(_REPLACED, {})
+    taps = attributes.pop(_TAPS, [])
+    for name, each in dict(taps).items():  # the outermost of each method
+        if attributes.get(name) is not each:  # Someone has wrapped it since, and that must stay.
+            del replaced[name]
+    for _, each in taps:
+        each.listeners = _Listeners()
+    for name, original in replaced.items():
         if original is None:
             attributes.pop(name, None)
         else:
@@ -56,9 +70,21 @@ def tap(
     *,
     before: Callable[[Arguments], None] | None = None,
     after: Callable[[Arguments, Any], None] | None = None,
+    at_exit: Callable[[], None] | None = None,
 ) -> None:
-    """Show each call of a method to listeners, and change nothing. `after` also gets the result."""
-    patch(layer, method, _Tap(getattr(layer, method), before, after))
+    """Show each call of a method to listeners, and change nothing.
+
+    `after` also gets the result. `at_exit` runs last, even if the call raises.
+    """
+    tapped = _Tap(getattr(layer, method), _Listeners(before, after, at_exit))
+    patch(layer, method, tapped)
+    vars(layer).setdefault(_TAPS, []).append((method, tapped))
+
+
+class _Listeners(NamedTuple):
+    before: Callable[[Arguments], None] | None = None
+    after: Callable[[Arguments, Any], None] | None = None
+    at_exit: Callable[[], None] | None = None
 
 
 class _Tap:
@@ -67,23 +93,27 @@ class _Tap:
     Unlike a closure, this follows a `deepcopy` of the model to the new layers.
     """
 
-    def __init__(
-        self,
-        method: Callable[..., Any],
-        before: Callable[[Arguments], None] | None,
-        after: Callable[[Arguments, Any], None] | None,
-    ) -> None:
-        self.__wrapped__ = method  # where `inspect.signature` looks
-        self._before = before
-        self._after = after
+    def __init__(self, method: Callable[..., Any], listeners: _Listeners) -> None:
+        self.listeners = listeners
+        self.__wrapped__ = method
         self._names = list(inspect.signature(method).parameters)
 
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """PaddleFormers asks `getfullargspec`, which ignores `__wrapped__`, what to pass."""
+        return inspect.signature(self.__wrapped__)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        before, after, at_exit = self.listeners
         # Recompute turns keyword arguments into positional ones.
         arguments = dict(zip(self._names, args, strict=False)) | kwargs
-        if self._before:
-            self._before(arguments)
-        result = self.__wrapped__(*args, **kwargs)
-        if self._after:
-            self._after(arguments, result)
-        return result
+        try:
+            if before:
+                before(arguments)
+            result = self.__wrapped__(*args, **kwargs)
+            if after:
+                after(arguments, result)
+            return result
+        finally:
+            if at_exit:
+                at_exit()

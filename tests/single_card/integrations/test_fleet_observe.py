@@ -1,6 +1,7 @@
 """Observing PaddleFleet's routers, which go on choosing and balancing by themselves."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -92,3 +93,14 @@ def test_routes_cannot_be_replayed_through_an_observer():
     qb.attach(router, observe=True)
     with pytest.raises(ValueError, match="only observed"), qb.record_routes(router):
         router(hidden_states())
+
+
+def test_a_wrapper_added_after_attach_outlasts_it():
+    router = make_router()
+    qb.attach(router, observe=True)
+    router.forward = wrapper = mock.Mock(wraps=router.forward)
+    qb.attach(router, observe=True)
+    router(hidden_states(10))
+    assert step(router).tokens.tolist() == [10] and wrapper.call_count == 1
+    qb.detach(router)
+    assert router.forward is wrapper
