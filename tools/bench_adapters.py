@@ -72,7 +72,7 @@ def hosts() -> Iterator[tuple[str, Callable]]:
     def formers(name: str) -> tuple:
         model, batch = tiny_model(name), tiny_batch(name, 2)
         batch["input_ids"][0, 20:] = 0
-        return model, model.model.layers[1].mlp, batch  # The first layer works out the mask.
+        return model, model.model.layers[1].mlp, batch  # The first layer works out the masks.
 
     yield "PaddleFleet, fused", fleet
     for name in MODELS:

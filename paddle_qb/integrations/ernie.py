@@ -7,6 +7,7 @@ is before tokens are all-gathered, so each counts once, and before a full expert
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import paddle
@@ -48,8 +49,8 @@ class ErnieAdapter(FormersAdapter):
             bias = None
             if block.use_correction_bias:
                 holder, own_row = block.moe_statics, row if suffix else None
-                bias = HostBias(gate, holder=holder, row=own_row, weight_name=weight_name)
-                bias.require_float32()
+                kind = _ObservedBias if self.observes else HostBias
+                bias = kind(gate, holder=holder, row=own_row, weight_name=weight_name)
             layer = self._add_layer(
                 sizes[row],
                 block.k,
@@ -107,10 +108,27 @@ class ErnieAdapter(FormersAdapter):
         if vision is None or types is None:
             text_layer.observe(None, real, training, text)
             return
-        is_text = types.logical_not() if real is None else real & types.logical_not()
-        is_vision = ~is_text if real is None else real ^ is_text
+        # A model gives all its layers the same types.
+        split, key = functools.partial(_by_modality, types, real), ("types", id(real), len(types))
+        is_text, is_vision = self._padding.once_a_pass(key, split) if self._padding else split()
         text_layer.observe(None, is_text, training, text)
         others[0].observe(None, is_vision, training, vision)
+
+
+class _ObservedBias(HostBias):
+    """The job may have cast it, and our kernel takes float32 alone."""
+
+    def read(self) -> paddle.Tensor:
+        bias = super().read()
+        return bias if bias.dtype == paddle.float32 else bias.detach().astype("float32")
+
+
+def _by_modality(
+    types: paddle.Tensor, real: paddle.Tensor | None
+) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """The masks of the real text tokens and of the real vision tokens."""
+    is_text = types.logical_not() if real is None else real & types.logical_not()
+    return is_text, ~is_text if real is None else real ^ is_text
 
 
 def _text_only_blocks(ancestors: Ancestors) -> list[paddle.nn.Layer]:

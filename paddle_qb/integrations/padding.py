@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import paddle
 
@@ -21,6 +22,7 @@ _IDS = "input_ids"
 
 # The name of the argument that tells where the padding is, and its value.
 _Source = tuple[str, paddle.Tensor]
+_Masks = TypeVar("_Masks")
 
 
 class ForwardPass:
@@ -29,7 +31,7 @@ class ForwardPass:
     def __init__(self, config: Any) -> None:
         self.config = config
         self.source: _Source | None = None
-        self.known: dict[tuple[int, int, bool], tuple[_Source, paddle.Tensor | None]] = {}
+        self.masks: dict[Hashable, Any] | None = None  # None between passes
 
     @classmethod
     def of(cls, ancestors: Ancestors) -> ForwardPass | None:
@@ -41,18 +43,17 @@ class ForwardPass:
             current = cls(getattr(models[0], "config", None))
             patch(models[0], _FORWARD_PASS, current)
             for model in models:
-                tap(model, "forward", before=current.begin, after=current.end)
+                tap(model, "forward", before=current.begin, at_exit=current.end)
         return vars(models[0])[_FORWARD_PASS]
 
     def begin(self, arguments: Arguments) -> None:
         has_pad_id = getattr(self.config, "pad_token_id", None) is not None
         names = (*_MASKS, _IDS) if has_pad_id else _MASKS
         self.source = _source_in(arguments, names) or self.source
-        self.known.clear()
+        self.masks = {}
 
-    def end(self, _arguments: Arguments, _result: Any) -> None:
-        self.source = None
-        self.known.clear()
+    def end(self) -> None:
+        self.source = self.masks = None
 
 
 class Padding:
@@ -91,15 +92,22 @@ class Padding:
         source, self._source = self._source, None
         if source is None:
             return None
-        known = self._pass.known if self._pass and self._pass.source else {}
         key = id(source[1]), self._rows, self._gate_is_split
-        if key not in known:
-            known[key] = source, self._real_rows(*source)  # The source keeps its id in use.
-        real = known[key][1]
+        # Kept with the mask, the source keeps its id in use.
+        _, real = self.once_a_pass(key, lambda: (source, self._real_rows(*source)))
         if real is not None and real.shape[0] != rows:
             _warn_of_misfit(real.shape, rows)
             return None
         return real
+
+    def once_a_pass(self, key: Hashable, work_out: Callable[[], _Masks]) -> _Masks:
+        """What the model's first layer to ask has worked out. A pipeline's layers share nothing."""
+        masks = self._pass.masks if self._pass else None
+        if masks is None:
+            return work_out()
+        if key not in masks:
+            masks[key] = work_out()
+        return masks[key]
 
     def _real_rows(self, name: str, given: paddle.Tensor) -> paddle.Tensor | None:
         config = getattr(self._attention, "config", None)

@@ -25,5 +25,4 @@ def test_paddleformers_padding_costs_no_second_kernel_call(costs):
 @pytest.mark.parametrize("host", ["PaddleFleet, fused", *bench_adapters.MODELS])
 def test_an_observed_call_costs_two_launches_and_no_sync(host, costs):
     observed, stock = costs[host, "observed"], costs[host, "stock"]
-    most = 5 if host == "ernie-vl" else 2  # two routed layers, and their masks
-    assert 0 < observed.launches - stock.launches <= most and observed.syncs == stock.syncs
+    assert 0 < observed.launches - stock.launches <= 2 and observed.syncs == stock.syncs

@@ -5,6 +5,7 @@ import paddle
 import pytest
 
 import paddle_qb as qb
+from examples.tiny_paddleformers import PAD
 from tests.support.balancing import step
 from tests.support.families import (
     EXPERTS,
@@ -48,6 +49,16 @@ def test_text_and_vision_are_each_counted_over_their_own_tokens():
     np.testing.assert_array_equal(biases(model).reshape(-1, EXPERTS), stats.bias)
     assert not model.model.layers[0].mlp.moe_statics.expert_usage.numpy().any()
     assert "text and vision experts together" in stats.rank_peak_note
+
+
+@pytest.mark.parametrize("pad_id", [PAD, None])
+def test_each_pass_is_counted_by_its_own_token_types(pad_id):
+    model, batch = tiny_model("ernie-vl", pad_token_id=pad_id), tiny_batch("ernie-vl", 2)
+    qb.attach(model, observe=True)
+    model(**batch)
+    batch["token_type_ids"][0, 12:15] = 1
+    model(**batch)
+    assert step(model).tokens.tolist() == [48 + 45, 16 + 19] * 2
 
 
 def test_a_step_without_images_leaves_the_vision_row_alone():
@@ -144,3 +155,24 @@ def test_a_cast_to_bfloat16_leaves_the_bias():
     block = model.model.layers[0].mlp
     assert block.gate.weight.dtype == paddle.bfloat16
     assert block.moe_statics.e_score_correction_bias.dtype == paddle.float32
+
+
+@pytest.mark.parametrize("name", ["ernie", "ernie-vl"])
+@pytest.mark.parametrize("cast_first", [False, True])
+def test_a_bias_in_bfloat16_is_observed_as_it_is(name, cast_first):
+    model = unbalance(tiny_model(name))
+    if not cast_first:
+        qb.attach(model, observe=True, shadow=True)
+    for layer in model.model.layers:
+        statics = layer.mlp.moe_statics
+        bias = 0.2 * paddle.randn(statics.e_score_correction_bias.shape)
+        del statics.e_score_correction_bias
+        statics.register_buffer("e_score_correction_bias", bias.astype("bfloat16"))
+    if cast_first:
+        with pytest.raises(ValueError, match="keep it in float32"):
+            qb.attach(model)
+        qb.attach(model, observe=True, shadow=True)
+    choices = choices_of(name, model, tiny_batch(name, 4))
+    loads = np.reshape(step(model).load, [len(choices), -1])
+    expected = [np.bincount(each.ravel(), minlength=loads.shape[1]) for each in choices]
+    np.testing.assert_array_equal(loads, expected)

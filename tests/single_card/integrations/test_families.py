@@ -1,6 +1,7 @@
 """Every family in the table, observed and, where it has a bias, balanced."""
 
 import copy
+import inspect
 import re
 
 import numpy as np
@@ -148,6 +149,24 @@ def test_evaluation_stops_counting_once_a_model_is_trained(name):
     model.eval()
     model(**batch)
     assert step(model).tokens.sum() == LAYERS * 64
+
+
+def test_an_observed_model_shows_the_same_arguments():
+    model = tiny_model("qwen3")
+    arguments = inspect.getfullargspec(model.forward).args[1:]
+    qb.attach(model, observe=True)
+    assert inspect.getfullargspec(model.forward).args == arguments
+
+
+def test_a_pass_that_raised_leaves_no_padding_behind():
+    model = tiny_model("qwen3")
+    qb.attach(model, observe=True)
+    hook = model.model.layers[0].register_forward_pre_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model(paddle.to_tensor([[3, 4, PAD, PAD]]))
+    hook.remove()
+    model(inputs_embeds=paddle.randn([1, 4, 32]))
+    assert step(model).tokens.tolist() == [4] * LAYERS
 
 
 def test_a_copy_of_an_observed_model_counts_by_itself():
