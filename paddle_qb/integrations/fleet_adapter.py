@@ -14,6 +14,7 @@ from paddle_qb.integrations.adapter import Adapter, Ancestors, Options, groups_o
 from paddle_qb.integrations.host_bias import HostBias
 from paddle_qb.integrations.patches import (
     Arguments,
+    after_forward,
     before_forward,
     can_replace,
     parameter_names,
@@ -26,6 +27,7 @@ from paddle_qb.log import warn_once
 _ACCUMULATE = "_accumulate_qb_histogram"
 _FUSION = "moe_topk_fusion"
 _NORM = "norm_topk_prob"
+_NORMALIZED = None  # its value once our kernel has normalized: false, but not a user's False
 _DISPATCHER = "moe_token_dispatcher_type"
 _RANKS_SHARE_EXPERTS = {
     "allgather": "every EP rank computes a slice of every expert",
@@ -67,7 +69,7 @@ class FleetAdapter(Adapter):
         self._shares_histogram = own_bins is not None and options == Options("k3", own_bins)
         self._top_k_method = None if self.observes else self._find_top_k_method()
         self._is_given_mask = "valid_mask" in parameter_names(router, self._top_k_method)
-        self._was_fused = False
+        self._was_fused = self._may_normalize = False
         self._has_chosen = False  # in the router's current pass
         self._scores: list[paddle.Tensor] = []  # likewise, for the shadow
         self._was_due = self._was_reached = False  # in this step
@@ -87,17 +89,23 @@ class FleetAdapter(Adapter):
             )
         self._was_due = self._was_reached = False
 
+    def unhook(self, ancestors: Ancestors) -> None:
+        self._restore_norm()  # after a pass that raised
+
     def _observe(self, ancestors: Ancestors) -> None:
-        tap(self.gate, "forward", after=self._count)
+        tap(self.gate, "forward", after=self._count, at_exit=self._drop_scores)
         if self.layer.shadow and hasattr(self.gate, "gate_score_func"):
             tap(self.gate, "gate_score_func", after=self._keep_scores)
 
     def _keep_scores(self, _arguments: Arguments, scores: paddle.Tensor) -> None:
         self._scores.append(scores.detach())
 
+    def _drop_scores(self) -> None:
+        self._scores = []
+
     @untraced
     def _count(self, _arguments: Arguments, result: tuple[Any, ...]) -> None:
-        indices, views, self._scores = result[2], self._scores, []  # padding has the index -1
+        indices, views = result[2], self._scores  # padding has the index -1
         if not views:
             self.layer.observe(indices, None, self.gate.training)
             return
@@ -122,11 +130,23 @@ class FleetAdapter(Adapter):
             patch(router, _FUSION, False)
         self._was_fused = in_config or on_router
         # The fused kernel of `noaux_tc` also normalizes the weights, which saves three launches.
-        if in_config and fleet.topk_method(router) != fleet.QUANTILE and vars(router).get(_NORM):
-            patch(router, _NORM, False)
-            self._weighting = Weighting(score=None, renormalize=True)
-        else:
-            self._weighting = Weighting(score=None)
+        was_normalized = in_config and fleet.topk_method(router) != fleet.QUANTILE
+        self._may_normalize = was_normalized and bool(vars(router).get(_NORM))
+        if self._may_normalize:
+            after_forward(router, self._restore_norm)
+
+    def _take_over_norm(self) -> None:
+        """Turn the router's normalizing off for the rest of this pass, if our kernel does it."""
+        attributes = vars(self.gate)
+        normalizes = attributes[_NORM] is _NORMALIZED or bool(attributes[_NORM])
+        self._weighting = Weighting(score=None, renormalize=normalizes)
+        if normalizes:
+            attributes[_NORM] = _NORMALIZED
+
+    @untraced
+    def _restore_norm(self, *_: Any) -> None:
+        if self._may_normalize and vars(self.gate)[_NORM] is _NORMALIZED:
+            vars(self.gate)[_NORM] = True
 
     def _find_top_k_method(self) -> str | None:
         method = fleet.topk_method(self.gate)
@@ -172,6 +192,8 @@ class FleetAdapter(Adapter):
         mask = None if valid_mask is None else valid_mask.flatten()
         self._check_sizes(k, n_group, topk_group)
         self._share_histogram()
+        if self._may_normalize:
+            self._take_over_norm()
         # The fused kernel masks groups with -inf, as ours does, whatever the bias.
         return self._weigh(scores, mask, None if self._was_fused else self._chooser())
 

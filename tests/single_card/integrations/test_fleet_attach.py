@@ -16,6 +16,7 @@ from tests.support.balancing import counted, state_bytes, step
 from tests.support.fleet_router import (
     EXPERTS,
     RANGE_FORMS,
+    FusedTopK,
     RouterBeforeMasks,
     StandInRouter,
     bias_of,
@@ -308,6 +309,36 @@ def test_the_weights_are_those_of_the_fused_kernel(normalizes):
     for change in qb.attach, qb.attach, qb.detach:
         change(ours)
         np.testing.assert_allclose(ours(*inputs)[1], theirs(*inputs)[1], rtol=1e-6)
+
+
+def test_norm_topk_prob_stays_the_users_setting():
+    ours, theirs = (make_router(**GROUPED, moe_topk_fusion=True) for _ in range(2))
+    qb.attach(ours)
+    assert ours.norm_topk_prob is True
+    for normalizes in True, False, True:
+        ours.norm_topk_prob = theirs.norm_topk_prob = normalizes
+        np.testing.assert_allclose(ours(hidden_states())[1], theirs(hidden_states())[1], rtol=1e-6)
+        assert ours.norm_topk_prob is normalizes
+
+
+@pytest.mark.slow
+def test_a_fused_router_keeps_its_weights_under_to_static():
+    ours, theirs = (make_router(**GROUPED, moe_topk_fusion=True) for _ in range(2))
+    qb.attach(ours)
+    paddle.jit.to_static(ours)
+    for _ in range(2):
+        np.testing.assert_allclose(ours(hidden_states())[1], theirs(hidden_states())[1], rtol=1e-6)
+    assert ours.norm_topk_prob is True and step(ours).tokens.tolist() == [512]
+
+
+def test_a_fused_branch_that_stays_on_still_normalizes():
+    class AlwaysFused(StandInRouter):
+        def _choose_eagerly(self, gates, sizes, valid):
+            return FusedTopK.apply(gates, gates + self.e_score_correction_bias, sizes, False)
+
+    router = make_router(stand_in=AlwaysFused, topk_method="noaux_tc", moe_topk_fusion=True)
+    qb.attach(router)
+    np.testing.assert_allclose(router(hidden_states())[1].sum(-1), 1, rtol=1e-6)
 
 
 def test_fusion_reads_as_off_however_the_config_is_asked():
