@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
+import numpy as np
 import paddle
 
 from paddle_qb._compat import holds_memory, sublayers_of, to_device, without_casting
@@ -86,12 +87,11 @@ class Adapter:
         self._note_whether_trained()
 
     def unhook(self, ancestors: Ancestors) -> None:
-        """Take back the patches of layers that are no sublayers of the model."""
+        """Take back what unpatching the model's sublayers does not."""
 
     def begin_training(self) -> None:
         """A checkpoint may just have been loaded, and a Trainer may have evaluated the model."""
         self._host_misroutes = None
-        self._note_whether_trained()
         for layer in self.layers.values():
             layer.needs_check = True
             if layer.counts_evaluation:
@@ -99,6 +99,7 @@ class Adapter:
             if layer.bias and layer.shadow and layer.shadow.bias:
                 layer.shadow.counter.clear()
                 layer.shadow.bias.write(layer.bias.read().detach().astype("float32"))
+        self._note_whether_trained()
 
     def before_update(self, name: str) -> None:
         """Must launch nothing for an attached gate: it runs for each, at every step."""
@@ -192,9 +193,10 @@ class Adapter:
         """Loading leaves no mark on a model, but only training makes a norm's weights differ."""
         weights = (getattr(norm, "weight", None) for norm in self._norms)
         readable = (each for each in weights if each is not None and holds_memory(each))
-        if any((values != values.flat[0]).any() for values in (x.numpy() for x in readable)):
+        if any(np.unique(each.numpy()).size > 1 for each in readable):
             for layer in self.layers.values():
-                layer.came_trained = True
+                if layer.needs_check:  # Otherwise this job may have trained them.
+                    layer.came_trained = True
 
     def _warn_of_signed_scores(self) -> None:
         score = getattr(self.gate, "scoring_func", None)

@@ -223,3 +223,26 @@ def test_kimi_k2s_export_rule_is_a_warning_too(our_warnings):
     model._gen_inv_aoa_config = modeling.KimiK2ForCausalLM._gen_inv_aoa_config
     qb.attach(model)
     assert "as bfloat16" in our_warnings()[0]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("spread", [0, 0.1])
+def test_a_model_came_trained_if_a_norms_weights_differ(dtype, spread):
+    model = tiny_model()
+    for layer in model.model.layers:
+        layer.input_layernorm.weight._clear_data()  # as sharding stage 3 leaves it
+        layer.post_attention_layernorm.weight.set_value(1 + np.linspace(0, spread, 32, dtype="f"))
+        layer.post_attention_layernorm.to(dtype=dtype)
+    qb.attach(model)
+    assert step(model).trained.tolist() == [spread > 0] * 2
+
+
+def test_what_this_job_has_trained_did_not_come_trained():
+    model = unbalance(tiny_model())
+    qb.attach(model)
+    model(token_ids())
+    step(model)
+    for layer in model.model.layers:
+        layer.input_layernorm.weight.set_value(np.linspace(1, 1.1, 32, dtype="f"))
+    qb.attach(model)
+    assert not step(model).trained.any()
