@@ -70,7 +70,7 @@ def _balance(run: Run, layers: list[Layer]) -> Statement:
         how, code = "Leave out observe=True, or set this in paddle_qb.yaml:", "observe: false"
     else:
         how, code = "Let the callback update the bias, which it has never done in this run.", ""
-    instead = "" if run.has_no_rank_figure else ": use `paddle-qb place` instead"
+    instead = "" if run.has_no_rank_figure else ": place its experts instead"
     return Statement(
         "warn",
         f"Next: balance, if this is pretraining. The unbalanced layers' MaxVio {gain}. {how}",

@@ -60,10 +60,14 @@ def line(
     style: Literal["bold", "faint", "dashed"] = "bold",
     label: str = "",
     digits: int = 4,
+    has_gaps: bool = True,
 ) -> Line:
-    """None if no value is known."""
-    if not np.isfinite(values).any():
+    """None if no value is known. Without `has_gaps`, the line passes over those that are not."""
+    is_known = np.isfinite(values)
+    if not is_known.any():
         return None
+    if not has_gaps:
+        steps, values = steps[is_known], values[is_known]
     y = _as_list(values, digits)
     return {"run": run, "x": steps.tolist(), "y": y, "style": style, "label": label}
 

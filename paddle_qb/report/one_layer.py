@@ -77,6 +77,7 @@ def _cards(in_runs: _InRuns, columns: int) -> list[Card]:
         *lines("max_vio", label="at log steps"),
         *lines("shadow_max_vio", style="dashed", label="in the shadow"),
     ]
+    rank_peak = lines("rank_peak", has_gaps=False)  # An attempt's first record has none.
     on_rank = "Its load / the mean rank's, in each micro-batch."
     from_zero = {
         "bias_change": ("Bias change", "The most that a step moved a bias."),
@@ -89,7 +90,7 @@ def _cards(in_runs: _InRuns, columns: int) -> list[Card]:
         *map(_load_map, mapped),
         *(_bias_map(each) for each in mapped if each.layer.has_bias),
         cards.chart("MaxVio", "Busiest expert's load / mean load - 1.", max_vio, logarithmic=True),
-        cards.chart("Busiest EP rank", on_rank, lines("rank_peak"), unit=TIMES, include=(1,)),
+        cards.chart("Busiest EP rank", on_rank, rank_peak, unit=TIMES, include=(1,)),
         *(cards.chart(*text, lines(field), include=(0,)) for field, text in from_zero.items()),
     ]
 

@@ -111,7 +111,8 @@ def _busiest_rank_chart(runs: Sequence[Run]) -> Card:
     lines = []
     for run in runs:
         label = f"of {run.expert_parallel.degree}, in each micro-batch"
-        lines += [_mean_of_layers(run, "rank_peak", label=label), _whole_step_line(run)]
+        measured = _mean_of_layers(run, "rank_peak", label=label, has_gaps=False)
+        lines += [measured, _whole_step_line(run)]
     caption = "Its load / the mean rank's. Mean of the layers."
     return cards.chart("Busiest EP rank", caption, lines, unit=TIMES, include=(1,))
 
