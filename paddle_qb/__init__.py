@@ -2,7 +2,7 @@
 
 from paddle_qb._lazy import lazy_exports
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "Balancer": ".balance.balancer",

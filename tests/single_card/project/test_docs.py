@@ -7,7 +7,8 @@ import pytest
 
 from tests.support.launch import ROOT, launch
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+READMES, DOCS = sorted(ROOT.glob("README*.md")), sorted(ROOT.glob("docs/*.md"))
+PAGES = [*READMES, *DOCS]
 BLOCK = re.compile(r'^( *)```python(?: title="([^"]+)")?\n(.*?)^\1```', re.MULTILINE | re.DOTALL)
 
 
@@ -51,5 +52,5 @@ def test_its_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in DOCS if f"(docs/{page.name})" not in readme] == []
