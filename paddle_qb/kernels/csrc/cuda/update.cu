@@ -41,8 +41,9 @@ class OneBlock {
   }
 };
 
+// There are about as many layers as multiprocessors, so one block may take all registers of one.
 template <class Stage>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     update_layers(const QbUpdateArgs args, const Layers layers, int first) {
   OneBlock team;
   const QbLayer layer = layers.at[blockIdx.x];
