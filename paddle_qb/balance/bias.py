@@ -41,7 +41,7 @@ class BiasRef:
         self.row = row
         self.masks_with_zero = masks_with_zero
         self.frozen = False  # by the user
-        self._look_up = look_up
+        self.tensor = look_up  # of all rows
 
     @classmethod
     def to_item(
@@ -50,10 +50,6 @@ class BiasRef:
         """To `tensors["bias"]`. Unlike a closure, a partial follows a `deepcopy` of the model."""
         look_up = functools.partial(operator.getitem, tensors, "bias")
         return cls(look_up, masks_with_zero=masks_with_zero)
-
-    def tensor(self) -> paddle.Tensor:
-        """All rows."""
-        return self._look_up()
 
     def read(self) -> paddle.Tensor:
         """`[experts]` or `[1, experts]`."""

@@ -58,13 +58,10 @@ class ModelWatch:
 
     def __init__(self, holders: Iterable[paddle.nn.Layer]) -> None:
         self._sublayers = [sublayers_of(layer) for layer in holders]
-        self._seen = self._look()
+        self._seen = TokenCounter.changes, [dict(each) for each in self._sublayers]
 
     def has_changed(self) -> bool:
-        return self._look() != self._seen
-
-    def _look(self) -> tuple[int, list[paddle.nn.Layer]]:
-        return TokenCounter.changes, [child for each in self._sublayers for child in each.values()]
+        return (TokenCounter.changes, self._sublayers) != self._seen
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import array
 import ctypes
 import enum
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from paddle_qb.kernels.abi import METHODS
 from paddle_qb.kernels.routing import Routing
@@ -40,7 +40,7 @@ class Column(enum.IntEnum):
     STATUS = 7
     MOST_REROUTED = 8
     STEPS_MOSTLY_BAD = 9
-    STEPS_APART = 10  # in which the ranks held different biases
+    STEPS_APART = 10  # in which the ranks held different biases or step counts
     OUTSIDE_MOVES = 11  # times that the bias was not as the last update had left it
 
 
@@ -81,6 +81,10 @@ class UpdateArgs(ctypes.Structure):
         self._table = array.array("q", words)  # kept alive with this structure
         self.layers, size = self._table.buffer_info()
         self.num_layers = size // len(LAYER_FIELDS)
+
+    def set_column(self, field: str, values: Sequence[int]) -> None:
+        """One of LAYER_FIELDS, for each layer."""
+        self._table[LAYER_FIELDS.index(field) :: len(LAYER_FIELDS)] = array.array("q", values)
 
     def coarse_width(self) -> int:
         """Of a layer's row in the first message."""

@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
-from typing import Any
 
 import paddle
 
-from paddle_qb._compat import Place, current_stream, empty, holds_memory, same_place, to_device
+from paddle_qb._compat import (
+    Place,
+    current_stream,
+    empty,
+    full,
+    holds_memory,
+    same_place,
+    to_device,
+)
+from paddle_qb.balance.estimator import STATE
 from paddle_qb.balance.update.batch import Batch, Kind, LayerInputs, Outputs
 from paddle_qb.kernels.native import library_for
-from paddle_qb.kernels.update_abi import VECTORS, Column, UpdateArgs
+from paddle_qb.kernels.update_abi import LAYER_FIELDS, VECTORS, Column, UpdateArgs
 
 _WORDS_EACH = {paddle.int32: 1, paddle.int64: 2}
-_NO_STATE = (None,) * 4
+_state_in = operator.itemgetter(*STATE)
+_NO_STATE = (None,) * len(STATE)
+# The fields before the host's counts are addresses that seldom change.
+_TENSORS, _BIAS = LAYER_FIELDS.index("host_counts"), LAYER_FIELDS.index("bias")
 _FLOAT32_BYTES = 4
 
 
@@ -25,35 +37,32 @@ class NativePath:
         self._kind = kind
         self._names = names
         self._args = UpdateArgs.of(kind.routing, has_estimator=kind.has_estimator, lifts=kind.lifts)
-        self._checked: list[list[int]] = [[] for _ in names]
+        self._checked: list[int] = []
         # While the checked tensors live, no other can come to lie at their addresses.
-        self._held: list[tuple[paddle.Tensor | None, ...]] = [() for _ in names]
+        self._held: list[paddle.Tensor | None] = []
 
     def takes(self, batch: Batch, place: Place) -> bool:
         """Whether the kernels can use these tensors as they are. Plain ops can copy and cast."""
-        words: list[int] = []
-        row_bytes = self._kind.routing.num_experts * _FLOAT32_BYTES
-        for index, layer in enumerate(batch.layers):
-            counts, rows, bias, state, bin_range, (host_counts, low, high), frozen, silent = layer
-            saved: tuple[Any, ...] = _NO_STATE
-            if state:
-                saved = state["gain"], state["last_error"], state["drift"], state["steps"]
-            tensors = (*counts, bias and bias.tensor(), *saved, bin_range, low, high)
-            addresses = [0 if each is None else each.data_ptr() for each in tensors]
-            if addresses != self._checked[index]:
-                if not self._fit(self._names[index], layer, tensors, place):
-                    return False
-                self._checked[index], self._held[index] = addresses, tensors
-            words += addresses
-            if bias and bias.row:
-                words[-8] += bias.row * row_bytes
-            if host_counts is None:
-                words += 0, 0, rows, frozen, silent
-            elif size := _words_in(host_counts, place):  # A host rebinds these at every call.
-                words += host_counts.data_ptr(), size, rows, frozen, silent
-            else:
-                return False
-        self._args.set_layers(words)
+        layers, args = batch.layers, self._args
+        tensors: list[paddle.Tensor | None] = []
+        for counts, _, bias, state, bin_range, (_, low, high), _, _ in layers:
+            tensors += counts
+            tensors.append(None if bias is None else bias.tensor())
+            tensors += _state_in(state) if state else _NO_STATE
+            tensors += bin_range, low, high
+        addresses = [0 if each is None else each.data_ptr() for each in tensors]
+        if addresses != self._checked and not self._take_anew(layers, tensors, addresses, place):
+            return False
+        _, rows, _, _, _, mirrors, frozen, silent = zip(*layers, strict=True)
+        hosts = [each.counts for each in mirrors]  # which a host rebinds at every call
+        sizes = [0 if each is None else _words_in(each, place) for each in hosts]
+        if min(sizes) < 0:
+            return False
+        args.set_column("host_counts", [0 if each is None else each.data_ptr() for each in hosts])
+        args.set_column("host_count_words", sizes)
+        args.set_column("micro_batch_rows", rows)
+        args.set_column("frozen", frozen)
+        args.set_column("silent", silent)
         self._place = place
         return True
 
@@ -63,8 +72,8 @@ class NativePath:
         self._coarse = empty([layers, args.coarse_width()], paddle.int64, place)
         self._outputs = Outputs(
             empty([layers, experts], paddle.int64, place),
-            empty([layers, experts], paddle.float32, place),
-            empty([layers, len(Column)], paddle.float64, place),
+            _floats([layers, experts], paddle.float32, place),
+            _floats([layers, len(Column)], paddle.float64, place),
         )
         args.coarse = self._coarse.data_ptr()
         args.load, args.bias, args.summary = (each.data_ptr() for each in self._outputs)
@@ -98,11 +107,31 @@ class NativePath:
         args = self._args
         if summed is not None:
             # Paddle reuses memory in stream order, so this may be freed before the kernel has run.
-            workspace = empty([args.num_layers, VECTORS, args.experts], paddle.float64, self._place)
+            workspace = empty([args.num_layers, VECTORS, args.experts], paddle.int64, self._place)
             args.fine, args.workspace = summed.data_ptr(), workspace.data_ptr()
         library_for(self._place).call("qb_finish", args)
         del self._coarse
         return self._outputs
+
+    def _take_anew(
+        self,
+        layers: Sequence[LayerInputs],
+        tensors: list[paddle.Tensor | None],
+        addresses: list[int],
+        place: Place,
+    ) -> bool:
+        words: list[int] = []
+        for index, (name, layer) in enumerate(zip(self._names, layers, strict=True)):
+            own = slice(index * _TENSORS, (index + 1) * _TENSORS)
+            fields = addresses[own]
+            if fields != self._checked[own] and not self._fit(name, layer, tensors[own], place):
+                return False
+            if layer.bias and layer.bias.row:
+                fields[_BIAS] += layer.bias.row * self._args.experts * _FLOAT32_BYTES
+            words += fields + [0] * (len(LAYER_FIELDS) - _TENSORS)
+        self._args.set_layers(words)
+        self._checked, self._held = addresses, tensors
+        return True
 
     def _fit(
         self, name: str, layer: LayerInputs, tensors: Sequence[paddle.Tensor | None], place: Place
@@ -151,7 +180,12 @@ def _is_plain_array(tensor: paddle.Tensor, place: Place) -> bool:
 
 
 def _words_in(counts: paddle.Tensor, place: Place) -> int:
-    """0 if a kernel cannot clear them."""
+    """Negative if a kernel cannot clear them."""
     if not (holds_memory(counts) and _is_plain_array(counts, place)):
-        return 0
-    return math.prod(counts.shape) * _WORDS_EACH.get(counts.dtype, 0)
+        return -1
+    return math.prod(counts.shape) * _WORDS_EACH.get(counts.dtype, -1)
+
+
+def _floats(shape: list[int], dtype: paddle.dtype, place: Place) -> paddle.Tensor:
+    """Not `empty`, in which FLAGS_check_nan_inf would find whatever the memory last held."""
+    return full(shape, 0, dtype, place)
