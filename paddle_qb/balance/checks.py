@@ -102,7 +102,7 @@ def require_one_bias(layers: Mapping[str, RoutedLayer], record: StepRecord) -> N
     for name, layer in layers.items():
         if record.of(layer, "summary")[Column.STEPS_APART]:
             raise ValueError(
-                f"the ranks no longer hold the same bias for {name}, so they route differently: "
+                f"the ranks no longer hold the same bias for {name}, or the same step count: "
                 "load a checkpoint, or set the bias, on every rank alike"
             )
 

@@ -18,12 +18,9 @@ from paddle_qb.balance.counter import TokenCounter
 
 
 class MicroBatchLoads:
-    """A copy of the counters' rows, taken before the end of the step clears them.
+    """A copy of the counters' rows, taken before the end of the step clears them."""
 
-    With a `group`, every rank of it must make one, which waits for the device.
-    """
-
-    def __init__(self, counters: Sequence[TokenCounter], group: Group | None) -> None:
+    def __init__(self, counters: Sequence[TokenCounter]) -> None:
         self._rows = [counter.micro_batches for counter in counters]
         alike = defaultdict(list)
         for index, counter in enumerate(counters):
@@ -33,7 +30,10 @@ class MicroBatchLoads:
             stacked = paddle.stack([counters[index].counts.micro_batches for index in indices])
             used = max(1, *(self._rows[index] for index in indices))
             self._copies.append((indices, stacked[:, :used].clone()))
-        if group is not None and counters:
+
+    def sum_over(self, group: Group) -> None:
+        """Every rank of the group must call this. It waits for the device."""
+        if self._rows:
             self.by_layer = _summed(self.by_layer, group)
 
     @cached_property

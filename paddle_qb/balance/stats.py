@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,15 +28,19 @@ class StepRecord:
         self._on_first_read = on_first_read
         self._read: dict[str, list[np.ndarray]] = {}
 
-    def of(self, layer: RoutedLayer, field: str) -> np.ndarray:
-        """That layer's row of one of the `Outputs`."""
+    def read(self, field: str) -> list[np.ndarray]:
+        """One of the `Outputs`, for each stack."""
         if field not in self._read:
             is_first = not self._read
             self._read[field] = [getattr(each, field).numpy() for each in self._outputs]
             if is_first:
                 self._on_first_read(self)
+        return self._read[field]
+
+    def of(self, layer: RoutedLayer, field: str) -> np.ndarray:
+        """That layer's row of it."""
         stack, row = self._places[layer]
-        return self._read[field][stack][row]
+        return self.read(field)[stack][row]
 
 
 class ExpertParallel(NamedTuple):
@@ -67,6 +71,11 @@ class StepStats:
         self._layers = list(layers.values())
         self._record = record
         self._micro_batches = micro_batches
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle holds the values, and not the layers that they are read through."""
+        names = (name for name in vars(StepStats) | vars(self) if not name.startswith("_"))
+        return {name: getattr(self, name) for name in names}
 
     def __repr__(self) -> str:
         tokens, max_vio = self.tokens.tolist(), self.max_vio.round(4).tolist()
@@ -99,7 +108,7 @@ class StepStats:
         loads = (None if each is None else self._record.of(each, "load") for each in shadows)
         return np.array([np.nan if x is None or not x.any() else _max_vio(x) for x in loads])
 
-    @property
+    @cached_property
     def micro_batches(self) -> list[np.ndarray] | None:
         """`[micro-batches, experts]`: the loads of this rank's EP group. None between log steps."""
         return self._micro_batches.by_layer if self._micro_batches else None
@@ -116,7 +125,7 @@ class StepStats:
                 peaks[index] = rank_peak(loads, self.expert_parallel)
         return peaks
 
-    @property
+    @cached_property
     def rank_peak_note(self) -> str | None:
         """Why a job with EP has no `rank_peak` for some layer; None if it has one for all."""
         ranks = self.expert_parallel
@@ -167,26 +176,26 @@ class StepStats:
         """True where an overflow made the optimizer skip this step."""
         return self._column(Column.SKIPPED).astype(bool)
 
-    @property
+    @cached_property
     def observed(self) -> np.ndarray:
         """True where the host chose the experts, and we only counted."""
         return np.array([layer.estimator is None for layer in self._layers], bool)
 
-    @property
+    @cached_property
     def has_bias(self) -> np.ndarray:
         """True where the gate has a bias that could balance it."""
         return np.array([layer.bias is not None for layer in self._layers], bool)
 
-    @property
+    @cached_property
     def trained(self) -> np.ndarray:
         """True where the gate is known to have come with trained weights."""
         return np.array([bool(layer.came_trained) for layer in self._layers], bool)
 
-    @property
+    @cached_property
     def num_groups(self) -> np.ndarray:
         return np.array([layer.routing.num_groups for layer in self._layers], np.int64)
 
-    @property
+    @cached_property
     def top_groups(self) -> np.ndarray:
         return np.array([layer.routing.top_groups for layer in self._layers], np.int64)
 

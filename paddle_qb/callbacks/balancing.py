@@ -11,19 +11,19 @@ from typing import Any, NamedTuple
 
 from paddle.distributed.communication.group import Group
 
-from paddle_qb._compat import found_overflow
+from paddle_qb._compat import found_overflow, untraced
 from paddle_qb.balance.discovery import Model, roots_of
 from paddle_qb.balance.stats import StepStats
-from paddle_qb.balance.update.step import Updater
 from paddle_qb.callbacks.hooks import TrainerHooks
-from paddle_qb.callbacks.model_run import ModelRun, Settings
+from paddle_qb.callbacks.model_run import ModelRun, Progress, Settings
 from paddle_qb.checkpoints.numbering import Numbering
 from paddle_qb.integrations import estimator_state, numbering, trainer
 from paddle_qb.integrations.reported_metrics import ReportedMetrics
 from paddle_qb.parallel.layouts import is_integer
 from paddle_qb.telemetry.balance_log import BalanceLog
 
-# Where nothing else reads a step from the device, a fault is still reported this often.
+# Where nothing else reads a step from the device, the first log step after each multiple of this
+# does, so that faults are reported.
 _STEPS_BETWEEN_REVIEWS = 100
 
 
@@ -73,6 +73,7 @@ class QuantileBalancingCallback(TrainerHooks):
         self._numbering = Numbering()
         self._reported = ReportedMetrics(report_layers, read_every=_STEPS_BETWEEN_REVIEWS)
         self._runs: weakref.WeakKeyDictionary[Any, ModelRun] = weakref.WeakKeyDictionary()
+        self._latest: Progress | None = None
 
     def step(
         self,
@@ -101,7 +102,9 @@ class QuantileBalancingCallback(TrainerHooks):
         run = self._run_of(model)
         estimator_state.load(run.routers.unsaved_estimators(), Path(folder))
         run.routers.begin_training()
-        run.last_step = None
+        for progress in self._every_progress():  # `step` may be given a wrapper of this model
+            if progress.shares_layers_with(run.progress):
+                progress.note_load()
 
     def close(self) -> None:
         """Write what the run log still holds. A Trainer does this when training ends."""
@@ -175,11 +178,12 @@ class QuantileBalancingCallback(TrainerHooks):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy finds its models anew."""
-        return vars(self) | {"_runs": None, "_logged": None}
+        return vars(self) | {"_runs": None, "_logged": None, "_latest": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _runs=weakref.WeakKeyDictionary())
 
+    @untraced
     def _update(
         self,
         model: Model,
@@ -197,8 +201,10 @@ class QuantileBalancingCallback(TrainerHooks):
         if optimizer is not None:
             run.routers.follow_optimizer(optimizer)
         is_first = run.check_start(step)
-        log = self._log_for(run, step)
-        before = step - 1 if run.last_step is None or run.last_step >= step else run.last_step
+        progress = run.progress
+        log = self._log_for(progress, step)
+        last = progress.last_step
+        before = step - 1 if last is None or last >= step else last
         is_log_step = step // every > before // every
         self.stats = run.update(
             step,
@@ -211,8 +217,9 @@ class QuantileBalancingCallback(TrainerHooks):
             if metrics:
                 log.record_metrics(step, metrics)
             log.record(step, self.stats)
-        if is_first or (is_log_step and log) or step % _STEPS_BETWEEN_REVIEWS == 0:
-            run.review()
+        is_due = step // _STEPS_BETWEEN_REVIEWS != progress.reviewed_step // _STEPS_BETWEEN_REVIEWS
+        if is_first or (is_log_step and (log or is_due)):
+            progress.review()
         return self.stats
 
     def _run_of(self, model: Model) -> ModelRun:
@@ -221,14 +228,15 @@ class QuantileBalancingCallback(TrainerHooks):
         if run := self._runs.get(first):
             run.refresh(model)
         else:
-            run = self._runs[first] = ModelRun(model, self._settings)
+            run = self._runs[first] = ModelRun(model, self._settings, self._latest)
+        self._latest = run.progress
         return run
 
-    def _log_for(self, run: ModelRun, step: int) -> BalanceLog | None:
+    def _log_for(self, progress: Progress, step: int) -> BalanceLog | None:
         if self._log_dir is None:
             return None
-        if self._logged and self._logged.updater() is not run.updater:
-            if step <= self._logged.step and self._logged.is_of_other_model(run):
+        if self._logged and self._logged.progress() is not progress:
+            if step <= self._logged.step and self._logged.is_of_other_model(progress):
                 raise ValueError(
                     f"this callback has logged step {self._logged.step} of another model to "
                     f"{self._log_dir}, which step {step} of this one would replace: give each "
@@ -236,9 +244,9 @@ class QuantileBalancingCallback(TrainerHooks):
                 )
             self._close_log()  # The layers have changed.
         if self._log is None:
-            every, groups = self._settings.log_every, run.updater.groups()
+            every, groups = self._settings.log_every, progress.updater.groups()
             self._log = BalanceLog(self._log_dir, every=every, groups=groups)
-        self._logged = _Logged(weakref.ref(run), weakref.ref(run.updater), step)
+        self._logged = _Logged(weakref.ref(progress), step)
         return self._log
 
     def _close_log(self) -> None:
@@ -247,8 +255,11 @@ class QuantileBalancingCallback(TrainerHooks):
         self._log = self._logged = None
 
     def _review(self) -> None:
-        for run in self._runs.values():
-            run.review()
+        for progress in self._every_progress():
+            progress.review()
+
+    def _every_progress(self) -> list[Progress]:
+        return list(filter(None, (self._latest, *(run.progress for run in self._runs.values()))))
 
     def _is_past_freeze(self, step: int) -> bool:
         return self._freeze_at_step is not None and step > self._freeze_at_step
@@ -257,17 +268,14 @@ class QuantileBalancingCallback(TrainerHooks):
 class _Logged(NamedTuple):
     """The last step in the run log."""
 
-    run: weakref.ref[ModelRun]
-    updater: weakref.ref[Updater]
+    progress: weakref.ref[Progress]
     step: int
 
-    def is_of_other_model(self, run: ModelRun) -> bool:
+    def is_of_other_model(self, progress: Progress) -> bool:
         """A model that was dropped and built again, as for a rollback, is no other."""
         gc.collect()
-        logged = self.run()
-        if logged is None or logged is run:
-            return False
-        return set(logged.routers.layers.values()).isdisjoint(run.routers.layers.values())
+        logged = self.progress()
+        return logged is not None and not logged.shares_layers_with(progress)
 
 
 def _is_share(value: Any) -> bool:

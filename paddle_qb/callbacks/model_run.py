@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import paddle
@@ -12,6 +13,7 @@ from paddle.distributed.communication.group import Group
 from paddle_qb.balance import checks
 from paddle_qb.balance.discovery import Model, roots_of
 from paddle_qb.balance.micro_batches import MicroBatchLoads
+from paddle_qb.balance.routed_layer import RoutedLayer
 from paddle_qb.balance.stats import ExpertParallel, StepRecord, StepStats
 from paddle_qb.balance.update.step import Updater
 from paddle_qb.integrations.routers import Routers
@@ -26,30 +28,69 @@ class Settings(NamedTuple):
     max_rerouted: float | None
 
 
-class ModelRun:
-    """A model's routers, its step number and its checks. It does not keep the model alive."""
+class Progress:
+    """What goes on from step to step for one set of routed layers, whatever holds them."""
 
-    def __init__(self, model: Model, settings: Settings) -> None:
-        self.last_step: int | None = None
+    def __init__(
+        self, layers: Mapping[str, RoutedLayer], group: Group | None, last_step: int | None
+    ) -> None:
+        self.layers = layers
+        self.updater = Updater(layers, group)
+        self.last_step = last_step
+        self.reviewed_step = 0
+        self.record: StepRecord | None = None
+        self.ranks_agree = False
+
+    def is_of(self, layers: Mapping[str, RoutedLayer]) -> bool:
+        return list(self.layers.items()) == list(layers.items())
+
+    def shares_layers_with(self, other: Progress) -> bool:
+        return self is other or not set(self.layers.values()).isdisjoint(other.layers.values())
+
+    def review(self) -> None:
+        """Read the last step from the device, which warns of whatever has gone wrong so far."""
+        self.reviewed_step = self.last_step or 0
+        if self.record:
+            checks.require_one_bias(self.layers, self.record)
+
+    def note_load(self) -> None:
+        """What went wrong before a load is warned of now, and is not held against later steps."""
+        if self.record:
+            self.record.read("summary")
+        self.updater.forget()
+        self.last_step = self.record = None
+
+
+class ModelRun:
+    """A model's routers, its step number and its checks. It does not keep the model alive.
+
+    Args:
+        latest: goes on if it is of the same routers. A slice such as `model.layers[1:]` is a new
+            model at every step.
+    """
+
+    def __init__(self, model: Model, settings: Settings, latest: Progress | None) -> None:
         self._settings = settings
-        self._record: StepRecord | None = None
         self._find_routers(model)
-        self._start_afresh()
+        layers = self.routers.layers
+        if latest is None or not latest.is_of(layers):
+            latest = Progress(layers, settings.group, None)
+        self.progress = latest
+        self._notice_load()
 
     def refresh(self, model: Model) -> None:
         """Notice routers that were added, removed or loaded since the last step."""
         if [root() for root in self._roots] != roots_of(model) or not self.routers.is_current():
-            before = list(self.routers.layers.items())
             self._find_routers(model)
-            if list(self.routers.layers.items()) != before:
-                self._start_afresh()
-        if any(layer.was_loaded for layer in self.routers.layers.values()):
-            self.last_step = None
+            if not self.progress.is_of(self.routers.layers):
+                group, last_step = self._settings.group, self.progress.last_step
+                self.progress = Progress(self.routers.layers, group, last_step)
+        self._notice_load()
 
     def next_step(self, *, is_needed: bool) -> int:
         """It goes on from the number in the checkpoint, which takes a read from the device."""
-        if self.last_step is not None:
-            return self.last_step + 1
+        if self.progress.last_step is not None:
+            return self.progress.last_step + 1
         if not is_needed and self.expert_parallel()[0].ranks == 1:
             return 1
         estimators = filter(None, (layer.estimator for layer in self.routers.layers.values()))
@@ -70,7 +111,7 @@ class ModelRun:
 
     def check_start(self, step: int) -> bool:
         """Check routers that are new or were loaded. Returns whether there were any."""
-        if not self._ranks_agree:
+        if not self.progress.ranks_agree:
             self._require_agreement(step)
         unchecked = {name: each for name, each in self.routers.layers.items() if each.needs_check}
         for name, layer in unchecked.items():
@@ -80,23 +121,28 @@ class ModelRun:
     def update(
         self, step: int, *, skipped: bool | paddle.Tensor, frozen: bool, is_log_step: bool
     ) -> StepStats:
-        layers, cap = self.routers.layers, self._settings.max_rerouted
+        layers, progress = self.routers.layers, self.progress
         expert_parallel, group = self.expert_parallel()
         self.routers.before_update()
         micro_batches = None
         if is_log_step:
-            micro_batches = MicroBatchLoads([each.counter for each in layers.values()], group)
-        outputs = self.updater.step(skipped=skipped, frozen=frozen, max_rerouted=cap or 1.0)
+            micro_batches = MicroBatchLoads([each.counter for each in layers.values()])
+        cap = self._settings.max_rerouted or 1.0
+        outputs = progress.updater.step(skipped=skipped, frozen=frozen, max_rerouted=cap)
         self.routers.after_update()
-        self.last_step = step
         warn = functools.partial(checks.warn_of_faults, layers)
-        self._record = StepRecord(outputs, self.updater.places, warn)
-        return StepStats(layers, self._record, micro_batches, expert_parallel)
+        record = StepRecord(outputs, progress.updater.places, warn)
+        progress.last_step, progress.record = step, record
+        if micro_batches and group is not None:
+            # A rank that alone has loaded a checkpoint has other log steps. This raises on every
+            # rank that would otherwise wait for it.
+            progress.review()
+            micro_batches.sum_over(group)
+        return StepStats(layers, record, micro_batches, expert_parallel)
 
-    def review(self) -> None:
-        """Read the last step from the device, which warns of whatever has gone wrong so far."""
-        if self._record:
-            checks.require_one_bias(self.routers.layers, self._record)
+    def _notice_load(self) -> None:
+        if any(layer.was_loaded for layer in self.routers.layers.values()):
+            self.progress.note_load()
 
     def _find_routers(self, model: Model) -> None:
         self._roots = [weakref.ref(root) for root in roots_of(model)]
@@ -112,11 +158,6 @@ class ModelRun:
                 "Balancer in the model, or call paddle_qb.attach(model) on a host's.",
             )
 
-    def _start_afresh(self) -> None:
-        self.updater = Updater(self.routers.layers, self._settings.group)
-        self._record = None
-        self._ranks_agree = False
-
     def _require_agreement(self, step: int) -> None:
         settings: dict[str, Any] = {"max_rerouted": self._settings.max_rerouted}
         if self.expert_parallel()[1]:  # whose ranks must have the same log steps
@@ -124,5 +165,5 @@ class ModelRun:
         # TP ranks hold the same routers, whether or not they are summed over.
         peers = token_groups(sequence_parallel=True, group=self._settings.group)
         checks.require_agreement(self.routers.layers, settings, [each.group for each in peers])
-        self.updater.groups()
-        self._ranks_agree = True
+        self.progress.updater.groups()
+        self.progress.ranks_agree = True

@@ -48,10 +48,13 @@ class PlainPath:
         if batch.kind.has_estimator:
             self._histograms = [each.counts.histogram for each in layers]
             counts.insert(0, quantile.coarse_counts(self._histograms).flatten(1))
+            self._steps = paddle.stack([each.state["steps"] for each in layers])
+            self._checksum = _checksum(self._bias, self._steps)
+        else:
+            self._checksum = paddle.zeros([len(layers), 1], "int64")
         skipped = batch.skipped
         if not isinstance(skipped, paddle.Tensor):
             skipped = number(bool(skipped), "int64")
-        self._checksum = _checksum(self._bias) * number(batch.kind.has_estimator, "int64")
         # The flags are summed too, so that ranks that disagree still end with one bias.
         flags = [
             _flags([each.frozen for each in layers]),
@@ -143,8 +146,7 @@ class PlainPath:
         if any(each.bin_range is not None for each in layers):
             pairs = zip(layers, ours.unbind(), strict=True)
             ours = paddle.stack([a.bin_range if a.bin_range is not None else b for a, b in pairs])
-        steps = paddle.stack([each.state["steps"] for each in layers])
-        load = load.astype("float64")
+        steps, load = self._steps, load.astype("float64")
         return Evidence(position, self._target, steps, load, fair_share, ours, routing.num_bins)
 
     def _summary(self, columns: dict[Column, paddle.Tensor]) -> paddle.Tensor:
@@ -205,12 +207,12 @@ def _write(layer: LayerInputs, state: State) -> None:
         paddle.assign((state.bias.max() + 1).reshape(high.shape), high.detach())
 
 
-def _checksum(bias: paddle.Tensor) -> paddle.Tensor:
-    """int64 `[layers, 1]`, of 31 bits. Ranks whose biases differ will hardly have the same."""
+def _checksum(bias: paddle.Tensor, steps: paddle.Tensor) -> paddle.Tensor:
+    """int64 `[layers, 1]`, of 31 bits. Ranks on which either differs will hardly have the same."""
     bias = bias.astype("float64")
     fixed = (choose(bias.abs() < 256, bias, 0) * number(2**30)).astype("int64")
     weights = paddle.arange(1, bias.shape[-1] + 1, dtype="int64")
-    return (fixed * weights).sum(-1, keepdim=True) & paddle.full([1], 2**31 - 1, "int64")
+    return ((fixed * weights).sum(-1, keepdim=True) + steps) & paddle.full([1], 2**31 - 1, "int64")
 
 
 def _flags(values: list[bool]) -> paddle.Tensor:

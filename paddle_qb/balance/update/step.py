@@ -52,6 +52,11 @@ class Updater:
             )
         return token_groups(sequence_parallel=any(split), group=self._group)
 
+    def forget(self) -> None:
+        """Start the sums over the steps anew, such as of those in which the ranks differed."""
+        for stack in self._stacks:
+            stack.last = None
+
     def step(
         self, *, skipped: bool | paddle.Tensor, frozen: bool, max_rerouted: float
     ) -> list[Outputs]:

@@ -58,16 +58,16 @@ QB_TEAM int64_t target_count(const QbUpdateArgs& args, int64_t tokens) {
   return args.method == QB_K3 && fair_share < 1 ? 1 : fair_share;
 }
 
-// 31 bits. Ranks whose biases differ will hardly have the same.
+// 31 bits. Ranks whose biases or step counts differ will hardly have the same.
 template <class Team>
 QB_TEAM int64_t checksum(Team& team, const QbUpdateArgs& args, const QbLayer& layer) {
   if (!args.has_estimator) return 0;
-  return count(team, args.experts,
-               [&](int e) {
-                 const double bias = layer.bias[e];
-                 return fabs(bias) < 256 ? static_cast<int64_t>(bias * 0x1p30) * (e + 1) : 0;
-               }) &
-         INT32_MAX;
+  const int64_t steps = *layer.steps & INT32_MAX;
+  const int64_t of_bias = count(team, args.experts, [&](int e) {
+    const double bias = layer.bias[e];
+    return fabs(bias) < 256 ? static_cast<int64_t>(bias * 0x1p30) * (e + 1) : 0;
+  });
+  return (of_bias + steps) & INT32_MAX;
 }
 
 struct RoundOne {

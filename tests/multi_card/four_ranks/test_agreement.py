@@ -71,3 +71,29 @@ def test_a_bias_that_one_rank_loads_later_is_an_error_on_every_rank():
     callback.step(model)
     with pytest.raises(ValueError, match="no longer hold the same bias for b"):
         callback.close()
+
+
+def test_ranks_that_parted_go_on_once_all_have_loaded_one_checkpoint():
+    model, callback = model_of("a"), qb.QuantileBalancingCallback()
+    callback.step(model)
+    model["a"].bias[0] = dist.get_rank() ** 2
+    callback.step(model)
+    with pytest.raises(ValueError, match="no longer hold the same bias"):
+        callback.close()
+    model.set_state_dict(model_of("a").state_dict())
+    model["a"](paddle.rand([5, 8]))
+    assert callback.step(model).tokens.tolist() == [20]
+
+
+@pytest.mark.parametrize(("taken", "loaded"), [(3, 1), (2, 3)])
+def test_a_rank_that_alone_rolls_back_does_not_part_the_ep_groups_log_steps(taken, loaded):
+    model, callback = model_of("a"), qb.QuantileBalancingCallback(log_every=4)
+    model["a"].routed_layer.expert_group = dist.get_group()
+    for _ in range(taken):
+        callback.step(model)
+    if dist.get_rank() == 0:
+        model.set_state_dict(model.state_dict() | {"a.steps": paddle.to_tensor([loaded])})
+    with watched_all_reduces() as sums, pytest.raises(ValueError, match="same step count"):
+        callback.step(model)
+        callback.close()
+    assert len(sums) == 2

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import threading
 import weakref
 
@@ -12,6 +13,7 @@ import pytest
 import paddle_qb as qb
 from paddle_qb.telemetry import read_records
 from tests.support.balancing import counted, step
+from tests.support.fleet_router import hidden_states, make_router
 from tests.support.scores import Gate
 
 SCORES = paddle.to_tensor(Gate(8).scores(64))
@@ -198,3 +200,96 @@ def test_a_switch_must_be_true_or_false(options):
 def test_a_size_cannot_be_changed_afterwards(name, value):
     with pytest.raises(ValueError, match=f"{name} is fixed"):
         setattr(qb.Balancer(8, 2), name, value)
+
+
+def test_a_slice_that_is_taken_anew_at_each_step_is_one_model(tmp_path):
+    model, callback = blocks(3), qb.QuantileBalancingCallback(log_dir=tmp_path)
+    for _ in range(20):
+        model[1]["moe"](SCORES)
+        callback.step(model[1:])
+        gc.collect(0)
+    callback.close()
+    assert logged_steps(tmp_path) == [1, 10, 20]
+
+
+def test_load_state_takes_the_step_number_back_for_a_wrapped_model_too(tmp_path):
+    router, callback = make_router(), qb.QuantileBalancingCallback(freeze_at_step=2)
+    wrapper, updated = paddle.nn.Sequential(router), []
+    qb.attach(router)
+    for turn in range(5):
+        if turn == 1:
+            callback.save_state(router, tmp_path)
+        if turn == 3:
+            callback.load_state(router, tmp_path)
+        router(hidden_states(16))
+        updated.append(callback.step(wrapper).updated[0])
+    assert updated == [True, True, False, True, False]
+
+
+def test_faults_are_read_at_log_steps_only(our_warnings):
+    model, callback = blocks(), qb.QuantileBalancingCallback(log_every=70)
+    callback.step(model)
+    model[1]["moe"](SCORES * np.nan)
+    for _ in range(2, 140):
+        callback.step(model)
+    assert not our_warnings()
+    callback.step(model)
+    assert len(our_warnings()) == 1
+
+
+def test_a_fault_is_still_reported_after_a_rollback(our_warnings):
+    model, callback = blocks(), qb.QuantileBalancingCallback()
+    callback.step(model)
+    model[1]["moe"](SCORES * np.nan)
+    callback.step(model)
+    model.set_state_dict(blocks().state_dict())
+    callback.step(model)
+    (warning,) = our_warnings()
+    assert "Most tokens of 1.moe" in warning
+
+
+def test_pickled_stats_hold_their_values_and_no_part_of_the_model():
+    router = make_router()
+    qb.attach(router)
+    router(hidden_states(16))
+    stats = qb.QuantileBalancingCallback(log_every=1, expert_parallel=2).step(router)
+    pickled = pickle.dumps(stats)
+    assert b"RoutedLayer" not in pickled
+    restored = pickle.loads(pickled)
+    for name in "names", "load", "bias", "rank_peak", "micro_batches", "trained", "expert_parallel":
+        np.testing.assert_equal(getattr(restored, name), getattr(stats, name))
+
+
+def test_paddles_check_for_nan_finds_none_in_the_memory_of_a_step():
+    balancer, callback = qb.Balancer(8, 2), qb.QuantileBalancingCallback()
+    for _ in range(5):
+        balancer(SCORES)
+        for size, dtype in (8, "float32"), (12, "float64"), (72, "float64"):
+            freed = [paddle.full([size], np.nan, dtype) for _ in range(20)]
+            del freed
+        paddle.set_flags({"FLAGS_check_nan_inf": True})
+        try:
+            assert callback.step(balancer).updated[0]
+        finally:
+            paddle.set_flags({"FLAGS_check_nan_inf": False})
+
+
+def test_a_step_may_be_taken_inside_to_static():
+    balancer, callback = qb.Balancer(8, 2), qb.QuantileBalancingCallback()
+
+    @paddle.jit.to_static
+    def train_step(scores):
+        chosen = balancer(scores)
+        callback.step(balancer)
+        return chosen + 1
+
+    for _ in range(3):
+        train_step(SCORES)
+    assert (balancer.steps.item(), callback.stats.tokens[0]) == (3, 64)
+
+
+def test_a_router_that_is_renamed_is_reported_by_its_new_name():
+    model, callback = blocks(1), qb.QuantileBalancingCallback()
+    callback.step(model)
+    model[0]["renamed"] = model[0].pop("moe")
+    assert callback.step(model).names == ["0.renamed"]
