@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 import paddle
+from numpy.typing import ArrayLike
 
 from paddle_qb._compat import Place
 from paddle_qb.balance.bias import BiasRef, Mirrors
@@ -69,7 +70,7 @@ def _layer(kind: Kind, rng: np.random.Generator, place: Place, spread: float) ->
     routing = kind.routing
     experts, bins = routing.num_experts, routing.num_bins
 
-    def tensor(values: np.ndarray | list[float], dtype: str) -> paddle.Tensor:
+    def tensor(values: ArrayLike, dtype: str) -> paddle.Tensor:
         return paddle.to_tensor(np.asarray(values).astype(dtype), place=place)
 
     # Each expert's tokens lie around the middle bin, with about a fair share of them before it.
