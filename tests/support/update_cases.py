@@ -7,6 +7,7 @@ import numpy as np
 
 from paddle_qb.kernels.routing import DEFAULT_BINS, Routing
 from paddle_qb.kernels.update_abi import LAYER_FIELDS, VECTORS, Column, UpdateArgs
+from tests.support.host_library import HostMemory, address_of
 
 STAGES = ("qb_round_one", "qb_round_two", "qb_finish")
 _GARBAGE = 0xA5
@@ -86,13 +87,6 @@ def all_cases():
     yield UpdateCase(routing_of(3, 1, "k3", 4), layers=130)  # more than one launch holds
 
 
-class HostMemory:
-    """For the CPU library, and the emulated CUDA one. A GPU's framework has the same methods."""
-
-    upload = download = staticmethod(np.copy)
-    stream = synchronize = staticmethod(lambda: None)
-
-
 class Update:
     """One case's tensors in `memory`, ready to go through the end of a step again and again."""
 
@@ -136,7 +130,7 @@ class Update:
         if not isinstance(value, np.ndarray):
             return int(value or 0)
         tensor = self._tensors[name] = self._memory.upload(value)
-        return tensor.ctypes.data if isinstance(tensor, np.ndarray) else tensor.data_ptr()
+        return address_of(tensor)
 
 
 def assert_same_bits(got, wanted):

@@ -7,7 +7,7 @@ from pathlib import Path
 import paddle.distributed as dist
 
 import paddle_qb as qb
-from examples.tiny_paddleformers import tiny_model
+from tests.support.families import tiny_model
 from tests.support.formers import FAMILIES, RECOMPUTE, biases, make_trainer, unbalance
 
 folder = Path(sys.argv[1])
