@@ -224,9 +224,10 @@ class QuantileBalancingCallback(TrainerHooks):
 
     def _run_of(self, model: Model) -> ModelRun:
         """Each model has its own step number: one callback may step an actor and a critic."""
-        first = next(iter(roots_of(model)), self)
+        roots = roots_of(model)
+        first = roots[0] if roots else self
         if run := self._runs.get(first):
-            run.refresh(model)
+            run.refresh(model, roots)
         else:
             run = self._runs[first] = ModelRun(model, self._settings, self._latest)
         self._latest = run.progress

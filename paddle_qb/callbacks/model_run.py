@@ -78,9 +78,9 @@ class ModelRun:
         self.progress = latest
         self._notice_load()
 
-    def refresh(self, model: Model) -> None:
+    def refresh(self, model: Model, roots: list[paddle.nn.Layer]) -> None:
         """Notice routers that were added, removed or loaded since the last step."""
-        if [root() for root in self._roots] != roots_of(model) or not self.routers.is_current():
+        if [root() for root in self._roots] != roots or not self.routers.is_current():
             self._find_routers(model)
             if not self.progress.is_of(self.routers.layers):
                 group, last_step = self._settings.group, self.progress.last_step
