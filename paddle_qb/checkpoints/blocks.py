@@ -85,10 +85,10 @@ def find_blocks(tensors: list[StoredTensor], config: ModelConfig) -> list[Block]
         nearest = next((each for each in _enclosing(tensor.name) if each in held), None)
         if nearest is not None:
             held[nearest].append(tensor)
-    return [_block(prefix, held[prefix], config) for prefix in sorted(held, key=layer_order)]
+    return [_block(prefix, held[prefix], config) for prefix in sorted(held, key=_layer_order)]
 
 
-def layer_order(name: str) -> tuple[bool, str]:
+def _layer_order(name: str) -> tuple[bool, str]:
     """Sorts `layers.2` before `layers.10`, and MTP layers last."""
     return "mtp" in name, re.sub(r"\d+", lambda number: number[0].zfill(6), name)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paddle_qb.checkpoints.blocks import Block, Role, layer_order
+from paddle_qb.checkpoints.blocks import Block, Role
 from paddle_qb.checkpoints.numbering import Numbering
 
 _LAYER_NUMBER = re.compile(r"(?:^|\.)(?:layers|mtp|mtp_block)\.(\d+)\.")
@@ -33,6 +33,17 @@ def layers_of(blocks: list[Block]) -> list[Layer]:
     ]
 
 
+def in_model_order(names: Iterable[str]) -> list[str]:
+    """A run lists routers stage by stage, and an interleaved pipeline's stages take turns.
+
+    Names that do not count through one list of layers stay as they are given. MTP layers come last.
+    """
+    names = sorted(names, key=lambda name: "mtp" in name)
+    if len({re.split(r"\d", name)[0] for name in names if "mtp" not in name}) > 1:
+        return names
+    return sorted(names, key=lambda name: ("mtp" in name, *map(int, re.findall(r"\d+", name))))
+
+
 def match_layers(
     names: Iterable[str], layers: list[Layer], *, partial: bool = False
 ) -> dict[str, Layer]:
@@ -41,7 +52,7 @@ def match_layers(
     Args:
         partial: whether some names may have no layer, as in an adapter.
     """
-    names = sorted(names, key=layer_order)
+    names = in_model_order(names)
     rules: list[Callable[[str, str], bool]] = [_is_inside, _has_same_number]
     for is_same in rules:
         found = {name: [each for each in layers if is_same(name, each.name)] for name in names}

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import yaml
 
+from paddle_qb.checkpoints.layer_names import in_model_order
 from paddle_qb.placement.slots import Placement
 
 # A pipeline stage or a multi-token prediction (MTP) module may count its own layers from 0.
@@ -68,7 +69,8 @@ def _layer_numbers(names: list[str], first_layer: int | None) -> list[int]:
     if first_layer is not None:
         if first_layer < 0:
             raise ValueError(f"--first-layer must not be negative, but is {first_layer}")
-        return list(range(first_layer, first_layer + len(names)))
+        in_order = in_model_order(names)
+        return [first_layer + in_order.index(name) for name in names]
     numbers: dict[int, str] = {}
     for name in names:
         match = _LAYER_NUMBER.match(name)

@@ -4,7 +4,7 @@ A resume may come from a renumbered checkpoint, and the log cannot tell. So only
 loads are taken, unless the caller knows better.
 """
 
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -69,9 +69,11 @@ def _joined(segments: list[Segment], across_resumes: bool) -> RunLoads:
         for stage, own in sorted(by_stage.items())
         if own[-1].source.first_step == newest.first_step
     }
-    counts = Counter(name for own in by_stage.values() for name in own[-1].source.layers)
+    # If two stages share a name, each counts its own layers, and no name tells its place alone.
+    names = [name for own in by_stage.values() for name in own[-1].source.layers]
+    are_local = len(set(names)) < len(names)
     layers = [
-        layer._replace(name=f"stage {stage}: {layer.name}") if counts[layer.name] > 1 else layer
+        layer._replace(name=f"stage {stage}: {layer.name}") if are_local else layer
         for stage, own in by_stage.items()
         for layer in _layers_of(own, across_resumes)
     ]

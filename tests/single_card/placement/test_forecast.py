@@ -85,6 +85,13 @@ def test_a_stage_that_has_not_logged_since_the_resume_is_left_out(tmp_path):
     assert "stages without recent loads: 1" in result.notes[-1]
 
 
+def test_where_stages_share_one_name_every_layer_is_named_with_its_stage(tmp_path):
+    write_loads(tmp_path, LOADS, stage=0, stages=2)
+    write_loads(tmp_path, LOADS[:1], stage=1, stages=2)
+    names = [f"stage {stage}: model.layers.{n}.mlp.gate" for stage, n in ((0, 1), (0, 2), (1, 1))]
+    assert forecast(tmp_path).layers == names
+
+
 def test_a_layer_without_tokens_and_a_damaged_file_are_left_out_and_named(tmp_path):
     write_loads(tmp_path, np.tile(LOADS * [[[1]], [[0]]], (1, 2, 1)))
     segment_files(tmp_path)[0].path.write_bytes(b"PK")

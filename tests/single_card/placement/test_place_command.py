@@ -143,3 +143,10 @@ def test_layers_whose_names_do_not_give_their_numbers_need_the_first(names):
         exported("sglang", placement)
     (rows,) = exported("sglang", placement, first_layer=1).values()
     assert rows == [PLAIN, *PLACEMENT.slots.tolist()]
+
+
+def test_an_interleaved_pipelines_layers_get_their_rows_in_the_models_order():
+    names = [f"_layers.{chunk}.1.mlp.gate" for chunk in (0, 10, 5, 15)]  # stage 0's, then stage 1's
+    slots = [[0, 1, 2, 3], [2, 3, 0, 1], [1, 2, 3, 0], [3, 0, 1, 2]]
+    text = export(Placement(slots, 2, layers=names), "sglang", np.ones((4, 4)), first_layer=0)
+    assert json.loads(text)["physical_to_logical_map"] == sorted(slots)
