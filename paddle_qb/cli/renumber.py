@@ -1,6 +1,7 @@
 """Copy a checkpoint with its experts renumbered, so that any trainer or server has a placement."""
 
 import argparse
+import signal
 from pathlib import Path
 
 
@@ -52,15 +53,20 @@ def run(arguments: argparse.Namespace) -> None:
         placement = Placement.load(arguments.placement)
     elif arguments.like:
         placement = Numbering.load(arguments.like)
-    result = renumber(
-        arguments.checkpoint,
-        arguments.out,
-        placement,
-        config=arguments.config,
-        keep=arguments.keep,
-        leave_out=arguments.leave_out,
-        gate_axis=arguments.gate_axis,
-    )
+    # A scheduler ends a job with SIGTERM, which would leave the hidden draft, as large as a model.
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        result = renumber(
+            arguments.checkpoint,
+            arguments.out,
+            placement,
+            config=arguments.config,
+            keep=arguments.keep,
+            leave_out=arguments.leave_out,
+            gate_axis=arguments.gate_axis,
+        )
+    finally:
+        signal.signal(signal.SIGTERM, handler)
     print(f"Wrote {arguments.out}, in which {result.moved:,} experts have a new number.")
     for note in result.notes:
         print(note)

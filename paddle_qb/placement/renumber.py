@@ -153,7 +153,8 @@ def _changes(
     if any(np.ptp(group, axis=1).any() for group in np.array_split(group_of, model.num_groups, 1)):
         raise ValueError(
             f"the placement splits the {model.num_groups} expert groups of {block.name}, which "
-            f"would change its routes: fit it with num_groups={model.num_groups}"
+            f"would change its routes: place with --num-groups {model.num_groups}, or fit with "
+            f"num_groups={model.num_groups}"
         )
     yield from BlockRenumbering(block, rows, model, options.keep, options.gate_axis).changes()
 

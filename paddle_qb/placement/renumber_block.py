@@ -93,14 +93,26 @@ class BlockRenumbering:
             return None
         if role is Role.STACKED:
             each, rest = divmod(tensor.shape[0], len(self._order))
-            is_folded = len(tensor.shape) == 2 and tensor.name.endswith(_FOLDED)
-            return 0 if not rest and (each == 1 or is_folded) else None
+            return 0 if not rest and (each == 1 or self._is_folded(tensor)) else None
         axes = [axis for axis, length in enumerate(tensor.shape) if length == self._experts]
         if len(axes) < 2:
             return axes[0] if axes else None
         if role is Role.GATE:
             return self._axis_of_square_gate(tensor)
         return 0 if tensor.name.endswith((".weight", "qb_histogram")) else axes[-1]
+
+    def _is_folded(self, stack: StoredTensor) -> bool:
+        """Whether its rows are those of all experts, one expert after the other."""
+        if len(stack.shape) != 2 or not stack.name.endswith(_FOLDED):
+            return False
+        stacks = self._block.members[Role.STACKED]
+        if sum((each.name, each.state) == (stack.name, stack.state) for each in stacks) > 1:
+            raise ValueError(
+                f"{stack} is also in another file, so each may hold only one rank's experts. "
+                "Resume the job and save it as flex_checkpoint"
+            )
+        # As `[hidden, experts * width]`, the experts may stand side by side.
+        return not stack.shape[0] == self._config.hidden_size != stack.shape[1]
 
     def _axis_of_square_gate(self, gate: StoredTensor) -> int:
         is_ours = any(".balancer." in f".{bias.name}" for bias in self._block.members[Role.BIAS])

@@ -209,6 +209,18 @@ def test_what_is_not_understood_is_refused_by_name(change, cause, tmp_path):
     assert cause in refusal(tmp_path, {n: t for n, t in tensors.items() if t is not None})
 
 
+def test_folded_stacks_that_each_hold_one_ranks_experts_are_refused(tmp_path):
+    own = {"experts.weight1": values(4 * HIDDEN, 4), "gate.weight": values(EXPERTS, HIDDEN)}
+    (tmp_path / "source").mkdir()
+    save_file(own, tmp_path / "source" / "model.moe01.safetensors")
+    assert "only one rank's experts" in refusal(tmp_path, own)
+
+
+def test_experts_that_stand_side_by_side_are_not_taken_for_a_folded_stack(tmp_path):
+    tensors = {"experts.weight1": values(16, EXPERTS * 4), "gate.weight": values(EXPERTS, 16)}
+    assert "experts.weight1 [16, 32]" in refusal(tmp_path, tensors, config={"hidden_size": 16})
+
+
 def test_an_unknown_tensor_is_kept_on_request(tmp_path):
     tensors = block() | {f"{BLOCK}.mystery": values(8)}
     found = renumbered(tmp_path, tensors, keep=["*.mystery"])
@@ -238,8 +250,9 @@ def test_a_placement_that_does_not_fit_is_refused(placement, config, cause, tmp_
         (["11.mlp.gate", "3.mlp.gate"], [10, 2]),
         (["stage 0: layers.0.mlp.gate", "stage 1: layers.0.mlp.gate"], [2, 10]),
         (["layers.0", "layers.1", "layers.2"], [2, 10, 11]),
+        (["lower.router", "inner.router"], [2, 10]),
     ],
-    ids=["paths", "numbers", "a pipeline without MTP", "stages", "positions, with MTP"],
+    ids=["paths", "numbers", "a pipeline without MTP", "stages", "positions, with MTP", "words"],
 )
 def test_a_runs_routers_find_their_blocks(names, layers, tmp_path):
     tensors = {}
@@ -356,6 +369,21 @@ def test_an_interrupted_copy_leaves_nothing(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         renumber(source, tmp_path / "placed", ONE_LAYER)
     assert list(tmp_path.iterdir()) == [source]
+
+
+def test_a_command_that_is_terminated_leaves_nothing(tmp_path):
+    source = saved(tmp_path / "source", block())
+    ONE_LAYER.save(source / "placement.json")
+    code = """if True:
+        import signal, sys
+        from paddle_qb.checkpoints.tensors import StoredTensor
+        from paddle_qb.cli import main
+        StoredTensor.read = lambda *_: signal.raise_signal(signal.SIGTERM)
+        sys.exit(main(sys.argv[1:]))
+    """
+    arguments = [source, "--placement", source / "placement.json", "--out", tmp_path / "placed"]
+    ended = subprocess.run([sys.executable, "-c", code, "renumber", *arguments], timeout=120)
+    assert (ended.returncode, list(tmp_path.iterdir())) == (130, [source])
 
 
 def test_a_stack_of_experts_is_never_held_whole(tmp_path):
