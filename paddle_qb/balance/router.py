@@ -10,7 +10,7 @@ from paddle_qb.balance.balancer import Balancer, refuse_resizing
 from paddle_qb.kernels.checks import as_mask
 from paddle_qb.kernels.dispatch import RouterKernel
 from paddle_qb.kernels.plain_scores import scores_of
-from paddle_qb.kernels.routing import Weighting
+from paddle_qb.kernels.routing import Routing, Weighting
 from paddle_qb.parallel.layouts import is_integer
 
 
@@ -100,7 +100,8 @@ class QuantileRouter(paddle.nn.Layer):
             if name in vars(self.weighting):
                 value = _score_name(value) if name == "score" else value
                 name, value = "weighting", self._checked(replace(self.weighting, **{name: value}))
-            refuse_resizing(self.balancer.routing, name, value)
+            if isinstance(self.balancer, Balancer):  # and not a user's wrapper of it
+                refuse_resizing(self.balancer.routing, name, value)
             if name == "hidden_size" and value != self.hidden_size:
                 raise ValueError(
                     f"hidden_size is fixed at {self.hidden_size} when a router is built"
@@ -130,18 +131,26 @@ class QuantileRouter(paddle.nn.Layer):
                 zero = full([], 0, paddle.float32, hidden.place)
                 hidden = paddle.masked_fill(hidden, (~mask).unsqueeze(-1), zero)
             logits, balancer = layers["gate"](hidden), layers["balancer"]
-            if type(balancer) is Balancer and not has_forward_hooks(balancer):
+            if _is_stock(balancer):
                 return balancer.routed_layer.route(logits, self.weighting, mask, balancer.training)
             return self._route_by_calling(balancer, logits, mask)
 
     def _route_by_calling(
-        self, balancer: Balancer, logits: paddle.Tensor, mask: paddle.Tensor | None
+        self, balancer: paddle.nn.Layer, logits: paddle.Tensor, mask: paddle.Tensor | None
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
-        """A hook or a subclass is shown the scores, which the fused kernel never writes."""
+        """A hook, subclass or wrapper is shown the scores, which the kernel never writes."""
         on_scores = self.select_on == "scores"
         indices = balancer(scores_of(logits, self.score) if on_scores else logits, mask)
-        kernel = RouterKernel(balancer.routing)
-        return kernel.route(logits, balancer.bias, self.weighting, mask, given=indices)
+        experts = logits.shape[-1]
+        kernel = RouterKernel(Routing(experts, indices.shape[-1]))
+        no_bias = full([experts], 0, paddle.float32, logits.place)
+        return kernel.route(logits, no_bias, self.weighting, mask, given=indices)
+
+
+def _is_stock(balancer: paddle.nn.Layer) -> bool:
+    return type(balancer) is Balancer and not (
+        has_forward_hooks(balancer) or "forward" in vars(balancer)
+    )
 
 
 def _score_name(score: object) -> str:

@@ -71,7 +71,7 @@ class Weighting:
     def __post_init__(self) -> None:
         if self.score is not None and self.score not in SCORES:
             raise ValueError(f"score must be one of {', '.join(SCORES)}, not {self.score!r}")
-        if self.renormalize not in (True, False):
+        if self.renormalize not in (True, False, None):
             raise ValueError(f"renormalize must be True or False, not {self.renormalize!r}")
         if not (isinstance(self.scale, numbers.Real) and abs(float(self.scale)) <= FLOAT32_MAX):
             raise ValueError(f"scale must be a number that is finite, not {self.scale!r}")

@@ -116,6 +116,24 @@ def test_a_bad_weighting_is_refused_when_given_and_when_set(options):
         setattr(qb.QuantileRouter(16, 8, 2), name, value)
 
 
+def test_renormalize_may_be_none_as_in_a_config():
+    assert qb.QuantileRouter(16, 8, 2, renormalize=None).renormalize is False
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_patched_or_wrapped_balancer_chooses(is_wrapped):
+    router, hidden = qb.QuantileRouter(16, 8, 2), paddle.randn([5, 16])
+    wanted, choose = (router(hidden)[1].numpy() + 1) % 8, router.balancer.forward
+    if is_wrapped:
+        router.balancer = paddle.nn.Sequential(router.balancer)
+    router.balancer.forward = lambda scores, mask: (choose(scores, mask) + 1) % 8
+    router.eval()
+    weights, indices = router(hidden)
+    np.testing.assert_array_equal(indices, wanted)
+    scores = sigmoid(router.gate(hidden).numpy())
+    np.testing.assert_allclose(weights.numpy(), np.take_along_axis(scores, wanted, 1), rtol=1e-5)
+
+
 def test_the_weighting_can_be_changed_later():
     router, hidden = qb.QuantileRouter(16, 8, 2), paddle.randn([4, 16])
     router(hidden)
