@@ -56,24 +56,11 @@ class RouterKernel:
     def routing(self) -> Routing:
         return self._routing
 
-    def select(
-        self,
-        scores: paddle.Tensor,
-        bias: paddle.Tensor,
-        mask: paddle.Tensor | None = None,
-        counts: Counts | None = None,
-        row: int | None = None,
-        jitter_step: paddle.Tensor | None = None,
-        spread_masked: bool = True,
-    ) -> paddle.Tensor:
-        """`route` for scores that need no weights: the indices alone."""
-        return self.route(scores, bias, None, mask, counts, row, jitter_step, spread_masked)[1]
-
     def route(
         self,
         logits: paddle.Tensor,  # [..., E], of any float dtype and strides
         bias: paddle.Tensor,  # float32 [E] or [1, E]
-        weighting: Weighting | None,
+        weighting: Weighting | None,  # None: the input holds scores, and no weights are made
         mask: paddle.Tensor | None = None,  # [...], true for a real token
         counts: Counts | None = None,  # added to in place
         row: int | None = None,  # of `counts.micro_batches`
@@ -101,7 +88,10 @@ class RouterKernel:
         path = self._path(proof.prove_route, dtype, weighting, place)
         known = self._bias
         if not (
-            known.tensors is bias and known.addresses == bias.data_ptr() and known.path is path
+            known.tensors is bias
+            and known.addresses == bias.data_ptr()
+            and known.path is path
+            and bias.dtype is paddle.float32  # A second cast may get the first address back.
         ):
             bias = self._readable_bias(bias, path)
         if mask is not None:

@@ -23,7 +23,7 @@ def as_routed(indices, counts):
 def route_tensor(scores, bias, routing, **options):
     counts = Counts.zeros(routing)
     return as_routed(
-        RouterKernel(routing).select(scores, tensor(bias), counts=counts, **options), counts
+        RouterKernel(routing).route(scores, tensor(bias), None, counts=counts, **options)[1], counts
     )
 
 

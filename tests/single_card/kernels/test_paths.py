@@ -79,7 +79,9 @@ def test_counts_grow_in_place_and_no_gradient_is_recorded():
     scores, counts = paddle.to_tensor(GIVEN.scores, stop_gradient=False), Counts.zeros(ROUTING)
     addresses = [each.data_ptr() for each in counts]
     for _ in range(2):
-        indices = RouterKernel(ROUTING).select(scores, tensor(GIVEN.bias), counts=counts, row=0)
+        _, indices = RouterKernel(ROUTING).route(
+            scores, tensor(GIVEN.bias), None, counts=counts, row=0
+        )
     assert [each.data_ptr() for each in counts] == addresses
     assert counts.load.numpy().sum() == 2 * 67 * 2
     assert indices.stop_gradient and counts.histogram.stop_gradient and not scores.stop_gradient
@@ -117,7 +119,9 @@ def test_nothing_is_read_back_to_the_host(monkeypatch, method):
 )
 def test_padding_of_any_pattern_is_spread_evenly(is_padding):
     padding, kernel = is_padding(np.arange(8192)), RouterKernel(Routing(256, 8))
-    indices = kernel.select(paddle.zeros([8192, 256]), paddle.zeros([256]), tensor(~padding))
+    _, indices = kernel.route(
+        paddle.zeros([8192, 256]), paddle.zeros([256]), None, tensor(~padding)
+    )
     assert np.ptp(np.bincount(indices.numpy()[padding].ravel(), minlength=256)) <= 1
 
 
@@ -136,7 +140,7 @@ def test_padding_that_is_not_spread_chooses_like_a_token_but_is_not_counted():
 
 def test_loads_can_be_counted_without_a_histogram():
     counts, bias = Counts.zeros(ROUTING, histogram=False), tensor(GIVEN.bias[None])
-    RouterKernel(ROUTING).select(tensor(GIVEN.scores), bias, counts=counts)
+    RouterKernel(ROUTING).route(tensor(GIVEN.scores), bias, None, counts=counts)
     np.testing.assert_array_equal(
         counts.load, reference.route(GIVEN.scores, GIVEN.bias, ROUTING).load
     )
@@ -156,9 +160,9 @@ def test_choices_made_elsewhere_are_counted_but_for_padding_and_strays(dtype):
 
 def test_a_kernel_that_has_run_can_be_copied_and_pickled():
     kernel, inputs = RouterKernel(ROUTING), (tensor(GIVEN.scores), tensor(GIVEN.bias))
-    indices = kernel.select(*inputs, counts=Counts.zeros(ROUTING))
+    _, indices = kernel.route(*inputs, None, counts=Counts.zeros(ROUTING))
     for other in (copy.deepcopy(kernel), pickle.loads(pickle.dumps(kernel))):
-        np.testing.assert_array_equal(other.select(*inputs), indices)
+        np.testing.assert_array_equal(other.route(*inputs, None)[1], indices)
 
 
 def released():
@@ -207,7 +211,15 @@ def test_what_would_be_a_memory_fault_is_refused_even_after_a_good_call(name, ma
 )
 def test_counts_that_were_changed_in_place_are_checked_again(name, spoil):
     kernel, counts = RouterKernel(ROUTING), Counts.zeros(ROUTING)
-    kernel.select(tensor(GIVEN.scores), tensor(GIVEN.bias), counts=counts)
+    kernel.route(tensor(GIVEN.scores), tensor(GIVEN.bias), None, counts=counts)
     spoil(getattr(counts, name))
     with pytest.raises(ValueError, match=name):
-        kernel.select(tensor(GIVEN.scores), tensor(GIVEN.bias), counts=counts)
+        kernel.route(tensor(GIVEN.scores), tensor(GIVEN.bias), None, counts=counts)
+
+
+def test_a_bias_of_another_dtype_at_the_same_address_is_refused():
+    kernel, bias = RouterKernel(ROUTING), tensor(GIVEN.bias)
+    kernel.route(tensor(GIVEN.scores), bias, None)
+    bias.view("int32")._share_underline_tensor_to(bias)
+    with pytest.raises(ValueError, match="bias must be"):
+        kernel.route(tensor(GIVEN.scores), bias, None)

@@ -119,7 +119,7 @@ def test_a_kernel_in_use_follows_the_switch_and_the_end_of_a_capture(install, mo
     ]:
         monkeypatch.setenv("PADDLE_QB_KERNEL", switch)
         monkeypatch.setattr(paddle.base.core, "is_cuda_graph_capturing", lambda so=is_capturing: so)
-        kernel.select(paddle.ones([2, 3]), paddle.zeros([3]))
+        kernel.route(paddle.ones([2, 3]), paddle.zeros([3]), None)
         assert len(library.calls) == calls
 
 
