@@ -25,6 +25,8 @@ full = paddle._C_ops.full
 holds_memory = paddle.Tensor._is_initialized
 # `==` on places compares identities.
 same_place = paddle.base.core.Place._equals
+# (tensor, hook). `register_hook` also builds a handle, which costs as much again.
+on_gradient = paddle.Tensor._register_grad_hook
 
 
 def to_device(tensor: paddle.Tensor, place: Place) -> paddle.Tensor:

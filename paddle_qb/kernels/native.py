@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import math
 import os
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
 import paddle
 
-from paddle_qb._compat import Place, current_stream, empty
+from paddle_qb._compat import Place, current_stream, empty, on_gradient
 from paddle_qb.kernels import toolchain
 from paddle_qb.kernels.abi import (
     BackwardArgs,
@@ -98,7 +99,7 @@ class NativeRouter:
                 args.workspace = workspace.data_ptr()
         self._launch("qb_route", args)
         if needs_grad:
-            weights = _Differentiable.apply(logits, _Forward(self, weights, saved))
+            weights = _differentiable(logits, _Forward(self, weights, saved))
         return weights, indices
 
     def empty_saved(self, leading: list[int]) -> paddle.Tensor:
@@ -158,6 +159,22 @@ class _Forward:
     router: NativeRouter
     weights: paddle.Tensor
     saved: paddle.Tensor
+    context: Any = None  # a weak reference to the PyLayer's
+
+
+def _differentiable(logits: paddle.Tensor, done: _Forward) -> paddle.Tensor:
+    weights = _Differentiable.apply(logits, done)
+    on_gradient(weights, functools.partial(_refuse_second_backward, done.context))
+    return weights
+
+
+def _refuse_second_backward(context: weakref.ref[Any], _gradient: paddle.Tensor) -> None:
+    """Paddle frees a PyLayer's context even under `retain_graph`, and would crash without it."""
+    if context() is None:
+        raise ValueError(
+            "backward() has already passed through this call of the router, and Paddle cannot run "
+            "a PyLayer's twice: add the losses and call it once, or set PADDLE_QB_KERNEL=plain"
+        )
 
 
 class _Differentiable(paddle.autograd.PyLayer):
@@ -166,7 +183,9 @@ class _Differentiable(paddle.autograd.PyLayer):
     @staticmethod
     def forward(context: Any, logits: paddle.Tensor, done: _Forward) -> paddle.Tensor:
         context.router, context.shape = done.router, logits.shape
+        done.context = weakref.ref(context)
         if done.router.uses_whole_row:
+            context.logits, context.version = weakref.ref(logits), logits.inplace_version
             context.save_for_backward(done.saved, logits)
         else:
             context.save_for_backward(done.saved)
@@ -178,6 +197,9 @@ class _Differentiable(paddle.autograd.PyLayer):
             raise ValueError("the router has no second derivative, which create_graph=True needs")
         router, (saved, *kept) = context.router, context.saved_tensor()
         top_k, experts = router.routing.top_k, router.routing.num_experts
+        # Unlike Paddle's own ops, a PyLayer does not check this.
+        if kept and kept[0] is context.logits() and kept[0].inplace_version != context.version:
+            raise ValueError("the logits were changed in place, but softmax's gradient needs them")
 
         # Hooks may have offloaded, released or cast any of them since the forward pass.
         def restored(name: str, tensor: paddle.Tensor, dtype: paddle.dtype, size: int) -> Any:

@@ -138,6 +138,30 @@ def test_no_tokens_still_reach_the_gate():
     assert not weights.stop_gradient
 
 
+def test_a_retained_graph_gives_its_gradient_again_or_says_why_not():
+    logits = leaf(some_logits(2))
+    loss = route(logits, Weighting())[0].sum()
+    (wanted,) = paddle.grad(loss, logits, retain_graph=True)
+    loss.backward(retain_graph=True)
+    np.testing.assert_array_equal(logits.grad, wanted)
+    if os.environ["PADDLE_QB_KERNEL"] == "plain":
+        loss.backward()
+        np.testing.assert_array_equal(logits.grad, 2 * wanted)
+    else:
+        with pytest.raises(Exception, match="add the losses"):
+            loss.backward()
+
+
+@pytest.mark.parametrize("detached", [False, True])
+def test_logits_changed_before_backward_never_give_a_wrong_gradient(monkeypatch, detached):
+    monkeypatch.setenv("PADDLE_QB_KERNEL", "native")
+    logits = leaf(some_logits(2)) * 2
+    weights, _ = route(logits, Weighting("softmax"))
+    (logits.detach() if detached else logits).scale_(3)
+    with pytest.raises(Exception, match="changed in place"):
+        weights.sum().backward()
+
+
 def test_a_second_derivative_is_refused():
     logits = leaf(some_logits(2))
     with pytest.raises(Exception, match="create_graph"):
