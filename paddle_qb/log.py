@@ -80,8 +80,13 @@ def warn_on_error(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = f"{type(error).__name__}: {' '.join(str(error).split())[-_CAUSE_CHARACTERS:]}"
-        warn_once(what, f"Training goes on without {what}. {cause}", this_rank=True)
+        warn_of_error(what, error)
+
+
+def warn_of_error(what: str, error: Exception) -> None:
+    """For code that runs in every pass, where `try` is free and `warn_on_error` is not."""
+    cause = f"{type(error).__name__}: {' '.join(str(error).split())[-_CAUSE_CHARACTERS:]}"
+    warn_once(what, f"Training goes on without {what}. {cause}", this_rank=True)
 
 
 def forget_warnings() -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 
 from paddle_qb import _compat
-from paddle_qb.log import warn_on_error
+from paddle_qb.log import warn_of_error, warn_on_error
 from paddle_qb.stragglers.detect.timings import (
     BACKWARD,
     DATA,
@@ -100,8 +100,10 @@ class _Hook:
         self._action, self._args = action, args
 
     def __call__(self, *_: Any) -> None:
-        with warn_on_error(_PASSES):
+        try:
             self._action(*self._args)
+        except Exception as error:
+            warn_of_error(_PASSES, error)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Hook":
         return self

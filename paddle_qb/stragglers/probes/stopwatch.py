@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 
 from paddle_qb import _compat
-from paddle_qb.log import warn_on_error
+from paddle_qb.log import warn_of_error, warn_on_error
 from paddle_qb.stragglers.detect.timings import DATA, GC
 
 _MOST_STAMPS = 100_000
@@ -83,15 +83,16 @@ class Stopwatch:
 
     def switch(self, phase: str) -> str:
         """Begin `phase`, and return the one that it ends."""
-        self.tick()
+        self.ticks += 1
         lap = self._lap
-        if lap.is_whole:
-            lap.is_whole = False
-            with warn_on_error("timing a step"):
-                if (stamp := self._clock.now()) is not None:
-                    lap.stamps.append(stamp)
-                    lap.phases.append(phase)
+        try:
+            if lap.is_whole and (stamp := self._clock.now()) is not None:
+                lap.stamps.append(stamp)
+                lap.phases.append(phase)
                 lap.is_whole = len(lap.stamps) < _MOST_STAMPS
+        except Exception as error:
+            lap.is_whole = False
+            warn_of_error("timing a step", error)
         ended, self.phase = self.phase, phase
         return ended
 
