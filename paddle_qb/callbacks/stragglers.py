@@ -1,6 +1,7 @@
 """The callback that finds stragglers while a job trains."""
 
 import math
+import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
+from paddle_qb.balance.discovery import routed_layers
 from paddle_qb.callbacks.balancing import QuantileBalancingCallback
 from paddle_qb.callbacks.hooks import TrainerHooks
 from paddle_qb.integrations import trainer
@@ -50,8 +52,8 @@ class StragglerCallback(TrainerHooks):
         for name, steps in (("every", every), ("check_every", check_every)):
             if steps is not None and not (isinstance(steps, int) and steps >= 1):
                 raise ValueError(f"{name} must be a whole number of steps or None, not {steps!r}")
-        if local_experts is not None and any(expert < 0 for expert in local_experts):
-            raise ValueError(f"local_experts must be numbers from 0 on, not {local_experts!r}")
+        if local_experts is not None and not _are_experts(local_experts):
+            raise ValueError(f"local_experts must be a list of expert ids, not {local_experts!r}")
         self.diagnosis = Diagnosis()
         self.progress: TrainingProgress | None = None  # for the remedies
         self._analysis = OnlineAnalysis(log_dir)
@@ -85,6 +87,7 @@ class StragglerCallback(TrainerHooks):
         if recorder is None:
             settings = {"every": self._every, "check_every": self._check_every, "step": self._step}
             require_same("StragglerCallback's settings", settings)
+            self._check_local_experts(model)
             recorder = self._recorder = Recorder(model, self._local_experts)
             self.progress = recorder.progress
         else:
@@ -121,6 +124,8 @@ class StragglerCallback(TrainerHooks):
             for callback in trainer.callbacks_of(caller.trainer):
                 if isinstance(callback, QuantileBalancingCallback):
                     self._balancing = callback
+        if "model" in kwargs:
+            self._check_local_experts(kwargs["model"])
 
     def on_load_data_end(
         self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
@@ -157,6 +162,14 @@ class StragglerCallback(TrainerHooks):
     ) -> None:
         self.close()
 
+    def _check_local_experts(self, model: paddle.nn.Layer) -> None:
+        if self._balancing and self._local_experts is not None:
+            for name, layer in routed_layers(model).items():
+                if max(self._local_experts, default=0) >= (count := layer.routing.num_experts):
+                    raise ValueError(
+                        f"local_experts must lie in [0, {count}) for {name}: {self._local_experts}"
+                    )
+
     def _is_check(self, step: int, requested: bool) -> bool:
         return self._check_every is not None and (requested or step % self._check_every == 0)
 
@@ -172,3 +185,11 @@ class StragglerCallback(TrainerHooks):
         recorder.end_gather(checked=check)
         self._interval = self._every or interval
         self.diagnosis = changed or self.diagnosis
+
+
+def _are_experts(ids: Any) -> bool:
+    """A list, a range, a set, an array or a tensor will do, but no iterator: it is read often."""
+    try:
+        return len(ids) == 0 or min(map(operator.index, ids)) >= 0
+    except TypeError:
+        return False

@@ -117,11 +117,20 @@ def test_tokens_and_experts_that_cannot_be_counted_are_unknown(tmp_path, our_war
     for _ in range(3):
         model(paddle.eye(4))
         balancing.step(model)
-        callback.step(model, tokens=paddle.ones([2]))
+        callback.step(paddle.nn.Identity(), tokens=paddle.ones([2]))  # shows no router
     callback.close()
     timings = diagnose(tmp_path).timings
     assert (timings.tokens, timings.expert_load, len(timings.steps)) == (None, None, 2)
     assert ["tokens" in one for one in our_warnings()] == [True, False]
+
+
+@pytest.mark.parametrize("start", ["on_train_begin", "step"])
+def test_an_expert_that_the_model_lacks_is_refused_at_the_start(start):
+    balancing = qb.QuantileBalancingCallback()
+    callback = qb.StragglerCallback(balancing=balancing, local_experts=np.array([3, 4]))
+    with pytest.raises(ValueError, match=r"local_experts must lie in \[0, 4\) for Balancer"):
+        getattr(callback, start)(model=qb.Balancer(4, 1))
+    assert callback.progress is None
 
 
 @pytest.fixture
@@ -151,7 +160,11 @@ def test_a_watched_model_pickles_and_the_pickle_holds_no_probe():
         assert copied(paddle.ones([2, 8])).item() == unwatched(paddle.ones([2, 8])).item()
 
 
-@pytest.mark.parametrize("option", [{"every": 0}, {"check_every": 2.5}, {"local_experts": [-1]}])
+@pytest.mark.parametrize(
+    "option",
+    [{"every": 0}, {"check_every": 2.5}]
+    + [{"local_experts": ids} for ids in ([-1], [1.5], 3, "01", iter([0]))],
+)
 def test_a_bad_setting_is_refused(option):
     with pytest.raises(ValueError, match=f"^{next(iter(option))} must be"):
         qb.StragglerCallback(**option)
