@@ -42,9 +42,7 @@ class PassProbe:
         self._gradients_made: list[paddle.Tensor] = []
         self._hooks: list[Any] = []
         with warn_on_error(_PASSES):
-            layers = model.sublayers(include_self=True)
-            self._first_leaf = next(layer for layer in layers if not layer.sublayers())
-            for layer in layers:
+            for layer in model.sublayers(include_self=True):
                 self._hook(layer.register_forward_pre_hook, self._note_layer, layer)
             for parameter in model.parameters():
                 if not parameter.stop_gradient:
@@ -59,8 +57,6 @@ class PassProbe:
             self.close()
             for layer in self._layers_run:
                 self._hook(layer.register_forward_pre_hook, self.begin_forward)
-            # An evaluation ends no step, and may bypass the wrapper that training calls.
-            self._hook(self._first_leaf.register_forward_pre_hook, self._stopwatch.tick)
             if not (first.stop_gradient or last.stop_gradient):
                 self._hook(first.register_hook, self._stopwatch.switch, BACKWARD)
                 self._hook(last.register_hook, self._arrive)
@@ -91,6 +87,11 @@ class PassProbe:
     def _end_backward(self) -> None:
         self._stopwatch.switch(UPDATE)
         self._after_backward()
+
+
+def hook_first_leaf(model: paddle.nn.Layer, action: Callable[[], None]) -> Any:
+    leaf = next(layer for layer in model.sublayers(include_self=True) if not layer.sublayers())
+    return leaf.register_forward_pre_hook(_Hook(action))
 
 
 class _Hook:

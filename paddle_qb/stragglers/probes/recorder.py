@@ -32,7 +32,7 @@ from paddle_qb.stragglers.detect.timings import (
     own_work_and_waits,
 )
 from paddle_qb.stragglers.probes import health
-from paddle_qb.stragglers.probes.hooks import CollectiveProbe, PassProbe
+from paddle_qb.stragglers.probes.hooks import CollectiveProbe, PassProbe, hook_first_leaf
 from paddle_qb.stragglers.probes.layout import gather_layout, groups_by_axis
 from paddle_qb.stragglers.probes.stopwatch import Stopwatch
 
@@ -43,6 +43,7 @@ _READINGS = ("tokens", "expert_load", "gpu_clock", "throttle")
 class TrainingProgress:
     """What a remedy may know and ask of a run, from its first step until the callback closes."""
 
+    model: paddle.nn.Layer
     layout: RankLayout
     stopwatch: Stopwatch
     step: int = 0
@@ -55,6 +56,11 @@ class TrainingProgress:
     def is_waiting(self) -> bool:
         """Whether the training thread is inside a collective or a transfer."""
         return self.stopwatch.phase not in (*OWN_PHASES, UNCOUNTED)
+
+    def tick_in_evaluation(self) -> None:
+        """An evaluation ends no step, and may bypass the wrapper that training calls."""
+        with warn_on_error("a heartbeat in evaluation"):
+            self.on_close.callback(hook_first_leaf(self.model, self.stopwatch.tick).remove)
 
 
 class _Step(NamedTuple):
@@ -73,7 +79,6 @@ class Recorder:
         self.gather_cost = math.nan
         """The seconds of the gather before the latest, on the rank that waited least in it."""
         self._gather_began = self._gather_took = math.nan
-        self._model = model
         self._local_experts = local_experts
         self._steps: list[_Step] = []
         self._checksums: dict[str, int] | None = None
@@ -81,7 +86,7 @@ class Recorder:
         self.stopwatch = Stopwatch()
         axis = gradient_axis(self._layout)
         self.passes = PassProbe(model, self.stopwatch, axis, self._sum_weights_if_due)
-        self.progress = TrainingProgress(self._layout, self.stopwatch)
+        self.progress = TrainingProgress(model, self._layout, self.stopwatch)
         for probe in (self.stopwatch, self.passes, CollectiveProbe(self.stopwatch, self._groups)):
             self.progress.on_close.callback(probe.close)
         # A hook or thread that outlives the interpreter keeps the job's store from shutting down,
@@ -156,7 +161,7 @@ class Recorder:
         if self.check_is_due and self._checksums is None:
             phase, self._checksums = self.stopwatch.switch(UNCOUNTED), {}
             with warn_on_error("the SDC check of the weights"):
-                self._checksums = health.replica_checksums(self._model, self._groups)
+                self._checksums = health.replica_checksums(self.progress.model, self._groups)
             self.stopwatch.switch(phase)
 
     def _work(self, step: _Step) -> tuple[float, float]:

@@ -80,6 +80,22 @@ def test_it_changes_no_weight_and_leaves_nothing_behind():
     assert not any(layer._forward_pre_hooks for layer in watched.sublayers(include_self=True))
 
 
+def test_an_evaluation_past_the_wrapper_is_hooked_only_on_request():
+    inner, callback = SleepingModel(0), qb.StragglerCallback()
+    model, batch = paddle.nn.Sequential(inner), paddle.ones([2, 8])
+    for _ in range(2):
+        model(batch).backward()
+        callback.step(model)
+    assert not any(layer._forward_pre_hooks for layer in model.sublayers())
+    stopwatch = callback.progress.stopwatch
+    callback.progress.tick_in_evaluation()
+    before = stopwatch.ticks
+    inner(batch)
+    callback.close()
+    assert stopwatch.ticks == before + 1
+    assert not any(layer._forward_pre_hooks for layer in model.sublayers())
+
+
 def fail(*_):
     raise SystemError("broken")
 

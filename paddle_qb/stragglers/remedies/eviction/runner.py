@@ -132,6 +132,7 @@ class EvictionRunner:
         self._grace = min(max(timeout / 4, 5.0), 60.0)
         self._watchdog = Watchdog(progress.stopwatch, self._rendezvous, timeout, self._end_hung_job)
         if settings.heartbeat_timeout:
+            progress.tick_in_evaluation()
             self._watchdog.start()
             progress.on_close.callback(self._watchdog.stop)
 
