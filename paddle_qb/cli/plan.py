@@ -74,7 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--host-trainer",
         action="store_true",
-        help="the job runs in a host's Trainer: leave out what needs a loop of your own",
+        help="the job runs in a Trainer: leave out what needs a loop of your own",
     )
     for flag, (parse, meaning) in _FLAGS.items():
         group.add_argument(flag, type=parse, metavar="N", help=meaning)

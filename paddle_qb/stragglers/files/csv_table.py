@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, compress, islice
+from itertools import chain, compress, islice, product
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -42,11 +42,9 @@ class Header(NamedTuple):
 
 def find_header(lines: Iterable[str]) -> Header | None:
     """The first line that names the most of the required columns; above it is a title."""
-    headers, sniffer = [], csv.Sniffer()
-    for number, line in enumerate(lines, 1):
-        sniffer.preferred = sorted(_DELIMITERS, key=line.count, reverse=True)
+    headers = []
+    for (number, line), delimiter in product(enumerate(lines, 1), _DELIMITERS):
         try:
-            delimiter = sniffer.sniff(line[:2000], _DELIMITERS).delimiter
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
         except csv.Error:  # no row of a table
             continue

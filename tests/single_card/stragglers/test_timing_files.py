@@ -35,6 +35,7 @@ SAVED = {
     "2, b ,2.25e0,,1 000,4.000,10\n".encode(),
     "gzipped": gzip.compress(PLAIN.encode()),
     "a comma in a name": PLAIN.replace(",", ";").replace("host", "host;note, if any").encode(),
+    "more bars than commas": PLAIN.replace("host", "host,a|b|c|d|e|f|g").encode(),
     "zero for missing": PLAIN.replace(",,", ",0,").encode(),
 }
 HEAD = "step,rank,seconds,stage\n1,0,1.0,0\n"
