@@ -86,7 +86,10 @@ def renumber(
 
     moved = sum(int((order != np.arange(len(order))).sum()) for order in orders.values())
     unplaced = [name for name in present if name not in orders]
-    return Renumbered(after, moved, list(_notes(placement, before, model, unplaced)))
+    notes = list(_notes(placement, before, model, unplaced))
+    if is_adapter and isinstance(placement, Placement):
+        notes.append("This is an adapter: renumber its base model with the same placement.")
+    return Renumbered(after, moved, notes)
 
 
 def _experts_in(placement: Placement | Numbering) -> int:

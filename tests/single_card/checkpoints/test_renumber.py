@@ -309,6 +309,12 @@ def test_an_adapter_is_flagged_until_it_follows_its_base(tmp_path, capsys):
     assert contents(tmp_path / "old") == contents(adapter)
 
 
+def test_placing_an_adapter_says_that_its_base_must_follow(tmp_path):
+    tensors = {f"{BLOCK}.experts.{n}.w1.lora_A": values(HIDDEN, 2) for n in range(EXPERTS)}
+    result = renumber(saved(tmp_path / "adapter", tensors), tmp_path / "placed", ONE_LAYER)
+    assert "renumber its base model" in result.notes[-1]
+
+
 def test_recorded_routes_are_translated_and_marks_stay():
     numbering = Numbering({"a": ORDER.tolist(), "b": list(range(8))})
     routes = np.array([[[5, 7], [1, 2]], [[255, 255], [1, 2]], [[0, 0], [1, 2]]], "u1")
