@@ -67,7 +67,9 @@ def simulate(seed, *, faulty, factor=None, fault=None):
     job = Job(table(seconds, stage=stage, hosts=hosts, tokens=tokens))
     job.story = f"{stages}x{replicas} ranks, {steps} steps, {kind} noise of {sigma:.1%}"
     if (chance := rng.random()) < 0.15:
-        job.slow_down(rng.integers(steps // 4, steps - 10), steps, slice(None), rng.uniform(1.1, 1.6))
+        job.slow_down(
+            rng.integers(steps // 4, steps - 10), steps, slice(None), rng.uniform(1.1, 1.6)
+        )
     elif chance < 0.3 or fault == "several causes":
         _add_episodes(job, rng, rng.integers(20, 60), slice(None), rng.uniform(1.1, 2))
         job.story += "; all slow in episodes"
