@@ -3,6 +3,8 @@
 import sys
 from types import FrameType
 
+import paddle
+
 from paddle_qb._compat import is_backward_flag_set
 
 _ENTRY_POINTS = frozenset({"backward", "grad"})
@@ -29,6 +31,19 @@ def in_non_reentrant_recompute() -> bool:
     frame: FrameType | None = sys._getframe()
     while frame:
         if frame.f_code.co_name == "unpack" and frame.f_globals.get("__name__") == _RECOMPUTE:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def may_be_recomputed() -> bool:
+    """Whether this forward pass is inside Paddle's recompute, or a PyLayer that may do the same."""
+    frame: FrameType | None = sys._getframe()
+    has_grad = paddle.is_grad_enabled()  # a PyLayer's static forward runs without
+    while frame:
+        code = frame.f_code
+        is_static_forward = code.co_name == "forward" and code.co_varnames[:1] != ("self",)
+        if (is_static_forward and not has_grad) or frame.f_globals.get("__name__") == _RECOMPUTE:
             return True
         frame = frame.f_back
     return False

@@ -1,13 +1,15 @@
 """Which micro-batch's routes a call of a routed layer gets, also when recompute repeats that call.
 
 Backward may come in any order, and after the replay's block has ended. But recompute saves fleet's
-random state before a layer and restores it to run the layer again, so our cues travel with that
-state. They live exactly as long as the graph that may need them.
+random state before a layer and restores it to run the layer again, so the cursors are saved with
+that state. Fleet's tracker is patched for that during the block, and until the graphs that were
+recomputed from it are freed.
 """
 
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
@@ -15,81 +17,84 @@ from typing import Any, NamedTuple, TypeAlias
 import paddle
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
-from paddle_qb.balance.backward import in_backward
+from paddle_qb.balance.backward import in_backward, may_be_recomputed
 from paddle_qb.balance.routed_layer import Call, RoutedLayer
 
-Play: TypeAlias = Callable[[RoutedLayer, int, Call], paddle.Tensor]
+ReplayFn: TypeAlias = Callable[[RoutedLayer, int, Call], paddle.Tensor]
 Listener: TypeAlias = Callable[[paddle.Tensor, "paddle.Tensor | None"], None]
 
 
-class Cue(NamedTuple):
+class ReplayCursor(NamedTuple):
     """What a routed layer's next call replays."""
 
-    play: Play
+    replay: ReplayFn
     micro_batch: int
 
 
-Cues: TypeAlias = dict[RoutedLayer, Cue]
-
-_live: Cues = {}  # for forward passes
-_restored: Cues | None = None  # while recompute runs a layer again
+Cursors: TypeAlias = dict[RoutedLayer, ReplayCursor]
 
 
-class Hook:
+class ReplayHook:
     """A routed layer's `selector`. It stays once set, since a backward may yet come."""
 
     def __init__(self) -> None:
         self.listeners: list[Listener] = []
+        self.has_replayed = False
         self._last_call = _LastCall()
 
     @classmethod
-    def of(cls, balancer: RoutedLayer) -> Hook:
-        if balancer.why_no_replay:
-            raise ValueError(f"routes cannot be recorded or replayed: {balancer.why_no_replay}")
-        if not isinstance(balancer.selector, cls):
-            balancer.selector = cls()
-        return balancer.selector
+    def of(cls, layer: RoutedLayer) -> ReplayHook:
+        if layer.why_no_replay:
+            raise ValueError(f"routes cannot be recorded or replayed: {layer.why_no_replay}")
+        if not isinstance(layer.selector, cls):
+            layer.selector = cls()
+        return layer.selector
 
-    def __call__(self, balancer: RoutedLayer, call: Call) -> paddle.Tensor:
-        is_forward = not in_backward()
-        is_counting = balancer.counter.is_counting(call.training)
+    def __call__(self, layer: RoutedLayer, call: Call) -> paddle.Tensor:
+        is_forward, patch = not in_backward(), _TrackerPatch.current()
+        is_counting = layer.counter.is_counting(call.training)
         if is_forward:
-            cue = _advance(_live, balancer)
-            self._last_call.note(cue, is_training=is_counting)
+            cursor = _advance(patch.live, layer) if patch else None
+            if may_be_recomputed():
+                self._last_call.note(cursor, is_training=is_counting)
+        elif patch and patch.restored is not None:
+            cursor, self._last_call = _advance(patch.restored, layer), _LastCall()
         else:
-            cue = self._last_call.take() if _restored is None else _advance(_restored, balancer)
-        if cue is None:
+            cursor = self._last_call.take()
+        if cursor is None:
             indices = call.choose(call.mask, is_counting)
         else:
-            indices = cue.play(balancer, cue.micro_batch, call)
+            indices, self.has_replayed = cursor.replay(layer, cursor.micro_batch, call), True
         for listener in self.listeners if is_forward else []:
             listener(indices, call.mask)
         return indices
 
     def __reduce__(self) -> tuple[type, tuple]:
-        return Hook, ()  # a copy of the model is not being recorded or replayed
+        return ReplayHook, ()  # a copy of the model is not being recorded or replayed
 
 
 @contextmanager
-def cued(balancers: Iterable[RoutedLayer], play: Play) -> Iterator[dict[RoutedLayer, int]]:
-    """Each balancer's n-th call goes to `play` with n. Afterwards the dict holds their calls."""
-    calls = dict.fromkeys(balancers, 0)
-    if calls.keys() & _live.keys():
+def replaying(layers: Iterable[RoutedLayer], replay: ReplayFn) -> Iterator[dict[RoutedLayer, int]]:
+    """Each layer's n-th call goes to `replay` with n. Afterwards the dict holds their calls."""
+    calls = dict.fromkeys(layers, 0)
+    for layer in calls:
+        ReplayHook.of(layer)
+    # A new object, which only this block and its cursors refer to.
+    replay = functools.partial(replay)
+    live = _TrackerPatch.for_lifetime_of(replay).live
+    if calls.keys() & live.keys():
         raise ValueError("these routers are already replaying: pass all micro-batches as one list")
-    _carry_cues_with_random_state()
-    for balancer in calls:
-        Hook.of(balancer)
-        _live[balancer] = Cue(play, 0)
+    live.update(dict.fromkeys(calls, ReplayCursor(replay, 0)))
     try:
         yield calls
     finally:
-        calls.update({balancer: _live.pop(balancer).micro_batch for balancer in calls})
+        calls.update({layer: live.pop(layer).micro_batch for layer in calls})
 
 
-def _advance(cues: Cues, balancer: RoutedLayer) -> Cue | None:
-    if cue := cues.get(balancer):
-        cues[balancer] = Cue(cue.play, cue.micro_batch + 1)
-    return cue
+def _advance(cursors: Cursors, layer: RoutedLayer) -> ReplayCursor | None:
+    if cursor := cursors.get(layer):
+        cursors[layer] = ReplayCursor(cursor.replay, cursor.micro_batch + 1)
+    return cursor
 
 
 class _LastCall:
@@ -97,50 +102,84 @@ class _LastCall:
 
     def __init__(self) -> None:
         self._in_flight = 0
-        self._cue: Cue | None = None
+        self._cursor: ReplayCursor | None = None
 
-    def note(self, cue: Cue | None, *, is_training: bool) -> None:
+    def note(self, cursor: ReplayCursor | None, *, is_training: bool) -> None:
         if not self._in_flight:
-            self._cue = cue
+            self._cursor = cursor
         elif is_training:
-            self._cue = cue or self._cue
+            self._cursor = cursor or self._cursor
         self._in_flight += is_training
 
-    def take(self) -> Cue | None:
-        if self._cue and self._in_flight > 1:
+    def take(self) -> ReplayCursor | None:
+        if self._cursor and self._in_flight > 1:
             raise ValueError(
                 "a replayed router is being recomputed with preserve_rng_state=False, so nothing "
                 f"tells which of its {self._in_flight} calls this is: set preserve_rng_state=True"
             )
         self._in_flight = max(0, self._in_flight - 1)
-        return self._cue
+        return self._cursor
 
 
-class _StatesWithCues(dict):
-    cues: Cues | None = None
+class _StatesWithCursors(dict):
+    cursors: Cursors | None = None
 
     def __reduce__(self) -> tuple[type, tuple]:
         return dict, (dict(self),)  # a checkpoint gets the random state alone
 
 
-@functools.cache
-def _carry_cues_with_random_state() -> None:
-    tracker = get_rng_state_tracker()
-    get_states, set_states = tracker.get_states_tracker, tracker.set_states_tracker
+class _TrackerPatch:
+    """Makes fleet's RNG tracker save and restore the cursors too. There is at most one."""
 
-    def save() -> _StatesWithCues:
-        states = _StatesWithCues(get_states())
-        states.cues = _copy(_restored if in_backward() else _live)
+    _ATTRIBUTE = "paddle_qb_replay"
+
+    def __init__(self) -> None:
+        self.live: Cursors = {}  # for forward passes
+        self.restored: Cursors | None = None  # while recompute runs a layer again
+        self._users = 0
+        self._tracker = get_rng_state_tracker()
+        self._get_states = self._tracker.get_states_tracker
+        self._set_states = self._tracker.set_states_tracker
+        self._ours = {
+            "get_states_tracker": self._save,
+            "set_states_tracker": self._restore,
+            self._ATTRIBUTE: self,
+        }
+        attributes = vars(self._tracker)
+        self._replaced = {name: attributes[name] for name in self._ours if name in attributes}
+        attributes.update(self._ours)
+
+    @classmethod
+    def current(cls) -> _TrackerPatch | None:
+        return getattr(get_rng_state_tracker(), cls._ATTRIBUTE, None)
+
+    @classmethod
+    def for_lifetime_of(cls, user: object) -> _TrackerPatch:
+        patch = cls.current() or cls()
+        patch._users += 1
+        weakref.finalize(user, patch._release)
+        return patch
+
+    def _release(self) -> None:
+        self._users -= 1
+        attributes = vars(self._tracker)
+        # If another library has wrapped our methods since, they must go on working inside its own.
+        if self._users or any(attributes.get(name) is not our for name, our in self._ours.items()):
+            return
+        for name in self._ours:
+            del attributes[name]
+        attributes.update(self._replaced)
+
+    def _save(self) -> _StatesWithCursors:
+        states = _StatesWithCursors(self._get_states())
+        states.cursors = _copy(self.restored if in_backward() else self.live)
         return states
 
-    def restore(states: dict[str, Any]) -> None:
-        global _restored
-        set_states(states)
+    def _restore(self, states: dict[str, Any]) -> None:
+        self._set_states(states)
         if in_backward():
-            _restored = _copy(getattr(states, "cues", {}))
-
-    tracker.get_states_tracker, tracker.set_states_tracker = save, restore
+            self.restored = _copy(getattr(states, "cursors", {}))
 
 
-def _copy(cues: Cues | None) -> Cues | None:
-    return None if cues is None else dict(cues)
+def _copy(cursors: Cursors | None) -> Cursors | None:
+    return None if cursors is None else dict(cursors)

@@ -9,7 +9,7 @@ from functools import partial
 import paddle
 
 from paddle_qb.balance.discovery import Model
-from paddle_qb.balance.replay_hook import Hook
+from paddle_qb.balance.replay_hook import ReplayHook
 from paddle_qb.balance.replay_routes import NO_ROUTE, routers_of, smallest_dtype
 from paddle_qb.balance.routed_layer import RoutedLayer
 
@@ -17,11 +17,11 @@ from paddle_qb.balance.routed_layer import RoutedLayer
 @contextmanager
 def record_routes(model: Model) -> Iterator[Recording]:
     """Record each router's choices. Routing and counting go on as usual."""
-    balancers = routers_of(model)
-    recording = Recording(balancers)
+    routers = routers_of(model)
+    recording = Recording(routers)
     with ExitStack() as stack:
-        for name, balancer in balancers.items():
-            listeners, listener = Hook.of(balancer).listeners, partial(recording._add, name)
+        for name, layer in routers.items():
+            listeners, listener = ReplayHook.of(layer).listeners, partial(recording._add, name)
             listeners.append(listener)
             stack.callback(listeners.remove, listener)
         yield recording
@@ -30,10 +30,10 @@ def record_routes(model: Model) -> Iterator[Recording]:
 class Recording:
     """Routes are uint8 up to 256 experts, else int16. Masked rows hold -1, in uint8 as 255."""
 
-    def __init__(self, balancers: Mapping[str, RoutedLayer]) -> None:
-        self.names = list(balancers)
-        self._dtype = smallest_dtype([each.routing for each in balancers.values()])
-        self._calls: dict[str, list[paddle.Tensor]] = {name: [] for name in balancers}
+    def __init__(self, routers: Mapping[str, RoutedLayer]) -> None:
+        self.names = list(routers)
+        self._dtype = smallest_dtype([each.routing for each in routers.values()])
+        self._calls: dict[str, list[paddle.Tensor]] = {name: [] for name in routers}
 
     @property
     def routes(self) -> paddle.Tensor:

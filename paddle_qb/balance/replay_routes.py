@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import paddle
 
+from paddle_qb._compat import to_device
 from paddle_qb.balance.discovery import Model, routed_layers
 from paddle_qb.balance.routed_layer import RoutedLayer
 from paddle_qb.kernels.checks import as_mask
 from paddle_qb.kernels.routing import Routing
-from paddle_qb.parallel.row_moves import on
+from paddle_qb.parallel.row_moves import from_numpy
 
 NO_ROUTE = -1  # in every place of a row; uint8 holds it as 255
 
@@ -25,15 +27,15 @@ _MOST_EXPERTS = {
 
 
 def routers_of(model: Model) -> dict[str, RoutedLayer]:
-    """The model's balancers, which must fit in one `[tokens, layers, k]` tensor."""
-    balancers = routed_layers(model)
-    if not balancers:
+    """The model's routed layers, which must fit in one `[tokens, layers, k]` tensor."""
+    routers = routed_layers(model)
+    if not routers:
         raise ValueError("model has no Balancer: for a host's routers, call qb.attach(model) first")
-    if len(top_ks := {each.routing.top_k for each in balancers.values()}) > 1:
+    if len(top_ks := {each.routing.top_k for each in routers.values()}) > 1:
         raise ValueError(
             f"the model's routers have top_k {sorted(top_ks)}: pass a list of those that share one"
         )
-    return balancers
+    return routers
 
 
 def smallest_dtype(routings: Sequence[Routing]) -> paddle.dtype:
@@ -47,30 +49,34 @@ def _takes_255_alone(routing: Routing) -> bool:
 
 
 class Routes:
-    """`routes [..., tokens, layers, k]`, of which `balancers` read the given `layers`.
+    """`routes [..., tokens, layers, k]`, of which `routers` read the given `layers`.
 
-    Sound routes cost one read from the device, here, and none in the routers.
+    Sound routes cost one read from the device here, two with dense layers, and none in the routers.
     """
 
     def __init__(
         self,
-        routes: paddle.Tensor,
-        mask: paddle.Tensor | None,
-        balancers: Mapping[str, RoutedLayer],
+        routes: paddle.Tensor | np.ndarray,
+        mask: paddle.Tensor | np.ndarray | None,
+        routers: Mapping[str, RoutedLayer],
         layers: Sequence[int] | None,
     ) -> None:
-        self._names = list(balancers)
-        self._routings = [each.routing for each in balancers.values()]
+        self._names = list(routers)
+        self._routings = [each.routing for each in routers.values()]
+        place = next(iter(routers.values())).counts.load.place
+        if isinstance(routes, np.ndarray) and routes.dtype.kind in "iuf":
+            routes = from_numpy(routes, place)
+        if isinstance(mask, np.ndarray):
+            mask = from_numpy(mask, place)
         _check_form(routes, self._routings, layers)
-        self._layers = list(range(len(balancers)) if layers is None else map(int, layers))
         *batch, self._length, _, self._top_k = self._shape = list(routes.shape)
         self._sequences = math.prod(batch)
 
-        place = next(iter(balancers.values())).counts.load.place
-        self._ids = on(place, routes).reshape([self._sequences, *self._shape[-3:]])
-        self._mask = None if mask is None else on(place, self._checked_mask(mask))
+        self._ids = to_device(routes, place).reshape([self._sequences, *self._shape[-3:]])
+        self._mask = None if mask is None else to_device(self._checked_mask(mask), place)
+        self._layers = self._moe_layers() if layers is None else list(map(int, layers))
         # Rows of zeros are `pack`'s padding, so they may wait for the mask that the routers get.
-        self._has_zeros = self._refuse_wrong(range(len(balancers)), self._mask, mask is None)
+        self._has_zeros = self._refuse_wrong(range(len(routers)), self._mask, mask is None)
 
     def for_call(
         self, router: int, tokens: int, mask: paddle.Tensor | None
@@ -95,6 +101,27 @@ class Routes:
         if self._has_zeros:
             self._refuse_wrong([router], real.reshape([self._sequences, -1]), spare_zeros=False)
         return ids.reshape([tokens, self._top_k]), real
+
+    def _moe_layers(self) -> list[int]:
+        """Rollout engines give rows for dense layers too, and leave them zero."""
+        held, routers = self._shape[-2], len(self._names)
+        if held == routers:
+            return list(range(held))
+        found: list[int] = []
+        if self._sequences * self._length * held:
+            has_route = (self._signed(self._ids) > 0).any(-1)
+            if self._mask is not None:
+                has_route &= self._mask[:, : self._length].unsqueeze(-1).expand(has_route.shape)
+            found = np.flatnonzero(has_route.any([0, 1]).numpy()).tolist()
+        if not found and held > routers:
+            return list(range(routers))  # all is padding, or will be refused: any layers will do
+        if len(found) != routers:
+            raise ValueError(
+                f"routes hold {held} layers, but the model has {routers} routers, and "
+                f"{len(found)} layers are not all zeros. Say with layers= which are the model's, "
+                "as on a pipeline stage"
+            )
+        return found
 
     def _checked_mask(self, mask: paddle.Tensor) -> paddle.Tensor:
         """`[sequences, length]`. It may cover a last token that the routes lack."""
@@ -150,9 +177,13 @@ def _check_form(
     routes: paddle.Tensor, routings: Sequence[Routing], layers: Sequence[int] | None
 ) -> None:
     if not isinstance(routes, paddle.Tensor):
-        raise ValueError(f"routes must be a paddle.Tensor, not {type(routes).__name__}")
+        raise ValueError(
+            f"routes must be a tensor or a NumPy array of integers, not {type(routes).__name__}"
+        )
     if routes.dtype not in _MOST_EXPERTS:
-        hint = "; Paddle reads NumPy's uint16 so: use int16" * (routes.dtype == paddle.bfloat16)
+        hint = "; Paddle reads NumPy's uint16 so: pass the array itself" * (
+            routes.dtype == paddle.bfloat16
+        )
         raise ValueError(f"routes must be integers, not {routes.dtype}{hint}")
     experts, top_k = max(each.num_experts for each in routings), routings[0].top_k
     if experts > _MOST_EXPERTS[routes.dtype]:
@@ -161,11 +192,6 @@ def _check_form(
         shape = list(routes.shape)
         raise ValueError(f"routes have shape {shape}, not [tokens, layers, top_k={top_k}]")
     held = routes.shape[-2]
-    if layers is None and held != len(routings):
-        raise ValueError(
-            f"routes hold {held} layers, but the model has {len(routings)} routers: "
-            "on a pipeline stage, say with layers= which are its own"
-        )
     if layers is not None and (len(layers) != len(routings) or set(layers) - set(range(held))):
         raise ValueError(
             f"layers={list(layers)} must name one of the routes' {held} layers "

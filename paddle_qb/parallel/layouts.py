@@ -22,7 +22,7 @@ class Chunks(NamedTuple):
         return (lengths[self.sequence] - self.first).clip(0, self.rows)
 
 
-class Layout:
+class ChunkLayout:
     def __init__(
         self, name: str, lengths: np.ndarray, cp_size: int, tp_size: int, multiple: int
     ) -> None:

@@ -11,14 +11,17 @@ from typing import TypeAlias
 import numpy as np
 import paddle
 
+from paddle_qb._compat import same_place
 from paddle_qb.parallel.fleet_defaults import cp_size_and_rank
 from paddle_qb.parallel.groups import model_parallel_size
-from paddle_qb.parallel.layouts import Layout, ranges, starts
-from paddle_qb.parallel.row_moves import RowMove, upload
+from paddle_qb.parallel.layouts import ChunkLayout, is_integer, ranges, starts
+from paddle_qb.parallel.row_moves import RowMove, from_numpy, moved_axis
 
-Sequences: TypeAlias = Sequence[paddle.Tensor] | paddle.Tensor
+Array: TypeAlias = paddle.Tensor | np.ndarray
+Sequences: TypeAlias = Sequence[Array] | Array
 Lengths: TypeAlias = Sequence[int] | np.ndarray | paddle.Tensor
 
+_AXIS_HINT = ". If the tokens lie on another axis, name it with axis="
 # -1 in uint8 sets every bit, which is how replay marks a token without a route.
 _PAD_RANGES = {paddle.bool: (0, 1), paddle.uint8: (-1, 255)} | {
     getattr(paddle, f"int{bits}"): (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
@@ -37,15 +40,16 @@ def pack(
     multiple: int = 1,
     shift: bool = False,
     lengths: Lengths | None = None,
+    axis: int = 0,
 ) -> Packed:
     """This rank's share of `sequences`, each `[length, ...]`, or of one tensor cut at `lengths`.
 
     The options are those of `PackingPlan` and of its `pack`. The batch's other tensors can use
     the result's `plan`.
     """
-    if lengths is None and isinstance(sequences, paddle.Tensor):
+    if lengths is None and isinstance(sequences, Array):
         raise ValueError("sequences is one tensor: pass a list of them, or lengths= as well")
-    pieces, rows = _pieces_and_rows(sequences)
+    pieces, rows = _pieces_and_rows(sequences, axis)
     plan = PackingPlan(
         rows if lengths is None else lengths,
         cp_size=cp_size,
@@ -54,7 +58,7 @@ def pack(
         layout=layout,
         multiple=multiple,
     )
-    return plan._cut(pieces, plan._sequence_sizes(rows, allow_short=False), pad_value, shift)
+    return plan._cut(pieces, plan._sequence_sizes(rows, allow_short=False), pad_value, shift, axis)
 
 
 class PackingPlan:
@@ -79,7 +83,7 @@ class PackingPlan:
     ) -> None:
         self.cp_size, self.cp_rank = cp_size_and_rank(cp_size, cp_rank)
         tp_size = model_parallel_size() if tp_size is None else tp_size
-        self._layout = Layout(layout, _as_lengths(lengths), self.cp_size, tp_size, multiple)
+        self._layout = ChunkLayout(layout, _as_lengths(lengths), self.cp_size, tp_size, multiple)
         self._chunks = self._layout.chunks(self.cp_rank)
         self._moves: dict[tuple[bytes, bool], RowMove] = {}
 
@@ -90,21 +94,29 @@ class PackingPlan:
         pad_value: float = 0,
         shift: bool = False,
         allow_short: bool = False,
+        axis: int = 0,
     ) -> Packed:
-        """Cut a list of `[length, ...]` tensors, or one that holds them end to end.
+        """Cut a list of `[length, ...]` tensors or NumPy arrays, or one that holds them end to end.
 
         Args:
             shift: give each token its successor's row, and mask each sequence's last: labels.
             allow_short: a sequence may lack its last row, as the routes of a rollout do.
+            axis: the token axis, of `sequences` and of `values`: 1 for M-RoPE's `[3, length]`.
         """
-        pieces, rows = _pieces_and_rows(sequences)
-        return self._cut(pieces, self._sequence_sizes(rows, allow_short), pad_value, shift)
+        pieces, rows = _pieces_and_rows(sequences, axis)
+        return self._cut(pieces, self._sequence_sizes(rows, allow_short), pad_value, shift, axis)
 
     def _cut(
-        self, pieces: Sequence[paddle.Tensor], sizes: np.ndarray, pad_value: float, shift: bool
+        self,
+        pieces: Sequence[paddle.Tensor],
+        sizes: np.ndarray,
+        pad_value: float,
+        shift: bool,
+        axis: int,
     ) -> Packed:
         move = self._move(sizes, bool(shift))
-        return Packed(move(pieces, _as_pad_value(pad_value, pieces[0].dtype)), self, move)
+        values = move(pieces, _as_pad_value(pad_value, pieces[0].dtype))
+        return Packed(moved_axis(values, 0, axis), self, move)
 
     def _sequence_sizes(self, given: np.ndarray, allow_short: bool) -> np.ndarray:
         lengths = self._layout.lengths
@@ -112,12 +124,16 @@ class PackingPlan:
         if len(given) == len(lengths):
             if (misfits := (given < shortest) | (given > lengths)).any():
                 n = misfits.argmax()
-                raise ValueError(f"sequence {n} has {given[n]} rows, but length {lengths[n]}")
+                raise ValueError(
+                    f"sequence {n} has {given[n]} rows, but length {lengths[n]}{_AXIS_HINT}"
+                )
             return given
         if len(given) > 1:
             raise ValueError(f"there are {len(given)} sequences, but {len(lengths)} lengths")
         if given[0] not in (lengths.sum(), shortest.sum()):
-            raise ValueError(f"sequences has {given[0]} rows, but lengths sum to {lengths.sum()}")
+            raise ValueError(
+                f"sequences has {given[0]} rows, but lengths sum to {lengths.sum()}{_AXIS_HINT}"
+            )
         return lengths if given[0] == lengths.sum() else shortest
 
     def _move(self, sizes: np.ndarray, shift: bool) -> RowMove:
@@ -139,21 +155,21 @@ class PackingPlan:
 class Packed:
     """One rank's share. All but `values` is made on first use, on the same device."""
 
-    values: paddle.Tensor  # [rows, ...], with as many rows on every rank
+    values: paddle.Tensor  # [rows, ...] or as `axis` says, with as many rows on every rank
     plan: PackingPlan
     _move: RowMove = field(repr=False)
 
     @cached_property
     def mask(self) -> paddle.Tensor:
         """bool `[rows]`: true for a real token, false for padding."""
-        mask = np.ones(len(self.values), bool)
+        mask = np.ones(self._move.rows, bool)
         mask[self._move.padded_rows] = False
-        return upload(mask, self.values.place)
+        return from_numpy(mask, self.values.place)
 
     @cached_property
     def position_ids(self) -> paddle.Tensor:
         """int64 `[rows]`: each token's place in its sequence; 0 for padding."""
-        return upload(self.plan._position_ids(), self.values.place)
+        return from_numpy(self.plan._position_ids(), self.values.place)
 
     @cached_property
     def cu_seqlens(self) -> paddle.Tensor:
@@ -166,31 +182,59 @@ class Packed:
         return self._running_sum(self.plan._layout.padded)
 
     def _running_sum(self, lengths: np.ndarray) -> paddle.Tensor:
-        return upload(np.append(0, lengths.cumsum()).astype("int32"), self.values.place)
+        return from_numpy(np.append(0, lengths.cumsum()).astype("int32"), self.values.place)
 
 
-def _pieces_and_rows(sequences: Sequences) -> tuple[Sequence[paddle.Tensor], np.ndarray]:
-    pieces = [sequences] if isinstance(sequences, paddle.Tensor) else sequences
+def layout_of(plan: PackingPlan) -> ChunkLayout:
+    return plan._layout
+
+
+def _pieces_and_rows(sequences: Sequences, axis: int) -> tuple[list[paddle.Tensor], np.ndarray]:
+    pieces = tokens_first(
+        [sequences] if isinstance(sequences, Array) else sequences, axis, "sequences"
+    )
     return pieces, row_counts(pieces, "sequences")
+
+
+def tokens_first(arrays: Sequence[Array], axis: int, name: str) -> list[paddle.Tensor]:
+    """Each as a tensor, with `axis` in front."""
+    if not isinstance(arrays, list | tuple) or not arrays:
+        raise ValueError(f"{name} must be a list of at least one tensor")
+    if not is_integer(axis):
+        raise ValueError(f"axis must be an integer, not {axis!r}")
+    tensors = []
+    for n, array in enumerate(arrays):
+        if isinstance(array, np.ndarray) and array.dtype.kind in "biufc":
+            array = from_numpy(array)
+        elif not isinstance(array, paddle.Tensor):
+            kind = (
+                f"an array of {array.dtype}"
+                if isinstance(array, np.ndarray)
+                else type(array).__name__
+            )
+            raise ValueError(
+                f"{name}[{n}] must be a paddle.Tensor or a NumPy array of numbers, not {kind}"
+            )
+        axes = array.ndim
+        if not -axes <= axis < axes:
+            raise ValueError(
+                f"{name}[{n}] has {axes or 'no'} axes, so axis {axis} cannot hold its tokens"
+            )
+        tensors.append(moved_axis(array, axis, 0))
+    return tensors
 
 
 def row_counts(tensors: Sequence[paddle.Tensor], name: str) -> np.ndarray:
     """The first axis of each tensor, once they are seen to agree in all else."""
-    if not isinstance(tensors, list | tuple) or not tensors:
-        raise ValueError(f"{name} must be a list of at least one tensor")
     sizes, first = [], None
     for n, tensor in enumerate(tensors):
-        if not isinstance(tensor, paddle.Tensor):
-            raise ValueError(f"{name}[{n}] must be a paddle.Tensor, not {type(tensor).__name__}")
         shape, place = tensor.shape, tensor.place
         form = shape[1:], tensor.dtype  # dtypes compare far faster inside a tuple
         first_form, first_place = first = first or (form, place)
-        if not shape:
-            raise ValueError(f"{name}[{n}] has no axes, but must be [length, ...]")
-        if form != first_form or not place._equals(first_place):
+        if form != first_form or not same_place(place, first_place):
             raise ValueError(
                 f"{name}[{n}] is {_describe(tensor)}, but {name}[0] is {_describe(tensors[0])}: "
-                "only the first axis may differ"
+                f"only the token axis, shown first, may differ{_AXIS_HINT}"
             )
         sizes.append(shape[0])
     return np.array(sizes, np.int64)

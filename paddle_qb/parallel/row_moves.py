@@ -8,15 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import paddle
 
+from paddle_qb import _compat
 from paddle_qb.parallel import host_rows
 from paddle_qb.parallel.layouts import ranges, starts
-
-Place: TypeAlias = paddle.base.core.Place
 
 # Paddle cannot gather all narrow floats, so their bits go as integers. Only views of the same width
 # are safe: 3.0 crashes on a wider one, and 3.3 misplaces the start of a slice.
@@ -35,7 +34,7 @@ class RowMove:
         self._start, self._count, self._padding = start, count, padding
         self._source_rows = source_rows
         self._target = starts(count + padding)
-        self._rows = int(count.sum() + padding.sum())
+        self.rows = int(count.sum() + padding.sum())
         self._uploads: dict[str, tuple[paddle.Tensor, paddle.Tensor]] = {}
 
     def __call__(self, pieces: Sequence[paddle.Tensor], pad_value: float = 0) -> paddle.Tensor:
@@ -57,11 +56,11 @@ class RowMove:
             np.r_[0, each[order]] for each in (self._start, self._count, self._target)
         )
         gaps = np.r_[start[1:], self._source_rows] - start - count
-        return RowMove(target, count, gaps, self._rows)
+        return RowMove(target, count, gaps, self.rows)
 
     def without_gradient(self, pieces: Sequence[paddle.Tensor], pad_value: float) -> paddle.Tensor:
         like = pieces[0]
-        shape = [self._rows, *like.shape[1:]]
+        shape = [self.rows, *like.shape[1:]]
         if not self._count.any() or 0 in shape:
             return _full(shape, pad_value, like)
         pieces = [contiguous(piece) for piece in pieces]
@@ -81,23 +80,23 @@ class RowMove:
         like, place = pieces[0], pieces[0].place
         if str(place) not in self._uploads:
             self._uploads[str(place)] = (
-                upload(self._source_of_rows, place),
-                upload(self.padded_rows, place),
+                from_numpy(self._source_of_rows, place),
+                from_numpy(self.padded_rows, place),
             )
         index, padded_rows = self._uploads[str(place)]
-        filled = [_bits(piece) for piece in pieces if piece.shape[0]]
+        filled = [to_carrier(piece, _CARRIERS) for piece in pieces if piece.shape[0]]
         moved = paddle.gather(filled[0] if len(filled) == 1 else paddle.concat(filled), index)
         if len(self.padded_rows):
             pad = _full([len(self.padded_rows), *shape[1:]], pad_value, like)
-            paddle.index_put_(moved, (padded_rows,), _bits(pad))
-        return viewed_as(like.dtype, moved)
+            paddle.index_put_(moved, (padded_rows,), to_carrier(pad, _CARRIERS))
+        return from_carrier(moved, like.dtype)
 
     def _on_host(
         self, pieces: Sequence[paddle.Tensor], shape: list[int], pad_value: float
     ) -> paddle.Tensor:
         # `paddle.empty` and `paddle.full` would make these on the current device.
         dtype, host = pieces[0].dtype, paddle.CPUPlace()
-        moved = paddle._C_ops.empty(shape, dtype, host)
+        moved = _compat.empty(shape, dtype, host)
         rows = host_rows.view(moved)
         if len(pieces) == 1:
             # Under its default mode, `take` writes to a buffer first.
@@ -105,7 +104,7 @@ class RowMove:
         else:
             host_rows.copy_runs(pieces, self._start, self._count, rows, self._target)
         if len(self.padded_rows):
-            pad = paddle._C_ops.full([1, *shape[1:]], pad_value, dtype, host)
+            pad = _compat.full([1, *shape[1:]], pad_value, dtype, host)
             rows[self.padded_rows] = host_rows.view(pad)
         return moved
 
@@ -153,21 +152,38 @@ def contiguous(tensor: paddle.Tensor) -> paddle.Tensor:
     return tensor if tensor.is_contiguous() else tensor.detach().clone().contiguous()
 
 
-def viewed_as(dtype: paddle.dtype, tensor: paddle.Tensor) -> paddle.Tensor:
-    return tensor if tensor.dtype == dtype else tensor.view(dtype)
+def moved_axis(tensor: paddle.Tensor, source: int, target: int) -> paddle.Tensor:
+    return tensor if source == target else paddle.moveaxis(tensor, source, target)
 
 
-def upload(array: np.ndarray, place: Place) -> paddle.Tensor:
-    return paddle.to_tensor(array, place=place)
+def to_carrier(tensor: paddle.Tensor, carriers: dict[int, paddle.dtype]) -> paddle.Tensor:
+    """`tensor` in the dtype that `carriers` gives for its width in bytes, without its gradient."""
+    tensor = tensor.detach()
+    carrier = carriers.get(tensor.element_size(), tensor.dtype)
+    if carrier == tensor.dtype:
+        return tensor
+    # Without the stride kernels there are no views, but float32 holds every narrow value.
+    return tensor.view(carrier) if _has_views() else tensor.astype("float32")
 
 
-def on(place: Place, tensor: paddle.Tensor) -> paddle.Tensor:
-    return tensor if tensor.place._equals(place) else tensor._copy_to(place, True)
+def from_carrier(tensor: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
+    if tensor.dtype == dtype:
+        return tensor
+    return tensor.view(dtype) if _has_views() else tensor.astype(dtype)
 
 
-def _bits(rows: paddle.Tensor) -> paddle.Tensor:
-    return viewed_as(_CARRIERS.get(rows.element_size(), rows.dtype), rows.detach())
+def _has_views() -> bool:
+    (is_on,) = paddle.get_flags("FLAGS_use_stride_kernel").values()
+    return bool(is_on)
+
+
+def from_numpy(array: np.ndarray, place: _compat.Place | None = None) -> paddle.Tensor:
+    """Unsigned integers are widened, since Paddle has only uint8, and takes uint16 for bfloat16."""
+    dtype = array.dtype.newbyteorder("=")
+    if dtype.kind == "u" and dtype.itemsize > 1:
+        dtype = np.dtype(np.int32 if dtype.itemsize == 2 else np.int64)
+    return paddle.to_tensor(array.astype(dtype, copy=False), place=place)
 
 
 def _full(shape: list[int], value: float, like: paddle.Tensor) -> paddle.Tensor:
-    return on(like.place, paddle.full(shape, value, like.dtype))
+    return _compat.to_device(paddle.full(shape, value, like.dtype), like.place)

@@ -9,9 +9,16 @@ import paddle.distributed as dist
 from paddle.distributed.communication.group import Group
 
 from paddle_qb.parallel.fleet_defaults import cp_group
-from paddle_qb.parallel.layouts import Chunks, Layout, starts
-from paddle_qb.parallel.packing import PackingPlan, row_counts
-from paddle_qb.parallel.row_moves import RowMove, contiguous, split, viewed_as
+from paddle_qb.parallel.layouts import ChunkLayout, Chunks, starts
+from paddle_qb.parallel.packing import PackingPlan, layout_of, row_counts, tokens_first
+from paddle_qb.parallel.row_moves import (
+    RowMove,
+    contiguous,
+    from_carrier,
+    moved_axis,
+    split,
+    to_carrier,
+)
 
 # Collectives lack int16 and the 8-bit floats, so narrow types travel as these.
 _ON_THE_WIRE = {1: paddle.uint8, 2: paddle.float16}
@@ -24,6 +31,7 @@ def unpack(
     group: Group | None = None,
     sum_gradients: bool = False,
     flat: bool = False,
+    axis: int = 0,
 ) -> list[paddle.Tensor] | paddle.Tensor:
     """The inverse of `pack`: each sequence as `[length, ...]`, without padding.
 
@@ -33,25 +41,28 @@ def unpack(
         sum_gradients: set this if the group's ranks compute different losses from the result. By
             default they are taken to compute the same one, which must count once.
         flat: return one tensor that holds the sequences end to end.
+        axis: the token axis, of `values` and of the result.
     """
     if not isinstance(plan, PackingPlan):
         raise ValueError(f"plan must be the `plan` of a pack, not {type(plan).__name__}")
-    layout = plan._layout
+    layout = layout_of(plan)
     is_own_share = isinstance(values, paddle.Tensor)
-    shares = [values] if is_own_share else values
+    shares = tokens_first([values] if is_own_share else values, axis, "values")
     rows = layout.total // plan.cp_size
     for size in row_counts(shares, "values"):
         if size != rows:
             raise ValueError(f"values have {size} rows, but the plan gives each rank {rows}")
     if is_own_share and plan.cp_size > 1:
-        shares = [_AllGather.apply(values, _checked_group(group, plan), sum_gradients)]
+        shares = [_AllGather.apply(shares[0], _checked_group(group, plan), sum_gradients)]
     elif len(shares) != plan.cp_size:
         raise ValueError(f"values holds {len(shares)} ranks' shares, but cp_size={plan.cp_size}")
     tokens = _restoring_move(layout)(shares)
-    return tokens if flat else split(tokens, layout.lengths.tolist())
+    if flat:
+        return moved_axis(tokens, 0, axis)
+    return [moved_axis(each, 0, axis) for each in split(tokens, layout.lengths.tolist())]
 
 
-def _restoring_move(layout: Layout) -> RowMove:
+def _restoring_move(layout: ChunkLayout) -> RowMove:
     by_rank = [layout.chunks(rank) for rank in range(layout.cp_size)]
     chunks = Chunks(*map(np.concatenate, zip(*by_rank, strict=True)))
     order = np.lexsort([chunks.first, chunks.sequence])
@@ -82,9 +93,8 @@ class _AllGather(paddle.autograd.PyLayer):
         if 0 in shape:
             return paddle.empty(shape, share.dtype)
         shares: list[paddle.Tensor] = []
-        wire_dtype = _ON_THE_WIRE.get(share.element_size(), share.dtype)
-        dist.all_gather(shares, viewed_as(wire_dtype, contiguous(share.detach())), group=group)
-        return viewed_as(share.dtype, paddle.concat(shares))
+        dist.all_gather(shares, to_carrier(contiguous(share), _ON_THE_WIRE), group=group)
+        return from_carrier(paddle.concat(shares), share.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: paddle.Tensor) -> paddle.Tensor:

@@ -10,6 +10,14 @@ from paddle_qb.parallel.layouts import LAYOUTS
 PAD = -7
 
 
+@pytest.fixture(params=[True, False], ids=["strides", "no strides"])
+def with_and_without_stride_kernels(request):
+    before = paddle.get_flags("FLAGS_use_stride_kernel")
+    paddle.set_flags({"FLAGS_use_stride_kernel": request.param})
+    yield
+    paddle.set_flags(before)
+
+
 def numbered(lengths):
     """Sequences whose tokens count up from 1."""
     parts = np.split(np.arange(1, sum(lengths) + 1), np.cumsum(lengths)[:-1])
@@ -81,7 +89,7 @@ def test_a_batch_to_check_by_eye():
     assert first.cu_seqlens.dtype == first.cu_seqlens_padded.dtype == paddle.int32
 
 
-def test_p1_one_token_is_padded_along_its_first_axis():
+def test_one_token_is_padded_along_its_first_axis():
     first, second = on_every_rank([paddle.ones([1, 48, 8], "int16")], 2)
     assert first.values.shape == second.values.shape == [2, 48, 8]
     assert (first.mask.tolist(), second.mask.tolist()) == ([True, False], [False, False])
@@ -91,7 +99,7 @@ def test_p1_one_token_is_padded_along_its_first_axis():
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("length", "cp"), [(5, 2), (5, 4), (129, 2), (129, 4)])
-def test_p2_a_large_multiple_loses_no_token(layout, length, cp):
+def test_a_large_multiple_loses_no_token(layout, length, cp):
     shares = on_every_rank(numbered([length]), cp, layout=layout, multiple=1024, pad_value=PAD)
     assert real_tokens(shares) == list(range(1, length + 1))
     for packed in shares:
@@ -100,7 +108,7 @@ def test_p2_a_large_multiple_loses_no_token(layout, length, cp):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_p3_a_multiple_that_the_chunks_do_not_divide(layout):
+def test_a_multiple_that_the_chunks_do_not_divide(layout):
     shares = on_every_rank(numbered([8]), 2, layout=layout, multiple=10)
     assert real_tokens(shares) == list(range(1, 9))
     assert [len(each.values) for each in shares] == [5 if layout == "contiguous" else 10] * 2
@@ -108,7 +116,7 @@ def test_p3_a_multiple_that_the_chunks_do_not_divide(layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("cp", [1, 2, 4])
-def test_p4_no_label_crosses_a_sequence(layout, cp):
+def test_no_label_crosses_a_sequence(layout, cp):
     shares = on_every_rank(numbered([4, 0, 4]), cp, layout=layout, shift=True, pad_value=-100)
 
     def restored(field):
@@ -145,6 +153,32 @@ def test_any_dtype_and_trailing_axes(dtype, trailing):
         np.testing.assert_array_equal(restored[1].numpy(), rows[8:11])
 
 
+@pytest.mark.parametrize("axis", [1, -1])
+@pytest.mark.parametrize("dtype", ["int64", "uint8", "bool", "bfloat16"])
+@pytest.mark.usefixtures("with_and_without_stride_kernels")
+def test_the_tokens_may_lie_on_another_axis_as_in_m_rope_position_ids(axis, dtype):
+    ids = [paddle.arange(3.0 * length).reshape([3, length]).astype(dtype) for length in (7, 3)]
+    shares = on_every_rank(ids, 2, axis=axis)
+    by_row = [pack([each[row] for each in ids], cp_size=2, cp_rank=0) for row in range(3)]
+    assert shares[0].values.tolist() == [each.values.tolist() for each in by_row]
+    assert shares[0].mask.tolist() == by_row[0].mask.tolist()
+    restored = unpack([each.values for each in shares], shares[0].plan, axis=axis)
+    assert [each.tolist() for each in restored] == [each.tolist() for each in ids]
+
+
+def test_gradients_flow_along_another_axis():
+    source = paddle.to_tensor(np.ones([2, 5], "float32"), stop_gradient=False)
+    packed, weights = pack([source], axis=1, multiple=4), paddle.arange(10.0).reshape([2, 5])
+    (unpack(packed.values, packed.plan, flat=True, axis=1) * weights).sum().backward()
+    assert source.grad.tolist() == weights.tolist()
+
+
+@pytest.mark.parametrize("dtype", ["uint16", ">u2", "uint32", "int32", "float32"])
+def test_numpy_arrays_keep_their_values(dtype):
+    array = np.array([65535, 0, 40000, 0, 3, 0], dtype)[::2]
+    assert pack([array, array[:1]]).values.tolist() == [65535, 40000, 3, 65535]
+
+
 def test_transposed_views():
     base = paddle.arange(12).reshape([3, 4])
     matrix = base.T
@@ -155,6 +189,7 @@ def test_transposed_views():
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int8", "int16", "bfloat16", "float32"])
+@pytest.mark.usefixtures("with_and_without_stride_kernels")
 def test_the_gather_that_devices_use_equals_the_copy_in_host_memory(dtype, monkeypatch):
     whole = paddle.arange(2.0, 53).reshape([17, 3]).astype(dtype)
 
@@ -217,10 +252,15 @@ FOUR = paddle.arange(4)
     [
         ([], {}, "at least one tensor"),
         (FOUR, {}, "lengths="),
-        ([np.arange(4)], {}, r"sequences\[0\] must be a paddle.Tensor"),
+        ([[1, 2]], {}, r"sequences\[0\] must be a paddle.Tensor"),
+        ([np.array(["a"])], {}, "not an array of <U1"),
+        ([FOUR], {"axis": 1}, "has 1 axes, so axis 1"),
+        ([FOUR], {"axis": None}, "axis must be an integer"),
+        ([paddle.ones([3, 4]), paddle.ones([3, 5])], {}, "axis="),
+        (paddle.ones([3, 4]), {"lengths": [4]}, "axis="),
         ([FOUR, FOUR.sum()], {}, r"sequences\[1\] has no axes"),
         ([FOUR, FOUR.astype("int32")], {}, r"sequences\[1\] is paddle.int32"),
-        ([FOUR, FOUR.reshape([2, 2])], {}, "only the first axis may differ"),
+        ([FOUR, FOUR.reshape([2, 2])], {}, "only the token axis"),
         (FOUR, {"lengths": [2, 1]}, "4 rows, but lengths sum to 3"),
         (FOUR, {"lengths": [5, -1]}, "lengths must be from 0"),
         (FOUR, {"lengths": [2.0, 2.0]}, "lengths must be a list"),

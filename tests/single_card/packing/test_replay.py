@@ -26,7 +26,7 @@ def chosen_afresh(model, *inputs):
     ("experts", "top_k", "dtype"),
     [(16, 3, "uint8"), (256, 2, "uint8"), (255, 1, "uint8"), (256, 1, "int16"), (257, 2, "int16")],
 )
-def test_p5_routes_take_the_smallest_type_and_ids_do_not_wrap(experts, top_k, dtype):
+def test_routes_take_the_smallest_type_and_ids_do_not_wrap(experts, top_k, dtype):
     balancer = qb.Balancer(experts, top_k)
     rising = paddle.arange(experts, dtype="float32").tile([2, 1])
     routes = chosen_afresh(balancer, rising, paddle.to_tensor([True, False]))
@@ -96,7 +96,7 @@ def test_the_share_that_would_now_choose_otherwise():
 
 @pytest.mark.parametrize("pad_value", [0, -1])
 @pytest.mark.parametrize("mask_goes_to", ["router", "replay"])
-def test_p5_padding_is_spread_and_not_counted(pad_value, mask_goes_to):
+def test_padding_is_spread_and_not_counted(pad_value, mask_goes_to):
     router, routes = Block(top_k=4).router, random_routes(8, layers=1, top_k=4)
     packed = pack([routes], multiple=16, pad_value=pad_value)
     masks = {"router": None, "replay": None} | {mask_goes_to: packed.mask}
@@ -107,7 +107,7 @@ def test_p5_padding_is_spread_and_not_counted(pad_value, mask_goes_to):
     np.testing.assert_array_equal(step(router).load, loads(routes.numpy()))
 
 
-def test_p6_a_missing_last_token_and_a_row_of_minus_one_are_routed_afresh():
+def test_a_missing_last_token_and_a_row_of_minus_one_are_routed_afresh():
     model, hidden = Moe(layers=1), tokens(6)
     routes, expected = random_routes(5, layers=1).numpy(), chosen_afresh(model, hidden).numpy()
     routes[2] = -1
@@ -117,7 +117,7 @@ def test_p6_a_missing_last_token_and_a_row_of_minus_one_are_routed_afresh():
     assert stats.tokens.tolist() == [6] and not stats.updated.any()
 
 
-def test_p6_each_sequence_of_a_batch_may_lack_its_last_token():
+def test_each_sequence_of_a_batch_may_lack_its_last_token():
     model, hidden = Moe(layers=1), tokens(8).reshape([2, 4, HIDDEN])
     routes = random_routes(6, layers=1).reshape([2, 3, 1, 3])
     expected = chosen_afresh(model, hidden).numpy().reshape(2, 4, 1, 3)
@@ -135,7 +135,7 @@ def test_routes_without_rows(count):
 
 
 @pytest.mark.parametrize("row", [[3, -1, -1], [0, 1, 16], [5, 2, 5], [-2, -2, -2], [2**32, 1, 2]])
-def test_p6_a_wrong_row_is_refused_before_anything_runs(row):
+def test_a_wrong_row_is_refused_before_anything_runs(row):
     routes = random_routes(4).numpy().astype("int64")
     routes[2, 1] = row
     message = rf"token 2 the experts \[{row[0]}, .* layer 1 \(blocks.1.router.balancer\)"
@@ -151,7 +151,10 @@ def test_padding_without_any_mask_is_refused():
 @pytest.mark.parametrize(
     ("routes", "options", "message"),
     [
-        (random_routes(4).numpy(), {}, "paddle.Tensor, not ndarray"),
+        (range(4), {}, "NumPy array of integers, not range"),
+        (np.ones([4, 2, 3]), {}, "must be integers"),
+        (np.zeros([4, 3, 3], "uint8"), {}, r"token 0 the experts \[0, 0, 0\]"),
+        (random_routes(4, layers=1), {}, "1 layers, but the model has 2 routers"),
         (random_routes(4).astype("float32"), {}, "must be integers"),
         (paddle.to_tensor(np.ones([4, 2, 3], "uint16")), {}, "uint16"),
         (random_routes(4)[0], {}, r"not \[tokens, layers, top_k=3\]"),
@@ -195,6 +198,39 @@ def test_a_recording_of_routers_that_disagree_is_refused():
         second(tokens(3))
     with pytest.raises(ValueError, match=r"saw 4 tokens, but 1\.router\.balancer saw 3"):
         _ = recording.routes
+
+
+def from_a_rollout_engine(routes, dtype):
+    """Read-only NumPy, with rows of zeros for the dense layers 0 and 2."""
+    whole = np.zeros([len(routes), 4, 3], dtype)
+    whole[:, [1, 3]] = routes
+    return np.frombuffer(whole.tobytes(), dtype).reshape(whole.shape)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "int32", "uint32"])
+def test_numpy_routes_with_zeros_for_dense_layers_are_replayed(dtype):
+    routes = random_routes(5).numpy()
+    given = from_a_rollout_engine(routes, dtype)
+    np.testing.assert_array_equal(chosen_under(given, Moe(), tokens(5)), routes)
+
+    packed = pack(tokens(6), lengths=[6], multiple=8)
+    cut = packed.plan.pack([given], pad_value=-1, allow_short=True).values
+    chosen = chosen_under(cut, Moe(), packed.values, mask=packed.mask.numpy())
+    np.testing.assert_array_equal(chosen[:5], routes)
+
+
+def test_a_micro_batch_of_only_padding_needs_no_telling_of_dense_layers():
+    model = Moe()
+    chosen_under(np.zeros([4, 3, 3], "int32"), model, tokens(4), mask=np.zeros(4, bool))
+    assert not step(model).tokens.any()
+
+
+@pytest.mark.parametrize("renumbered", [False, True])
+def test_routes_of_another_numbering_are_warned_of(renumbered, our_warnings):
+    model, hidden = Moe(experts=64), tokens(100)
+    routes = chosen_afresh(model, hidden)
+    chosen_under(63 - routes.numpy() if renumbered else routes, model, hidden)
+    assert sum("hardly match" in each for each in our_warnings()) == renumbered
 
 
 def test_a_stage_reads_its_own_layers():

@@ -140,8 +140,36 @@ def test_routes_are_let_go_with_their_graph():
         with qb.replay_routes(model, routes) as replay:
             forward(model, use_reentrant=True).backward()
         replays.append(weakref.ref(replay))
+    del replay
     gc.collect()
-    assert [each() for each in replays[:-1]] == [None, None]
+    assert [each() for each in replays] == [None] * 3
+
+
+def is_tracker_patched():
+    gc.collect()
+    return vars(get_rng_state_tracker()).keys() != vars(type(get_rng_state_tracker())()).keys()
+
+
+def test_without_recompute_fleets_tracker_is_as_it_was_when_the_block_ends():
+    model = Moe()
+    with qb.replay_routes(model, ROUTES[0]) as replay:
+        loss = forward(model)
+        assert is_tracker_patched()
+    assert not is_tracker_patched()
+    loss.backward()
+    assert replay.tokens.tolist() == [6, 6]
+
+
+@both_kinds
+def test_with_recompute_fleets_tracker_is_as_it_was_once_the_graph_is_freed(reentrant):
+    model = Moe()
+    with qb.replay_routes(model, ROUTES[0]):
+        loss = forward(model, use_reentrant=reentrant)
+    loss.backward()
+    del loss
+    assert not is_tracker_patched()
+    paddle.add_n([forward(model, use_reentrant=reentrant) * n for n in (2, 3)]).backward()
+    assert_gradients_as_without_recompute(model, [ROUTES[0], None, None])
 
 
 def test_a_saved_random_state_holds_nothing_of_ours():
