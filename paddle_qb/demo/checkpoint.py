@@ -3,10 +3,10 @@
 import dataclasses
 import io
 import json
-import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from paddle_qb._files import write_whole
 from paddle_qb.demo.config import Config, checked_settings
 
 FORMAT = 1
-_HEADER = "header.json"
+_HEADER = "header.json"  # an array of bytes, or in the first release a plain member of the archive
 
 
 class DamagedCheckpoint(ValueError):
@@ -44,38 +44,29 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         "held_out_loss": checkpoint.held_out_loss,
         "arrays": len(checkpoint.arrays),  # no checksum covers the zip's table of contents
     }
-    with write_whole(path) as draft, zipfile.ZipFile(draft, "w") as archive:
-        # A bare ZipInfo carries no time of day, so equal runs write equal bytes.
-        archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(header, indent=1))
-        for name, array in checkpoint.arrays.items():
-            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                np.save(member, array, allow_pickle=False)
+    arrays: dict[str, Any] = {_HEADER: np.bytes_(json.dumps(header)), **checkpoint.arrays}
+    with write_whole(path) as draft, draft.open("wb") as file:
+        np.savez(file, **arrays)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
     content = path.read_bytes()  # an unreadable file is an OSError, not damage
     try:
-        members = _unpack(content)
-        header = json.loads(members.pop(_HEADER))
+        with np.load(io.BytesIO(content)) as archive:
+            if sum(member.file_size for member in archive.zip.infolist()) > len(content):
+                raise ValueError("it claims more bytes than it has")
+            if archive.zip.testzip():  # NumPy may stop reading short of a member's checksum
+                raise ValueError("a checksum is wrong")
+            arrays = dict(archive)
+        header = json.loads(bytes(arrays.pop(_HEADER)))
         if header["format"] == FORMAT:
-            return _parse(header, members)
+            return _parse(header, arrays)
     except Exception as error:  # zipfile, json and NumPy raise a dozen kinds between them
         raise DamagedCheckpoint(f"{path} is cut short or damaged ({error})") from None
     raise ValueError(f"{path} has format {header['format']}, but this paddle-qb reads {FORMAT}")
 
 
-def _unpack(content: bytes) -> dict[str, bytes]:
-    with zipfile.ZipFile(io.BytesIO(content)) as archive:
-        if sum(member.file_size for member in archive.infolist()) > len(content):
-            raise ValueError("it claims more bytes than it has")
-        return {name: archive.read(name) for name in archive.namelist()}
-
-
-def _parse(header: dict, members: dict[str, bytes]) -> Checkpoint:
-    arrays = {
-        name.removesuffix(".npy"): np.load(io.BytesIO(member), allow_pickle=False)
-        for name, member in members.items()
-    }
+def _parse(header: dict, arrays: dict[str, np.ndarray]) -> Checkpoint:
     if len(arrays) != header["arrays"]:
         raise ValueError("arrays are missing")
     config = Config(**checked_settings(header["config"]))

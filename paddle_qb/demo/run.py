@@ -8,12 +8,12 @@ from typing import Any
 
 import paddle
 import paddle.distributed as dist
+from tqdm import tqdm
 
 from paddle_qb.demo.checkpoint import Checkpoint
-from paddle_qb.demo.progress import ProgressBar
 from paddle_qb.demo.run_folder import RunFolder
 from paddle_qb.demo.start import end_of_run, new_run, resumed_run
-from paddle_qb.demo.summary import max_vio, summary
+from paddle_qb.demo.summary import max_vio, placement_gain, summary
 from paddle_qb.demo.training import Training
 from paddle_qb.kernels.dispatch import describe
 from paddle_qb.log import print_rank_0
@@ -41,6 +41,8 @@ def train(
         except MemoryError:
             raise ValueError("out of memory: choose a smaller model or batch_size") from None
     assert last is not None
+    if gain := on_rank_0(lambda: placement_gain(out)):
+        print_rank_0(gain)
     print_rank_0(summary(last, other))
 
 
@@ -65,11 +67,14 @@ def _introduction(training: Training) -> str:
 def _run_steps(training: Training, folder: RunFolder) -> Checkpoint | None:
     """Returns the last checkpoint, or None if no step was left."""
     config, checkpoint = training.config, None
-    with contextlib.closing(ProgressBar(training.steps_done, config.steps)) as bar:
+    disable = True if dist.get_rank() else None  # None: unless on a terminal
+    with tqdm(initial=training.steps_done, total=config.steps, unit="step", disable=disable) as bar:
         for step in range(training.steps_done + 1, config.steps + 1):
             loss = training.step()
             _require_finite(loss, step)
-            bar.show(step, loss, max_vio(training.recent_loads[-1]).mean())
+            imbalance = max_vio(training.recent_loads[-1]).mean()
+            bar.set_postfix_str(f"loss {loss:.3f}, MaxVio {imbalance:.2f}", refresh=False)
+            bar.update()
             if step % config.checkpoint_every == 0 or step == config.steps:
                 checkpoint = training.checkpoint()
                 _save(checkpoint, training, folder)

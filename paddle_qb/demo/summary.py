@@ -1,10 +1,12 @@
 """How a run ended, in words."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
 from paddle_qb.demo.checkpoint import Checkpoint
+from paddle_qb.placement.forecast import TooLittleData, forecast
 
 _STARVED_SHARE = 0.1  # of the mean load
 
@@ -24,6 +26,14 @@ def summary(run: Checkpoint, other: Checkpoint | None = None) -> str:
     if other is not None and other.text_digest != run.text_digest:
         lines.append("The two runs read different texts, so their losses cannot be compared.")
     return "\n".join(lines)
+
+
+def placement_gain(folder: Path) -> str | None:
+    """A line on what placing the experts would gain, if the run's log can tell."""
+    try:
+        return f"If expert-parallel: {forecast(folder, quick=True).summary()}"
+    except TooLittleData:
+        return None
 
 
 def _row(run: Checkpoint) -> list[str]:

@@ -27,7 +27,9 @@ class Training:
         for balancer in self.balancers:
             # A frozen balancer still counts, so every rule writes the same run log.
             balancer.frozen = config.balance in ("sign", "none")
-        self.callback = QuantileBalancingCallback(log_dir=log_dir, log_every=config.log_every)
+        self.callback = QuantileBalancingCallback(
+            log_dir=log_dir, log_every=config.log_every, expert_parallel=_assumed_ep(config)
+        )
         self.recent_loads = np.zeros([0, config.num_layers, config.num_experts], np.int64)
         self._optimizer = paddle.optimizer.AdamW(
             config.learning_rate, beta2=0.95, parameters=self.model.parameters()
@@ -111,6 +113,14 @@ class Training:
             for name, weight in self.model.named_parameters()
             for part in _ADAMW_PARTS
         }
+
+
+def _assumed_ep(config: Config) -> int | None:
+    """An EP degree to log `rank_peak` for: up to 8 ranks, each with several experts."""
+    degrees = (8, 4, 2)
+    return next(
+        (n for n in degrees if config.num_experts % n == 0 and config.num_experts > n), None
+    )
 
 
 def _mean_over_ranks(loss: paddle.Tensor) -> float:

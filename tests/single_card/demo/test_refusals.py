@@ -84,9 +84,9 @@ def test_a_full_disk_keeps_the_last_checkpoint(run, capsys, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     before = contents(run / "checkpoints")
-    monkeypatch.setattr(np, "save", no_space)
+    monkeypatch.setattr(np, "savez", no_space)
     assert train(run, "--resume", "--steps", 4) == 2
-    assert "No space left" in capsys.readouterr().err
+    assert "step-000004.npz: No space left" in capsys.readouterr().err
     assert contents(run / "checkpoints") == before
 
 

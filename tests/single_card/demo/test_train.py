@@ -14,25 +14,23 @@ from tests.single_card.demo.tiny import checkpoints, contents, logged_losses, tr
 BIAS = "model/layers.0.moe.router.balancer.bias"
 
 
-def test_it_shows_the_kernel_the_progress_and_the_result(tmp_path, capsys):
+def test_it_shows_the_kernel_and_the_result(tmp_path, capsys):
     assert train(tmp_path / "run", "--config", write_inputs(tmp_path), "--steps", 5) == 0
     printed = capsys.readouterr().out
     assert re.search(r"^kernel:  \w+", printed, re.MULTILINE)
-    assert re.search(r"\[#{20}\] 5/5  loss \d\.\d+  MaxVio \d\.\d+", printed)
     assert "times the mean load with margin." in printed
     assert [path.stem for path in checkpoints(tmp_path / "run")] == ["step-000004", "step-000005"]
 
 
-def test_on_a_terminal_the_bar_keeps_to_one_line(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+def test_on_a_terminal_a_bar_shows_the_progress(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     train(tmp_path / "run", "--config", write_inputs(tmp_path), "--steps", 3)
-    [bar] = [line for line in capsys.readouterr().out.split("\n") if "[#" in line]
-    assert "3/3" in bar.split("\r")[-1]
+    assert re.search(r"3/3 .*loss \d\.\d+, MaxVio \d\.\d+", capsys.readouterr().err)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("balance", BALANCE_RULES)
-def test_b10_a_resumed_run_ends_as_an_unbroken_one_bit_for_bit(tmp_path, balance):
+def test_a_resumed_run_ends_as_an_unbroken_one_bit_for_bit(tmp_path, balance):
     config = write_inputs(tmp_path, balance=balance, jitter=True)
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     train(whole, "--config", config)
@@ -81,11 +79,18 @@ def test_the_smallest_settings_train(tmp_path, score):
 @pytest.mark.slow
 def test_on_the_built_in_text_it_learns_and_balancing_shows(tmp_path, capsys):
     config = write_inputs(
-        tmp_path, text=None, steps=60, num_experts=8, batch_size=128, checkpoint_every=60
+        tmp_path,
+        text=None,
+        steps=60,
+        num_experts=8,
+        batch_size=128,
+        checkpoint_every=60,
+        log_every=1,
     )
     train(tmp_path / "none", "--config", config, "--balance", "none")
     train(tmp_path / "margin", "--config", config, "--compare", tmp_path / "none")
-    _, none, margin, sentence = capsys.readouterr().out.splitlines()[-4:]
+    gain, _, none, margin, sentence = capsys.readouterr().out.splitlines()[-5:]
+    assert gain.startswith("If expert-parallel: The busiest of 4 EP ranks")
     assert [none.split()[0], margin.split()[0]] == ["none", "margin"]
     assert float(margin.split()[2]) < float(none.split()[2]) / 2
     assert float(margin.split()[-1]) < logged_losses(tmp_path / "margin")[0][1] - 0.5
