@@ -1,9 +1,10 @@
-"""Train the demo's model under each balancing rule, and print the tables of docs/training.md.
+"""Train the demo's model under each balancing rule, and print the tables of docs/benchmarks.md.
 
     python tools/bench_balance.py [--out DIR] [--seeds N] [--steps N] [--only REGEX]
+    python tools/bench_balance.py --logits FILE.npz [--seeds N]
 
 Each finished run is kept in DIR, so a second call only trains what is missing. Delete DIR after
-changing a rule.
+changing a rule. With --logits, from tools/record_router.py, it balances a trained router instead.
 """
 
 import argparse
@@ -20,6 +21,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from paddle_qb._files import write_whole
 from paddle_qb.demo.config import Config
 from tools.balance_trial import Trial, measure
+from tools.trained_router import RULES as TRAINED_RULES
+from tools.trained_router import compare_rules
 
 # Each entry: what it sets in the Config, and what it sets in the Trial.
 RULES = {
@@ -55,9 +58,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=240)
     parser.add_argument("--only", default="", help="a pattern for 'scenario: rule'")
+    parser.add_argument("--logits", type=Path, metavar="FILE.npz", help="of a trained router")
     arguments = parser.parse_args(argv)
     if arguments.seeds < 1 or arguments.steps < 8:
         parser.error("it takes at least 1 seed and 8 steps")
+    if arguments.logits:
+        print(trained_router_table(arguments.logits, arguments.seeds))
+        return
 
     results: dict[str, dict[str, Runs]] = {}
     for scenario, (_, _, rules) in SCENARIOS.items():
@@ -102,6 +109,20 @@ def target_table(results: dict[str, dict[str, Runs]]) -> str:
             ours, theirs = (excess(rules[rule], window) for rule in ("margin", "k3"))
             rows.append([scenario, window, f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs:.2f}"])
     return _markdown(header, rows)
+
+
+def trained_router_table(path: Path, seeds: int) -> str:
+    with np.load(path) as file:
+        logits = file["logits"]
+        layers = file.get("layers", range(len(logits)))
+    rows = []
+    for layer, of_layer in zip(layers, logits, strict=True):
+        for documents in (4, 24):
+            found = compare_rules(of_layer, documents, range(seeds))
+            figures = [*found.values(), found["margin"] / found["best fixed bias"]]
+            tokens = documents * of_layer.shape[1]
+            rows.append([str(layer), f"{tokens:,}", *(f"{each:.3f}" for each in figures)])
+    return _markdown(["Layer", "Tokens a step", *TRAINED_RULES, "margin / fixed"], rows)
 
 
 def excess(runs: Runs, window: str) -> float:

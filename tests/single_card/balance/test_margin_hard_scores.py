@@ -1,0 +1,99 @@
+"""`margin` ends no worse than no balancing, or says why; and it suits a trained router."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_qb as qb
+from tools.trained_router import compare_rules
+
+SCORES = {
+    "logits": lambda logits: logits,
+    "sigmoid": paddle.nn.functional.sigmoid,
+    "softmax": paddle.nn.functional.softmax,
+    "sqrt-softplus": lambda logits: paddle.nn.functional.softplus(logits).sqrt(),
+    "relu": lambda logits: (logits - 1.9 * logits.std()).clip(min=0),
+}
+
+
+def logit_batches(tokens, experts, scale, skew=0.2, seed=0):
+    rng = np.random.default_rng(seed)
+    noise = rng.standard_normal([12, tokens, experts], "float32")
+    offset = skew * rng.standard_normal(experts, "float32")
+    return paddle.to_tensor((noise + offset) * scale, "float32").unbind()
+
+
+def final_max_vio(router, batches, steps=80, mask=None):
+    callback, history = qb.QuantileBalancingCallback(), []
+    for number in np.random.default_rng(0).integers(len(batches), size=steps):
+        router(batches[number], mask)
+        history.append(callback.step(router).max_vio[0])
+    return np.mean(history[-30:])
+
+
+def unbalanced(batches, top_k, steps=80, mask=None):
+    balancer = qb.Balancer(batches[0].shape[-1], top_k)
+    balancer.frozen = True
+    return final_max_vio(balancer, batches, steps, mask)
+
+
+@pytest.mark.parametrize("scale", [8, 10])
+def test_a_peaked_softmax_ends_better_than_without_balancing(scale):
+    batches = list(map(SCORES["softmax"], logit_batches(4096, 256, scale)))
+    assert final_max_vio(qb.Balancer(256, 8), batches) < unbalanced(batches, 8, steps=5) / 2
+
+
+def test_selecting_on_logits_balances_a_softmax_that_ties(our_warnings):
+    def run(select_on):
+        router = qb.QuantileRouter(64, 64, 4, score="softmax", select_on=select_on)
+        router.gate.weight.set_value(np.eye(64, dtype="float32"))
+        return final_max_vio(router, logit_batches(2048, 64, scale=14, skew=1))
+
+    assert run("logits") < 0.3 and not our_warnings()
+    assert run("scores") > 1 and 'select_on="logits"' in our_warnings()[0]
+
+
+def test_relu_scores_hold_the_bias_still_and_the_remedy_that_is_named_works(our_warnings):
+    batches = list(map(SCORES["relu"], logit_batches(3072, 128, 1)))
+    assert final_max_vio(qb.Balancer(128, 4, jitter=True), batches) < 0.6 and not our_warnings()
+    balancer = qb.Balancer(128, 4)
+    assert final_max_vio(balancer, batches) == unbalanced(batches, 4) > 5
+    assert not balancer.bias.numpy().any() and "jitter=True" in our_warnings()[0]
+
+
+def test_huge_logits_are_balanced_and_beyond_the_bins_the_range_is_named(our_warnings):
+    assert final_max_vio(qb.Balancer(64, 4), logit_batches(2048, 64, 1e5)) < 0.3
+    assert not our_warnings()
+    final_max_vio(qb.Balancer(64, 4), logit_batches(2048, 64, 1e9), steps=2)
+    assert "1e-12 to 1e7" in our_warnings()[0]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_scores_end_no_worse_than_without_balancing_or_with_a_warning(seed, our_warnings):
+    rng = np.random.default_rng(seed)
+    experts, tokens = (int(rng.choice(sizes)) for sizes in ([4, 16, 64], [16, 256, 1024]))
+    top_k, score = int(rng.integers(1, min(experts, 9))), rng.choice(list(SCORES))
+    scale = 10 ** (rng.uniform(-15, 9) if score == "logits" else rng.uniform(-2, 1.5))
+    logits = logit_batches(tokens, experts, scale, float(rng.choice([0, 0.1, 0.3, 1, 3])), seed)
+    batches = list(map(SCORES[score], logits))
+    mask = paddle.to_tensor(rng.random(tokens) < rng.choice([0.5, 0.9, 1]))
+
+    balancer = qb.Balancer(experts, top_k, jitter=bool(rng.random() < 0.2))
+    ours = final_max_vio(balancer, batches, mask=mask)
+    was_warned = bool(our_warnings())
+    assert np.isfinite(balancer.bias.numpy()).all()
+    # Where there is nothing to mend, any estimate adds a little of its own noise.
+    assert was_warned or ours <= 1.1 * unbalanced(batches, top_k, mask=mask) + 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("PADDLE_QB_ROUTERS" not in os.environ, reason="needs the recorded logits")
+@pytest.mark.parametrize("layer", range(3))
+def test_a_trained_router_stays_within_a_tenth_of_the_best_fixed_bias(layer):
+    with np.load(Path(os.environ["PADDLE_QB_ROUTERS"]) / "granite-logits.npz") as file:
+        logits = file["logits"][layer]
+    found = compare_rules(logits, 4, seeds=[10, 11], rules=["best fixed bias", "margin"])
+    assert found["margin"] <= 1.1 * found["best fixed bias"]
