@@ -110,7 +110,7 @@ def update(state, histogram, top_k, steps):
     error = error * max(ERROR_MEMORY * np.sqrt(recent) / (np.sqrt(now) + TINY), 1)
     new = (bias - bias.sum() / experts, [gain], error, drift)
 
-    is_lump = (busiest & (inside > fair_share / 2 + 8)).any() and worst > 0.5 and gain <= 1
+    is_lump = (busiest & (inside > fair_share / 2 + 8)).any() and worst > 1 and gain <= 1
     settled = steps >= SETTLING_STEPS
     if (busiest & (bins == 0)).any():
         status = Status.OUT_OF_RANGE

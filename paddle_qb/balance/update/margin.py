@@ -132,7 +132,7 @@ def _remembered(error: Tensor, last_error: Tensor) -> Tensor:
 def _status(error: Tensor, gain: Tensor, evidence: Evidence) -> Tensor:
     position, fair_share = evidence.position, evidence.fair_share
     in_one_bin = position.inside.astype("float64") > fair_share / 2 + 8
-    is_lump = _of_busiest(in_one_bin, error) & (_most(error) > 0.5) & (gain <= 1)
+    is_lump = _of_busiest(in_one_bin, error) & (_most(error) > 1) & (gain <= 1)
     settled = evidence.steps >= number(_SETTLING_STEPS, "int64")
     status = choose((gain < _TIED_GAIN) | (settled & is_lump), Status.TIED, Status.FINE)
     status = choose(settled & (fair_share[:, :1] < 1), Status.FEW_TOKENS, status)

@@ -179,7 +179,7 @@ QB_TEAM Proposal propose_margin(Team& team, const QbUpdateArgs& args, const QbLa
   const bool settled = *layer.steps >= kSettlingSteps;
   const bool in_one_bin = of_busiest([&](int e) { return v.inside[e] > v.fair_share[e] / 2 + 8; });
   QbStatus status = QB_FINE;
-  if (gain < kTiedGain || (settled && in_one_bin && worst > 0.5 && gain <= 1)) status = QB_TIED;
+  if (gain < kTiedGain || (settled && in_one_bin && worst > 1 && gain <= 1)) status = QB_TIED;
   if (settled && fair_share < 1) status = QB_FEW_TOKENS;
   if (of_busiest([&](int e) { return v.bin[e] == 0; })) status = QB_OUT_OF_RANGE;
 

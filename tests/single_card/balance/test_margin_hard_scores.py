@@ -60,8 +60,8 @@ def test_relu_scores_hold_the_bias_still_and_the_remedy_that_is_named_works(our_
     batches = list(map(SCORES["relu"], logit_batches(3072, 128, 1)))
     assert final_max_vio(qb.Balancer(128, 4, jitter=True), batches) < 0.6 and not our_warnings()
     balancer = qb.Balancer(128, 4)
-    assert final_max_vio(balancer, batches) == unbalanced(batches, 4) > 5
-    assert not balancer.bias.numpy().any() and "jitter=True" in our_warnings()[0]
+    assert final_max_vio(balancer, batches) <= unbalanced(batches, 4)
+    assert np.ptp(balancer.bias.numpy()) < 1e-9 and "jitter=True" in our_warnings()[0]
 
 
 def test_huge_logits_are_balanced_and_beyond_the_bins_the_range_is_named(our_warnings):

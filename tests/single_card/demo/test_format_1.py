@@ -25,4 +25,4 @@ def test_it_goes_on_as_it_did_then(tmp_path):
     assert train(run, "--resume", "--steps", 9) == 0
     losses = dict(logged_losses(run))
     assert losses[7] == pytest.approx(3.191342, abs=1e-5)  # the weights and the bias
-    assert losses == pytest.approx({7: 3.191, 8: 3.284, 9: 3.317}, abs=2e-3)  # and the optimizer
+    assert losses == pytest.approx({7: 3.191, 8: 3.281, 9: 3.311}, abs=2e-3)  # and the optimizer

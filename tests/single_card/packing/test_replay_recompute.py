@@ -145,12 +145,19 @@ def test_routes_are_let_go_with_their_graph():
     assert [each() for each in replays] == [None] * 3
 
 
+@pytest.fixture
+def new_tracker(monkeypatch):
+    """An earlier test's graph may still hold the patch on fleet's."""
+    tracker = type(get_rng_state_tracker())()
+    monkeypatch.setattr("paddle.distributed.fleet.layers.mpu.random.RNG_STATE_TRACKER", tracker)
+
+
 def is_tracker_patched():
     gc.collect()
     return vars(get_rng_state_tracker()).keys() != vars(type(get_rng_state_tracker())()).keys()
 
 
-def test_without_recompute_fleets_tracker_is_as_it_was_when_the_block_ends():
+def test_without_recompute_fleets_tracker_is_as_it_was_when_the_block_ends(new_tracker):
     model = Moe()
     with qb.replay_routes(model, ROUTES[0]) as replay:
         loss = forward(model)
@@ -161,7 +168,7 @@ def test_without_recompute_fleets_tracker_is_as_it_was_when_the_block_ends():
 
 
 @both_kinds
-def test_with_recompute_fleets_tracker_is_as_it_was_once_the_graph_is_freed(reentrant):
+def test_with_recompute_fleets_tracker_is_as_it_was_once_the_graph_is_freed(reentrant, new_tracker):
     model = Moe()
     with qb.replay_routes(model, ROUTES[0]):
         loss = forward(model, use_reentrant=reentrant)
