@@ -111,6 +111,11 @@ class QuantileBalancingCallback(TrainerHooks):
         self._close_log()
         self._review()
 
+    def flush(self) -> None:
+        """Write what the run log holds, and keep it open: call it when you save a checkpoint."""
+        if self._log:
+            self._log.flush()
+
     def on_train_begin(
         self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
     ) -> None:
@@ -168,8 +173,7 @@ class QuantileBalancingCallback(TrainerHooks):
         folder = trainer.checkpoint_folder(args, state)
         self.save_state(kwargs["model"], folder)
         numbering.save(self._numbering, folder)
-        if self._log:
-            self._log.flush()
+        self.flush()
 
     def on_train_end(
         self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any

@@ -83,7 +83,7 @@ def _run_steps(training: Training, folder: RunFolder) -> Checkpoint | None:
 
 def _save(checkpoint: Checkpoint, training: Training, folder: RunFolder) -> None:
     _require_finite(checkpoint.held_out_loss, checkpoint.step)
-    training.callback.close()  # flushes the log, as a resume will not write these steps again
+    training.callback.flush()  # a resume will not write these steps again
     on_rank_0(lambda: folder.save(checkpoint))
 
 

@@ -22,6 +22,11 @@ def test_it_shows_the_kernel_and_the_result(tmp_path, capsys):
     assert [path.stem for path in checkpoints(tmp_path / "run")] == ["step-000004", "step-000005"]
 
 
+def test_checkpoints_do_not_make_an_unbroken_run_look_resumed(tmp_path):
+    train(tmp_path / "run", "--config", write_inputs(tmp_path))
+    assert len({each["attempt"] for each in read_records(tmp_path / "run", ["balance"])}) == 1
+
+
 def test_on_a_terminal_a_bar_shows_the_progress(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     train(tmp_path / "run", "--config", write_inputs(tmp_path), "--steps", 3)
