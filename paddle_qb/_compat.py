@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import paddle
@@ -27,6 +28,16 @@ holds_memory = paddle.Tensor._is_initialized
 same_place = paddle.base.core.Place._equals
 # (tensor, hook). `register_hook` also builds a handle, which costs as much again.
 on_gradient = paddle.Tensor._register_grad_hook
+
+
+_flags = paddle.base.core.globals()
+
+
+def unwritten_floats(shape: list[int], place: Place) -> paddle.Tensor:
+    """float32 for a kernel to fill. Paddle's check for NaN would read what `empty` leaves there."""
+    if _flags["FLAGS_check_nan_inf"]:
+        return full(shape, 0, paddle.float32, place)
+    return empty(shape, paddle.float32, place)
 
 
 def to_device(tensor: paddle.Tensor, place: Place) -> paddle.Tensor:
@@ -107,6 +118,11 @@ def is_backward_flag_set() -> bool:
 def buffers_of(layer: paddle.nn.Layer) -> dict[str, paddle.Tensor]:
     """The layer's own dict, which follows whatever rebinds a buffer."""
     return layer._buffers
+
+
+def tensors_of(layer: paddle.nn.Layer) -> Mapping[str, paddle.Tensor]:
+    """Its buffers and parameters, also after one has been rebound as the other."""
+    return collections.ChainMap(layer._buffers, layer._parameters)
 
 
 def attribute_of(layer: paddle.nn.Layer, name: str) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import paddle
 
-from paddle_qb._compat import UncastLayer, buffers_of
+from paddle_qb._compat import UncastLayer, buffers_of, tensors_of
 from paddle_qb.balance.bias import BiasRef
 from paddle_qb.balance.estimator import Estimator, initial_state
 from paddle_qb.balance.routed_layer import RoutedLayer
@@ -46,7 +46,7 @@ class Balancer(UncastLayer):
         self.register_buffer("bias", paddle.zeros([routing.num_experts], "float32"))
         for name, tensor in initial_state(routing.num_experts).items():
             self.register_buffer(name, tensor)
-        self._bias = BiasRef.to_item(buffers_of(self))
+        self._bias = BiasRef.to_item(tensors_of(self))
         self.routed_layer = RoutedLayer(routing, self._bias, Estimator(buffers_of(self)))
         self.sequence_parallel = sequence_parallel
         self.jitter = jitter

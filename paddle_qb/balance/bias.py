@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import paddle
@@ -45,7 +45,7 @@ class BiasRef:
 
     @classmethod
     def to_item(
-        cls, tensors: dict[str, paddle.Tensor], *, masks_with_zero: bool = False
+        cls, tensors: Mapping[str, paddle.Tensor], *, masks_with_zero: bool = False
     ) -> BiasRef:
         """To `tensors["bias"]`. Unlike a closure, a partial follows a `deepcopy` of the model."""
         look_up = functools.partial(operator.getitem, tensors, "bias")

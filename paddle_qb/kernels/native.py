@@ -11,7 +11,7 @@ from typing import Any
 
 import paddle
 
-from paddle_qb._compat import Place, current_stream, empty, on_gradient
+from paddle_qb._compat import Place, current_stream, empty, on_gradient, unwritten_floats
 from paddle_qb.kernels import toolchain
 from paddle_qb.kernels.abi import (
     BackwardArgs,
@@ -82,7 +82,7 @@ class NativeRouter:
             args.jitter_step = jitter_step.data_ptr()
         weights, needs_grad = None, False
         if self.weighting:
-            weights = empty(shape, paddle.float32, place)
+            weights = unwritten_floats(shape, place)
             args.weights = weights.data_ptr()
             if needs_grad := not logits.stop_gradient and paddle.is_grad_enabled():
                 saved = self.empty_saved(leading)
@@ -110,7 +110,7 @@ class NativeRouter:
     ) -> paddle.Tensor:
         """The float32 gradient of the logits, which are needed if `uses_whole_row`."""
         *leading, top_k = weights_grad.shape
-        gradient = empty([*leading, self.routing.num_experts], paddle.float32, self.place)
+        gradient = unwritten_floats([*leading, self.routing.num_experts], self.place)
         args = BackwardArgs(
             logits=None if logits is None else logits.data_ptr(),
             saved=saved.data_ptr(),

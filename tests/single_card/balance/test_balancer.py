@@ -140,3 +140,14 @@ def test_jitter_is_for_training_and_changes_with_the_step():
     assert (balancer(ties).numpy() != first).mean() > 0.5
     balancer.eval()
     assert not balancer(ties).numpy().any()
+
+
+def test_the_bias_may_be_rebound_as_a_parameter():
+    with_buffer, original = qb.Balancer(8, 2), qb.Balancer(8, 2)
+    original.bias = original.create_parameter([8], is_bias=True)
+    with_parameter = copy.deepcopy(original)
+    for balancer in (with_buffer, with_parameter):
+        balancer(paddle.to_tensor(Gate(8).scores(100)))
+        qb.QuantileBalancingCallback().step(balancer)
+    assert with_buffer.bias.numpy().any() and not original.bias.numpy().any()
+    np.testing.assert_array_equal(with_parameter.bias, with_buffer.bias)

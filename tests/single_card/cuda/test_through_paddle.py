@@ -42,6 +42,7 @@ def test_it_runs_on_the_scores_device_and_its_current_stream(
         patch.setattr(paddle.base.core, "CUDAStream", GpuStream)
         patch.setattr(paddle.base.core, "_get_current_stream", GpuStream)
         patch.setattr(native, "empty", lambda *given: empty(*given[:2], scores.place))
+        patch.setattr(native, "unwritten_floats", lambda shape, _: paddle.zeros(shape))
         patch.setattr(native, "_load", {"cuda": library}.get)
         counted = counts if is_counting else None
         router = native.NativeRouter(CASE.routing, CASE.weighting, scores.dtype, GpuPlace(DEVICE))

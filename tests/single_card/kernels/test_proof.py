@@ -266,6 +266,19 @@ def test_amp_is_off_for_plain_ops_and_comes_back(monkeypatch):
     assert (tracer._amp_level, amp_global_state().amp_dtype) == (levels.O2, "bfloat16")
 
 
+def test_the_check_for_nan_is_not_shown_memory_that_is_yet_to_be_written():
+    router, hidden = qb.QuantileRouter(8, 16, 4), paddle.randn([64, 8])
+    for _ in range(5):
+        freed = [paddle.full([size], np.nan) for size in (64 * 4, 64 * 16) * 30]
+        del freed
+        paddle.set_flags({"FLAGS_check_nan_inf": True})
+        try:
+            router(hidden)[0].sum().backward()
+        finally:
+            paddle.set_flags({"FLAGS_check_nan_inf": False})
+    assert np.isfinite(router.gate.weight.grad.numpy()).all()
+
+
 def test_the_proof_survives_a_16_bit_default_and_the_check_for_nan(our_warnings):
     paddle.set_default_dtype("bfloat16")
     paddle.set_flags({"FLAGS_check_nan_inf": True})
