@@ -5,7 +5,14 @@ from typing import Any
 
 import paddle
 
-from paddle_qb._compat import amp_off, full, has_forward_hooks, sublayers_of, untraced
+from paddle_qb._compat import (
+    amp_off,
+    full,
+    has_forward_hooks,
+    sublayers_of,
+    untraced,
+    zero_masked_rows,
+)
 from paddle_qb.balance.balancer import Balancer, refuse_resizing
 from paddle_qb.kernels.checks import as_mask
 from paddle_qb.kernels.dispatch import RouterKernel
@@ -128,8 +135,7 @@ class QuantileRouter(paddle.nn.Layer):
             if mask is not None:
                 mask = as_mask(mask, leading)
                 # Padding may hold NaN, which a weight of zero would not keep out of the gradient.
-                zero = full([], 0, paddle.float32, hidden.place)
-                hidden = paddle.masked_fill(hidden, (~mask).unsqueeze(-1), zero)
+                hidden = zero_masked_rows(hidden, mask)
             logits, balancer = layers["gate"](hidden), layers["balancer"]
             if _is_stock(balancer):
                 return balancer.routed_layer.route(logits, self.weighting, mask, balancer.training)
