@@ -58,7 +58,7 @@ class StepGraph:
     @cached_property
     def _arrays(self) -> list[tuple[np.ndarray, ...]]:
         """By level: what is awaited, each group's offset in it, the operations, their groups."""
-        arrays = []
+        arrays: list[tuple[np.ndarray, ...]] = []
         for level in self._levels:
             awaited = [self._awaited[group] or [self.size] for group in level]
             members = [self.sync_groups[group] for group in level]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -78,7 +79,7 @@ class Timings:
         return {name: table for name in SIGNALS if (table := getattr(self, name)) is not None}
 
     def rows(self, which: slice | np.ndarray) -> "Timings":
-        signals = {name: table[which] for name, table in self.signals.items()}
+        signals: dict[str, Any] = {name: table[which] for name, table in self.signals.items()}
         waits = {axis: table[which] for axis, table in self.waits.items()}
         return replace(self, steps=self.steps[which], waits=waits, **signals)
 
@@ -86,7 +87,7 @@ class Timings:
 def concatenate(parts: Sequence[Timings]) -> Timings:
     """Parts of one layout, in order of their steps."""
 
-    def joined(tables: list[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    def joined(tables: list[Mapping[str, np.ndarray]]) -> dict[str, Any]:
         names = dict.fromkeys(name for some in tables for name in some)
         pairs = [(some, part.seconds * np.nan) for some, part in zip(tables, parts, strict=True)]
         return {

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from paddle_qb._files import guess_encoding
 
@@ -17,7 +18,7 @@ _SAMPLE_BYTES = 1 << 18
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
+def open_bytes(path: Path) -> Iterator["io.BufferedReader[Any]"]:
     """`peek()` gives the file's start. A ValueError inside the block gains the file's name."""
     with io.BufferedReader(io.FileIO(os.fspath(path)), _SAMPLE_BYTES) as file:
         try:

@@ -111,7 +111,7 @@ def _waiting(spans: dict[str, _Spans], steps: np.ndarray) -> np.ndarray:
 
 def _covered(spans: _Spans, windows: np.ndarray) -> np.ndarray:
     """The time within each window [N,2] that any of the spans covers."""
-    edges = np.maximum.accumulate(np.ravel(sorted(spans) or [0, 0]))  # start, end, start, ...
+    edges = np.maximum.accumulate(np.ravel(sorted(spans) or [(0, 0)]))  # start, end, start, ...
     so_far = np.cumsum(np.diff(edges, prepend=0) * (np.arange(len(edges)) % 2))
     return np.diff(np.interp(windows, edges, so_far))[:, 0]
 

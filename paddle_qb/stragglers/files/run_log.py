@@ -99,7 +99,7 @@ def _layout(record: Record) -> RankLayout:
 
 
 def _step(record: Record, layout: RankLayout) -> Timings:
-    def tables(rows: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    def tables(rows: Mapping[str, Any]) -> dict[str, Any]:
         count = len(layout.ranks)
         return {name: _numbers(row, count, np.float32)[None] for name, row in rows.items()}
 
