@@ -9,9 +9,9 @@ import paddle.distributed as dist
 
 import paddle_qb as qb
 from examples.eviction.hooks import save_trainer
-from examples.tiny_paddleformers import tiny_model
 from paddle_qb.callbacks.hooks import TrainerHooks
 from paddle_qb.stragglers.remedies import evict
+from tests.support.families import tiny_model
 from tests.support.formers import make_trainer
 
 
