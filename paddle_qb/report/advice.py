@@ -19,7 +19,7 @@ def next_step(run: Run) -> Statement | None:
     if not run.worst_layer:
         return None
     if not (uneven := unbalanced_layers(run)):
-        return _place(run)
+        return _if_balanced(run)
     if failing := [layer for layer in uneven if layer.now["updates"].any()]:
         return _despite_balancing(run, failing)
     if free := [layer for layer in uneven if not _why_not_balance(layer)]:
@@ -41,18 +41,36 @@ def _why_not_balance(layer: Layer) -> str:
 
 
 def _despite_balancing(run: Run, layers: list[Layer]) -> Statement:
-    onset = since(layers[0])
+    changes = [onset for onset in map(since, layers) if onset > run.steps[0]]
     fails = f"The bias is being updated, but does not even out {counted(len(layers), 'layer')}."
-    has_changed = onset > run.steps[0]
     # A placement that is fitted across a recent change would not last.
-    is_recent = has_changed and onset >= run.steps[is_late(run.steps)][0]
+    is_recent = bool(changes) and max(changes) >= run.steps[is_late(run.steps)][0]
     if not is_recent and (advice := _place(run)).code:
         return _with_item(advice, fails)
-    if has_changed:
+    if changes:
+        onset = min(changes)
         text = f"Next: find what changed by step {onset:,}, such as the data or the learning rate."
     else:
         text = "Next: let the run go on if it has just begun, or else see the callback's warnings."
     return Statement("warn", text, [fails])
+
+
+def _if_balanced(run: Run) -> Statement:
+    """Among many experts a dead one hardly shows in MaxVio, yet "nothing" would be wrong."""
+    advice = _place(run)
+    layers = [layer for layer in run.layers if layer.now.size and layer.dead_since]
+    if advice.code or not layers:
+        return advice
+    if updated := [layer for layer in layers if layer.now["updates"].any()]:
+        first = min(min(layer.dead_since.values()) for layer in updated)
+        return Statement(
+            "warn",
+            f"Next: find why the router has passed over experts since step {first:,}.",
+            [f"The bias is being updated, but some stay dead in {counted(len(updated), 'layer')}."],
+        )
+    if free := [layer for layer in layers if not _why_not_balance(layer)]:
+        return _balance(run, free)
+    return _with_item(advice, _why_not_balance(layers[0]))
 
 
 def _with_item(statement: Statement, item: str) -> Statement:
@@ -73,7 +91,7 @@ def _balance(run: Run, layers: list[Layer]) -> Statement:
     instead = "" if run.has_no_rank_figure else ": place its experts instead"
     return Statement(
         "warn",
-        f"Next: balance, if this is pretraining. The unbalanced layers' MaxVio {gain}. {how}",
+        f"Next: balance, if this is pretraining. The uneven layers' MaxVio {gain}. {how}",
         [f"A trained model pays for a new bias in loss{instead}."],
         code,
     )

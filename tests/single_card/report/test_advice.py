@@ -126,6 +126,27 @@ def test_a_collapse_under_balancing_is_to_be_looked_into(tmp_path):
     assert said(tmp_path)[-1].startswith("warn: Next: find what changed by step 80")
 
 
+def test_the_first_layer_to_change_dates_the_search(tmp_path):
+    def loads_at(step):
+        return {"early": with_max_vio(0.9 * (step >= 20)), "worst": with_max_vio(3 * (step >= 70))}
+
+    assert "find what changed by step 20," in said(write_run(tmp_path, loads_at))[-1]
+
+
+@pytest.mark.parametrize(
+    ("fields", "advice"),
+    [
+        ({}, "warn: Next: find why the router has passed over experts since step 1."),
+        ({"updated": False}, "warn: Next: balance"),
+        (observed(has_bias=False), "note: Next: nothing to balance or place. | Balancing is no"),
+    ],
+)
+def test_a_dead_expert_shapes_the_next_step_though_max_vio_is_low(tmp_path, fields, advice):
+    words = said(write_run(tmp_path, lambda _: stats_of({"a": [*EVEN[1:], 0]}, **fields)))
+    assert "good: Balanced since step 1." in words
+    assert words[-1].startswith(advice)
+
+
 def test_what_the_bias_has_never_evened_out_may_still_be_placed(tmp_path):
     advice = said(write_micro_batches(tmp_path, SKEWED))[-1]
     assert advice.startswith("warn: Next: place the experts")
