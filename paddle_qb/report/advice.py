@@ -85,7 +85,11 @@ def _balance(run: Run, layers: list[Layer]) -> Statement:
     if not math.isnan(shadow):
         gain = f"would fall from {now} to {figure(shadow)}, as it did in the shadow"
     if all(layer.is_observed for layer in layers):
-        how, code = "Leave out observe=True, or set this in paddle_qb.yaml:", "observe: false"
+        # A shadow is refused without observing.
+        keys = ["observe", "shadow"] if any(map(_has_shadow, run.layers)) else ["observe"]
+        arguments = " and ".join(f"{key}=True" for key in keys)
+        how = f"Leave out {arguments}, or set this in paddle_qb.yaml:"
+        code = "\n".join(f"{key}: false" for key in keys)
     else:
         how, code = "Let the callback update the bias, which it has never done in this run.", ""
     instead = "" if run.has_no_rank_figure else ": place its experts instead"
@@ -95,6 +99,10 @@ def _balance(run: Run, layers: list[Layer]) -> Statement:
         [f"A trained model pays for a new bias in loss{instead}."],
         code,
     )
+
+
+def _has_shadow(layer: Layer) -> bool:
+    return not math.isnan(shadow_max_vio(layer))
 
 
 def _place(run: Run) -> Statement:

@@ -89,8 +89,7 @@ def _as_text(verdict: Verdict) -> str:
 
 def _lines(statement: Statement) -> Iterator[str]:
     yield f"  {plain(statement.text)}"
-    if statement.code:
-        yield f"    {statement.code}"
+    yield from (f"    {line}" for line in statement.code.splitlines())
     for item in statement.items[:_ITEMS_IN_THE_TERMINAL]:
         yield f"    {textwrap.shorten(plain(item), _LONGEST_ITEM)}"
     if rest := statement.items[_ITEMS_IN_THE_TERMINAL:]:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from paddle_qb.cli import main
+from paddle_qb.report import write_report
 from paddle_qb.report.statements import command
 from tests.single_card.report.contents import said
 from tests.support.run_logs import (
@@ -110,6 +111,13 @@ def test_observed_pretraining_is_told_to_balance_with_the_shadows_figure(tmp_pat
     assert re.match(
         r"warn: Next: balance, .* from 1\.4\d to 0\.0800.* \| observe: false", words[-1]
     )
+
+
+def test_the_advised_setting_also_ends_the_shadow(tmp_path):
+    write_micro_batches(tmp_path, SKEWED, **observed(has_bias=True, shadow_max_vio=0.08))
+    words = write_report(tmp_path, tmp_path / "report.html")
+    assert "Leave out observe=True and shadow=True" in words
+    assert "\n    observe: false\n    shadow: false\n" in words
 
 
 def test_a_bias_that_never_moved_is_told_to_and_one_that_was_frozen_is_not(tmp_path):
