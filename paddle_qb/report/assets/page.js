@@ -36,16 +36,37 @@ const layerOf = (view) =>
     .map((name) => data.layers.find((layer) => layer.name === name))
     .find(Boolean) ?? data.layers[0];
 
+const stepsOfRuns = (view) =>
+  sections.flatMap(({ cards }) => cards.flatMap((card) => stepsOf(card, view)));
+
 /** The view, with the first and last step of its runs for the ends that it leaves open. */
 function bounded(view) {
-  const steps = sections.flatMap(({ cards }) => cards.flatMap((card) => stepsOf(card, view)));
+  const steps = stepsOfRuns(view);
   const [first, last] = steps.length ? [Math.min(...steps), Math.max(...steps)] : [0, 0];
   const from = Number.isFinite(view.from) ? view.from : Math.min(first, view.to);
   return { ...view, from, to: Number.isFinite(view.to) ? view.to : Math.max(last, from) };
 }
 
+/** Why the page shows less than the view asks for; empty if it does not. */
+function noticeOf(view) {
+  const { from, to, isShown, ignored } = view;
+  const runs = data.runs.filter(isShown);
+  const steps = stepsOfRuns(view);
+  const [first, last] = [Math.min(...steps), Math.max(...steps)];
+  const layer = layerOf(view);
+  const hasLayer = !layer || runs.some((run) => Object.hasOwn(layer.max_vio, run));
+  const sentences = [
+    ignored.length && `Ignored in the URL: ${ignored.join(", ")}.`,
+    !runs.length && "No run is chosen.",
+    steps.length && (from > last || to < first) && `The log has only ${stepRange(first, last)}.`,
+    runs.length && !hasLayer && `The chosen runs have no layer ${layer.name}.`,
+  ];
+  return sentences.filter(Boolean).join(" ");
+}
+
 function showControls(view) {
   const { from, to, isShown } = bounded(view);
+  byId("notice").textContent = noticeOf(view);
   for (const each of ofRuns) each.hidden = !isShown(each.dataset.run);
   for (const box of byId("runs").querySelectorAll("input")) box.checked = isShown(box.value);
   for (const [id, end] of Object.entries({ from, to })) {
@@ -126,7 +147,9 @@ byId("runs").onchange = () => {
 const typed = (id, open) => (byId(id).value ? Math.round(byId(id).value) : open);
 byId("steps").onchange = () => {
   const [from, to] = [typed("from", -Infinity), typed("to", Infinity)];
-  if (from <= to) change({ from, to }); // Otherwise the other end is still to be typed.
+  if (from <= to) change({ from, to });
+  // The fields stay as they are, since the other end may still be typed.
+  else byId("notice").textContent = "The first step is after the last.";
 };
 byId("reset").onclick = () => change({ hidden: [], from: -Infinity, to: Infinity });
 
@@ -146,8 +169,11 @@ for (const link of document.querySelectorAll(".verdict a")) {
 addEventListener("popstate", redraw);
 addEventListener("scroll", () => (tooltip.hidden = true));
 matchMedia("(prefers-color-scheme: dark)").onchange = redraw;
-// Also fires once at the start, which draws the page.
-new ResizeObserver(() => {
-  document.body.style.setProperty("--controls", `${byId("controls").offsetHeight}px`);
-  redraw();
+// Also fires once at the start, which draws the page. A notice changes only the height, and a
+// redraw for that would wipe the steps that are being typed.
+let drawnWidth;
+new ResizeObserver(([{ target }]) => {
+  document.body.style.setProperty("--controls", `${target.offsetHeight}px`);
+  if (target.offsetWidth !== drawnWidth) redraw();
+  drawnWidth = target.offsetWidth;
 }).observe(byId("controls"));

@@ -3,14 +3,24 @@
 
 function readView() {
   const query = new URLSearchParams(location.hash.slice(1));
-  const [, from, to] = /^(\d*)-(\d*)$/.exec(query.get("steps")) ?? [];
+  // Steps may be copied from the verdict, which writes 9,860.
+  const steps = /^(\d*)(?:-(\d*))?$/.exec((query.get("steps") || "-").replace(/[, ]/g, ""));
+  const [, from, to = from] = steps ?? [];
   const ends = [from ? Number(from) : -Infinity, to ? Number(to) : Infinity];
+  // A URL outlives its page, which may have been written again with other runs. A lone run has no
+  // checkbox that could bring it back.
+  const hideable = data.runs.length > 1 ? data.runs : [];
+  const hidden = query.getAll("hide").filter((run) => hideable.includes(run));
+  const layer = data.layers.find(({ name }) => name === query.get("layer"))?.name ?? null;
+  const used = { hide: hidden, layer: [layer], steps: [steps && query.get("steps")] };
+  const isUsed = ([key, value]) => Object.hasOwn(used, key) && used[key].includes(value);
   return {
-    hidden: query.getAll("hide"),
-    isShown: (run) => !query.getAll("hide").includes(run),
+    hidden,
+    isShown: (run) => !hidden.includes(run),
     from: Math.min(...ends),
     to: Math.max(...ends),
-    layer: query.get("layer"),
+    layer,
+    ignored: [...query].filter((entry) => !isUsed(entry)).map((entry) => entry.join("=")),
   };
 }
 

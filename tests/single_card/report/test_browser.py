@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 from contextlib import contextmanager
+from urllib.parse import urlencode
 
 import numpy as np
 import pytest
@@ -273,6 +274,48 @@ def test_steps_without_records_break_nothing(page, steps):
     assert shown_layer(page) == MARKUP
     is_empty = "Nothing is kept of these steps" in card(page, "Load on each expert").inner_text()
     assert is_empty == (steps != "nonsense")
+
+
+def notice(page):
+    wait(page)
+    return page.locator("#notice").text_content()
+
+
+def test_the_page_says_why_it_shows_less_than_the_url_asks(page):
+    both = urlencode({"hide": [MARKUP, "other"]}, doseq=True)
+    for fragment, said in {
+        "#steps=x&layer=<i>&hide=gone&step=5": (
+            "Ignored in the URL: steps=x, layer=<i>, hide=gone, step=5."
+        ),
+        "#steps=9,860-10,000": "The log has only steps 1 to 200.",
+        f"#{both}": "No run is chosen.",
+        f"#{urlencode({'hide': MARKUP})}": f"The chosen runs have no layer {MARKUP}.",
+        "#steps=150": "",
+    }.items():
+        go_to(page, fragment)
+        assert notice(page) == said
+    assert steps_in_view(page)[0] == [149.5, 150.5]
+
+
+def test_a_first_step_after_the_last_is_named_and_can_still_be_completed(page):
+    go_to(page, "#steps=10-20")
+    wait(page)
+    page.fill("#from", "100")
+    page.keyboard.press("Tab")
+    page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    assert notice(page) == "The first step is after the last."
+    page.keyboard.type("150\n")
+    assert notice(page) == ""
+    assert_shows_steps_100_to_150(page)
+
+
+def test_a_stale_url_cannot_hide_the_only_run(narrow):
+    run = narrow.locator(".verdict").get_attribute("data-run")
+    go_to(narrow, f"#hide={run}")
+    assert notice(narrow) == f"Ignored in the URL: hide={run}."
+    assert narrow.locator(".verdict").is_visible()
+    go_to(narrow, "#")
+    assert notice(narrow) == ""
 
 
 def test_the_page_follows_dark_mode(page):
