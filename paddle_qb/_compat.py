@@ -26,8 +26,6 @@ full = paddle._C_ops.full
 holds_memory = paddle.Tensor._is_initialized
 # `==` on places compares identities.
 same_place = paddle.base.core.Place._equals
-# (tensor, hook). `register_hook` also builds a handle, which costs as much again.
-on_gradient = paddle.Tensor._register_grad_hook
 
 _flags = paddle.base.core.globals()
 _masked_fill = getattr(paddle._C_ops, "masked_fill", paddle.masked_fill)  # an op in newer releases
@@ -111,6 +109,21 @@ def untraced(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
             set_tracer(tracer)
 
     return call
+
+
+def as_function_of(
+    source: paddle.Tensor, result: paddle.Tensor, backward: Callable[[paddle.Tensor], paddle.Tensor]
+) -> paddle.Tensor:
+    """`result`, in the graph: `backward` turns its gradient, in `source`'s dtype, into `source`'s.
+
+    A PyLayer would crash in a second backward pass under `retain_graph`. This takes two views, and
+    so no launch: the first is given the result's memory, and a hook swaps its gradient.
+    """
+    with amp_off():
+        link = paddle._C_ops.reshape(source, source.shape)
+        result._share_underline_tensor_to(link)
+        link._register_grad_hook(backward)
+        return paddle._C_ops.reshape(link, result.shape)
 
 
 def is_backward_flag_set() -> bool:

@@ -5,13 +5,10 @@ from __future__ import annotations
 import functools
 import math
 import os
-import weakref
-from dataclasses import dataclass
-from typing import Any
 
 import paddle
 
-from paddle_qb._compat import Place, current_stream, empty, on_gradient, unwritten_floats
+from paddle_qb._compat import Place, as_function_of, current_stream, empty, unwritten_floats
 from paddle_qb.kernels import toolchain
 from paddle_qb.kernels.abi import (
     BackwardArgs,
@@ -99,7 +96,7 @@ class NativeRouter:
                 args.workspace = workspace.data_ptr()
         self._launch("qb_route", args)
         if needs_grad:
-            weights = _differentiable(logits, _Forward(self, weights, saved))
+            weights = as_function_of(logits, weights, _Backward(self, logits, saved))
         return weights, indices
 
     def empty_saved(self, leading: list[int]) -> paddle.Tensor:
@@ -152,67 +149,35 @@ class NativeRouter:
         self._library.call(export, args)
 
 
-@dataclass(slots=True)
-class _Forward:
-    """Not a tuple, whose tensors PyLayer would take for inputs."""
+class _Backward:
+    """From the weights' gradient to the logits', as often as a retained graph asks."""
 
-    router: NativeRouter
-    weights: paddle.Tensor
-    saved: paddle.Tensor
-    context: Any = None  # a weak reference to the PyLayer's
+    __slots__ = ("_logits", "_router", "_saved", "_version")
 
+    def __init__(self, router: NativeRouter, logits: paddle.Tensor, saved: paddle.Tensor) -> None:
+        self._router, self._saved = router, saved
+        self._logits: paddle.Tensor | None = None
+        if router.uses_whole_row:
+            self._logits, self._version = logits.detach(), logits.inplace_version
 
-def _differentiable(logits: paddle.Tensor, done: _Forward) -> paddle.Tensor:
-    weights = _Differentiable.apply(logits, done)
-    on_gradient(weights, functools.partial(_refuse_second_backward, done.context))
-    return weights
-
-
-def _refuse_second_backward(context: weakref.ref[Any], _gradient: paddle.Tensor) -> None:
-    """Paddle frees a PyLayer's context even under `retain_graph`, and would crash without it."""
-    if context() is None:
-        raise ValueError(
-            "backward() has already passed through this call of the router, and Paddle cannot run "
-            "a PyLayer's twice: add the losses and call it once, or set PADDLE_QB_KERNEL=plain"
-        )
-
-
-class _Differentiable(paddle.autograd.PyLayer):
-    """Puts weights that the kernel has already written into the graph."""
-
-    @staticmethod
-    def forward(context: Any, logits: paddle.Tensor, done: _Forward) -> paddle.Tensor:
-        context.router, context.shape = done.router, logits.shape
-        done.context = weakref.ref(context)
-        if done.router.uses_whole_row:
-            context.logits, context.version = weakref.ref(logits), logits.inplace_version
-            context.save_for_backward(done.saved, logits)
-        else:
-            context.save_for_backward(done.saved)
-        return done.weights
-
-    @staticmethod
-    def backward(context: Any, weights_grad: paddle.Tensor) -> paddle.Tensor:
-        if paddle.is_grad_enabled():
+    def __call__(self, weights_grad: paddle.Tensor) -> paddle.Tensor:
+        if not weights_grad.is_leaf:
             raise ValueError("the router has no second derivative, which create_graph=True needs")
-        router, (saved, *kept) = context.router, context.saved_tensor()
-        top_k, experts = router.routing.top_k, router.routing.num_experts
-        # Unlike Paddle's own ops, a PyLayer does not check this.
-        if kept and kept[0] is context.logits() and kept[0].inplace_version != context.version:
-            raise ValueError("the logits were changed in place, but softmax's gradient needs them")
-
-        # Hooks may have offloaded, released or cast any of them since the forward pass.
-        def restored(name: str, tensor: paddle.Tensor, dtype: paddle.dtype, size: int) -> Any:
-            check(name, tensor, dtype, [*context.shape[:-1], size])
-            return readable(tensor, router.place)
-
-        gradient = router.backward(
-            restored(
-                "the weights' gradient", weights_grad.astype("float32"), paddle.float32, top_k
-            ),
-            restored("what the router saved", saved, paddle.int32, saved_words(top_k)),
-            restored("the router's input", kept[0], router.dtype, experts) if kept else None,
+        router, logits, leading = self._router, self._logits, self._saved.shape[:-1]
+        if logits is not None:
+            check(
+                "the router's input", logits, router.dtype, [*leading, router.routing.num_experts]
+            )
+            if logits.inplace_version != self._version:
+                raise ValueError(
+                    "the logits were changed in place, but softmax's gradient needs them"
+                )
+            logits = readable(logits, router.place)
+        weights_grad = weights_grad.astype("float32")
+        check(
+            "the weights' gradient", weights_grad, paddle.float32, [*leading, router.routing.top_k]
         )
+        gradient = router.backward(readable(weights_grad, router.place), self._saved, logits)
         return gradient.astype(router.dtype)
 
 

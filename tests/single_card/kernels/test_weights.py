@@ -138,18 +138,15 @@ def test_no_tokens_still_reach_the_gate():
     assert not weights.stop_gradient
 
 
-def test_a_retained_graph_gives_its_gradient_again_or_says_why_not():
+def test_a_retained_graph_gives_its_gradient_again():
     logits = leaf(some_logits(2))
     loss = route(logits, Weighting())[0].sum()
     (wanted,) = paddle.grad(loss, logits, retain_graph=True)
     loss.backward(retain_graph=True)
     np.testing.assert_array_equal(logits.grad, wanted)
-    if os.environ["PADDLE_QB_KERNEL"] == "plain":
-        loss.backward()
-        np.testing.assert_array_equal(logits.grad, 2 * wanted)
-    else:
-        with pytest.raises(Exception, match="add the losses"):
-            loss.backward()
+    np.testing.assert_array_equal(paddle.grad(loss, logits, retain_graph=True)[0], wanted)
+    loss.backward()
+    np.testing.assert_array_equal(logits.grad, 2 * wanted)
 
 
 @pytest.mark.parametrize("detached", [False, True])
