@@ -108,7 +108,7 @@ def test_the_ep_group_is_used_at_log_steps_only_and_never_for_the_bias():
                 stats = callback.step(model)
         biases[log_every] = np.array(stats.bias).tobytes()
     assert calls[3, 2] == calls[100, 3] == [sharding] * 2
-    assert calls[3, 3] == [expert_parallel] * 2 + [sharding] * 2
+    assert calls[3, 3] == [sharding] * 2 + [expert_parallel] * 2
     assert biases[3] == biases[100]
 
 
