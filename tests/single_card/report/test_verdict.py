@@ -69,6 +69,19 @@ def test_a_collapse_in_the_last_steps_is_not_averaged_away(tmp_path, before, rec
     assert "(MaxVio 2.70)" in worst
 
 
+@pytest.mark.parametrize("spike", [[40], [60, 25, 8]])
+def test_an_earlier_spike_does_not_hide_a_collapse(tmp_path, spike):
+    max_vios = np.random.default_rng(0).uniform(0.08, 0.12, 1000)
+    max_vios[930 : 930 + len(spike)], max_vios[985:] = spike, 2.7
+
+    def loads_at(step):
+        max_vio = max_vios[step // 10 - 1]
+        return {"a": [round(63_000 * (1 + max_vio)), *[round(63_000 - 1000 * max_vio)] * 63]}
+
+    words = said(write_run(tmp_path, loads_at, range(10, 10_001, 10)))
+    assert words[0] == "bad: Unbalanced now in 1 of 1 layer, since step 9,860."
+
+
 def test_an_unbalanced_run_that_gets_worse_is_given_its_present_figure(tmp_path):
     write_max_vios(tmp_path, [0.7] * 985 + [2.7] * 15)
     headline, worst, *_ = said(tmp_path)
@@ -81,6 +94,11 @@ def test_an_unbalanced_run_that_gets_worse_is_given_its_present_figure(tmp_path)
 def test_a_run_that_has_just_recovered_is_balanced(tmp_path, bad, after):
     write_max_vios(tmp_path, [0.1] * (1000 - bad - after) + [5] * bad + [0.1] * after)
     assert said(tmp_path)[0] == f"good: Balanced since step {10_010 - 10 * after:,}."
+
+
+def test_one_easy_batch_is_no_recovery(tmp_path):
+    write_max_vios(tmp_path, [2] * 199 + [0.1])
+    assert said(tmp_path)[0] == "bad: Unbalanced now in 1 of 1 layer, since step 10."
 
 
 def test_a_noisy_run_keeps_its_verdict_wherever_its_log_ends(tmp_path):
