@@ -23,7 +23,7 @@ def next_step(run: Run) -> Statement | None:
     if failing := [layer for layer in uneven if layer.now["updates"].any()]:
         return _despite_balancing(run, failing)
     if free := [layer for layer in uneven if not _why_not_balance(layer)]:
-        return _balance(run, free)
+        return _balance(run, free, "The unbalanced layers' MaxVio")
     return _with_item(_place(run), _why_not_balance(uneven[0]))
 
 
@@ -69,7 +69,7 @@ def _if_balanced(run: Run) -> Statement:
             [f"The bias is being updated, but some stay dead in {counted(len(updated), 'layer')}."],
         )
     if free := [layer for layer in layers if not _why_not_balance(layer)]:
-        return _balance(run, free)
+        return _balance(run, free, "Where experts are dead, MaxVio")
     return _with_item(advice, _why_not_balance(layers[0]))
 
 
@@ -77,7 +77,7 @@ def _with_item(statement: Statement, item: str) -> Statement:
     return replace(statement, items=[*statement.items, item])
 
 
-def _balance(run: Run, layers: list[Layer]) -> Statement:
+def _balance(run: Run, layers: list[Layer], subject: str) -> Statement:
     now = figure(float(np.mean([layer.max_vio for layer in layers])))
     shadow = float(np.mean([shadow_max_vio(layer) for layer in layers]))
     floor = float(np.mean([by_chance(layer) for layer in layers]))
@@ -95,7 +95,7 @@ def _balance(run: Run, layers: list[Layer]) -> Statement:
     instead = "" if run.has_no_rank_figure else ": place its experts instead"
     return Statement(
         "warn",
-        f"Next: balance, if this is pretraining. The uneven layers' MaxVio {gain}. {how}",
+        f"Next: balance, if this is pretraining. {subject} {gain}. {how}",
         [f"A trained model pays for a new bias in loss{instead}."],
         code,
     )
