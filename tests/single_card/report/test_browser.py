@@ -260,6 +260,13 @@ def test_keys_alone_choose_the_view_which_the_url_keeps_and_reset_undoes(page):
     page.wait_for_selector("#runs input:not(:checked)")
 
 
+def test_a_focused_link_is_not_covered_by_the_controls(page):
+    link = page.locator(".verdict a").first
+    link.evaluate("link => scrollBy(0, link.getBoundingClientRect().top - 10)")
+    link.focus()
+    assert link.bounding_box()["y"] >= page.locator("#controls").bounding_box()["height"]
+
+
 def test_a_table_gives_the_busiest_experts_and_their_bias(page):
     rows = card(page, "Busiest experts").locator("tr").all_inner_texts()
     assert [row.split("\t") for row in rows[1:3]] == [
