@@ -66,7 +66,7 @@ def check(row: Row, url: str, python: str) -> str:
         run(*install, f"paddle-qb[cpu] @ {url}", *row.pins, cwd=folder, **row.variables)
         doctor = run(programs / "paddle-qb", "doctor", cwd=folder)
         training = run(programs / "paddle-qb", "train", "--steps", "5", "--out", "run", cwd=folder)
-    warnings = training.count("Routing with plain ops")
+    warnings = training.count("Using plain ops")
     if f"kernel: {row.kernel}" not in doctor or warnings != (row.kernel != "native"):
         sys.exit(f"{row.name}: expected {row.kernel}, but got:\n{doctor}{training}")
     versions = [
