@@ -1,7 +1,10 @@
-"""Whatever a command prints, a user's names in it stay text."""
+"""A command's output: a user's names in it stay text, and its reader may leave early."""
 
 import io
+import os
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from tqdm import tqdm
@@ -37,3 +40,19 @@ def test_progress_bars_still_redraw(capsys):
         pass
     shown = capsys.readouterr().err
     assert shown.startswith("\rrun\\x1b[2J") and "\x1b[A" in shown and "\x1b[2J" not in shown
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_closed_pipe_ends_a_command_without_a_message(unbuffered):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "wb") as closed_pipe:
+        ended = subprocess.run(
+            [sys.executable, "-m", "paddle_qb", "stragglers", "tests/fixtures/format_1/stragglers"],
+            cwd=Path(__file__).parents[3],
+            env=os.environ | {"PYTHONUNBUFFERED": unbuffered},
+            stdout=closed_pipe,
+            stderr=subprocess.PIPE,
+            timeout=60,
+        )
+    assert (ended.returncode, ended.stderr) == (141, b"")
