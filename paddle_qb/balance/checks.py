@@ -21,14 +21,21 @@ _OUTSIDE_MOVES_ALLOWED = 2
 _REROUTED_WITHOUT_HARM = 0.1
 _WHY_UNBALANCED = {
     Status.TIED: "many tokens tie for the same experts, so no bias can balance it, and the bias is "
-    "kept small. For a peaked softmax or a saturated sigmoid, use "
-    'QuantileRouter(select_on="logits"); '
-    "for ReLU, 16-bit or repeated scores, jitter=True.",
+    "kept small.",
     Status.OUT_OF_RANGE: "its scores differ by more than 1e7, which is beyond the histogram's "
     "range (1e-12 to 1e7), so it balances slowly or not at all. Scale the scores down.",
     Status.FEW_TOKENS: "a step has fewer choices than experts, so the bias follows noise. "
     "Accumulate more tokens a step, or freeze the balancer.",
 }
+_REMEDY_FOR_TIES = (
+    'For a peaked softmax or a saturated sigmoid, use QuantileRouter(select_on="logits"); '
+    "for ReLU, 16-bit or repeated scores, jitter=True."
+)
+# `attach` has neither of those options.
+_REMEDY_FOR_A_HOSTS_TIES = (
+    "Look for saturated or 16-bit scores and for repeated tokens, or pass observe=True and place "
+    "the experts."
+)
 
 
 def require_agreement(
@@ -80,7 +87,11 @@ def warn_of_faults(layers: Mapping[str, RoutedLayer], record: StepRecord) -> Non
                 "round-robin. stats.bad_rows counts them for every layer.",
             )
         if status := Status(int(summary[Column.STATUS])):
-            warn_once(status.name, f"{name}: {_WHY_UNBALANCED[status]}")
+            message = f"{name}: {_WHY_UNBALANCED[status]}"
+            if status is Status.TIED:
+                remedy = _REMEDY_FOR_A_HOSTS_TIES if layer.bias.is_hosts else _REMEDY_FOR_TIES
+                message += f" {remedy}"
+            warn_once(status.name, message)
         if summary[Column.OUTSIDE_MOVES] > _OUTSIDE_MOVES_ALLOWED and layer.bias.is_hosts:
             warn_once(
                 "second writer",

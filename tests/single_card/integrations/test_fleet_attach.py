@@ -369,3 +369,15 @@ def test_ranks_that_share_experts_get_a_note_and_no_rank_peak(dispatcher, observ
         assert stats.rank_peak[0] > 1 and stats.rank_peak_note is None
     else:
         assert np.isnan(stats.rank_peak[0]) and dispatcher in stats.rank_peak_note
+
+
+def test_the_warning_of_ties_names_only_options_that_attach_has(our_warnings):
+    router, callback = make_router(), qb.QuantileBalancingCallback()
+    qb.attach(router)
+    one_token_repeated = hidden_states(1).tile([1, 256, 1])
+    for _ in range(80):
+        router(one_token_repeated)
+        assert callback.step(router).max_vio[0] > 0
+    (warning,) = our_warnings()
+    assert "many tokens tie" in warning and "observe=True" in warning
+    assert "jitter" not in warning and "select_on" not in warning
