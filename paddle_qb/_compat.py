@@ -1,4 +1,4 @@
-"""Every use of Paddle's private parts, so that a new release of Paddle is checked in one place."""
+"""Every use of Paddle's private parts, and of `os.environ`'s: the place to check a new release."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import collections
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import paddle
@@ -131,6 +132,14 @@ def is_backward_flag_set() -> bool:
     return paddle.base.core.eager._is_run_in_backward()
 
 
+def raw_environment_reader(name: str) -> Callable[[], object]:
+    """Reads an environment variable as Python stores it, undecoded; None if it is not set.
+
+    `os.environ.get` would then raise and catch two exceptions: a seventh of a small call's time.
+    """
+    return functools.partial(vars(os.environ)["_data"].get, os.environ.encodekey(name))
+
+
 # Layers and optimizers
 
 
@@ -240,6 +249,16 @@ def lr_ratio_of(optimizer: Any) -> Any:
 def job_store() -> Any:
     """The key-value store that all ranks reach, once the process group exists."""
     return paddle.base.core.create_or_get_global_tcp_store()
+
+
+@contextlib.contextmanager
+def custom_group_id(group_id: int) -> Iterator[None]:
+    """A group that is made in this block takes this id, and not the next in Paddle's sequence."""
+    paddle.distributed.collective._set_custom_gid(group_id)
+    try:
+        yield
+    finally:
+        paddle.distributed.collective._set_custom_gid(None)
 
 
 def communication_methods() -> set[tuple[type, str]]:

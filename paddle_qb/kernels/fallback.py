@@ -5,11 +5,10 @@ Both give the same integers and neither is collective, so each rank chooses by i
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable, Hashable
 
-from paddle_qb._compat import Place, is_capturing_cuda_graph
+from paddle_qb._compat import Place, is_capturing_cuda_graph, raw_environment_reader
 from paddle_qb.kernels import native
 from paddle_qb.kernels.abi import KernelError
 from paddle_qb.log import warn_once
@@ -20,9 +19,8 @@ _UNPROVED = (
     "run one step before capturing it"
 )
 
-# The switch as it is stored, to see at each call whether it has changed. For a variable that is not
-# set, `os.environ.get` raises and catches two exceptions: a seventh of a small call's time.
-raw_switch = functools.partial(vars(os.environ)["_data"].get, os.environ.encodekey(_SWITCH))
+# To see at each call whether the switch has changed.
+raw_switch = raw_environment_reader(_SWITCH)
 
 # By kernel and device: what is wrong with it, or None once it has passed.
 _faults: dict[tuple[Hashable, str], str | None] = {}

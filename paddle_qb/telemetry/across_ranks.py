@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import paddle.distributed as dist
-from paddle.distributed import collective
 from paddle.distributed.communication.group import Group
 
+from paddle_qb._compat import custom_group_id
 from paddle_qb.parallel.groups import hybrid_group, token_groups
 from paddle_qb.parallel.objects import from_every_rank
 from paddle_qb.telemetry.reduce import (
@@ -100,8 +100,5 @@ def _own_group(ranks: tuple[int, ...]) -> Group:
     Often only the last stage has metrics. The group takes an id of its own, since the next in
     Paddle's sequence would put this stage out of step with the others for every later group.
     """
-    collective._set_custom_gid(_FIRST_GROUP_ID + ranks[0])
-    try:
+    with custom_group_id(_FIRST_GROUP_ID + ranks[0]):
         return dist.new_group(list(ranks))
-    finally:
-        collective._set_custom_gid(None)
