@@ -70,7 +70,7 @@ def warn_once(key: str, message: str, *, this_rank: bool = False) -> None:
     if key in _warned:
         return
     _warned.add(key)
-    if this_rank or _speaks_for_the_job(key):
+    if this_rank or _warns_for_the_job(key):
         get_logger(all_ranks=True).warning("\n".join(map(printable, message.split("\n"))))
 
 
@@ -105,7 +105,7 @@ def _package_logger() -> logging.Logger:
     return logger
 
 
-def _speaks_for_the_job(key: str) -> bool:
+def _warns_for_the_job(key: str) -> bool:
     """Rank 0 always does, since the launcher shows its output alone.
 
     It may never meet the cause, though, as when that lies in another pipeline stage. So the other

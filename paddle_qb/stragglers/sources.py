@@ -63,10 +63,10 @@ def _diagnose_file(path: Path) -> Diagnosis:
             raise ValueError("is a workbook or an archive; save the table as CSV, or unpack it")
         if _PROFILE in start or path.name == "stragglers.jsonl":
             raise ValueError("name its folder instead, as that is read as a whole")
-        return analyse(_read_text(lines_of(file)))
+        return analyse(_timings_in(lines_of(file)))
 
 
-def _read_text(lines: Iterator[str]) -> Timings:
+def _timings_in(lines: Iterator[str]) -> Timings:
     first = list(islice(lines, MOST_TITLE_LINES + 1))
     header = find_header(first)
     if header and not header.lacking:

@@ -21,12 +21,12 @@ from paddle_qb.telemetry.reduce import (
 _FIRST_GROUP_ID = 1 << 20  # far above those that Paddle hands out
 
 
-class _Offer(NamedTuple):
-    """One rank's part. A mistake travels too: raised at once, it would leave the others waiting."""
+class _RankMetrics(NamedTuple):
+    """One rank's part. A error travels too: raised at once, it would leave the others waiting."""
 
     metrics: dict[str, Metric]
     reductions: dict[str, str]
-    mistake: str | None = None
+    error: str | None = None
 
 
 def reduce_metrics(
@@ -44,29 +44,29 @@ def reduce_metrics(
         return reduce_gathered([metrics], reductions)
     peers = _span(groups)
     holding = _group_holding(peers, groups)
-    gathered = from_every_rank(_offer(metrics, reductions or {}), holding)
-    offers = dict(zip(holding.ranks, gathered, strict=True))
-    _check_agreement(offers)
-    return reduce_gathered([offers[peer].metrics for peer in peers], reductions)
+    gathered = from_every_rank(_own_metrics(metrics, reductions or {}), holding)
+    by_rank = dict(zip(holding.ranks, gathered, strict=True))
+    _check_agreement(by_rank)
+    return reduce_gathered([by_rank[peer].metrics for peer in peers], reductions)
 
 
-def _offer(metrics: Mapping[str, Any], reductions: Mapping[str, str]) -> _Offer:
+def _own_metrics(metrics: Mapping[str, Any], reductions: Mapping[str, str]) -> _RankMetrics:
     try:
         check_reductions(reductions)
-        return _Offer(as_metrics(metrics, reductions), dict(reductions))
+        return _RankMetrics(as_metrics(metrics, reductions), dict(reductions))
     except ValueError as error:
-        return _Offer({}, {}, str(error))
+        return _RankMetrics({}, {}, str(error))
 
 
-def _check_agreement(offers: Mapping[int, _Offer]) -> None:
-    for rank, offer in offers.items():
-        if offer.mistake:
-            raise ValueError(f"on rank {rank}, {offer.mistake}")
-    check_alike({rank: offer.metrics for rank, offer in offers.items()})
+def _check_agreement(by_rank: Mapping[int, _RankMetrics]) -> None:
+    for rank, sent in by_rank.items():
+        if sent.error:
+            raise ValueError(f"on rank {rank}, {sent.error}")
+    check_alike({rank: sent.metrics for rank, sent in by_rank.items()})
     disputed = [
         key
-        for key in next(iter(offers.values())).metrics
-        if len({offer.reductions.get(key, "mean") for offer in offers.values()}) > 1
+        for key in next(iter(by_rank.values())).metrics
+        if len({sent.reductions.get(key, "mean") for sent in by_rank.values()}) > 1
     ]
     if disputed:
         raise ValueError(f"the reductions of {disputed} differ between ranks")

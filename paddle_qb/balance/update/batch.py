@@ -12,7 +12,7 @@ from paddle_qb.kernels.counts import Counts
 from paddle_qb.kernels.routing import Routing
 
 
-class Kind(NamedTuple):
+class LayerKind(NamedTuple):
     """What the layers of a batch have in common."""
 
     routing: Routing
@@ -38,7 +38,7 @@ class Outputs(NamedTuple):
 
 
 class Batch(NamedTuple):
-    kind: Kind
+    kind: LayerKind
     layers: Sequence[LayerInputs]
     skipped: bool | paddle.Tensor  # whether an overflow skipped the optimizer's step
     ranks: int  # how many take part in the sums
@@ -46,7 +46,7 @@ class Batch(NamedTuple):
     previous: Outputs | None  # of the same layers' last step
 
 
-class Path(Protocol):
+class UpdatePath(Protocol):
     """Takes one batch through the end of a step, as csrc/qb_update.h defines it.
 
     Each stage is given the all-reduced sum of what the one before returned. None reads from the

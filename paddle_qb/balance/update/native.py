@@ -18,7 +18,7 @@ from paddle_qb._compat import (
     to_device,
 )
 from paddle_qb.balance.estimator import STATE
-from paddle_qb.balance.update.batch import Batch, Kind, LayerInputs, Outputs
+from paddle_qb.balance.update.batch import Batch, LayerInputs, LayerKind, Outputs
 from paddle_qb.kernels.native import library_for
 from paddle_qb.kernels.update_abi import LAYER_FIELDS, VECTORS, Column, UpdateArgs
 
@@ -33,7 +33,7 @@ _FLOAT32_BYTES = 4
 class NativePath:
     """Keeps the layers' addresses, and checks a tensor again only when its address has changed."""
 
-    def __init__(self, kind: Kind, names: Sequence[str]) -> None:
+    def __init__(self, kind: LayerKind, names: Sequence[str]) -> None:
         self._kind = kind
         self._names = names
         self._args = UpdateArgs.of(kind.routing, has_estimator=kind.has_estimator, lifts=kind.lifts)

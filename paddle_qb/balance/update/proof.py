@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from paddle_qb._compat import Place
 from paddle_qb.balance.bias import BiasRef, Mirrors
-from paddle_qb.balance.update.batch import Batch, Kind, LayerInputs, Outputs, Path
+from paddle_qb.balance.update.batch import Batch, LayerInputs, LayerKind, Outputs, UpdatePath
 from paddle_qb.balance.update.native import NativePath
 from paddle_qb.balance.update.plain import PlainPath
 from paddle_qb.kernels.abi import KernelError
@@ -23,7 +23,7 @@ _TOKENS = 97
 _MAX_REROUTED = 0.3  # which one of the layers reaches
 
 
-def prove(kind: Kind, place: Place) -> None:
+def prove(kind: LayerKind, place: Place) -> None:
     """Raises KernelError if the kernels cannot launch, or differ from plain ops in any bit."""
     host = paddle.CPUPlace()
     batch = _batch(kind, host)
@@ -41,7 +41,7 @@ def prove(kind: Kind, place: Place) -> None:
             )
 
 
-def _answers(path: Path, batch: Batch) -> dict[str, np.ndarray]:
+def _answers(path: UpdatePath, batch: Batch) -> dict[str, np.ndarray]:
     coarse = path.round_one(batch)
     fine = path.round_two(coarse)
     answers = {"first message": coarse, "second message": fine, **path.finish(fine)._asdict()}
@@ -51,7 +51,7 @@ def _answers(path: Path, batch: Batch) -> dict[str, np.ndarray]:
     return {name: each.numpy() for name, each in answers.items() if each is not None}
 
 
-def _batch(kind: Kind, place: Place) -> Batch:
+def _batch(kind: LayerKind, place: Place) -> Batch:
     """A layer far from balance, one close to it, and a frozen one that sends nothing."""
     rng, experts = np.random.default_rng(0), kind.routing.num_experts
     layers = [
@@ -66,7 +66,7 @@ def _batch(kind: Kind, place: Place) -> Batch:
     return Batch(kind, layers, overflow, 1, _MAX_REROUTED, previous)
 
 
-def _layer(kind: Kind, rng: np.random.Generator, place: Place, spread: float) -> LayerInputs:
+def _layer(kind: LayerKind, rng: np.random.Generator, place: Place, spread: float) -> LayerInputs:
     routing = kind.routing
     experts, bins = routing.num_experts, routing.num_bins
 

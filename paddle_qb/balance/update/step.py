@@ -12,7 +12,7 @@ from paddle.distributed.communication.group import Group
 
 from paddle_qb.balance.bias import Mirrors
 from paddle_qb.balance.routed_layer import RoutedLayer
-from paddle_qb.balance.update.batch import Batch, Kind, LayerInputs, Outputs, Path
+from paddle_qb.balance.update.batch import Batch, LayerInputs, LayerKind, Outputs, UpdatePath
 from paddle_qb.balance.update.native import NativePath
 from paddle_qb.balance.update.plain import PlainPath
 from paddle_qb.balance.update.proof import prove
@@ -28,7 +28,7 @@ class Updater:
     def __init__(self, layers: Mapping[str, RoutedLayer], group: Group | None) -> None:
         self._layers = layers
         self._group = group
-        alike: dict[Kind, dict[RoutedLayer, str]] = defaultdict(dict)
+        alike: dict[LayerKind, dict[RoutedLayer, str]] = defaultdict(dict)
         for name, layer in layers.items():
             for each in filter(None, (layer, layer.shadow)):
                 alike[_kind_of(each)][each] = name
@@ -94,13 +94,13 @@ class Updater:
 class _Stack:
     """Layers of one kind, which go through the end of a step as one batch."""
 
-    def __init__(self, kind: Kind, layers: dict[RoutedLayer, str]) -> None:
+    def __init__(self, kind: LayerKind, layers: dict[RoutedLayer, str]) -> None:
         self.kind = kind
         self.layers = list(layers)
         self.last: Outputs | None = None
         self._native = NativePath(kind, list(layers.values()))
 
-    def path_for(self, batch: Batch) -> Path:
+    def path_for(self, batch: Batch) -> UpdatePath:
         """Both give the same bits and neither is collective, so each rank chooses by itself."""
         place = batch.layers[0].counts.load.place
         proof = functools.partial(prove, self.kind, place)
@@ -109,11 +109,11 @@ class _Stack:
         return PlainPath(place)
 
 
-def _kind_of(layer: RoutedLayer) -> Kind:
+def _kind_of(layer: RoutedLayer) -> LayerKind:
     if layer.estimator is None or layer.bias is None:
-        return Kind(layer.routing, has_estimator=False, lifts=False)
+        return LayerKind(layer.routing, has_estimator=False, lifts=False)
     lifts = layer.bias.masks_with_zero and excludes_groups(layer.routing)
-    return Kind(layer.routing, has_estimator=True, lifts=lifts)
+    return LayerKind(layer.routing, has_estimator=True, lifts=lifts)
 
 
 def _inputs_of(layer: RoutedLayer, frozen: bool, repeats: bool) -> LayerInputs:

@@ -20,7 +20,7 @@ _CURVATURE = 0.04
 
 
 @dataclass(frozen=True)
-class Share:
+class WorkShare:
     """The part of the time that grows with an amount of work: the best guess, and its range."""
 
     best: float
@@ -28,7 +28,10 @@ class Share:
     most: float
 
 
-_UNLEARNT = {Cause.UNEVEN_TOKENS: Share(1.0, 0.65, 1.0), Cause.UNEVEN_EXPERTS: Share(0.5, 0.0, 1.0)}
+_UNLEARNT = {
+    Cause.UNEVEN_TOKENS: WorkShare(1.0, 0.65, 1.0),
+    Cause.UNEVEN_EXPERTS: WorkShare(0.5, 0.0, 1.0),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +41,7 @@ class Load:
     cause: Cause
     amount: np.ndarray
     """[S,R]: the logarithm of the amount over its stage's usual one."""
-    share: Share
+    share: WorkShare
 
     def work(self) -> np.ndarray:
         """The logarithm of the time that the amount should take, over the usual time."""
@@ -84,7 +87,7 @@ def _relative(amounts: np.ndarray | None, stages: list[np.ndarray]) -> np.ndarra
     return np.where(logs == logs, logs, 0)
 
 
-def _from_step_to_step(log_seconds: np.ndarray, amount: np.ndarray) -> Share | None:
+def _from_step_to_step(log_seconds: np.ndarray, amount: np.ndarray) -> WorkShare | None:
     """The best witness, since a slow machine is just as slow in the next step."""
     some = slice(None, None, max(1, amount.size // _MOST_SAMPLES))
     rise, run = (np.diff(values[:, some], axis=0).ravel() for values in (log_seconds, amount))
@@ -93,14 +96,14 @@ def _from_step_to_step(log_seconds: np.ndarray, amount: np.ndarray) -> Share | N
 
 def _from_rank_to_rank(
     log_seconds: np.ndarray, amount: np.ndarray, stages: list[np.ndarray]
-) -> Share | None:
+) -> WorkShare | None:
     rise, run = robust.median(log_seconds, axis=0), robust.median(amount, axis=0)
     for columns in stages:
         rise[columns] -= robust.typical(rise[columns])
     return _slope(rise, run, fewest=4)
 
 
-def _slope(rise: np.ndarray, run: np.ndarray, *, fewest: int) -> Share | None:
+def _slope(rise: np.ndarray, run: np.ndarray, *, fewest: int) -> WorkShare | None:
     """The median slope of the pairs that differ most; None unless it is known well."""
     length = np.where((np.abs(run) > 0.01) & (rise == rise), np.abs(run), np.nan)
     telling = length >= robust.typical(length) / 2
@@ -109,7 +112,7 @@ def _slope(rise: np.ndarray, run: np.ndarray, *, fewest: int) -> Share | None:
         return None
     error = 3 * robust.spread(slopes) / len(slopes) ** 0.5
     best = float(np.clip(robust.typical(slopes), 0, 2))
-    return Share(best, best - error, best + error) if error < 0.25 else None
+    return WorkShare(best, best - error, best + error) if error < 0.25 else None
 
 
 class Comparison:

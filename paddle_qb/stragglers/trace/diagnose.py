@@ -11,7 +11,7 @@ from paddle_qb.stragglers.detect.findings import Cause, Diagnosis, Finding, dura
 from paddle_qb.stragglers.detect.timings import PIPELINE, RankLayout, Timings
 from paddle_qb.stragglers.pipeline import GRADIENT_SYNC, PASSES, TRANSFERS, Kind
 from paddle_qb.stragglers.trace.read import read_trace
-from paddle_qb.stragglers.trace.replay import MOST_SUSPECTS, Replay, summarise
+from paddle_qb.stragglers.trace.replay import MOST_SUSPECTS, TraceReplay, summarise
 
 _WORTH_NAMING = 1.03
 _WORTH_EXPLAINING = 1.1
@@ -20,7 +20,7 @@ _IN_STEP = 0.9  # the paper's correlation of passes, from which it blames sequen
 
 
 def diagnose_trace(stream: BinaryIO) -> Diagnosis:
-    replay = Replay(read_trace(stream))
+    replay = TraceReplay(read_trace(stream))
     found, details = analyse(_timings(replay)), summarise(replay)
     uneven, durations = _uneven_tokens(replay, found.slow_ranks)
     details["replay"]["evened_seconds"] = replay.slowdown_with(durations) * replay.ideal_time
@@ -36,7 +36,7 @@ def diagnose_trace(stream: BinaryIO) -> Diagnosis:
     return replace(found, findings=tuple(findings), slowdown=replay.slowdown, details=details)
 
 
-def _timings(replay: Replay) -> Timings:
+def _timings(replay: TraceReplay) -> Timings:
     ranks = replay.trace.ranks
     order = np.argsort(ranks, axis=None)
     replica, stage = np.unravel_index(order, ranks.shape)
@@ -48,14 +48,14 @@ def _timings(replay: Replay) -> Timings:
     return Timings(replay.trace.steps, layout, seconds=passes + gc, gc=gc, notes=(*_notes(replay),))
 
 
-def _with_cost(finding: Finding, replay: Replay, slowdown: float) -> Finding:
+def _with_cost(finding: Finding, replay: TraceReplay, slowdown: float) -> Finding:
     share = replay.share_of(slowdown)
     cost = f"Replayed with all else ordinary, it alone slows the job {slowdown:.2f}x"
     cost += "" if share is None else f": {share:.0%} of the lost time"
     return replace(finding, evidence=f"{finding.evidence} {cost}.", share=share)
 
 
-def _uneven_tokens(replay: Replay, slow_ranks: list[int]) -> tuple[list[Finding], np.ndarray]:
+def _uneven_tokens(replay: TraceReplay, slow_ranks: list[int]) -> tuple[list[Finding], np.ndarray]:
     """The finding if there is one, and the durations without it."""
     if (correlation := _correlation_of_passes(replay)) < _IN_STEP:
         return [], replay.real
@@ -73,7 +73,7 @@ def _uneven_tokens(replay: Replay, slow_ranks: list[int]) -> tuple[list[Finding]
     return [_with_cost(finding, replay, slowdown)], even
 
 
-def _slow_links(replay: Replay) -> Iterator[Finding]:
+def _slow_links(replay: TraceReplay) -> Iterator[Finding]:
     """Links that take at least twice the usual time, and by themselves hold the job up."""
     suspects = [
         (what, np.flatnonzero(chosen))
@@ -100,7 +100,7 @@ def _slow_links(replay: Replay) -> Iterator[Finding]:
         yield _with_cost(finding, replay, slowdown)
 
 
-def _links(replay: Replay) -> Iterator[tuple[str, np.ndarray]]:
+def _links(replay: TraceReplay) -> Iterator[tuple[str, np.ndarray]]:
     replicas, stages = replay.trace.ranks.shape
     transfers, sync = replay.of_kinds(TRANSFERS), replay.of_kinds(GRADIENT_SYNC)
     for stage in range(stages):
@@ -110,12 +110,12 @@ def _links(replay: Replay) -> Iterator[tuple[str, np.ndarray]]:
             yield "pipeline transfers", crossing & (replay.replica == replica)
 
 
-def _of_all(replay: Replay, **fields: Any) -> Finding:
+def _of_all(replay: TraceReplay, **fields: Any) -> Finding:
     ranks, first_step = tuple(np.unique(replay.rank).tolist()), int(replay.trace.steps[0])
     return Finding(ranks=ranks, bad_worker=False, first_step=first_step, **fields)
 
 
-def _correlation_of_passes(replay: Replay) -> float:
+def _correlation_of_passes(replay: TraceReplay) -> float:
     """Between each micro-batch's two passes, once the pace of its worker and step is taken out."""
     pace = replay.evened_out(replay.of_kinds(PASSES), replay.kind, replay.rank, replay.chunk)
     relative = np.divide(replay.real, pace, out=np.ones_like(pace), where=pace > 0) - 1
@@ -126,7 +126,7 @@ def _correlation_of_passes(replay: Replay) -> float:
     return float((forward * backward).mean() / spread)
 
 
-def _notes(replay: Replay) -> Iterator[str]:
+def _notes(replay: TraceReplay) -> Iterator[str]:
     if skipped := replay.trace.skipped_steps:
         yield f"Steps left out, as their operations differ from most steps': {skipped}."
     if np.ptp(replay.micro_batches):

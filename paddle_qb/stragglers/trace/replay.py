@@ -20,7 +20,7 @@ MOST_SUSPECTS = 64  # each costs a replay of the whole trace
 _WORTH_SHARING = 1.01
 
 
-class Replay:
+class TraceReplay:
     """A trace in the pipeline model. All times are in seconds, and arrays of them [ops, steps].
 
     `real` holds each operation's own time, without its wait for peers. `ideal` holds the mean of
@@ -103,7 +103,7 @@ class Replay:
         return np.maximum(self.trace.durations - waited, 0)
 
 
-def summarise(replay: Replay) -> dict[str, Any]:
+def summarise(replay: TraceReplay) -> dict[str, Any]:
     """For JSON: each part's share of the slowdown, and what the planners need."""
     excess = np.maximum(replay.real - replay.ideal, 0).sum(axis=1)
     ranks, worker = np.unique(replay.rank, return_inverse=True)
@@ -128,7 +128,7 @@ def summarise(replay: Replay) -> dict[str, Any]:
     return {**shares, "replay": {**_measurements(replay), "slowdown_by": slowdowns}}
 
 
-def _measurements(replay: Replay) -> dict[str, Any]:
+def _measurements(replay: TraceReplay) -> dict[str, Any]:
     """What the planners need to know besides the ranks' own times. Seconds are means."""
     replicas, stages = replay.trace.ranks.shape
     forward, backward = (replay.real[replay.kind == kind] for kind in PASSES)

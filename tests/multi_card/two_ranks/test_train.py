@@ -32,7 +32,7 @@ def test_a_step_sees_the_whole_batch_and_the_ranks_stay_alike(shared_folder):
 
 
 @pytest.mark.parametrize("balance", ["margin", "sign"])
-def test_b10_a_resume_is_bit_for_bit(shared_folder, balance):
+def test_a_resume_is_bit_for_bit(shared_folder, balance):
     config = shared_inputs(shared_folder, balance=balance)
     whole, broken = shared_folder / "whole", shared_folder / "broken"
     assert train(whole, "--config", config) == 0

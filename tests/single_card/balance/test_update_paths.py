@@ -12,7 +12,7 @@ import pytest
 import paddle_qb as qb
 from paddle_qb.balance.bias import BiasRef, Mirrors
 from paddle_qb.balance.estimator import STATE
-from paddle_qb.balance.update.batch import Batch, Kind, LayerInputs
+from paddle_qb.balance.update.batch import Batch, LayerInputs, LayerKind
 from paddle_qb.balance.update.native import NativePath
 from paddle_qb.balance.update.plain import PlainPath
 from paddle_qb.kernels import fallback
@@ -44,7 +44,7 @@ def inputs_of(layer):
 
 
 def results(case, is_native):
-    kind = Kind(case.routing, case.has_estimator, case.lifts)
+    kind = LayerKind(case.routing, case.has_estimator, case.lifts)
     layers = [inputs_of(layer) for layer in case.inputs()]
     batch = Batch(kind, layers, False, 1, case.max_rerouted, None)
     path = NativePath(kind, ["x"] * len(layers)) if is_native else PlainPath(PLACE)

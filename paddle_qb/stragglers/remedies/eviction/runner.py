@@ -94,7 +94,9 @@ def evict(
     timeout = heartbeat_timeout
     if timeout is not None and not (_is_finite(timeout) and timeout > 0):
         raise ValueError(f"heartbeat_timeout must be above 0 seconds or None, not {timeout!r}")
-    settings = Settings(Path(folder).absolute(), save, hook, slowdown or math.inf, lasting, timeout)
+    settings = EvictionSettings(
+        Path(folder).absolute(), save, hook, slowdown or math.inf, lasting, timeout
+    )
     runner: EvictionRunner | None = None
 
     def on_gather(step: int, diagnosis: Diagnosis) -> None:
@@ -107,7 +109,7 @@ def evict(
     stragglers.subscribe(on_gather)
 
 
-class Settings(NamedTuple):
+class EvictionSettings(NamedTuple):
     folder: Path
     save: Save | None
     hook: Hook | None
@@ -119,7 +121,7 @@ class Settings(NamedTuple):
 class EvictionRunner:
     """Of one training run. Making one is a collective, and starts the watchdog."""
 
-    def __init__(self, progress: TrainingProgress, settings: Settings) -> None:
+    def __init__(self, progress: TrainingProgress, settings: EvictionSettings) -> None:
         self.progress = progress
         self._settings = settings
         self._rendezvous = FileRendezvous(settings.folder)
