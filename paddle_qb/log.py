@@ -26,7 +26,7 @@ def rank() -> int:
 
 
 def get_logger(role: str = _PACKAGE, *, all_ranks: bool = False) -> logging.Logger:
-    """A logger that prefixes time, rank and `role`. Only rank 0 speaks, unless `all_ranks`."""
+    """A logger that prefixes time, rank and `role`. Only rank 0 prints, unless `all_ranks`."""
     logger = _package_logger().getChild(f"{'all_ranks' if all_ranks else 'rank_0'}.{role}")
     if not logger.filters:
         logger.addFilter(_RankFilter(role, all_ranks))
@@ -109,7 +109,7 @@ def _warns_for_the_job(key: str) -> bool:
     """Rank 0 always does, since the launcher shows its output alone.
 
     It may never meet the cause, though, as when that lies in another pipeline stage. So the other
-    ranks give it a moment, and then the first of them to ask the job's store speaks.
+    ranks give it a moment, and then the first of them to ask the job's store warns.
     """
     claim = f"{_PACKAGE}/warned/{_times_forgotten}/{key}"
     try:
@@ -153,7 +153,7 @@ class _RankFilter(logging.Filter):
 
 
 class _Console(logging.Handler):
-    """Writes to whatever `sys.stderr` is now, and flushes: a killed rank keeps its last words."""
+    """Writes to whatever `sys.stderr` is now, and flushes, so that a killed rank loses no line."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -36,7 +36,7 @@ class TokenCounter:
         TokenCounter.changes += 1
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy is not paused, as no block would end its pause, and has met no callback."""
+        """A copy has no callback yet. Nor is it paused, as no block would end its pause."""
         vars(self).update(state, pauses=0, has_callback=False)
         TokenCounter.changes += 1
 

@@ -277,7 +277,7 @@ class _Logged(NamedTuple):
     step: int
 
     def is_of_other_model(self, progress: Progress) -> bool:
-        """A model that was dropped and built again, as for a rollback, is no other."""
+        """A model that was dropped and built again, as for a rollback, counts as the same."""
         gc.collect()
         logged = self.progress()
         return logged is not None and not logged.shares_layers_with(progress)

@@ -29,7 +29,7 @@ class Settings(NamedTuple):
 
 
 class Progress:
-    """What goes on from step to step for one set of routed layers, whatever holds them."""
+    """The state kept between steps for one set of routed layers, whichever model holds them."""
 
     def __init__(
         self, layers: Mapping[str, RoutedLayer], group: Group | None, last_step: int | None

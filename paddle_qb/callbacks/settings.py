@@ -46,7 +46,7 @@ def _checked(name: str, value: Any) -> Any:
             return value
         expected = " or ".join(_METHODS)
     elif name == "log_dir":
-        if isinstance(value, str) and value:  # No shell has read this file.
+        if isinstance(value, str) and value:  # No shell has expanded a `~` in it.
             return str(Path(value).expanduser()) if value.startswith("~/") else value
         expected = "a folder's path"
     elif name in _SWITCHES:

@@ -46,7 +46,7 @@ def inspect_checkpoint(
 
 
 def _biases(block: Block, config: ModelConfig) -> list[StoredTensor]:
-    """Where the config promises a routing bias and the gate has only a plain one, that is it."""
+    """A gate's plain `bias` is its routing bias if it has no other and the config promises one."""
     plain = [each for each in block.members[Role.BY_EXPERT] if each.name.endswith(".bias")]
     return block.members[Role.BIAS] or (plain if config.has_bias else [])
 

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from paddle_qb.report.build import write_report
 
-    # `runs/* -o runs/report.html` names the last report among the runs.
+    # `runs/* -o runs/report.html` also passes the previous report as a run.
     runs = [each for each in arguments.runs if each != arguments.output]
     print(write_report(runs, arguments.output, expert_parallel=arguments.expert_parallel))
     print(f"Wrote {arguments.output}")

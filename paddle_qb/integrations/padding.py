@@ -93,7 +93,7 @@ class Padding:
         if source is None:
             return None
         key = id(source[1]), self._rows, self._gate_is_split
-        # Kept with the mask, the source keeps its id in use.
+        # The source is stored with the mask, so that no other object can get its id.
         _, real = self.once_a_pass(key, lambda: (source, self._real_rows(*source)))
         if real is not None and real.shape[0] != rows:
             _warn_of_misfit(real.shape, rows)

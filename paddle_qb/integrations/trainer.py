@@ -57,7 +57,7 @@ def has_rate_zero(writer: Any) -> bool:
 
 
 def is_yaml_job_at_rate_zero(args: Any) -> bool:
-    """Arguments made by hand have that rate too, but there it is no one's choice."""
+    """Arguments made in Python have that rate too, but there nobody has chosen it."""
     rate = getattr(args, "moe_router_bias_update_rate", None)
     return _YAML_ARGUMENTS in _class_names(args) and rate == 0
 

@@ -148,7 +148,7 @@ class RouterKernel:
 
     def _readable_bias(self, bias: paddle.Tensor, path: _Path) -> paddle.Tensor:
         check("bias", bias, paddle.float32, *self._bias_shapes)
-        bias = readable(bias, path.place)  # A copy is never met again.
+        bias = readable(bias, path.place)  # If this copies, the next call checks again.
         self._bias = _Checked(bias, bias.data_ptr(), path)
         return bias
 

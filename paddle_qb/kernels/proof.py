@@ -18,7 +18,7 @@ from paddle_qb.kernels.plain import PlainRouter, exactly_on
 from paddle_qb.kernels.plain_scores import weigh
 from paddle_qb.kernels.routing import Routing, Weighting
 
-_TOKENS = 139  # more than the CPU's tile, and a multiple of nothing that a kernel likes
+_TOKENS = 139  # more than the CPU's tile, and a prime, so that every kernel has a remainder
 _ROWS, _ROW = 3, 1
 
 _Answers = dict[str, np.ndarray]

@@ -22,7 +22,7 @@ _FIRST_GROUP_ID = 1 << 20  # far above those that Paddle hands out
 
 
 class _RankMetrics(NamedTuple):
-    """One rank's part. A error travels too: raised at once, it would leave the others waiting."""
+    """An error is sent too: raised at once, it would leave the other ranks waiting."""
 
     metrics: dict[str, Metric]
     reductions: dict[str, str]
@@ -73,7 +73,7 @@ def _check_agreement(by_rank: Mapping[int, _RankMetrics]) -> None:
 
 
 def _span(groups: list[Group]) -> tuple[int, ...]:
-    """The ranks that moves along these groups reach. Ranks form a grid, so the offsets add up."""
+    """The ranks that these groups span together. Ranks form a grid, so the offsets add up."""
     me = dist.get_rank()
     ranks = [me]
     for group in groups:

@@ -9,7 +9,7 @@ import numpy as np
 _STEPS_OF_HISTORY = 40
 _FEWEST_STEPS_OF_HISTORY = 3
 _SMALLEST_RISE = 0.2  # so that 0.01 to 0.03 is no spike
-_TIMES_THE_SPREAD = 5  # so that the noise of a small batch is none either
+_TIMES_THE_SPREAD = 5  # so that the noise of a small batch is no spike
 _WORSE = 1.5
 _SPIKES_KEPT_AT_ONCE = 8  # for each layer
 _BUSY = np.iinfo(np.int64).max
@@ -24,8 +24,8 @@ class Spike(NamedTuple):
 class SpikeDetector:
     """Finds steps whose MaxVio is over 2 to 4 times the layer's recent median, by its noise.
 
-    A run that spikes all the time must not fill the disk, so loads are kept on an allowance that
-    regains one spike a layer in `refill_steps`. A layer's worst spike by far is always kept.
+    A run that spikes all the time must not fill the disk, so few spikes' loads are kept: on
+    average one for each layer in `refill_steps`. A layer's worst spike by far is always kept.
     """
 
     def __init__(self, layers: int, refill_steps: int) -> None:

@@ -32,7 +32,7 @@ Record = dict[str, Any]
 
 
 def run_folder(folder: str | os.PathLike[str]) -> Path:
-    """The same folder after any change of directory. A `~` from a YAML file has met no shell."""
+    """The same folder after any change of directory. No shell expands a `~` from a YAML file."""
     return Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111 (Path's raises on `~name`)
 
 

@@ -19,7 +19,7 @@ from paddle_qb.kernels.update_abi import TALLIES, Column
 
 _RULES: dict[str, Rule] = {"margin": margin, "k3": k3}
 _STATE = State._fields[1:]
-# A change this many times the needed one is past what the loads can tell.
+# The loads cannot predict the effect of a change beyond this many times the needed one.
 _MOST_OVERSHOOT = 2.0
 
 
@@ -175,9 +175,9 @@ class PlainPath:
 def _capped(
     old: State, proposal: Proposal, evidence: Evidence, most: float
 ) -> tuple[State, paddle.Tensor]:
-    """The proposed state, drawn back until it moves at most that share of the choices; that share.
+    """The proposed state, limited to rerouting `most` of the choices, and the share it reroutes.
 
-    The needed change takes an expert to its fair share, and a part of it that part of the way.
+    The needed change would give an expert its fair load. A smaller one moves load in proportion.
     """
     new, needed = proposal.state, proposal.needed.abs()
     change = centred(new.bias - old.bias)
@@ -208,7 +208,7 @@ def _write(layer: LayerInputs, state: State) -> None:
 
 
 def _checksum(bias: paddle.Tensor, steps: paddle.Tensor) -> paddle.Tensor:
-    """int64 `[layers, 1]`, of 31 bits. Ranks on which either differs will hardly have the same."""
+    """int64 `[layers, 1]`, of 31 bits. It almost surely differs where the bias or the step does."""
     bias = bias.astype("float64")
     fixed = (choose(bias.abs() < 256, bias, 0) * number(2**30)).astype("int64")
     weights = paddle.arange(1, bias.shape[-1] + 1, dtype="int64")

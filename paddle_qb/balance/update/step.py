@@ -69,7 +69,7 @@ class Updater:
             return []
         groups = self.groups()
         ranks = math.prod(each.group.nranks for each in groups)
-        # Where only some layers are sequence-parallel, the first mp rank speaks for the others.
+        # In a sum over mp, only its rank 0 sends the layers that are not sequence-parallel.
         repeats = any(each.name == "mp" and each.group.rank > 0 for each in groups)
         paths, sent = [], []
         for stack in self._stacks:

@@ -88,7 +88,7 @@ def _relative(amounts: np.ndarray | None, stages: list[np.ndarray]) -> np.ndarra
 
 
 def _from_step_to_step(log_seconds: np.ndarray, amount: np.ndarray) -> WorkShare | None:
-    """The best witness, since a slow machine is just as slow in the next step."""
+    """The best evidence, since a slow machine is just as slow in the next step."""
     some = slice(None, None, max(1, amount.size // _MOST_SAMPLES))
     rise, run = (np.diff(values[:, some], axis=0).ravel() for values in (log_seconds, amount))
     return _slope(rise, run, fewest=8)

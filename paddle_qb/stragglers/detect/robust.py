@@ -104,7 +104,7 @@ class NoiseModel:
         return bool(count * surprise.max() > self._enough_surprise * (1 + self._correlation**2))
 
     def _shocks(self, series: np.ndarray) -> np.ndarray:
-        """What is new in each step: one slow wander must not count as many witnesses."""
+        """What is new in each step: one slow drift must not count as many independent samples."""
         if not self._correlation:
             return series
         return series - self._correlation * np.concatenate([series[:1], series[:-1]])

@@ -82,7 +82,7 @@ def _may_hide_others(episodes: list[Episode], comparison: Comparison) -> bool:
 
 
 def _measured(episode: Episode, comparison: Comparison) -> Episode:
-    """Doubt decides whether a rank is slow; how slow it is is our best guess."""
+    """A rank is detected by the cautious excess, but its level is that of the likeliest one."""
     level = robust.typical(comparison.excess[episode.start : episode.stop, episode.column])
     return episode if np.isnan(level) else episode.at_level(level)
 

@@ -232,7 +232,7 @@ def _judge(
     distinct, rows = np.unique(times[chosen].reshape(-1, job.stages), axis=0, return_inverse=True)
     table = pipeline_seconds(distinct, job.most_for_one(pace), job.forward_share)
     seconds = _assigned_seconds(table[rows.reshape(len(chosen), job.replicas)], total)
-    # Whole micro-batches make many arrangements tie, and the estimate then shows the way on.
+    # Whole micro-batches make many arrangements tie, and the estimate breaks those ties.
     for index, score in zip(chosen, seconds + 1e-4 * estimates[chosen], strict=True):
         yield keys[index], score
 

@@ -121,7 +121,7 @@ class ScheduleSearch:
         for move in range(moves):
             if rng.random() < 0.5:
                 changed = self._put_off(current[1], rng)
-            else:  # what is put off in the mirror is brought forward
+            else:  # to delay an op in the mirrored schedule is to bring it forward
                 changed = self._mirrored(self._put_off(self._mirrored(current[1]), rng))
             heat = _TEMPERATURE * (1 - move / moves) * start.seconds
             if (seconds := self._seconds(changed)) <= current[0] + heat * rng.expovariate(1):

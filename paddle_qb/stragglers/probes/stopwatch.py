@@ -132,7 +132,7 @@ class Stopwatch:
         return seconds
 
     def _on_collection(self, event: str, details: dict[str, int]) -> None:
-        """Uses the host's clock: the collector may strike on any thread, even inside `switch`."""
+        """Uses the host's clock: the collector may run on any thread, even inside `switch`."""
         if event == "start":
             self._collection_began = perf_counter()
         else:

@@ -77,7 +77,7 @@ def summary(verdict: Mapping[str, Any]) -> str:
 def _suspects(
     trigger: Trigger, answers: Mapping[int, Answer], layout: RankLayout
 ) -> tuple[frozenset[int], list[str]]:
-    """What points at most of a job is no fault of one machine, and must not drain a cluster."""
+    """A sign on most ranks is no fault of one machine, and must not exclude all their hosts."""
     half = len(layout.hosts) / 2
     if trigger.reason != HEARTBEAT:
         if len(trigger.suspects) > half:

@@ -143,7 +143,7 @@ class Watchdog(threading.Thread):
         """False if it was stopped first."""
         poll = min(self._timeout / _FEWEST_POLLS, _LONGEST_POLL)
         ticks, beat = None, ""
-        silence = 0.0  # counted in polls, so that a suspension of the whole job is no silence
+        silence = 0.0  # counted in polls, so that time in which the job is suspended is left out
         while True:
             _force_exit_after(_TIMEOUTS_UNTIL_FORCED_EXIT * self._timeout)
             if self.stopping.wait(poll):
