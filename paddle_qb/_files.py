@@ -73,6 +73,14 @@ def read_settings(path: str | Path) -> dict[str, Any]:
     return settings or {}
 
 
+def number_in(setting: Any) -> float:
+    """NaN unless the setting is a number. One in quotes counts."""
+    try:
+        return math.nan if isinstance(setting, bool) else float(setting)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+
+
 def _problem(text: str, where: yaml.Event | yaml.Node) -> yaml.MarkedYAMLError:
     mark: Any = where.start_mark
     return yaml.MarkedYAMLError(problem=text, problem_mark=mark)

@@ -1,11 +1,10 @@
 """`install`'s options as a YAML file."""
 
 import difflib
-import math
 from pathlib import Path
 from typing import Any
 
-from paddle_qb._files import read_settings
+from paddle_qb._files import number_in, read_settings
 
 FORMAT = 1
 _METHODS = ("margin", "k3")
@@ -18,7 +17,7 @@ def read_install_settings(path: str | Path) -> dict[str, Any]:
     """Checked here, so that a mistake shows before the model has been loaded."""
     given = read_settings(path)
     try:
-        if (version := _as_number(given.get("format"))) > FORMAT:
+        if (version := number_in(given.get("format"))) > FORMAT:
             raise ValueError(f"format {version:g} needs a newer paddle_qb")
         for name in given:
             _require_known(name)
@@ -40,7 +39,7 @@ def _require_known(name: str) -> None:
 
 
 def _checked(name: str, value: Any) -> Any:
-    number = _as_number(value)
+    number = number_in(value)
     if name == "method":
         if value in _METHODS:
             return value
@@ -62,11 +61,3 @@ def _checked(name: str, value: Any) -> Any:
             return int(number)
         expected = f"a whole number from {_LEAST[name]} up"
     raise ValueError(f"{name} must be {expected}, not {value!r:.80}")
-
-
-def _as_number(value: Any) -> float:
-    """NaN unless it is one. YAML gives a string for a quoted number, and for 1e-2."""
-    try:
-        return math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        return math.nan
