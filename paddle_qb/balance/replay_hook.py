@@ -58,7 +58,8 @@ class ReplayHook:
             if may_be_recomputed():
                 self._last_call.note(cursor, is_training=is_counting)
         elif patch and patch.restored is not None:
-            cursor, self._last_call = _advance(patch.restored, layer), _LastCall()
+            cursor = _advance(patch.restored, layer)
+            self._last_call.release(cursor)
         else:
             cursor = self._last_call.take()
         if cursor is None:
@@ -102,23 +103,31 @@ class _LastCall:
 
     def __init__(self) -> None:
         self._in_flight = 0
+        self._calls = 0  # since none was in flight: those that are left could be any of them
         self._cursor: ReplayCursor | None = None
 
     def note(self, cursor: ReplayCursor | None, *, is_training: bool) -> None:
         if not self._in_flight:
-            self._cursor = cursor
+            self._cursor, self._calls = cursor, 0
         elif is_training:
             self._cursor = cursor or self._cursor
         self._in_flight += is_training
+        self._calls += is_training
 
     def take(self) -> ReplayCursor | None:
-        if self._cursor and self._in_flight > 1:
+        if self._cursor and self._calls > 1:
             raise ValueError(
                 "a replayed router is being recomputed with preserve_rng_state=False, so nothing "
-                f"tells which of its {self._in_flight} calls this is: set preserve_rng_state=True"
+                f"tells which of its {self._calls} calls this is: set preserve_rng_state=True"
             )
         self._in_flight = max(0, self._in_flight - 1)
         return self._cursor
+
+    def release(self, cursor: ReplayCursor | None) -> None:
+        """For a call that got its `cursor` from the random state."""
+        self._in_flight = max(0, self._in_flight - 1)
+        if cursor and not self._in_flight:  # a call without one may be older than the hook
+            self._cursor = None
 
 
 class _StatesWithCursors(dict):

@@ -127,6 +127,32 @@ def test_without_the_random_state_one_micro_batch_in_flight_works_and_two_are_re
 
 
 @both_kinds
+@pytest.mark.parametrize("preserves", [[True, False], [False, True]])
+def test_a_pass_without_its_random_state_is_refused_after_one_with_it(reentrant, preserves):
+    model = Moe()
+    with qb.replay_routes(model, ROUTES[:2]):
+        losses = {
+            each: forward(model, use_reentrant=reentrant, preserve_rng_state=each)
+            for each in preserves
+        }
+    losses[True].backward()
+    refusal = pytest.raises((ValueError, OSError), match="set preserve_rng_state=True")
+    with paddle.set_grad_enabled(True), refusal:
+        losses[False].backward()
+
+
+@both_kinds
+def test_a_pass_from_before_the_first_replay_leaves_a_later_one_its_routes(reentrant):
+    model = Moe()
+    first = forward(model, use_reentrant=reentrant)
+    with qb.replay_routes(model, ROUTES[0]):
+        second = forward(model, use_reentrant=reentrant, preserve_rng_state=False) * 2
+    first.backward()
+    second.backward()
+    assert_gradients_as_without_recompute(model, [None, ROUTES[0]])
+
+
+@both_kinds
 def test_recording_leaves_out_the_second_pass(reentrant):
     model = Moe()
     with qb.record_routes(model) as recording:
