@@ -174,12 +174,11 @@ def _is_wrong(ids: paddle.Tensor, num_experts: list[int]) -> paddle.Tensor:
 
 
 def _check_form(
-    routes: paddle.Tensor, routings: Sequence[Routing], layers: Sequence[int] | None
+    routes: paddle.Tensor | np.ndarray, routings: Sequence[Routing], layers: Sequence[int] | None
 ) -> None:
     if not isinstance(routes, paddle.Tensor):
-        raise ValueError(
-            f"routes must be a tensor or a NumPy array of integers, not {type(routes).__name__}"
-        )
+        kind = routes.dtype if isinstance(routes, np.ndarray) else type(routes).__name__
+        raise ValueError(f"routes must be a tensor or a NumPy array of integers, not {kind}")
     if routes.dtype not in _MOST_EXPERTS:
         hint = "; Paddle reads NumPy's uint16 so: pass the array itself" * (
             routes.dtype == paddle.bfloat16
