@@ -64,6 +64,17 @@ def test_relu_scores_hold_the_bias_still_and_the_remedy_that_is_named_works(our_
     assert np.ptp(balancer.bias.numpy()) < 1e-9 and "jitter=True" in our_warnings()[0]
 
 
+@pytest.mark.parametrize(("scale", "shift"), [(0.02, 0), (3, 1)], ids=["near 0.5", "near 1"])
+def test_tied_bfloat16_scores_are_warned_of_and_both_remedies_work(scale, shift, our_warnings):
+    exact = [SCORES["sigmoid"](each + shift) for each in logit_batches(2048, 128, scale)]
+    tied = [each.astype("bfloat16") for each in exact]
+    assert final_max_vio(qb.Balancer(128, 4), exact) < 0.5 and not our_warnings()
+    assert final_max_vio(qb.Balancer(128, 4, jitter=True), tied) < 0.5 and not our_warnings()
+    ours = final_max_vio(qb.Balancer(128, 4), tied)
+    assert "no bias can part tied tokens" in our_warnings()[0]
+    assert ours <= unbalanced(tied, 4)
+
+
 def test_huge_logits_are_balanced_and_beyond_the_bins_the_range_is_named(our_warnings):
     assert final_max_vio(qb.Balancer(64, 4), logit_batches(2048, 64, 1e5)) < 0.3
     assert not our_warnings()
