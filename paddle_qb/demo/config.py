@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
-import math
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from paddle_qb._files import read_settings, write_whole
+from paddle_qb._files import number_in, read_settings, write_whole
 from paddle_qb.kernels.routing import MAX_EXPERTS, MAX_TOP_K, Routing
 
 FORMAT = 1
@@ -99,7 +98,7 @@ def _checked(setting: dataclasses.Field, value: Any) -> Any:
     if "range" in setting.metadata:
         least, most = setting.metadata["range"]
         whole = setting.type == "int"
-        number = _as_number(value)
+        number = number_in(value)
         if least <= number <= most and (number.is_integer() or not whole):
             return int(number) if whole else number
         fits, wanted = False, f"{'an integer' if whole else 'a number'} from {least} to {most}"
@@ -113,11 +112,3 @@ def _checked(setting: dataclasses.Field, value: Any) -> Any:
     if not fits:
         raise ValueError(f"{setting.name} must be {wanted}, not {reprlib.repr(value)}")
     return value
-
-
-def _as_number(value: Any) -> float:
-    """NaN unless it is one. A number in quotes counts."""
-    try:
-        return math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        return math.nan
