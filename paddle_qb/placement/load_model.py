@@ -71,7 +71,7 @@ def _beyond_chance(eigenvalues: np.ndarray, samples: int, experts: int) -> np.nd
     while spikes > before:
         rest = max(experts - spikes, 1) * max(samples - spikes, 1) / samples
         noise = eigenvalues[spikes:].sum() / rest + 1e-12
-        spikes, before = max(np.count_nonzero(eigenvalues > edge * noise), spikes), spikes
+        spikes, before = max(int((eigenvalues > edge * noise).sum()), spikes), spikes
     excess = np.maximum(eigenvalues[:spikes] / noise, edge) - 1 - ratio
     strength = (excess + np.sqrt(np.abs(excess**2 - 4 * ratio))) / 2
     alignment = np.maximum(1 - ratio / strength**2, 0) / (1 + ratio / strength)

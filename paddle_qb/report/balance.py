@@ -123,7 +123,7 @@ def _swings(run: Run) -> Iterator[Statement]:
     for layer in run.layers:
         if not layer.now.size or _is_unbalanced(layer):
             continue
-        late = np.count_nonzero(is_late(layer.series["step"]))
+        late = int(np.count_nonzero(is_late(layer.series["step"])))
         records = layer.series[layer.series["step"] > since(layer)][-max(late, _FEWEST_SWINGS) :]
         peaks = _over_limit(layer, records, "peak_max_vio")
         if len(records) >= _FEWEST_SWINGS and np.median(peaks) > _FAR_OVER:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -90,7 +90,7 @@ class SampleWriter:
         for held, loads in zip(self._loads, kept, strict=True):
             held.append(loads)
         header = json.dumps({"format": FORMAT, **asdict(self._source)})
-        arrays = {
+        arrays: dict[str, Any] = {
             "header": np.frombuffer(header.encode(), np.uint8),
             "steps": np.array(self._steps),
             "rows": np.array([list(map(len, held)) for held in self._loads], np.int16),
