@@ -11,8 +11,8 @@ import paddle
 from paddle_qb._compat import to_device
 from paddle_qb.balance.discovery import Model, routed_layers
 from paddle_qb.balance.routed_layer import RoutedLayer
-from paddle_qb.kernels.checks import as_mask
 from paddle_qb.kernels.routing import Routing
+from paddle_qb.kernels.tensor_checks import as_mask
 from paddle_qb.parallel.row_moves import from_numpy
 
 NO_ROUTE = -1  # in every place of a row; uint8 holds it as 255

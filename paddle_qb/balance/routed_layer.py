@@ -16,10 +16,10 @@ from paddle_qb._compat import untraced
 from paddle_qb.balance.bias import BiasRef
 from paddle_qb.balance.counter import TokenCounter
 from paddle_qb.balance.estimator import Estimator, initial_state
-from paddle_qb.kernels.checks import as_mask
 from paddle_qb.kernels.counts import Counts
 from paddle_qb.kernels.dispatch import RouterKernel
 from paddle_qb.kernels.routing import Routing, Weighting
+from paddle_qb.kernels.tensor_checks import as_mask
 from paddle_qb.log import warn_once
 
 

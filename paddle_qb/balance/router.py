@@ -14,10 +14,10 @@ from paddle_qb._compat import (
     zero_masked_rows,
 )
 from paddle_qb.balance.balancer import Balancer, refuse_resizing
-from paddle_qb.kernels.checks import as_mask
 from paddle_qb.kernels.dispatch import RouterKernel
 from paddle_qb.kernels.plain_scores import scores_of
 from paddle_qb.kernels.routing import Routing, Weighting
+from paddle_qb.kernels.tensor_checks import as_mask
 from paddle_qb.parallel.layouts import is_integer
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paddle_qb.balance.micro_batches import MicroBatchLoads, rank_peak
+from paddle_qb.balance.ep_loads import MicroBatchLoads, rank_peak
 from paddle_qb.balance.routed_layer import RoutedLayer
 from paddle_qb.balance.update.batch import Outputs
 from paddle_qb.kernels.update_abi import Column
@@ -99,14 +99,14 @@ class StepStats:
     @cached_property
     def max_vio(self) -> np.ndarray:
         """The busiest expert's load / the mean load - 1; zero without tokens."""
-        return np.array([_max_vio(load) for load in self.load])
+        return np.array([max_vio(load) for load in self.load])
 
     @cached_property
     def shadow_max_vio(self) -> np.ndarray:
         """The `max_vio` that an observed layer would have had under our bias; else NaN."""
         shadows = (layer.shadow for layer in self._layers)
         loads = (None if each is None else self._record.of(each, "load") for each in shadows)
-        return np.array([np.nan if x is None or not x.any() else _max_vio(x) for x in loads])
+        return np.array([np.nan if x is None or not x.any() else max_vio(x) for x in loads])
 
     @cached_property
     def micro_batches(self) -> list[np.ndarray] | None:
@@ -207,5 +207,6 @@ class StepStats:
         return np.array(choices, np.int64) // top_k
 
 
-def _max_vio(load: np.ndarray) -> float:
+def max_vio(load: np.ndarray) -> float:
+    """Of one layer's `load [experts]`."""
     return load.max() / load.mean() - 1 if load.any() else 0.0

@@ -17,7 +17,7 @@ from paddle_qb.balance.stats import StepStats
 from paddle_qb.callbacks.hooks import TrainerHooks
 from paddle_qb.callbacks.model_run import ModelRun, Progress, Settings
 from paddle_qb.checkpoints.numbering import Numbering
-from paddle_qb.integrations import estimator_state, numbering, trainer
+from paddle_qb.integrations import estimator_state, inherited_numbering, trainer
 from paddle_qb.integrations.reported_metrics import ReportedMetrics
 from paddle_qb.parallel.layouts import is_integer
 from paddle_qb.telemetry.balance_log import BalanceLog
@@ -133,7 +133,7 @@ class QuantileBalancingCallback(TrainerHooks):
         if finished > 0 and args is not None:
             resumed = trainer.resumed_folder(caller, args, state)
             estimator_state.load(run.routers.unsaved_estimators(), resumed)
-        self._numbering = numbering.at_start(kwargs["model"], resumed)
+        self._numbering = inherited_numbering.at_start(kwargs["model"], resumed)
         for layer in run.routers.layers.values():
             layer.counts_evaluation = False
         run.check_start(finished + 1)  # to fail before the first step
@@ -172,7 +172,7 @@ class QuantileBalancingCallback(TrainerHooks):
     ) -> None:
         folder = trainer.checkpoint_folder(args, state)
         self.save_state(kwargs["model"], folder)
-        numbering.save(self._numbering, folder)
+        inherited_numbering.save(self._numbering, folder)
         self.flush()
 
     def on_train_end(

@@ -12,7 +12,7 @@ from paddle.distributed.communication.group import Group
 
 from paddle_qb.balance import checks
 from paddle_qb.balance.discovery import Model, roots_of
-from paddle_qb.balance.micro_batches import MicroBatchLoads
+from paddle_qb.balance.ep_loads import MicroBatchLoads
 from paddle_qb.balance.routed_layer import RoutedLayer
 from paddle_qb.balance.stats import ExpertParallel, StepRecord, StepStats
 from paddle_qb.balance.update.step import Updater

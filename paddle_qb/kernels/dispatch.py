@@ -10,11 +10,18 @@ import paddle
 
 from paddle_qb._compat import Place, empty, is_capturing_cuda_graph, same_place
 from paddle_qb.kernels import fallback, proof
-from paddle_qb.kernels.checks import as_mask, check, check_counts, contiguous, readable, shape_of
 from paddle_qb.kernels.counts import Counts
 from paddle_qb.kernels.native import DTYPE_NAMES, NativeRouter, library_for, thread_count
 from paddle_qb.kernels.plain import PlainRouter
 from paddle_qb.kernels.routing import Routing, Weighting
+from paddle_qb.kernels.tensor_checks import (
+    as_mask,
+    check,
+    check_counts,
+    contiguous,
+    readable,
+    shape_of,
+)
 
 _KERNEL_FLOATS = tuple(DTYPE_NAMES)
 _KERNEL_INTEGERS = (paddle.int64, paddle.int32)

@@ -18,9 +18,9 @@ from paddle_qb.kernels.abi import (
     RouteArgs,
     saved_words,
 )
-from paddle_qb.kernels.checks import check, readable
 from paddle_qb.kernels.counts import Counts
 from paddle_qb.kernels.routing import Routing, Weighting
+from paddle_qb.kernels.tensor_checks import check, readable
 
 DTYPE_NAMES = {paddle.float32: "float32", paddle.bfloat16: "bfloat16", paddle.float16: "float16"}
 _DEFAULT_THREADS_AT_MOST = 8

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paddle_qb.telemetry.micro_batches import Segment, Source, read_segments
+from paddle_qb.telemetry.load_sample import Segment, Source, read_segments
 from paddle_qb.telemetry.run_log import Record, damaged_lines, read_records, run_folder
 
 _MOST_WHOLE_STEPS = 256

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from paddle_qb.telemetry.anomalies import IdleTracker, SpikeDetector
-from paddle_qb.telemetry.micro_batches import SampleWriter, Source
+from paddle_qb.telemetry.load_sample import SampleWriter, Source
 from paddle_qb.telemetry.run_log import RunLogWriter
 
 if TYPE_CHECKING:

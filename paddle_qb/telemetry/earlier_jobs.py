@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from paddle_qb.log import warn_once
-from paddle_qb.telemetry.micro_batches import segment_files
+from paddle_qb.telemetry.load_sample import segment_files
 
 _STREAM = re.compile(r"(?:balance|metrics)-(\d+)\.jsonl")
 

@@ -8,7 +8,7 @@ import paddle_qb as qb
 from paddle_qb.checkpoints.biases import inspect_checkpoint
 from paddle_qb.checkpoints.numbering import Numbering
 from paddle_qb.doctor.numbering import inspect_numbering
-from paddle_qb.integrations import numbering
+from paddle_qb.integrations import inherited_numbering
 from paddle_qb.placement.renumber import renumber
 from tests.support.checkpoints import contents, shuffled
 from tests.support.families import TINY, model_class, tiny_batch, tiny_data, tiny_model
@@ -133,6 +133,6 @@ def test_a_stock_adapter_follows_its_base(tmp_path, caplog):
         assert np.allclose(logits(placed, "deepseek"), logits(base, "deepseek"), atol=1e-5) == fits
         assert inspect_numbering(tmp_path / "placed", tmp_path / adapter)[1] == fits
         model.lora_config.base_model_name_or_path = str(tmp_path / "placed")
-        assert numbering.at_start(model, resumed=None) == result.numbering
-        numbering.at_start(model, resumed=tmp_path / adapter)
+        assert inherited_numbering.at_start(model, resumed=None) == result.numbering
+        inherited_numbering.at_start(model, resumed=tmp_path / adapter)
         assert ("number their experts differently" in caplog.text) != fits

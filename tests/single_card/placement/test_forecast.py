@@ -6,7 +6,7 @@ import pytest
 
 from paddle_qb.placement.forecast import TooLittleData, forecast
 from paddle_qb.placement.run_loads import read_loads
-from paddle_qb.telemetry.micro_batches import FOLDER, segment_files
+from paddle_qb.telemetry.load_sample import FOLDER, segment_files
 from tests.support.expert_loads import peak_of, simulated_loads, write_loads
 from tests.support.launch import ROOT
 from tests.support.run_logs import EVEN, UNEVEN, write_run

@@ -8,7 +8,7 @@ import pytest
 import paddle_qb as qb
 from paddle_qb.telemetry import balance_log, read_records
 from paddle_qb.telemetry.balance_log import BalanceLog
-from paddle_qb.telemetry.micro_batches import read_segments
+from paddle_qb.telemetry.load_sample import read_segments
 from tests.support.run_logs import EVEN, UNEVEN, stats_of, stats_of_micro_batches, write_run
 
 HOST_READS = ("numpy", "item", "tolist", "cpu", "__float__", "__int__", "__bool__", "__array__")

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from paddle_qb.telemetry.micro_batches import (
+from paddle_qb.telemetry.load_sample import (
     FOLDER,
     SampleWriter,
     Source,
