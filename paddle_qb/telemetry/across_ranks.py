@@ -53,7 +53,7 @@ def reduce_metrics(
 def _own_metrics(metrics: Mapping[str, Any], reductions: Mapping[str, str]) -> _RankMetrics:
     try:
         check_reductions(reductions)
-        return _RankMetrics(as_metrics(metrics, reductions), dict(reductions))
+        return _RankMetrics(as_metrics(metrics), dict(reductions))
     except ValueError as error:
         return _RankMetrics({}, {}, str(error))
 

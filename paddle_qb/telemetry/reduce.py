@@ -7,7 +7,7 @@ from typing import Any
 
 from paddle_qb.log import name_ranks
 
-Metric = float | tuple[float, float]
+Metric = float | tuple[float, float] | list[float]
 
 
 def reduce_gathered(
@@ -16,15 +16,16 @@ def reduce_gathered(
     """Average each key, unless `reductions` names it `"min"`, `"max"` or `"sum"`.
 
     A `(sum, count)` tuple always gives total sum / total count, or NaN if nothing was counted.
-    So does a list of two, which JSON makes of a tuple, unless its key has one of those reductions.
+    So does a list of two, which JSON makes of a tuple. Under those three reductions a list could
+    also be two values, so there it is an error unless another rank gives a tuple for the key.
     NaN on any rank gives NaN. Values are numbers, or tensors or arrays of one element.
     """
     reductions = reductions or {}
     check_reductions(reductions)
-    per_rank = [as_metrics(metrics, reductions) for metrics in per_rank_dicts]
+    per_rank = [as_metrics(metrics) for metrics in per_rank_dicts]
     check_alike(dict(enumerate(per_rank)))
     return {
-        key: _reduce([metrics[key] for metrics in per_rank], reductions.get(key, "mean"))
+        key: _reduce(key, [metrics[key] for metrics in per_rank], reductions.get(key, "mean"))
         for key in (per_rank[0] if per_rank else ())
     }
 
@@ -40,26 +41,27 @@ def as_number(value: Any) -> float:
     return int(value) if isinstance(value, numbers.Integral) else float(value)
 
 
-def as_metrics(metrics: Mapping[str, Any], reductions: Mapping[str, str]) -> dict[str, Metric]:
+def as_metrics(metrics: Mapping[str, Any]) -> dict[str, Metric]:
     if not isinstance(metrics, Mapping):
         raise ValueError(f"metrics must be a dict, but are a {type(metrics).__name__}")
     plain: dict[str, Metric] = {}
     for key, value in metrics.items():
         try:
-            plain[key] = _as_metric(value, reductions.get(key, "mean"))
+            plain[key] = _as_metric(value)
         except ValueError as error:
             raise ValueError(f"metric {key!r}: {error}") from None
     return plain
 
 
-def _as_metric(value: Any, how: str) -> Metric:
-    if isinstance(value, list) and how != "mean":
-        raise ValueError(
-            f"a list is ambiguous under {how!r}: pass its {how}, or a tuple for (sum, count)"
-        )
-    if isinstance(value, tuple | list) and len(value) == 2:
-        return as_number(value[0]), as_number(value[1])
-    return as_number(value)
+def _as_metric(value: Any) -> Metric:
+    if not _is_pair(value):
+        return as_number(value)
+    pair = as_number(value[0]), as_number(value[1])
+    return list(pair) if isinstance(value, list) else pair
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2
 
 
 def check_reductions(reductions: Mapping[str, str]) -> None:
@@ -74,7 +76,7 @@ def check_alike(by_rank: Mapping[int, Mapping[str, Metric]]) -> None:
     problems = []
     for key in sorted({key for metrics in by_rank.values() for key in metrics}, key=str):
         missing = [rank for rank, metrics in by_rank.items() if key not in metrics]
-        paired = [rank for rank, metrics in by_rank.items() if isinstance(metrics.get(key), tuple)]
+        paired = [rank for rank, metrics in by_rank.items() if _is_pair(metrics.get(key))]
         if missing:
             problems.append(f"{key!r} is missing on {name_ranks(missing)}")
         elif 0 < len(paired) < len(by_rank):
@@ -83,8 +85,13 @@ def check_alike(by_rank: Mapping[int, Mapping[str, Metric]]) -> None:
         raise ValueError(f"metrics differ between ranks: {'; '.join(problems)}")
 
 
-def _reduce(values: list[Any], how: str) -> float:
-    if isinstance(values[0], tuple):
+def _reduce(key: str, values: list[Any], how: str) -> float:
+    if how != "mean" and all(isinstance(value, list) for value in values):
+        raise ValueError(
+            f"metric {key!r}: a list is ambiguous under {how!r}: pass its {how}, or a tuple for "
+            "(sum, count)"
+        )
+    if _is_pair(values[0]):
         total, count = (_sum(column) for column in zip(*values, strict=True))
         return total / count if count else math.nan
     # Python's min and max keep or drop a NaN according to where it stands.

@@ -24,6 +24,13 @@ def test_a_tuple_always_gives_total_over_count(reductions):
     assert reduce_gathered([{"loss": (10.0, 1)}, {"loss": (8.0, 8)}], reductions) == {"loss": 2}
 
 
+@pytest.mark.parametrize("how", ["mean", "min", "max", "sum"])
+def test_a_list_is_a_pair_where_another_rank_gives_a_tuple(how):
+    ranks = [{"loss": (10.0, 1)}, {"loss": [8.0, 8]}]
+    assert reduce_gathered(ranks, {"loss": how}) == {"loss": 2}
+    assert reduce_gathered(ranks[::-1], {"loss": how}) == {"loss": 2}
+
+
 def test_a_rank_without_samples_adds_nothing_and_no_samples_at_all_give_nan():
     assert reduce_gathered([{"loss": (0, 0)}, {"loss": (6, 2)}]) == {"loss": 3}
     assert math.isnan(reduce_gathered([{"loss": (0, 0)}])["loss"])
