@@ -7,7 +7,7 @@ import contextlib
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import paddle
@@ -148,7 +148,7 @@ def buffers_of(layer: paddle.nn.Layer) -> dict[str, paddle.Tensor]:
     return layer._buffers
 
 
-def tensors_of(layer: paddle.nn.Layer) -> Mapping[str, paddle.Tensor]:
+def tensors_of(layer: paddle.nn.Layer) -> collections.ChainMap[str, paddle.Tensor]:
     """Its buffers and parameters, also after one has been rebound as the other."""
     return collections.ChainMap(layer._buffers, layer._parameters)
 

@@ -10,6 +10,7 @@ from paddle_qb._compat import (
     full,
     has_forward_hooks,
     sublayers_of,
+    tensors_of,
     untraced,
     zero_masked_rows,
 )
@@ -51,7 +52,8 @@ class QuantileRouter(paddle.nn.Layer):
     Args:
         score: `"sigmoid"`, `"softmax"` or `"sqrt-softplus"`.
         renormalize: make each token's weights sum to one.
-        scale: multiply the weights by this, after renormalising.
+        scale: multiply the weights by this, after renormalising. To learn it, assign a parameter
+            of one element to `router.scale`.
         select_on: add the bias to the `"scores"`, or to the `"logits"`, where it can also balance a
             peaked softmax. The weights come from the scores either way.
         **options: those of `Balancer`.
@@ -77,12 +79,27 @@ class QuantileRouter(paddle.nn.Layer):
         is_split = bool(self.balancer.sequence_parallel)
         self.gate = Float32Gate(hidden_size, num_experts, sequence_parallel=is_split)
         self.weighting = self._checked(Weighting(_score_name(score), renormalize, scale, select_on))
+        self._scale_is_tensor = False
 
     # These are set through `__setattr__`, which checks them.
     score = property(lambda self: self.weighting.score)
     renormalize = property(lambda self: self.weighting.renormalize)
-    scale = property(lambda self: self.weighting.scale)
     select_on = property(lambda self: self.weighting.select_on)
+
+    @property
+    def scale(self) -> float | paddle.Tensor:
+        return tensors_of(self)["scale"] if self._scale_is_tensor else self.weighting.scale
+
+    @scale.setter
+    def scale(self, scale: float | paddle.Tensor) -> None:
+        """After this, `Layer.__setattr__` registers a tensor as a parameter or a buffer."""
+        is_tensor = isinstance(scale, paddle.Tensor)
+        if isinstance(scale, paddle.Tensor) and scale.size != 1:
+            raise ValueError(f"scale must be one number, but has shape {list(scale.shape)}")
+        self.weighting = replace(self.weighting, scale=1.0 if is_tensor else scale)
+        self._scale_is_tensor = is_tensor
+        for tensors in tensors_of(self).maps:
+            tensors.pop("scale", None)
 
     @property
     def frozen(self) -> bool:
@@ -104,21 +121,23 @@ class QuantileRouter(paddle.nn.Layer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "weighting" in vars(self):
-            if name in vars(self.weighting):
+            if name in ("score", "renormalize", "select_on"):
                 value = _score_name(value) if name == "score" else value
                 name, value = "weighting", self._checked(replace(self.weighting, **{name: value}))
             if isinstance(self.balancer, Balancer):  # and not a user's wrapper of it
                 refuse_resizing(self.balancer.routing, name, value)
-            if name == "hidden_size" and value != self.hidden_size:
-                raise ValueError(
-                    f"hidden_size is fixed at {self.hidden_size} when a router is built"
-                )
+            if name == "hidden_size" and isinstance(self.gate, Float32Gate):  # and not a user's
+                self._require_hidden_size(value)
         super().__setattr__(name, value)
 
     def _checked(self, weighting: Weighting) -> Weighting:
         if weighting.select_on == "logits" and self.balancer.routing.method == "k3":
             raise ValueError("select_on='logits' needs method='margin': k3 bins scores from 0 to 1")
         return weighting
+
+    def _require_hidden_size(self, size: Any) -> None:
+        if size not in (self.hidden_size, self.gate.weight.shape[0]):
+            raise ValueError(f"hidden_size is fixed at {self.hidden_size} by the router's gate")
 
     @untraced
     def _route(
@@ -138,8 +157,13 @@ class QuantileRouter(paddle.nn.Layer):
                 hidden = zero_masked_rows(hidden, mask)
             logits, balancer = layers["gate"](hidden), layers["balancer"]
             if _is_stock(balancer):
-                return balancer.routed_layer.route(logits, self.weighting, mask, balancer.training)
-            return self._route_by_calling(balancer, logits, mask)
+                layer = balancer.routed_layer
+                weights, indices = layer.route(logits, self.weighting, mask, balancer.training)
+            else:
+                weights, indices = self._route_by_calling(balancer, logits, mask)
+            if self._scale_is_tensor:  # The kernel takes only a number.
+                weights = weights * _as_float32(self.scale).reshape([])
+            return weights, indices
 
     def _route_by_calling(
         self, balancer: paddle.nn.Layer, logits: paddle.Tensor, mask: paddle.Tensor | None

@@ -142,6 +142,48 @@ def test_the_weighting_can_be_changed_later():
     np.testing.assert_allclose(router(hidden)[0].numpy().sum(1), 3, rtol=1e-6)
 
 
+@pytest.mark.parametrize("shape", [[], [1]])
+def test_a_tensor_can_be_the_scale_and_is_read_at_each_call(shape):
+    router, hidden = qb.QuantileRouter(16, 8, 2, renormalize=True, scale=5), paddle.randn([4, 16])
+    keys, mask = list(router.state_dict()), paddle.to_tensor([True, True, True, False])
+    router.scale = scale = paddle.full(shape, 2.0)
+    assert router.scale is scale and list(router.state_dict()) == keys
+    np.testing.assert_allclose(router(hidden, mask)[0].sum(1), [2, 2, 2, 0], rtol=1e-6)
+    scale.fill_(3)
+    np.testing.assert_allclose(router(hidden)[0].sum(1), 3, rtol=1e-6)
+    router.scale = 4
+    np.testing.assert_allclose(router(hidden)[0].sum(1), 4, rtol=1e-6)
+
+
+@pytest.mark.parametrize("start", [1.0, 2.5])
+def test_a_parameter_as_the_scale_is_learned_saved_and_copied(start):
+    router, hidden = qb.QuantileRouter(16, 8, 2, renormalize=True), paddle.randn([4, 16])
+    constant = paddle.nn.initializer.Constant(start)
+    router.scale = router.create_parameter([1], default_initializer=constant)
+    router(hidden)[0].sum().backward()
+    np.testing.assert_allclose(router.scale.grad, [4], rtol=1e-6)
+    assert router.state_dict()["scale"].item() == start
+    twin = copy.deepcopy(router).to(dtype="bfloat16")
+    router.scale.set_value(paddle.zeros([1]))
+    weights = twin(hidden)[0]
+    assert weights.dtype == paddle.float32
+    np.testing.assert_allclose(weights.sum(1).numpy(), start, rtol=1e-6)
+
+
+def test_a_scale_of_several_numbers_is_refused():
+    router = qb.QuantileRouter(16, 8, 2, scale=2)
+    with pytest.raises(ValueError, match=r"scale must be one number, but has shape \[2\]"):
+        router.scale = paddle.ones([2])
+    assert router.scale == 2
+
+
+def test_a_gate_of_another_width_can_be_put_in():
+    router = qb.QuantileRouter(16, 8, 2)
+    router.gate = paddle.nn.Linear(32, 8)
+    router.hidden_size = 32
+    assert router(paddle.randn([4, 32]))[1].shape == [4, 2]
+
+
 @pytest.mark.parametrize("name", ["top_k", "num_experts", "num_groups", "hidden_size"])
 def test_a_size_cannot_be_changed_later(name):
     with pytest.raises(ValueError, match=f"{name} is fixed at"):
