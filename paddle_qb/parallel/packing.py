@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ import numpy as np
 import paddle
 
 from paddle_qb._compat import same_place
+from paddle_qb.log import warn_once
 from paddle_qb.parallel.fleet_defaults import cp_size_and_rank
 from paddle_qb.parallel.groups import model_parallel_size
 from paddle_qb.parallel.layouts import ChunkLayout, is_integer, ranges, starts
@@ -22,6 +24,8 @@ Sequences: TypeAlias = Sequence[Array] | Array
 Lengths: TypeAlias = Sequence[int] | np.ndarray | paddle.Tensor
 
 _AXIS_HINT = ". If the tokens lie on another axis, name it with axis="
+# A tokenizer gives `[1, length]`. M-RoPE has 3 rows of position ids, or 4 with the text's.
+_ROWS_OF_IDS = (1, 3, 4)
 # -1 in uint8 sets every bit, which is how replay marks a token without a route.
 _PAD_RANGES = {paddle.bool: (0, 1), paddle.uint8: (-1, 255)} | {
     getattr(paddle, f"int{bits}"): (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
@@ -50,6 +54,8 @@ def pack(
     if lengths is None and isinstance(sequences, Array):
         raise ValueError("sequences is one tensor: pass a list of them, or lengths= as well")
     pieces, rows = _pieces_and_rows(sequences, axis)
+    if axis == 0 and lengths is None:  # Lengths would show a wrong axis.
+        _warn_if_tokens_seem_last(pieces[0], rows)
     plan = PackingPlan(
         rows if lengths is None else lengths,
         cp_size=cp_size,
@@ -194,6 +200,21 @@ def _pieces_and_rows(sequences: Sequences, axis: int) -> tuple[list[paddle.Tenso
         [sequences] if isinstance(sequences, Array) else sequences, axis, "sequences"
     )
     return pieces, row_counts(pieces, "sequences")
+
+
+def _warn_if_tokens_seem_last(first: paddle.Tensor, rows: np.ndarray) -> None:
+    """Sequences of one length all have one shape, so nothing else refuses the wrong axis."""
+    shape = first.shape
+    count, last = shape[0], shape[-1]
+    has_shape_of_ids = count in _ROWS_OF_IDS and last > count and math.prod(shape) == count * last
+    if has_shape_of_ids and first.dtype in (paddle.int32, paddle.int64) and (rows == count).all():
+        warn_once(
+            "token axis",
+            f"pack takes integers of shape {list(shape)} for sequences of length {count}. If they "
+            f"are ids of {last} tokens, such as M-RoPE's position ids, pass axis=-1. "
+            "Otherwise confirm their length with lengths=.",
+            this_rank=True,
+        )
 
 
 def tokens_first(arrays: Sequence[Array], axis: int, name: str) -> list[paddle.Tensor]:

@@ -166,6 +166,37 @@ def test_the_tokens_may_lie_on_another_axis_as_in_m_rope_position_ids(axis, dtyp
     assert [each.tolist() for each in restored] == [each.tolist() for each in ids]
 
 
+@pytest.mark.parametrize("shape", [[3, 7], [4, 7], [1, 7], [3, 1, 7]], ids=str)
+@pytest.mark.parametrize("count", [1, 2])
+def test_ids_of_equal_length_with_their_tokens_last_are_not_cut_silently(
+    shape, count, our_warnings
+):
+    ids = [np.arange(7) + np.zeros(shape, np.int64)] * count
+    with pytest.raises(ValueError, match="name it with axis="):
+        PackingPlan([7] * count).pack(ids)
+    assert pack(ids, axis=-1).values.shape == [*shape[:-1], 7 * count] and not our_warnings()
+    pack(ids, cp_size=2, cp_rank=0)
+    (warning,) = our_warnings()
+    assert f"shape {shape}" in warning and "pass axis=-1" in warning
+
+
+@pytest.mark.parametrize(
+    ("shapes", "dtype", "options"),
+    [
+        ([[3], [3]], "int64", {}),
+        ([[3, 16], [3, 16]], "float32", {}),  # hidden states
+        ([[3, 12, 8]], "int64", {}),  # routes
+        ([[3, 8], [5, 8]], "int64", {}),
+        ([[20, 32], [20, 32]], "int64", {}),
+        ([[3, 8], [3, 8]], "int64", {"lengths": [3, 3]}),
+    ],
+    ids=str,
+)
+def test_short_sequences_are_no_cause_for_a_warning(shapes, dtype, options, our_warnings):
+    packed = pack([paddle.ones(shape, dtype) for shape in shapes], **options)
+    assert len(packed.values) == sum(shape[0] for shape in shapes) and not our_warnings()
+
+
 def test_gradients_flow_along_another_axis():
     source = paddle.to_tensor(np.ones([2, 5], "float32"), stop_gradient=False)
     packed, weights = pack([source], axis=1, multiple=4), paddle.arange(10.0).reshape([2, 5])
