@@ -8,6 +8,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import paddle
@@ -130,6 +131,24 @@ def as_function_of(
 def is_backward_flag_set() -> bool:
     """Some thread is in backward. It may be false although one is: see balance/backward.py."""
     return paddle.base.core.eager._is_run_in_backward()
+
+
+RECOMPUTE_MODULE = "paddle.distributed.fleet.recompute.recompute"
+# Its functions that run a segment, reentrant and not, each with a local that both passes share.
+_FIRST_PASS = {"forward": "ctx", "_recompute_without_reentrant": "storage"}
+_SECOND_PASS = {"backward": "ctx", "unpack": "storage"}
+
+
+def recompute_context(frame: FrameType, *, second_pass: bool) -> object | None:
+    """If `frame` runs that pass of Paddle's `recompute`, an object that lives with its graph."""
+    name = (_SECOND_PASS if second_pass else _FIRST_PASS).get(frame.f_code.co_name)
+    if name is None or frame.f_globals.get("__name__") != RECOMPUTE_MODULE:
+        return None
+    return frame.f_locals.get(name)
+
+
+def is_non_reentrant_second_pass(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "unpack" and frame.f_globals.get("__name__") == RECOMPUTE_MODULE
 
 
 def raw_environment_reader(name: str) -> Callable[[], object]:

@@ -4,6 +4,9 @@ Backward may come in any order, and after the replay's block has ended. But reco
 random state before a layer and restores it to run the layer again, so the cursors are saved with
 that state. Fleet's tracker is patched for that during the block, and until the graphs that were
 recomputed from it are freed.
+
+With `preserve_rng_state=False` no state is saved. Paddle's own `recompute` then finds the cursor on
+its context, and any other recompute gets that of the last call.
 """
 
 from __future__ import annotations
@@ -17,7 +20,7 @@ from typing import Any, NamedTuple, TypeAlias
 import paddle
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
-from paddle_qb.balance.backward import in_backward, may_be_recomputed
+from paddle_qb.balance.backward import in_backward, may_be_recomputed, recompute_contexts
 from paddle_qb.balance.routed_layer import Call, RoutedLayer
 
 ReplayFn: TypeAlias = Callable[[RoutedLayer, int, Call], paddle.Tensor]
@@ -57,11 +60,10 @@ class ReplayHook:
             cursor = _advance(patch.live, layer) if patch else None
             if may_be_recomputed():
                 self._last_call.note(cursor, is_training=is_counting)
-        elif patch and patch.restored is not None:
-            cursor = _advance(patch.restored, layer)
-            self._last_call.release(cursor)
         else:
-            cursor = self._last_call.take()
+            cursor = self._cursor_of_first_pass(layer, patch)
+        for context in recompute_contexts(second_pass=False):  # in backward too, if they are nested
+            _cursors_on(context, layer).append(cursor)
         if cursor is None:
             indices = call.choose(call.mask, is_counting)
         else:
@@ -72,6 +74,21 @@ class ReplayHook:
 
     def __reduce__(self) -> tuple[type, tuple]:
         return ReplayHook, ()  # a copy of the model is not being recorded or replayed
+
+    def _cursor_of_first_pass(
+        self, layer: RoutedLayer, patch: _TrackerPatch | None
+    ) -> ReplayCursor | None:
+        if patch and patch.restored is not None:
+            cursor = _advance(patch.restored, layer)
+        elif contexts := recompute_contexts(second_pass=True):
+            cursors = _cursors_on(contexts[0], layer)  # none if that pass is older than this hook
+            if any(cursors) and len(cursors) > 1:
+                raise _ambiguous_call(len(cursors))
+            cursor = cursors[0] if cursors else None
+        else:
+            return self._last_call.take()
+        self._last_call.release(cursor)
+        return cursor
 
 
 @contextmanager
@@ -98,8 +115,20 @@ def _advance(cursors: Cursors, layer: RoutedLayer) -> ReplayCursor | None:
     return cursor
 
 
+def _cursors_on(context: object, layer: RoutedLayer) -> list[ReplayCursor | None]:
+    """One for each call of `layer` in the first pass of that recompute."""
+    return vars(context).setdefault("paddle_qb_cursors", {}).setdefault(layer, [])
+
+
+def _ambiguous_call(calls: int) -> ValueError:
+    return ValueError(
+        "a replayed router is being recomputed with preserve_rng_state=False, so nothing tells "
+        f"which of its {calls} calls this is: set preserve_rng_state=True"
+    )
+
+
 class _LastCall:
-    """For recompute with `preserve_rng_state=False`, where only one call may be in flight."""
+    """For a recompute that is not Paddle's and saves no random state: one call may be in flight."""
 
     def __init__(self) -> None:
         self._in_flight = 0
@@ -116,15 +145,12 @@ class _LastCall:
 
     def take(self) -> ReplayCursor | None:
         if self._cursor and self._calls > 1:
-            raise ValueError(
-                "a replayed router is being recomputed with preserve_rng_state=False, so nothing "
-                f"tells which of its {self._calls} calls this is: set preserve_rng_state=True"
-            )
+            raise _ambiguous_call(self._calls)
         self._in_flight = max(0, self._in_flight - 1)
         return self._cursor
 
     def release(self, cursor: ReplayCursor | None) -> None:
-        """For a call that got its `cursor` from the random state."""
+        """For a call that found its `cursor` elsewhere."""
         self._in_flight = max(0, self._in_flight - 1)
         if cursor and not self._in_flight:  # a call without one may be older than the hook
             self._cursor = None

@@ -39,6 +39,12 @@ def assert_gradients_as_without_recompute(model, all_routes):
     np.testing.assert_allclose(model.gradients(), plain.gradients(), rtol=1e-4, atol=1e-4)
 
 
+def assert_backward_is_refused(loss):
+    refusal = pytest.raises((ValueError, OSError), match="set preserve_rng_state=True")
+    with paddle.set_grad_enabled(True), refusal:  # an error in there leaves Paddle with grad off
+        loss.backward()
+
+
 @both_kinds
 @pytest.mark.parametrize("order", [[0, 1, 2], [2, 1, 0], [1, 2, 0]])
 def test_backward_may_come_in_any_order_and_tokens_count_once(reentrant, order):
@@ -84,15 +90,18 @@ def test_an_interleaved_schedule(reentrant):
     assert_gradients_as_without_recompute(model, ROUTES)
 
 
-def test_nested_recompute():
+@pytest.mark.parametrize("outer_preserves", [True, False])
+@pytest.mark.parametrize("inner_preserves", [True, False])
+def test_nested_recompute(outer_preserves, inner_preserves):
     model = Moe()
 
     def whole(hidden):
-        return model.blocks[1](recompute(model.blocks[0], hidden))
+        hidden = recompute(model.blocks[0], hidden, preserve_rng_state=inner_preserves)
+        return model.blocks[1](hidden)
 
     with qb.replay_routes(model, ROUTES):
-        losses = [recompute(whole, tokens(6)).square().sum() * (n + 1) for n in range(3)]
-    paddle.add_n(losses).backward()
+        outputs = [recompute(whole, tokens(6), preserve_rng_state=outer_preserves) for _ in ROUTES]
+    paddle.add_n([each.square().sum() * (n + 1) for n, each in enumerate(outputs)]).backward()
     assert_gradients_as_without_recompute(model, ROUTES)
 
 
@@ -110,35 +119,75 @@ def test_one_router_used_twice_in_a_recomputed_layer(reentrant):
 
 
 @both_kinds
-def test_without_the_random_state_one_micro_batch_in_flight_works_and_two_are_refused(reentrant):
+@pytest.mark.parametrize("order", [[0, 1, 2, 3], [3, 1, 0, 2]])
+@pytest.mark.parametrize("preserves", [[False] * 4, [False, True] * 2, [True, False] * 2], ids=str)
+def test_without_the_random_state_each_pass_in_flight_keeps_its_routes(reentrant, order, preserves):
+    """The first pass is older than the model's first replay."""
+    model, losses, all_routes = Moe(), [], [None, ROUTES[0], ROUTES[1], None]
+    for n, (routes, preserve) in enumerate(zip(all_routes, preserves, strict=True)):
+        with replaying(model, routes):
+            loss = forward(model, use_reentrant=reentrant, preserve_rng_state=preserve)
+        losses.append(loss * (n + 1))
+    for n in order:
+        losses[n].backward()
+    assert_gradients_as_without_recompute(model, all_routes)
+
+
+@both_kinds
+@pytest.mark.parametrize("first", [None, ROUTES[0]], ids=["unreplayed", "replayed"])
+def test_a_paused_pass_without_the_random_state_keeps_its_routes(reentrant, first):
     model, options = Moe(), {"use_reentrant": reentrant, "preserve_rng_state": False}
-    all_routes = [ROUTES[0], None, ROUTES[1]]
+    with qb.paused(model), qb.record_routes(model), replaying(model, first):
+        loss = forward(model, **options)
+    with qb.replay_routes(model, ROUTES[1]):
+        loss = loss + forward(model, **options) * 2
+    loss.backward()
+    assert_gradients_as_without_recompute(model, [first, ROUTES[1]])
+
+
+@both_kinds
+def test_a_router_used_twice_in_a_layer_without_the_random_state_is_refused(reentrant):
+    block, options = Block(), {"use_reentrant": reentrant, "preserve_rng_state": False}
+    with qb.replay_routes(block, ROUTES[:2], layers=[0]):
+        loss = recompute(lambda hidden: block(block(hidden)), tokens(6), **options).sum()
+    assert_backward_is_refused(loss)
+
+
+class OwnRecompute(paddle.autograd.PyLayer):
+    """It saves no random state."""
+
+    @staticmethod
+    def forward(ctx, layer, hidden):
+        ctx.layer, ctx.hidden = layer, hidden.detach()
+        return layer(hidden)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.hidden.stop_gradient = False
+        with paddle.set_grad_enabled(True):
+            ctx.layer(ctx.hidden).backward(gradient)
+        return ctx.hidden.grad
+
+
+def test_under_another_recompute_one_micro_batch_in_flight_works_and_two_are_refused():
+    model, all_routes = Moe(), [ROUTES[0], None, ROUTES[1]]
     for n, routes in enumerate(all_routes):
         with replaying(model, routes):
-            loss = forward(model, **options) * (n + 1)
+            loss = OwnRecompute.apply(model, tokens(6)).square().sum() * (n + 1)
         loss.backward()
     assert_gradients_as_without_recompute(model, all_routes)
 
     with qb.replay_routes(model, ROUTES[:2]):
-        losses = [forward(model, **options) for _ in range(2)]
-    refusal = pytest.raises((ValueError, OSError), match="set preserve_rng_state=True")
-    with paddle.set_grad_enabled(True), refusal:  # an error in there leaves Paddle with grad off
-        losses[0].backward()
+        losses = [OwnRecompute.apply(model, tokens(6)).sum() for _ in range(2)]
+    assert_backward_is_refused(losses[0])
 
 
-@both_kinds
-@pytest.mark.parametrize("preserves", [[True, False], [False, True]])
-def test_a_pass_without_its_random_state_is_refused_after_one_with_it(reentrant, preserves):
+def test_a_pass_under_another_recompute_is_refused_after_one_under_paddles():
     model = Moe()
     with qb.replay_routes(model, ROUTES[:2]):
-        losses = {
-            each: forward(model, use_reentrant=reentrant, preserve_rng_state=each)
-            for each in preserves
-        }
-    losses[True].backward()
-    refusal = pytest.raises((ValueError, OSError), match="set preserve_rng_state=True")
-    with paddle.set_grad_enabled(True), refusal:
-        losses[False].backward()
+        own, paddles = OwnRecompute.apply(model, tokens(6)), forward(model, use_reentrant=True)
+    paddles.backward()
+    assert_backward_is_refused(own.sum())
 
 
 @both_kinds
@@ -160,11 +209,13 @@ def test_recording_leaves_out_the_second_pass(reentrant):
     assert recording.routes.shape == [6, 2, 3]
 
 
-def test_routes_are_let_go_with_their_graph():
+@both_kinds
+@pytest.mark.parametrize("preserve", [True, False])
+def test_routes_are_let_go_with_their_graph(reentrant, preserve):
     model, replays = Moe(), []
     for routes in ROUTES:
         with qb.replay_routes(model, routes) as replay:
-            forward(model, use_reentrant=True).backward()
+            forward(model, use_reentrant=reentrant, preserve_rng_state=preserve).backward()
         replays.append(weakref.ref(replay))
     del replay
     gc.collect()
