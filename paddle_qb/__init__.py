@@ -1,4 +1,8 @@
-"""Quantile balancing for mixture-of-experts training in PaddlePaddle."""
+"""Auxiliary-loss-free load balancing for mixture-of-experts (MoE) training in PaddlePaddle.
+
+Quantile balancing sets each expert's routing bias from histograms of the scores. The package also
+observes expert loads, places experts on expert-parallel (EP) ranks, and finds stragglers.
+"""
 
 from paddle_qb._lazy import lazy_exports
 

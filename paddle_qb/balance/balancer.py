@@ -6,6 +6,7 @@ from typing import Any
 
 import paddle
 
+from paddle_qb._arguments import as_switch
 from paddle_qb._compat import UncastLayer, buffers_of, tensors_of
 from paddle_qb.balance.bias import BiasRef
 from paddle_qb.balance.estimator import Estimator, initial_state
@@ -70,7 +71,7 @@ class Balancer(UncastLayer):
 
     @frozen.setter
     def frozen(self, frozen: bool) -> None:
-        self._bias.frozen = _as_switch("frozen", frozen)
+        self._bias.frozen = as_switch("frozen", frozen)
 
     @property
     def jitter(self) -> bool:
@@ -78,7 +79,7 @@ class Balancer(UncastLayer):
 
     @jitter.setter
     def jitter(self, jitter: bool) -> None:
-        self.routed_layer.jitter = _as_switch("jitter", jitter)
+        self.routed_layer.jitter = as_switch("jitter", jitter)
 
     @property
     def sequence_parallel(self) -> bool | None:
@@ -86,7 +87,7 @@ class Balancer(UncastLayer):
 
     @sequence_parallel.setter
     def sequence_parallel(self, is_on: bool | None) -> None:
-        is_on = None if is_on is None else _as_switch("sequence_parallel", is_on)
+        is_on = None if is_on is None else as_switch("sequence_parallel", is_on)
         self.routed_layer.sequence_parallel = is_on
 
     def extra_repr(self) -> str:
@@ -127,9 +128,3 @@ def refuse_resizing(routing: Routing, name: str, value: Any) -> None:
             f"{name} is fixed at {getattr(routing, name)!r} when a router is built: build a new "
             f"one with {name}={value!r}, and load this one's state dict"
         )
-
-
-def _as_switch(name: str, value: Any) -> bool:
-    if value not in (True, False, None):
-        raise ValueError(f"{name} must be True or False, not {value!r}")
-    return bool(value)

@@ -5,6 +5,7 @@ from typing import Any
 
 import paddle
 
+from paddle_qb._arguments import is_integer
 from paddle_qb._compat import (
     amp_off,
     full,
@@ -19,7 +20,6 @@ from paddle_qb.kernels.dispatch import RouterKernel
 from paddle_qb.kernels.plain_scores import scores_of
 from paddle_qb.kernels.routing import Routing, Weighting
 from paddle_qb.kernels.tensor_checks import as_mask
-from paddle_qb.parallel.layouts import is_integer
 
 
 class Float32Gate(paddle.nn.Linear):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from paddle.distributed.communication.group import Group
 
+from paddle_qb._arguments import as_switch, is_integer
 from paddle_qb._compat import found_overflow, untraced
 from paddle_qb.balance.discovery import Model, roots_of
 from paddle_qb.balance.stats import StepStats
@@ -19,7 +20,6 @@ from paddle_qb.callbacks.model_run import ModelRun, Progress, Settings
 from paddle_qb.checkpoints.numbering import Numbering
 from paddle_qb.integrations import estimator_state, inherited_numbering, trainer
 from paddle_qb.integrations.reported_metrics import ReportedMetrics
-from paddle_qb.parallel.layouts import is_integer
 from paddle_qb.telemetry.balance_log import BalanceLog
 
 # Where nothing else reads a step from the device, the first log step after each multiple of this
@@ -71,7 +71,8 @@ class QuantileBalancingCallback(TrainerHooks):
         self._log: BalanceLog | None = None
         self._logged: _Logged | None = None
         self._numbering = Numbering()
-        self._reported = ReportedMetrics(report_layers, read_every=_STEPS_BETWEEN_REVIEWS)
+        each_layer = as_switch("report_layers", report_layers)
+        self._reported = ReportedMetrics(each_layer, read_every=_STEPS_BETWEEN_REVIEWS)
         self._runs: weakref.WeakKeyDictionary[Any, ModelRun] = weakref.WeakKeyDictionary()
         self._latest: Progress | None = None
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from paddle_qb._arguments import as_switch
 from paddle_qb.balance.discovery import Model, routed_layers
 from paddle_qb.callbacks.balancing import QuantileBalancingCallback
 from paddle_qb.callbacks.hooks import TrainerHooks
@@ -36,6 +37,7 @@ def install(
         stragglers: also add a `StragglerCallback`, with the same `log_dir`.
         **options: those of `QuantileBalancingCallback`.
     """
+    stragglers = as_switch("stragglers", stragglers)
     replaced = host.bias_writers(trainer)
     callback = QuantileBalancingCallback(**options)
     model = trainer.model

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import paddle
 
+from paddle_qb._arguments import as_switch
 from paddle_qb.balance.counter import TokenCounter
 from paddle_qb.balance.discovery import ATTACHED, Model, named_layers
 from paddle_qb.integrations import fleet
@@ -57,9 +58,7 @@ def attach(
         shadow: while observing, also balance a private copy of each bias, for
             `stats.shadow_max_vio`.
     """
-    for name, value in ("observe", observe), ("shadow", shadow):
-        if value not in (True, False):
-            raise ValueError(f"{name} must be True or False, not {value!r}")
+    observe, shadow = as_switch("observe", observe), as_switch("shadow", shadow)
     if shadow and not observe:
         raise ValueError("shadow=True needs observe=True")
     layers = dict(named_layers(model))

@@ -4,6 +4,8 @@ import math
 import numbers
 from dataclasses import dataclass
 
+from paddle_qb._arguments import as_switch, is_integer
+
 MAX_EXPERTS = 4096
 MAX_TOP_K = 64
 MAX_BINS = 65536
@@ -53,8 +55,7 @@ class Routing:
 
     def _require_within(self, name: str, least: int, most: int) -> None:
         value = getattr(self, name)
-        is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-        if not is_integer or not least <= value <= most:
+        if not is_integer(value) or not least <= value <= most:
             raise ValueError(f"{name} must be an integer from {least} to {most}, not {value!r}")
         object.__setattr__(self, name, int(value))
 
@@ -71,13 +72,11 @@ class Weighting:
     def __post_init__(self) -> None:
         if self.score is not None and self.score not in SCORES:
             raise ValueError(f"score must be one of {', '.join(SCORES)}, not {self.score!r}")
-        if self.renormalize not in (True, False, None):
-            raise ValueError(f"renormalize must be True or False, not {self.renormalize!r}")
         if not (isinstance(self.scale, numbers.Real) and abs(float(self.scale)) <= FLOAT32_MAX):
             raise ValueError(f"scale must be a number that is finite, not {self.scale!r}")
         if self.select_on not in ("scores", "logits"):
             raise ValueError(f"select_on must be 'scores' or 'logits', not {self.select_on!r}")
-        object.__setattr__(self, "renormalize", bool(self.renormalize))
+        object.__setattr__(self, "renormalize", as_switch("renormalize", self.renormalize))
         object.__setattr__(self, "scale", float(self.scale))
 
     @property

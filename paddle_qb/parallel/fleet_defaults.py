@@ -2,8 +2,8 @@
 
 from paddle.distributed.communication.group import Group
 
+from paddle_qb._arguments import is_integer
 from paddle_qb.parallel.groups import hybrid_group
-from paddle_qb.parallel.layouts import is_integer
 
 
 def cp_group() -> Group | None:

@@ -1,10 +1,11 @@
 """Where each token of a packed batch goes. This needs only the lengths, and runs on the host."""
 
 import math
-import numbers
 from typing import NamedTuple
 
 import numpy as np
+
+from paddle_qb._arguments import is_integer
 
 LAYOUTS = ("zigzag", "dual_chunk", "contiguous")
 _MAX_TOKENS = 2**31 - 1  # cu_seqlens is int32, as attention kernels want it
@@ -68,7 +69,3 @@ def ranges(first: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     numbers = (first - starts(sizes)).repeat(sizes)
     numbers += np.arange(len(numbers))
     return numbers
-
-
-def is_integer(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)

@@ -12,11 +12,12 @@ from typing import TypeAlias
 import numpy as np
 import paddle
 
+from paddle_qb._arguments import is_integer
 from paddle_qb._compat import same_place
 from paddle_qb.log import warn_once
 from paddle_qb.parallel.fleet_defaults import cp_size_and_rank
 from paddle_qb.parallel.groups import model_parallel_size
-from paddle_qb.parallel.layouts import ChunkLayout, is_integer, ranges, starts
+from paddle_qb.parallel.layouts import ChunkLayout, ranges, starts
 from paddle_qb.parallel.row_moves import RowMove, from_numpy, moved_axis
 
 Array: TypeAlias = paddle.Tensor | np.ndarray

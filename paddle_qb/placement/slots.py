@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from paddle_qb._arguments import is_integer
 from paddle_qb._files import read_bytes, write_whole
 
 FORMAT = 1
@@ -112,7 +113,7 @@ def check_shape(experts: int, ranks: int, spare: int, num_groups: int) -> None:
 
 
 def _whole_number(name: str, value: Any, *, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+    if not is_integer(value) or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
     return int(value)
 

@@ -17,6 +17,17 @@ SCORES = paddle.to_tensor(Gate(8).scores(64))
 ON_A_GPU = SimpleNamespace(_expected_place=SimpleNamespace(is_gpu_place=lambda: True))
 
 
+def test_text_is_no_switch():
+    with pytest.raises(ValueError, match="report_layers must be True or False, not 'false'"):
+        qb.QuantileBalancingCallback(report_layers="false")
+    trainer = SimpleNamespace(
+        model=qb.Balancer(4, 1), callback_handler=SimpleNamespace(callbacks=[])
+    )
+    with pytest.raises(ValueError, match="stragglers must be True or False, not 'false'"):
+        qb.install(trainer, stragglers="false")
+    assert trainer.callback_handler.callbacks == []
+
+
 def test_stats_by_hand():
     balancer = qb.Balancer(4, 1)
     balancer(paddle.eye(4).index_select(paddle.to_tensor([0, 0, 0, 1])))
