@@ -18,32 +18,37 @@ from paddle_qb.balance.counter import TokenCounter
 
 
 class MicroBatchLoads:
-    """A copy of the counters' rows, taken before the end of the step clears them."""
+    """A copy of the counters' rows that are in use, taken before the end of the step clears them.
+
+    It takes one launch for each number of experts. The device is read only when `by_layer` is.
+    """
 
     def __init__(self, counters: Sequence[TokenCounter]) -> None:
-        self._rows = [counter.micro_batches for counter in counters]
-        alike = defaultdict(list)
-        for index, counter in enumerate(counters):
-            alike[tuple(counter.counts.micro_batches.shape)].append(index)
-        self._copies = []
-        for indices in alike.values():
-            stacked = paddle.stack([counters[index].counts.micro_batches for index in indices])
-            used = max(1, *(self._rows[index] for index in indices))
-            self._copies.append((indices, stacked[:, :used].clone()))
+        self._shapes: list[tuple[int, int]] = []
+        used = defaultdict(list)  # by the number of experts
+        for counter in counters:
+            table, rows = counter.counts.micro_batches, counter.micro_batches
+            experts = table.shape[1]
+            self._shapes.append((rows, experts))
+            if rows:
+                used[experts].append(table[:rows])
+        self._copies = {experts: paddle.concat(views) for experts, views in used.items()}
 
     def sum_over(self, group: Group) -> None:
         """Every rank of the group must call this. It waits for the device."""
-        if self._rows:
+        if self._shapes:
             self.by_layer = _summed(self.by_layer, group)
 
     @cached_property
     def by_layer(self) -> list[np.ndarray]:
         """int64 `[micro-batches, experts]` for each layer."""
-        loads: dict[int, np.ndarray] = {}
-        for indices, copy in self._copies:
-            loads.update(zip(indices, copy.numpy().astype(np.int64), strict=True))
-        self._copies = []
-        return [loads[index][:rows] for index, rows in enumerate(self._rows)]
+        unread = {experts: copy.numpy().astype(np.int64) for experts, copy in self._copies.items()}
+        self._copies, loads = {}, []
+        for rows, experts in self._shapes:
+            rest = unread.get(experts, np.zeros((0, experts), np.int64))
+            loads.append(rest[:rows])
+            unread[experts] = rest[rows:]
+        return loads
 
 
 def rank_peak(loads: np.ndarray, ranks: int) -> float:

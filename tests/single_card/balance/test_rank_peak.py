@@ -22,6 +22,29 @@ def test_a_step_that_is_even_in_total_still_waits_for_each_micro_batch():
     assert stats.micro_batches[0].tolist() == [[2, 1, 1, 0], [0, 1, 1, 2]]
 
 
+@pytest.mark.parametrize("has_views", [True, False])
+def test_layers_may_differ_in_experts_and_calls_and_keep_their_loads_until_read(has_views):
+    sizes_and_calls = [(4, 2), (6, 0), (8, 1), (4, 0), (4, 3)]
+    balancers = [qb.Balancer(experts, 1) for experts, _ in sizes_and_calls]
+    callback = qb.QuantileBalancingCallback(log_every=1)
+    wanted = [
+        np.eye(experts, dtype=int)[:calls] * (n + 1)
+        for n, (experts, calls) in enumerate(sizes_and_calls)
+    ]
+    for balancer, loads in zip(balancers, wanted, strict=True):
+        for load in loads:
+            balancer(paddle.to_tensor(np.tile(load, (load.sum(), 1)), "float32"))
+    flags = paddle.get_flags("FLAGS_use_stride_kernel")
+    paddle.set_flags(dict.fromkeys(flags, has_views))
+    try:
+        stats = callback.step(balancers)
+    finally:
+        paddle.set_flags(flags)
+    balancers[2](paddle.ones([5, 8]))
+    for loads, right in zip(stats.micro_batches, wanted, strict=True):
+        np.testing.assert_array_equal(loads, right, strict=True)
+
+
 def test_it_is_measured_at_log_steps_only_and_of_that_step_alone():
     balancer, callback = (
         qb.Balancer(4, 1),
