@@ -25,6 +25,18 @@ def _fields(pointers: str, integers: str) -> list[tuple[str, type]]:
     ]
 
 
+def routing_fields(routing: Routing) -> dict[str, int]:
+    """As both QbRouteArgs and QbUpdateArgs name them."""
+    return {
+        "experts": routing.num_experts,
+        "top_k": routing.top_k,
+        "groups": routing.num_groups,
+        "top_groups": routing.top_groups,
+        "bins": routing.num_bins,
+        "method": METHODS[routing.method],
+    }
+
+
 class RouteArgs(ctypes.Structure):
     _fields_ = (
         *_fields(
@@ -42,12 +54,7 @@ class RouteArgs(ctypes.Structure):
     ) -> "RouteArgs":
         weighting = weighting or Weighting(None)
         return cls(
-            experts=routing.num_experts,
-            top_k=routing.top_k,
-            groups=routing.num_groups,
-            top_groups=routing.top_groups,
-            bins=routing.num_bins,
-            method=METHODS[routing.method],
+            **routing_fields(routing),
             dtype=DTYPES[dtype],
             score=SCORES[weighting.score],
             select_on_logits=weighting.select_on == "logits",

@@ -1,4 +1,4 @@
-"""A kernel sees only addresses, so whatever is not refused here would be a memory fault there."""
+"""Checks of tensors for a kernel, which sees only addresses and would fault on a wrong one."""
 
 from __future__ import annotations
 
@@ -36,10 +36,10 @@ def readable(tensor: paddle.Tensor, place: Place) -> paddle.Tensor:
 
 
 def contiguous(tensor: paddle.Tensor) -> paddle.Tensor:
+    """Paddle's own method works in place, and would cut the caller's view from its base."""
     if tensor.is_contiguous():
         return tensor
     with amp_off():
-        # By itself `contiguous` works in place, and would cut the caller's view from its base.
         return tensor.clone().contiguous()
 
 

@@ -6,7 +6,7 @@ import enum
 import math
 from collections.abc import Iterable, Sequence
 
-from paddle_qb.kernels.abi import METHODS
+from paddle_qb.kernels.abi import routing_fields
 from paddle_qb.kernels.routing import Routing
 
 TALLIES = 4  # bad rows, frozen, skipped, and the bias's checksum
@@ -65,16 +65,7 @@ class UpdateArgs(ctypes.Structure):
 
     @classmethod
     def of(cls, routing: Routing, **fields: float | None) -> "UpdateArgs":
-        return cls(
-            experts=routing.num_experts,
-            top_k=routing.top_k,
-            groups=routing.num_groups,
-            top_groups=routing.top_groups,
-            bins=routing.num_bins,
-            fine_bins=fine_bins(routing.num_bins),
-            method=METHODS[routing.method],
-            **fields,
-        )
+        return cls(**routing_fields(routing), fine_bins=fine_bins(routing.num_bins), **fields)
 
     def set_layers(self, words: Iterable[int]) -> None:
         """Each layer's LAYER_FIELDS, end to end."""

@@ -14,6 +14,7 @@ import numpy as np
 import paddle
 
 from paddle_qb import _compat
+from paddle_qb.kernels.tensor_checks import contiguous
 from paddle_qb.parallel import host_rows
 from paddle_qb.parallel.layouts import ranges, starts
 
@@ -145,11 +146,6 @@ class _Split(paddle.autograd.PyLayer):
     @staticmethod
     def backward(ctx: Any, *gradients: paddle.Tensor) -> paddle.Tensor:
         return ctx.join.without_gradient(gradients, 0)
-
-
-def contiguous(tensor: paddle.Tensor) -> paddle.Tensor:
-    """Paddle's own method works in place, and would cut the caller's view from its base."""
-    return tensor if tensor.is_contiguous() else tensor.detach().clone().contiguous()
 
 
 def moved_axis(tensor: paddle.Tensor, source: int, target: int) -> paddle.Tensor:

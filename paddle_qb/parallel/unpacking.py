@@ -8,17 +8,11 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed.communication.group import Group
 
+from paddle_qb.kernels.tensor_checks import contiguous
 from paddle_qb.parallel.fleet_defaults import cp_group
 from paddle_qb.parallel.layouts import ChunkLayout, Chunks, starts
 from paddle_qb.parallel.packing import PackingPlan, layout_of, row_counts, tokens_first
-from paddle_qb.parallel.row_moves import (
-    RowMove,
-    contiguous,
-    from_carrier,
-    moved_axis,
-    split,
-    to_carrier,
-)
+from paddle_qb.parallel.row_moves import RowMove, from_carrier, moved_axis, split, to_carrier
 
 # Collectives lack int16 and the 8-bit floats, so narrow types travel as these.
 _ON_THE_WIRE = {1: paddle.uint8, 2: paddle.float16}
