@@ -34,6 +34,12 @@ def named_layers(model: Model) -> Iterator[tuple[str, paddle.nn.Layer]]:
     return whole.named_sublayers(include_self=True)
 
 
+def paths_above(path: str) -> list[str]:
+    """The paths of the layers that hold this one, innermost first. The model's own is `""`."""
+    parts = path.split(".") if path else []
+    return [".".join(parts[:depth]) for depth in reversed(range(len(parts)))]
+
+
 def routed_layers_of(name: str, layer: paddle.nn.Layer) -> dict[str, RoutedLayer]:
     """Those that this very layer holds, by the names that users see."""
     name = name or type(layer).__name__

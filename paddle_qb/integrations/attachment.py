@@ -10,7 +10,7 @@ import paddle
 
 from paddle_qb._arguments import as_switch
 from paddle_qb.balance.counter import TokenCounter
-from paddle_qb.balance.discovery import ATTACHED, Model, named_layers
+from paddle_qb.balance.discovery import ATTACHED, Model, named_layers, paths_above
 from paddle_qb.integrations import fleet
 from paddle_qb.integrations.adapter import Adapter, Ancestors, Options
 from paddle_qb.integrations.families import FAMILIES, Family, family_of
@@ -98,7 +98,7 @@ def has_unbalanced_routers(model: Model) -> bool:
 
 
 def freeze_unless_asked_for(model: Model) -> bool:
-    """Freeze each attached bias, but for `quantile_balancing`. Returns whether there were any."""
+    """Freeze each attached bias whose method is not `quantile_balancing`. True if there was one."""
     gates = _gates_among(dict(named_layers(model)))
     adapters = [gate.adapter for gate in gates if fleet.topk_method(gate.layer) != fleet.QUANTILE]
     biases = [bias for adapter in filter(None, adapters) for bias in adapter.biases]
@@ -110,9 +110,7 @@ def freeze_unless_asked_for(model: Model) -> bool:
 def _gates_among(layers: dict[str, paddle.nn.Layer]) -> list[_Gate]:
     gates = []
     for path, layer in layers.items():
-        parts = path.split(".") if path else []
-        prefixes = (".".join(parts[:depth]) for depth in reversed(range(len(parts))))
-        ancestors = [layers[prefix] for prefix in prefixes if prefix in layers]
+        ancestors = [layers[above] for above in paths_above(path) if above in layers]
         if family := family_of(layer, ancestors):
             gates.append(_Gate(path or type(layer).__name__, layer, ancestors, family))
     return gates

@@ -1,4 +1,4 @@
-"""A model's routers, whether its own, attached or left as they are, found once."""
+"""All routers of a model: ours, attached ones, and PaddleFleet's that count for themselves."""
 
 from __future__ import annotations
 
@@ -7,7 +7,14 @@ from typing import Any
 import paddle
 
 from paddle_qb._compat import lr_ratio_of
-from paddle_qb.balance.discovery import ATTACHED, Model, ModelWatch, named_layers, routed_layers_of
+from paddle_qb.balance.discovery import (
+    ATTACHED,
+    Model,
+    ModelWatch,
+    named_layers,
+    paths_above,
+    routed_layers_of,
+)
 from paddle_qb.balance.estimator import Estimator
 from paddle_qb.balance.routed_layer import RoutedLayer
 from paddle_qb.integrations import fleet
@@ -15,7 +22,7 @@ from paddle_qb.integrations.adapter import Adapter
 from paddle_qb.integrations.host_bias import BIAS
 from paddle_qb.log import warn_once
 
-# Not under ATTACHED: a reader sees no forward pass, so `paused` and replay must not take it up.
+# Not under ATTACHED: a reader sees no forward pass, so `paused` and replay must not find it.
 _READER = "_qb_reader"
 
 
@@ -26,10 +33,10 @@ class Routers:
         self.layers: dict[str, RoutedLayer] = {}
         self._adapters: dict[str, Adapter] = {}
         self._readers: list[fleet.HistogramReader] = []
-        walked, under_lora, holders = dict(named_layers(model)), False, {""}
+        walked, holders = dict(named_layers(model)), {""}
+        lora_models = {path for path, layer in walked.items() if _is_lora_model(layer)}
         for path, layer in walked.items():
             name = path or type(layer).__name__
-            under_lora = under_lora or hasattr(type(layer), "get_trainable_state_dict")
             found = routed_layers_of(path, layer)
             adapter = vars(layer).get(ATTACHED)
             if not found and fleet.keeps_histogram(layer):
@@ -38,12 +45,11 @@ class Routers:
                 found = {name: adapter.layer}
             if adapter:
                 for bias in adapter.biases:
-                    bias.under_lora = under_lora
+                    bias.under_lora = not lora_models.isdisjoint(paths_above(path))
                 self._adapters[name] = adapter
             if found:
                 self.layers |= found
-                parts = path.split(".")
-                holders |= {".".join(parts[:depth]) for depth in range(len(parts))}
+                holders.update(paths_above(path))
         self._watch = ModelWatch(walked[path] for path in holders if path in walked)
         self._with_float_ranges = [
             each for each in self._adapters.values() if fleet.keeps_range_in_floats(each.gate)
@@ -62,7 +68,7 @@ class Routers:
         }
 
     def begin_training(self) -> None:
-        """A checkpoint may just have been loaded, with a bias that nothing else fits yet."""
+        """A checkpoint may just have been loaded, so fit the counts and bin ranges to its bias."""
         for name, adapter in self._adapters.items():
             adapter.begin_training()
             if any(bias.left_out_of_checkpoints and bias.gate_trains for bias in adapter.biases):
@@ -90,6 +96,10 @@ class Routers:
         for bias in (each for adapter in self._adapters.values() for each in adapter.biases):
             weight = None if ratio is None else bias.gate_weight
             bias.gate_has_no_rate = weight is not None and not float(ratio(weight))
+
+
+def _is_lora_model(layer: paddle.nn.Layer) -> bool:
+    return hasattr(type(layer), "get_trainable_state_dict")
 
 
 def _reader_of(name: str, router: paddle.nn.Layer) -> fleet.HistogramReader:

@@ -37,6 +37,22 @@ def balancer_of(router):
     return balancer
 
 
+class SavesOnlyWhatTrains(paddle.nn.Sequential):
+    """As PaddleFormers' `LoRAModel` does."""
+
+    def get_trainable_state_dict(self):
+        return {name: each for name, each in self.state_dict().items() if not each.stop_gradient}
+
+
+def test_lora_freezes_only_the_biases_inside_it():
+    before, inside, after = routers = [make_router() for _ in range(3)]
+    model = paddle.nn.LayerList([before, SavesOnlyWhatTrains(inside), after])
+    qb.attach(model)
+    for router in routers:
+        router(hidden_states(64))
+    assert step(model).updated.tolist() == [True, False, True]
+
+
 def ids_with_padding(real, padding):
     return paddle.to_tensor([[5] * real + [0] * padding])
 
