@@ -1,1 +1,1 @@
-"""Choosing experts under a bias, and setting that bias from the counts."""
+"""Auxiliary-loss-free balancing: choosing experts under a bias, and setting it from the counts."""

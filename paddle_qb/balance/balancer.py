@@ -27,7 +27,7 @@ class Balancer(UncastLayer):
         num_groups, top_groups: choose only from the `top_groups` strongest of `num_groups`.
         sequence_parallel: whether TP ranks give this layer different tokens. It must be set where
             mp > 1.
-        jitter: in training, add a little noise to the scores for selection, to part tied ones.
+        jitter: in training, add a little noise to the scores for selection, to break ties.
     """
 
     def __init__(

@@ -29,7 +29,7 @@ class BiasRef:
             The update then keeps the bias high enough for that model to choose as we do.
     """
 
-    is_hosts = False  # a host's own rule might write it too
+    is_hosts = False  # whether it belongs to a host, whose own rule might write it too
 
     def __init__(
         self,

@@ -12,7 +12,7 @@ from paddle_qb.kernels.counts import Counts
 from paddle_qb.kernels.routing import Routing
 from paddle_qb.log import warn_once
 
-# No int32 counter gains more than one a token.
+# A token adds at most one to any counter, so up to here int32 cannot overflow.
 MAX_TOKENS = 2**31 - 1
 # More than any step is likely to hold. Later calls count, but not as micro-batches of their own.
 MAX_MICRO_BATCHES = 1024

@@ -44,7 +44,7 @@ def smallest_dtype(routings: Sequence[Routing]) -> paddle.dtype:
 
 
 def _takes_255_alone(routing: Routing) -> bool:
-    """Otherwise a row of nothing but 255 is no route, since a route's experts are distinct."""
+    """Whether a row of nothing but 255 is a route. If not, uint8 can use it for NO_ROUTE."""
     return routing.top_k == 1 and routing.num_experts > 255
 
 
@@ -75,7 +75,7 @@ class Routes:
         self._ids = to_device(routes, place).reshape([self._sequences, *self._shape[-3:]])
         self._mask = None if mask is None else to_device(self._checked_mask(mask), place)
         self._layers = self._moe_layers() if layers is None else list(map(int, layers))
-        # Rows of zeros are `pack`'s padding, so they may wait for the mask that the routers get.
+        # Rows of zeros may be `pack`'s padding. Without a mask, each router checks them by its own.
         self._has_zeros = self._refuse_wrong(range(len(routers)), self._mask, mask is None)
 
     def for_call(
@@ -142,7 +142,7 @@ class Routes:
     def _refuse_wrong(
         self, routers: Sequence[int], real: paddle.Tensor | None, spare_zeros: bool
     ) -> bool:
-        """Returns whether a row of zeros was spared."""
+        """With `spare_zeros`, rows of zeros pass. Returns whether there were any."""
         if not self._sequences * self._length:
             return False
         layers = paddle.to_tensor([self._layers[n] for n in routers])
@@ -180,7 +180,7 @@ def _check_form(
         kind = routes.dtype if isinstance(routes, np.ndarray) else type(routes).__name__
         raise ValueError(f"routes must be a tensor or a NumPy array of integers, not {kind}")
     if routes.dtype not in _MOST_EXPERTS:
-        hint = "; Paddle reads NumPy's uint16 so: pass the array itself" * (
+        hint = "; Paddle reads NumPy's uint16 as bfloat16: pass the array itself" * (
             routes.dtype == paddle.bfloat16
         )
         raise ValueError(f"routes must be integers, not {routes.dtype}{hint}")

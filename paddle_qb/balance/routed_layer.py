@@ -70,7 +70,7 @@ class RoutedLayer:
         self.spread_masked = spread_masked
         self.selector: Selector | None = None  # recording and replay plug in here
         self.shadow: RoutedLayer | None = None  # balances a private bias while this one observes
-        # A model that is only loaded may be observed, until it shows that it is being trained.
+        # An observed model also counts in `eval()`, until its first pass that trains.
         self.counts_evaluation = estimator is None
         self.came_trained: bool | None = None  # whether the weights were trained before this job
         self.was_loaded = False  # from a state dict
@@ -167,15 +167,19 @@ class RoutedLayer:
 
         `indices` is None if it chooses inside a fused op: then the best biased `scores` count.
         """
-        if self.counts_evaluation and training and paddle.is_grad_enabled():
-            self.counts_evaluation = False
-        if self.counter.is_counting(training or self.counts_evaluation):
+        if self.observes_pass(training):
             if indices is None:
                 self.count_scores(scores, mask)
             else:
                 self.count_choices(indices, mask)
             if self.shadow and scores is not None:
                 self.shadow.count_scores(scores, mask)
+
+    def observes_pass(self, training: bool) -> bool:
+        """Whether `observe` counts now. The first pass that trains ends `counts_evaluation`."""
+        if self.counts_evaluation and training and paddle.is_grad_enabled():
+            self.counts_evaluation = False
+        return self.counter.is_counting(training or self.counts_evaluation)
 
     def count_choices(self, indices: Tensor, mask: Tensor | None) -> None:
         """Add to the loads but not to the histogram. The caller knows that this pass counts."""
@@ -233,7 +237,7 @@ class RoutedLayer:
     ) -> Tensor:
         experts = self.routing.num_experts
         if not isinstance(scores, Tensor) or scores.shape[-1:] != [experts]:
-            return self._select(scores, mask, False, training)  # which says what is wrong
+            return self._select(scores, mask, False, training)  # The kernel says what is wrong.
         leading = scores.shape[:-1]
         rows = scores.detach().reshape([math.prod(leading), experts])
         if mask is not None:

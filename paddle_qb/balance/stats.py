@@ -15,7 +15,7 @@ from paddle_qb.kernels.update_abi import Column
 
 
 class StepRecord:
-    """The device's side of one step. Each of its tensors is read at most once, when first used."""
+    """One step's results on the device. Each tensor is read at most once, when first used."""
 
     def __init__(
         self,

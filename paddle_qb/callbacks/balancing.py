@@ -22,8 +22,8 @@ from paddle_qb.integrations import estimator_state, inherited_numbering, trainer
 from paddle_qb.integrations.reported_metrics import ReportedMetrics
 from paddle_qb.telemetry.balance_log import BalanceLog
 
-# Where nothing else reads a step from the device, the first log step after each multiple of this
-# does, so that faults are reported.
+# Faults show only when a step is read from the device. So even without a run log, one log step is
+# read in each interval of this many steps.
 _STEPS_BETWEEN_REVIEWS = 100
 
 

@@ -78,7 +78,7 @@ def install_from_yaml(path: str | Path) -> None:
 
 
 def _is_ready(model: Model) -> bool:
-    """A router left out would never be balanced, once the host's callback is gone."""
+    """Whether every router is balanced already. Otherwise `install` must attach."""
     balances = any(layer.estimator for layer in routed_layers(model).values())
     here = balances, has_unbalanced_routers(model)
     has_some, lacks_some = zip(*from_each_stage(here), strict=True)

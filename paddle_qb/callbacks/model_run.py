@@ -54,7 +54,7 @@ class Progress:
             checks.require_one_bias(self.layers, self.record)
 
     def note_load(self) -> None:
-        """What went wrong before a load is warned of now, and is not held against later steps."""
+        """Warn now of any fault from before the load, and start the fault counts anew."""
         if self.record:
             self.record.read("summary")
         self.updater.forget()
@@ -65,8 +65,8 @@ class ModelRun:
     """A model's routers, its step number and its checks. It does not keep the model alive.
 
     Args:
-        latest: goes on if it is of the same routers. A slice such as `model.layers[1:]` is a new
-            model at every step.
+        latest: the last model's progress, reused if this one has the same routers. A slice such
+            as `model.layers[1:]` is a new model at every step.
     """
 
     def __init__(self, model: Model, settings: Settings, latest: Progress | None) -> None:

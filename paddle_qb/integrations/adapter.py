@@ -87,7 +87,7 @@ class Adapter:
         self._note_whether_trained()
 
     def unhook(self, ancestors: Ancestors) -> None:
-        """Take back what unpatching the model's sublayers does not."""
+        """Undo any change that `unpatch` on the model's sublayers would miss."""
 
     def begin_training(self) -> None:
         """A checkpoint may just have been loaded, and a Trainer may have evaluated the model."""
@@ -102,7 +102,7 @@ class Adapter:
         self._note_whether_trained()
 
     def before_update(self, name: str) -> None:
-        """Must launch nothing for an attached gate: it runs for each, at every step."""
+        """It runs for each gate at every step, so for an attached one it must launch nothing."""
 
     def discard(self) -> None:
         """Drop what we have counted, and what the host has for a bias that we now write."""
@@ -147,10 +147,14 @@ class Adapter:
             layer.why_no_replay = "it is only observed, so it chooses its experts itself"
         return layer
 
-    def _check_sizes(self, k: int, n_group: int | None, topk_group: int | None) -> None:
+    @property
+    def _sizes(self) -> tuple[int, int, int]:
+        """The hosts' `k`, `n_group` and `topk_group`."""
         routing = self.layer.routing
-        ours = routing.top_k, routing.num_groups, routing.top_groups
-        if (k, *_groups(n_group, topk_group)) != ours:
+        return routing.top_k, routing.num_groups, routing.top_groups
+
+    def _check_sizes(self, k: int, n_group: int | None, topk_group: int | None) -> None:
+        if (k, *_groups(n_group, topk_group)) != self._sizes:
             raise ValueError(
                 f"the router now asks for k={k}, n_group={n_group}, topk_group={topk_group}, "
                 "which has changed since paddle_qb.attach(model): attach again"
@@ -165,9 +169,10 @@ class Adapter:
         return weights if weights.dtype == scores.dtype else weights.astype(scores.dtype), indices
 
     def _chooser(self) -> _Chooser | None:
-        """The host's own choice, where a frozen bias is too low for it to choose as we would.
+        """The host's own top-k, if it would choose otherwise than our kernel; else None.
 
-        That bias cannot be lifted, and the host's choice is the one that will be served.
+        The host masks excluded groups with 0, which can beat a negative biased score. A frozen bias
+        cannot be lifted above that, and the host's choice is the one that will be served.
         """
         routing, bias = self.layer.routing, self.biases[0]
         if not (zero_mask.excludes_groups(routing) and (self.job_is_frozen or bias.stays())):
@@ -190,7 +195,7 @@ class Adapter:
                 state.update({name: to_device(each, place) for name, each in state.items()})
 
     def _note_whether_trained(self) -> None:
-        """Loading leaves no mark on a model, but only training makes a norm's weights differ."""
+        """Nothing records a load. But a norm's weights start equal, and differ once trained."""
         weights = (getattr(norm, "weight", None) for norm in self._norms)
         readable = (each for each in weights if each is not None and holds_memory(each))
         if any(np.unique(each.numpy()).size > 1 for each in readable):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import paddle
 
 from paddle_qb.integrations.adapter import Ancestors, Options
-from paddle_qb.integrations.formers import FormersAdapter
+from paddle_qb.integrations.formers import FormersAdapter, top_k_of
 from paddle_qb.integrations.host_bias import BIAS, holds_bias
 from paddle_qb.integrations.patches import Arguments, patch, tap
 
@@ -23,8 +23,7 @@ class DeepseekAdapter(FormersAdapter):
 
     def __init__(self, gate: paddle.nn.Layer, ancestors: Ancestors, options: Options) -> None:
         super().__init__(gate, ancestors, options)
-        top_k = gate.top_k if hasattr(gate, "top_k") else gate.num_experts_per_tok
-        self._add_gate(ancestors, getattr(gate, BIAS).shape[-1], top_k)
+        self._add_gate(ancestors, getattr(gate, BIAS).shape[-1], top_k_of(gate))
 
     def _observe(self, ancestors: Ancestors) -> None:
         tap(self.gate, _CHOOSE, after=self._see_choice)

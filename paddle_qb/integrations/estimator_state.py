@@ -1,6 +1,6 @@
 """What `margin` remembers, in an optional file, since a host's state dict can take no new key.
 
-Rank 0 alone touches the file: ranks that disagreed on whether it exists would part their biases.
+Only rank 0 touches the file. Ranks that disagreed on whether it exists would get different biases.
 """
 
 import json

@@ -55,7 +55,7 @@ def is_sequence_parallel(router: paddle.nn.Layer) -> bool | None:
 
 
 class HistogramReader(Adapter):
-    """Takes a router that counts for itself through the same two all-reduces as any other."""
+    """For a router that is not attached: the end of a step uses the histogram that it fills."""
 
     def __init__(self, router: paddle.nn.Layer) -> None:
         experts, bins = router.qb_histogram.shape
@@ -81,7 +81,7 @@ class HistogramReader(Adapter):
         self.discard()
 
     def before_update(self, name: str) -> None:
-        """Take up what the host has counted, unless it binned in a range that misses the bias."""
+        """Use the host's counts. A histogram whose range does not cover the bias is dropped."""
         router, counter, estimator = self.gate, self.layer.counter, self.layer.estimator
         assert estimator is not None
         low, high = (_as_float64(end) for end in (router.qb_bin_min, router.qb_bin_max))
@@ -97,7 +97,7 @@ class HistogramReader(Adapter):
 
 
 def fit_bin_ranges(adapters: Iterable[Adapter]) -> None:
-    """Make each router's range reach one past its bias, in the form that its version keeps."""
+    """Set each router's bin range to min(bias) - 1 and max(bias) + 1, as tensors or as floats."""
     in_floats = []
     for adapter in adapters:
         router = adapter.gate

@@ -27,7 +27,8 @@ from paddle_qb.log import warn_once
 _ACCUMULATE = "_accumulate_qb_histogram"
 _FUSION = "moe_topk_fusion"
 _NORM = "norm_topk_prob"
-_NORMALIZED = None  # its value once our kernel has normalized: false, but not a user's False
+# Its value for the rest of a pass that our kernel normalizes: falsy, but told from a user's False.
+_NORMALIZED = None
 _DISPATCHER = "moe_token_dispatcher_type"
 _RANKS_SHARE_EXPERTS = {
     "allgather": "every EP rank computes a slice of every expert",
@@ -72,7 +73,8 @@ class FleetAdapter(Adapter):
         self._was_fused = self._may_normalize = False
         self._has_chosen = False  # in the router's current pass
         self._scores: list[paddle.Tensor] = []  # likewise, for the shadow
-        self._was_due = self._was_reached = False  # in this step
+        # In this step: whether the router ran in training, and whether it called us.
+        self._has_trained = self._was_reached = False
         if self._top_k_method is None and not self.observes:
             layer.why_no_replay = (
                 f"this {type(router).__name__} has no {fleet.DISPATCH} that paddle_qb can replace, "
@@ -81,13 +83,13 @@ class FleetAdapter(Adapter):
 
     def before_update(self, name: str) -> None:
         self._share_histogram()
-        if self._was_due and not self._was_reached:
+        if self._has_trained and not self._was_reached:
             warn_once(
                 "router bypassed",
                 f"{name} chose its experts by a path that paddle_qb does not know, such as a fused "
                 "kernel, so nothing was counted and its bias cannot move. Turn that path off.",
             )
-        self._was_due = self._was_reached = False
+        self._has_trained = self._was_reached = False
 
     def unhook(self, ancestors: Ancestors) -> None:
         self._restore_norm()  # after a pass that raised
@@ -163,7 +165,7 @@ class FleetAdapter(Adapter):
     @untraced
     def _begin_pass(self, _router: paddle.nn.Layer, _inputs: Any) -> None:
         self._has_chosen = False
-        self._was_due = self._was_due or (self.gate.training and paddle.is_grad_enabled())
+        self._has_trained = self._has_trained or (self.gate.training and paddle.is_grad_enabled())
 
     def _dispatch(
         self,
@@ -224,10 +226,9 @@ class FleetAdapter(Adapter):
 
     def _hosts_choice(self, scores: paddle.Tensor) -> paddle.Tensor:
         assert self._top_k_method is not None
-        router, routing = self.gate, self.layer.routing
+        router = self.gate
         method = [fleet.topk_method(router)] if self._top_k_method == fleet.DISPATCH else []
-        sizes = routing.top_k, routing.num_groups, routing.top_groups
-        return getattr(type(router), self._top_k_method)(router, *method, scores, *sizes)[1]
+        return getattr(type(router), self._top_k_method)(router, *method, scores, *self._sizes)[1]
 
 
 def _why_no_rank_peak(router: paddle.nn.Layer, ancestors: Ancestors) -> str | None:

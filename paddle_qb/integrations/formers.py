@@ -36,12 +36,9 @@ class FormersAdapter(Adapter):
         )
 
     def _is_counting(self) -> bool:
-        """For work that a pass which does not count can skip."""
-        training = self.gate.training
-        for layer in self.layers.values():
-            if training and layer.counts_evaluation and paddle.is_grad_enabled():
-                layer.counts_evaluation = False  # as the call that is skipped would have noted
-        return layer.counter.is_counting(training or layer.counts_evaluation)
+        """Whether this pass counts. If not, the adapter can skip its work."""
+        answers = [layer.observes_pass(self.gate.training) for layer in self.layers.values()]
+        return any(answers)  # Each is asked, since it must hear of a pass that trains.
 
     def _real(self, rows: int) -> paddle.Tensor | None:
         """bool `[rows]`, true for a real token. None if unknown, or if this pass does not count."""
@@ -50,6 +47,10 @@ class FormersAdapter(Adapter):
     def _count(self, indices: paddle.Tensor, scores: paddle.Tensor | None = None) -> None:
         """The host's `indices [tokens, k]`, which it chose by `scores [tokens, experts]`."""
         self.layer.observe(indices, self._real(indices.shape[0]), self.gate.training, scores)
+
+
+def top_k_of(gate: paddle.nn.Layer) -> int:
+    return gate.top_k if hasattr(gate, "top_k") else gate.num_experts_per_tok
 
 
 def _is_sequence_parallel(gate: paddle.nn.Layer, ancestors: Ancestors) -> bool | None:

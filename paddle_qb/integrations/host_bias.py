@@ -18,7 +18,7 @@ def holds_bias(layer: paddle.nn.Layer) -> bool:
 
 
 class HostBias(BiasRef):
-    """It stays wherever the host would leave it alone, or would not save it.
+    """It is not updated where the host would leave it alone, or would not save it.
 
     Args:
         gate: the layer whose weight tells whether this router trains.

@@ -12,9 +12,9 @@ from paddle_qb.log import rank, warn_once
 
 
 def at_start(model: Any, resumed: Path | None) -> Numbering:
-    """That of the checkpoint that is resumed, else of an adapter's base.
+    """The numbering of the checkpoint that is resumed, else of a LoRA adapter's base model.
 
-    No other model remembers the folder that it was loaded from.
+    Only a LoRA model remembers the folder that it was loaded from.
     """
     base = getattr(getattr(model, "lora_config", None), "base_model_name_or_path", None)
     folders = [Path(each) for each in (resumed, base) if each and Path(each).is_dir()]

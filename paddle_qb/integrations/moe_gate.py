@@ -5,7 +5,7 @@ from __future__ import annotations
 import paddle
 
 from paddle_qb.integrations.adapter import Ancestors, Options
-from paddle_qb.integrations.formers import FormersAdapter
+from paddle_qb.integrations.formers import FormersAdapter, top_k_of
 from paddle_qb.integrations.host_bias import BIAS, holds_bias
 from paddle_qb.integrations.patches import Arguments, parameter_names, patch, tap
 
@@ -31,8 +31,7 @@ class MoEGateAdapter(FormersAdapter):
         if not hasattr(gate, self._method):
             raise ValueError(f"it has no method for topk_method={gate.topk_method!r}")
         experts = getattr(gate, BIAS).shape[-1] if holds_bias(gate) else gate.num_experts
-        top_k = gate.top_k if hasattr(gate, "top_k") else gate.num_experts_per_tok
-        self._add_gate(ancestors, experts, top_k)
+        self._add_gate(ancestors, experts, top_k_of(gate))
 
     def _observe(self, ancestors: Ancestors) -> None:
         tap(self.gate, self._method, after=self._see_choice)
@@ -54,6 +53,4 @@ class MoEGateAdapter(FormersAdapter):
         return self._weigh(scores, self._real(scores.shape[0]), self._chooser())
 
     def _hosts_choice(self, scores: paddle.Tensor) -> paddle.Tensor:
-        routing = self.layer.routing
-        sizes = routing.top_k, routing.num_groups, routing.top_groups
-        return getattr(type(self.gate), _BIASED)(self.gate, scores, *sizes)[1]
+        return getattr(type(self.gate), _BIASED)(self.gate, scores, *self._sizes)[1]

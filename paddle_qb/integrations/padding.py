@@ -57,7 +57,7 @@ class ForwardPass:
 
 
 class Padding:
-    """Listens to one decoder layer's attention, and hands its gate the mask of the same tokens."""
+    """Finds a gate's padding mask from the arguments of the same decoder layer's attention."""
 
     def __init__(
         self, attention: paddle.nn.Layer, current: ForwardPass | None, gate_is_split: bool
@@ -101,7 +101,7 @@ class Padding:
         return real
 
     def once_a_pass(self, key: Hashable, work_out: Callable[[], _Masks]) -> _Masks:
-        """What the model's first layer to ask has worked out. A pipeline's layers share nothing."""
+        """`work_out()`, shared by all layers in one pass. Under PP each layer runs it anew."""
         masks = self._pass.masks if self._pass else None
         if masks is None:
             return work_out()

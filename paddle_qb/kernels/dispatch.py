@@ -1,4 +1,4 @@
-"""A routed layer's way into the kernels: checks the tensors, and takes the native or plain path."""
+"""Checks a routed layer's tensors, and calls the native kernel or the plain ops."""
 
 from __future__ import annotations
 
@@ -171,7 +171,7 @@ class RouterKernel:
 def describe(
     routing: Routing, dtype: paddle.dtype | str, place: Place, weighting: Weighting | None = None
 ) -> str:
-    """Which kernel routes such scores, in a few words. It has proved itself when this returns."""
+    """Which kernel routes such scores, in a few words. This runs its first-use check."""
     place = paddle.to_tensor(0, place=place).place  # of one type, however `place` was spelt
     by_name = {name: each for each, name in DTYPE_NAMES.items()}
     dtype = dtype if dtype in DTYPE_NAMES else by_name.get(dtype, paddle.float32)

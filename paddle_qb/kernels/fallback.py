@@ -1,4 +1,4 @@
-"""Chooses between a native kernel and plain ops: a kernel runs once it has proved itself.
+"""Chooses between a native kernel and plain ops: a kernel runs once it has passed its check.
 
 Both give the same integers and neither is collective, so each rank chooses by itself.
 """

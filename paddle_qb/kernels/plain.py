@@ -77,9 +77,8 @@ class PlainRouter:
                 return None, indices.reshape(shape)
             with paddle.set_grad_enabled(has_grad):
                 rows = logits.reshape([-1, routing.num_experts]).astype("float32")
-                return weigh(rows, indices, weighting, padding).reshape(shape), indices.reshape(
-                    shape
-                )
+                weights = weigh(rows, indices, weighting, padding)
+                return weights.reshape(shape), indices.reshape(shape)
 
     def count(
         self, indices: paddle.Tensor, mask: paddle.Tensor | None, counts: Counts, row: int | None

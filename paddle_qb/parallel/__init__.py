@@ -1,4 +1,4 @@
-"""Which ranks see which tokens."""
+"""Process groups, collectives, and packing of sequences for context parallelism (CP)."""
 
 from paddle_qb._lazy import lazy_exports
 

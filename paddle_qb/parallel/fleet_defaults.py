@@ -1,4 +1,4 @@
-"""Context parallelism as fleet has set it up."""
+"""The context-parallel (CP) group, size and rank, as fleet has set them up."""
 
 from paddle.distributed.communication.group import Group
 

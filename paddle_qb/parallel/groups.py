@@ -1,4 +1,4 @@
-"""Which ranks see different tokens."""
+"""The job's process groups (DP, sharding, TP, EP, PP), and which of them see different tokens."""
 
 from typing import Any, NamedTuple
 
@@ -13,6 +13,17 @@ class TokenGroup(NamedTuple):
     reason: str
 
 
+def has_peers() -> bool:
+    """Whether the job has other ranks. If so, it must have a process group to reach them."""
+    ranks = dist.get_world_size()
+    if ranks > 1 and not dist.is_initialized():
+        raise ValueError(
+            f"this job has {ranks} ranks but no process group: "
+            "call paddle.distributed.init_parallel_env() or fleet.init() first"
+        )
+    return ranks > 1
+
+
 def hybrid_group() -> Any:
     """Fleet's `HybridCommunicateGroup`, or None without `fleet.init`."""
     try:
@@ -22,6 +33,7 @@ def hybrid_group() -> Any:
 
 
 def model_parallel_size() -> int:
+    """The TP degree, which fleet calls mp."""
     hybrid = hybrid_group()
     return hybrid.get_model_parallel_world_size() if hybrid else 1
 
@@ -45,9 +57,9 @@ def token_groups(
 ) -> list[TokenGroup]:
     """The groups to sum over, one after another, for each token to count exactly once.
 
-    Context-parallel ranks are a slice of the sharding group, so a sum over them as well would count
-    each token cp times. Expert-parallel groups regroup the same ranks, and pipeline stages hold
-    other layers.
+    They are DP, sharding, sep, and under sequence parallelism TP (fleet's mp). CP ranks are part
+    of the sharding group, so a sum over CP as well would count each token cp times. EP groups
+    regroup the same ranks, and PP stages hold other layers.
     """
     if group is not None:
         if not isinstance(group, Group):
@@ -55,19 +67,14 @@ def token_groups(
         if dist.get_rank() not in group.ranks:
             raise ValueError(f"rank {dist.get_rank()} is not in group={group.ranks}")
         groups = [TokenGroup("given", group, "it was passed as group=")]
-    elif dist.get_world_size() == 1:
+    elif not has_peers():
         groups = []
     elif hybrid := hybrid_group():
         groups = _hybrid_token_groups(hybrid, sequence_parallel)
-    elif dist.is_initialized():
+    else:
         groups = [
             TokenGroup("world", dist.get_group(), "without fleet.init, each rank is a replica")
         ]
-    else:
-        raise ValueError(
-            f"this job has {dist.get_world_size()} ranks but no process group: "
-            "call paddle.distributed.init_parallel_env() or fleet.init() first"
-        )
     return [each for each in groups if each.group.nranks > 1]
 
 

@@ -1,6 +1,6 @@
 """The rows of contiguous tensors in host memory, reached by address.
 
-There each of Paddle's operations costs more than the rows of one sequence take to copy.
+On the CPU, one Paddle op costs more than copying a sequence's rows.
 """
 
 import ctypes

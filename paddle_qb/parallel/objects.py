@@ -9,23 +9,12 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed.communication.group import Group
 
-from paddle_qb.parallel.groups import hybrid_group
+from paddle_qb.parallel.groups import has_peers, hybrid_group
 
 Value = TypeVar("Value")
 
 _LENGTH_BYTES = 8
 _FIRST_MESSAGE_BYTES = 256
-
-
-def has_peers() -> bool:
-    """Whether the job has other ranks. If so, it must have a process group to reach them."""
-    ranks = dist.get_world_size()
-    if ranks > 1 and not dist.is_initialized():
-        raise ValueError(
-            f"this job has {ranks} ranks but no process group: "
-            "call paddle.distributed.init_parallel_env() or fleet.init() first"
-        )
-    return ranks > 1
 
 
 def from_every_rank(value: Value, group: Group | None = None) -> list[Value]:
@@ -59,7 +48,7 @@ def from_rank_0(value: Value) -> Value:
 
 
 def on_rank_0(action: Callable[[], Value]) -> Value:
-    """Every rank gets the result, or the user's error: none is left waiting in a collective."""
+    """Run it on rank 0. Every rank gets its result or its error, so that none is left waiting."""
     if not has_peers():
         return action()
     result: Any = None

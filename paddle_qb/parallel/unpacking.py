@@ -14,8 +14,8 @@ from paddle_qb.parallel.layouts import ChunkLayout, Chunks, starts
 from paddle_qb.parallel.packing import PackingPlan, layout_of, row_counts, tokens_first
 from paddle_qb.parallel.row_moves import RowMove, from_carrier, moved_axis, split, to_carrier
 
-# Collectives lack int16 and the 8-bit floats, so narrow types travel as these.
-_ON_THE_WIRE = {1: paddle.uint8, 2: paddle.float16}
+# Collectives lack int16 and the 8-bit floats, so narrow types are sent as these.
+_COLLECTIVE_DTYPES = {1: paddle.uint8, 2: paddle.float16}
 
 
 def unpack(
@@ -33,7 +33,7 @@ def unpack(
         values: a list of every rank's `[rows, ...]`, or this rank's alone. The others' are then
             gathered over `group`, by default fleet's context-parallel group.
         sum_gradients: set this if the group's ranks compute different losses from the result. By
-            default they are taken to compute the same one, which must count once.
+            default they compute the same loss, and each keeps the gradient of its own rows.
         flat: return one tensor that holds the sequences end to end.
         axis: the token axis, of `values` and of the result.
     """
@@ -87,7 +87,7 @@ class _AllGather(paddle.autograd.PyLayer):
         if 0 in shape:
             return paddle.empty(shape, share.dtype)
         shares: list[paddle.Tensor] = []
-        dist.all_gather(shares, to_carrier(contiguous(share), _ON_THE_WIRE), group=group)
+        dist.all_gather(shares, to_carrier(contiguous(share), _COLLECTIVE_DTYPES), group=group)
         return from_carrier(paddle.concat(shares), share.dtype)
 
     @staticmethod

@@ -44,7 +44,9 @@ def fit(
     """
     tables = _tables(loads)
     check_shape(tables[0].shape[1], ranks, spare, num_groups)
-    rows = [fit_layer(table, ranks, spare, num_groups) for table in shown(tables, progress)]
+    rows = [
+        fit_layer(table, ranks, spare, num_groups) for table in with_progress_bar(tables, progress)
+    ]
     return Placement(rows, ranks, num_groups, layers)
 
 
@@ -69,7 +71,7 @@ def rank_loads(loads: np.ndarray, slots: np.ndarray, ranks: int) -> np.ndarray:
     return (loads / np.bincount(slots))[:, slots].reshape(len(loads), ranks, -1).sum(axis=2)
 
 
-def shown(layers: Sequence, progress: bool) -> tqdm:
+def with_progress_bar(layers: Sequence, progress: bool) -> tqdm:
     return tqdm(layers, "Placing", unit="layer", disable=None if progress else True, leave=False)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from paddle_qb.placement.fitting import fit_layer, rank_loads, shown
+from paddle_qb.placement.fitting import fit_layer, rank_loads, with_progress_bar
 from paddle_qb.placement.run_loads import LayerLoads, RunLoads, read_loads
 from paddle_qb.placement.slots import Placement, check_shape
 
@@ -79,7 +79,7 @@ def forecast(
     check_shape(layers[0].loads.shape[1], ranks, spare, groups)
 
     slots, peaks = [], []
-    for layer in shown(layers, progress):
+    for layer in with_progress_bar(layers, progress):
         earlier, later = np.split(layer.loads, [len(layer.loads) - len(layer.loads) // _HELD_OUT])
         slots.append(fit_layer(earlier, ranks, spare, groups))
         now = rank_loads(later, np.arange(later.shape[1]), ranks)

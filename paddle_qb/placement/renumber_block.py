@@ -19,7 +19,8 @@ _CHUNK_BYTES = 64 << 20
 
 
 class BlockRenumbering:
-    """
+    """Works out the `changes` of one block.
+
     Args:
         orders: `[kinds, experts]`: the present number of the expert that gets each number.
         keep: patterns of names to leave as they are, of those whose role is in doubt.

@@ -66,13 +66,13 @@ class _Search:
         """Move until nothing helps, or the rounds are spent. Also gives the cost."""
         while True:
             exponents = self._exponents(np.bincount(slots))
-            cost, pressure = self._cost(exponents, slots)
+            cost, softmax = self._cost(exponents, slots)
             if self.rounds_left <= 0:
                 return slots, cost
             self.rounds_left -= 1
-            moved = self._swapped(slots, exponents, pressure)
+            moved = self._swapped(slots, exponents, softmax)
             if np.array_equal(moved, slots):
-                moved = self._recopied(slots, exponents, pressure, cost)
+                moved = self._recopied(slots, exponents, softmax, cost)
             if np.array_equal(moved, slots):
                 return slots, cost
             slots = moved
@@ -105,11 +105,9 @@ class _Search:
         cost = (top + np.log(total)) @ self._weights / self._beta
         return float(cost), terms * (self._weights / total)
 
-    def _swapped(
-        self, slots: np.ndarray, exponents: np.ndarray, pressure: np.ndarray
-    ) -> np.ndarray:
+    def _swapped(self, slots: np.ndarray, exponents: np.ndarray, softmax: np.ndarray) -> np.ndarray:
         """After the best swaps that share no rank, whose prices therefore add up."""
-        factors, own = np.exp(exponents[slots]), pressure[self._rank_of]
+        factors, own = np.exp(exponents[slots]), softmax[self._rank_of]
         # [i, j]: the change on the rank of slot i if it takes the expert of slot j.
         price = (own / factors) @ factors.T - own.sum(axis=1, keepdims=True)
         price = np.where(self._may_swap(slots, self._holds(slots)), price + price.T, 0)
@@ -124,7 +122,7 @@ class _Search:
         return slots.ravel()
 
     def _recopied(
-        self, slots: np.ndarray, exponents: np.ndarray, pressure: np.ndarray, cost: float
+        self, slots: np.ndarray, exponents: np.ndarray, softmax: np.ndarray, cost: float
     ) -> np.ndarray:
         """After giving one copy's slot to another expert, if that helps."""
         holds, copies = self._holds(slots), np.bincount(slots)
@@ -133,7 +131,7 @@ class _Search:
         if not len(free):
             return slots
         more, fewer = self._exponents(copies + 1), self._exponents(np.maximum(copies - 1, 1))
-        old, own, on_holders = slots[free], pressure[self._rank_of[free]], holds.T @ pressure
+        old, own, on_holders = slots[free], softmax[self._rank_of[free]], holds.T @ softmax
         # The changes on the slot's rank, on the old expert's other ranks, and on the new one's.
         price = (own / np.exp(exponents[old])) @ np.exp(more).T - own.sum(axis=1, keepdims=True)
         price += ((on_holders[old] - own) * np.expm1((fewer - exponents)[old])).sum(1)[:, None]

@@ -87,9 +87,9 @@ class Placement:
         if not copies.all():
             return f"expert {copies.argmin()} has no slot"
         by_rank = row.reshape(self.ranks, -1)
-        has_twins = (np.diff(np.sort(by_rank)) == 0).any(axis=1)
-        if has_twins.any():
-            return f"rank {has_twins.argmax()} holds two copies of one expert"
+        has_two_copies = (np.diff(np.sort(by_rank)) == 0).any(axis=1)
+        if has_two_copies.any():
+            return f"rank {has_two_copies.argmax()} holds two copies of one expert"
         if self.num_groups > 1:
             first_slots = by_rank[:, : self.num_experts // self.ranks]
             groups = first_slots.reshape(self.num_groups, -1) * self.num_groups // self.num_experts

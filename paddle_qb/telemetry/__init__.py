@@ -1,4 +1,4 @@
-"""True metrics across ranks, and the run log."""
+"""Metrics reduced across ranks, and the run log."""
 
 from paddle_qb._lazy import lazy_exports
 

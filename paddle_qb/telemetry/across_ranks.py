@@ -95,7 +95,7 @@ def _group_holding(peers: tuple[int, ...], groups: list[Group]) -> Group:
 
 @functools.cache
 def _own_group(ranks: tuple[int, ...]) -> Group:
-    """Under pipelining fleet has no group over sharding and another axis, so this makes one.
+    """Under PP fleet has no group over sharding and another axis, so this makes one.
 
     Often only the last stage has metrics. The group takes an id of its own, since the next in
     Paddle's sequence would put this stage out of step with the others for every later group.

@@ -44,7 +44,7 @@ class SpikeDetector:
         is_high = max_vio > np.maximum(limit, usual + _SMALLEST_RISE)
         layers = np.flatnonzero(is_high & (max_vio > _WORSE * self._high_before)).tolist()
         self._high_before = np.where(is_high, max_vio, 0)
-        return [Spike(i, float(usual[i]), self._afford(i, max_vio[i])) for i in layers]
+        return [Spike(i, float(usual[i]), self._may_keep_loads(i, max_vio[i])) for i in layers]
 
     def _quartiles(self, layers: int) -> np.ndarray:
         if not self._history:
@@ -54,7 +54,7 @@ class SpikeDetector:
         quartiles = ordered[np.outer([1, 2, 3], known - 1) // 4, np.arange(layers)]
         return np.where(known >= _FEWEST_STEPS_OF_HISTORY, quartiles, np.nan)
 
-    def _afford(self, layer: int, max_vio: float) -> bool:
+    def _may_keep_loads(self, layer: int, max_vio: float) -> bool:
         if self._allowance < 1 and max_vio <= _WORSE * self._worst_kept[layer]:
             return False
         self._allowance = max(self._allowance - 1, 0)

@@ -41,7 +41,7 @@ class BalanceLog:
         self._last_metrics_step = 0
         self._is_at_start = False
         self._stream: BalanceStream | None = None
-        # Closed any later, a forgotten log would take this one's steps back.
+        # Close a forgotten log now: what it wrote later would replace this one's steps.
         if earlier := _unclosed.get(self._folder):
             earlier.close()
         _unclosed[self._folder] = self
@@ -94,7 +94,7 @@ class BalanceLog:
         self._end_metrics()
 
     def _keep_earlier_job(self, step: int) -> None:
-        """From step 1 on, this job would take back every step that the folder holds."""
+        """A job that starts at step 1 would replace every step that the folder holds."""
         was_at_start, self._is_at_start = self._is_at_start, step <= 1
         if self._is_at_start and not was_at_start:
             self._end_stream()

@@ -1,4 +1,4 @@
-"""Which records of a run log still stand, once later attempts have repeated some steps."""
+"""Which records of a run log are still valid, once later attempts have repeated some steps."""
 
 import bisect
 import math
@@ -17,7 +17,7 @@ class Head(NamedTuple):
 
 
 def standing(streams: Sequence[Sequence[Head]]) -> list[list[Head]]:
-    """Of each stream, the records that no later attempt has taken back."""
+    """Of each stream, the records that no later attempt has replaced."""
     layouts = _Layouts(head for heads in streams for head in heads)
     kept = []
     for heads in streams:
@@ -51,8 +51,9 @@ class _Layouts:
         self._ends = ends[::-1]
 
     def end_of(self, attempt: int) -> float:
-        """The step from which another degree took over.
+        """The step from which a launch with another PP degree replaced this attempt.
 
-        A launch makes its other writers first, so theirs is the next degree that was logged.
+        Streams that give no degree, such as the metrics, are opened before the same launch's
+        balance stream. So their degree is that of the next attempt that gives one.
         """
         return self._ends[bisect.bisect_left(self._attempts, attempt)]

@@ -90,7 +90,7 @@ def read_records(
 ) -> Iterator[Record]:
     """The records of these kinds (or of all), stream by stream, in the order they were written.
 
-    Cut lines are skipped, and so are steps that a resume took back. Each record gains `stream`.
+    Cut lines are skipped, and so are steps that a resume replaced. Each record gains `stream`.
     """
     kinds = [kinds] if isinstance(kinds, str) else kinds
     if not run_folder(folder).is_dir():

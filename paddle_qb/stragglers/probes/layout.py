@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import paddle.distributed as dist
 
-from paddle_qb.parallel.groups import hybrid_group, stage
-from paddle_qb.parallel.objects import from_every_rank, has_peers
+from paddle_qb.parallel.groups import has_peers, hybrid_group, stage
+from paddle_qb.parallel.objects import from_every_rank
 from paddle_qb.stragglers.detect.timings import PIPELINE, RankLayout
 
 LOCKSTEP_AXES = ("mp", "sep", "cp", "ep")

@@ -11,7 +11,7 @@ import paddle
 import paddle.distributed as dist
 
 from paddle_qb._compat import slice_view
-from paddle_qb.parallel.objects import has_peers
+from paddle_qb.parallel.groups import has_peers
 from paddle_qb.stragglers.plan.late_rank import NOBODY, after_arrival, before_arrival, turns
 
 
