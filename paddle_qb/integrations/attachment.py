@@ -65,7 +65,7 @@ def attach(
     found = _gates_among(layers)
     gates = [gate for gate in found if observe or gate.has_bias]
     # All are built before any is hooked, so that a refusal leaves the model as it was.
-    adapters = [_adapter_for(gate, Options(method, num_bins, observe, shadow)) for gate in gates]
+    adapters = _adapters_for(gates, Options(method, num_bins, observe, shadow))
     _require_some(gates, found)
     for gate, adapter in zip(gates, adapters, strict=True):
         if adapter is not gate.adapter:
@@ -116,11 +116,21 @@ def _gates_among(layers: dict[str, paddle.nn.Layer]) -> list[_Gate]:
     return gates
 
 
-def _adapter_for(gate: _Gate, options: Options) -> Adapter:
+def _adapters_for(gates: list[_Gate], options: Options) -> list[Adapter]:
+    """If one pipeline stage refuses a gate, all raise its error, so that none waits for it."""
+    adapters, refusal = [], None
     try:
-        adapter = gate.family.adapter(gate.layer, gate.ancestors, options)
+        for gate in gates:
+            adapters.append(_adapter_for(gate, options))
     except ValueError as error:
-        raise ValueError(f"cannot attach to {gate.name}: {error}") from None
+        refusal = f"cannot attach to {gate.name}: {error}"
+    if first := next(filter(None, from_each_stage(refusal)), None):
+        raise ValueError(first)
+    return adapters
+
+
+def _adapter_for(gate: _Gate, options: Options) -> Adapter:
+    adapter = gate.family.adapter(gate.layer, gate.ancestors, options)
     earlier = gate.adapter
     if earlier is None:
         return adapter

@@ -27,6 +27,16 @@ def test_every_stage_refuses_to_balance_a_model_without_a_bias():
     assert len(qb.attach(stage, observe=True)) == dist.get_rank()
 
 
+def test_every_stage_refuses_if_one_cannot_attach():
+    router = make_router()
+    if dist.get_rank():
+        router.e_score_correction_bias = router.e_score_correction_bias.astype("float16")
+    with pytest.raises(ValueError, match="keep it in float32"):
+        qb.attach(router)
+    assert not routed_layers(router)
+    assert len(qb.attach(router, observe=True)) == 1
+
+
 def test_rank_0_reports_and_saves_for_the_other_stage(shared_folder):
     trained, resumed, callback = my_stage(), my_stage(), qb.QuantileBalancingCallback()
     for model in trained, resumed:
