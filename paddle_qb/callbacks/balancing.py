@@ -54,10 +54,10 @@ class QuantileBalancingCallback(TrainerHooks):
         max_rerouted: float | None = None,
         report_layers: bool = False,
     ) -> None:
-        if freeze_at_step is not None and freeze_at_step < 0:
-            raise ValueError(f"freeze_at_step must not be negative, but is {freeze_at_step}")
-        if log_every < 1:
-            raise ValueError(f"log_every must be at least 1, but is {log_every}")
+        if freeze_at_step is not None and not _is_at_least(0, freeze_at_step):
+            raise ValueError(f"freeze_at_step must be a number from 0 up, not {freeze_at_step!r}")
+        if not _is_at_least(1, log_every):
+            raise ValueError(f"log_every must be a number from 1 up, not {log_every!r}")
         if expert_parallel is not None and not (
             is_integer(expert_parallel) and expert_parallel > 0
         ):
@@ -282,6 +282,14 @@ class _Logged(NamedTuple):
         gc.collect()
         logged = self.progress()
         return logged is not None and not logged.shares_layers_with(progress)
+
+
+def _is_at_least(least: int, value: Any) -> bool:
+    """False for NaN, text and None. A float, such as `0.9 * max_steps`, will do."""
+    try:
+        return bool(value >= least)
+    except TypeError:
+        return False
 
 
 def _is_share(value: Any) -> bool:

@@ -17,6 +17,13 @@ SCORES = paddle.to_tensor(Gate(8).scores(64))
 ON_A_GPU = SimpleNamespace(_expected_place=SimpleNamespace(is_gpu_place=lambda: True))
 
 
+@pytest.mark.parametrize("name", ["freeze_at_step", "log_every"])
+@pytest.mark.parametrize("value", ["10", float("nan"), -1])
+def test_a_number_of_steps_is_checked(name, value):
+    with pytest.raises(ValueError, match=f"{name} must be a number from . up, not {value!r}"):
+        qb.QuantileBalancingCallback(**{name: value})
+
+
 def test_text_is_no_switch():
     with pytest.raises(ValueError, match="report_layers must be True or False, not 'false'"):
         qb.QuantileBalancingCallback(report_layers="false")
