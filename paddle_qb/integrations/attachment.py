@@ -14,6 +14,9 @@ from paddle_qb.balance.discovery import ATTACHED, Model, named_layers, paths_abo
 from paddle_qb.integrations import fleet
 from paddle_qb.integrations.adapter import Adapter, Ancestors, Options
 from paddle_qb.integrations.families import FAMILIES, Family, family_of
+from paddle_qb.integrations.fleet_histogram import (
+    fit_bin_ranges,
+)
 from paddle_qb.integrations.host_bias import BIAS
 from paddle_qb.integrations.patches import patch, unpatch
 from paddle_qb.log import warn_once
@@ -74,7 +77,7 @@ def attach(
     for gate, adapter in zip(gates, adapters, strict=True):
         patch(gate.layer, ATTACHED, adapter)
         adapter.hook(gate.ancestors)
-    fleet.fit_bin_ranges(adapters)
+    fit_bin_ranges(adapters)
     if not observe:
         _warn_of_rounded_export(layers.values())
     elif shadow and gates and not any(gate.has_bias for gate in gates):
@@ -86,7 +89,7 @@ def detach(model: Model) -> list[str]:
     """Give the routers back to the host, with the bias that they have now. Returns their names."""
     layers = dict(named_layers(model))
     gates = [gate for gate in _gates_among(layers) if gate.adapter]
-    fleet.fit_bin_ranges(filter(None, (gate.adapter for gate in gates)))
+    fit_bin_ranges(filter(None, (gate.adapter for gate in gates)))
     _unpatch_all(layers.values(), gates)
     return [gate.name for gate in gates]
 

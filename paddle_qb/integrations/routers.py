@@ -19,6 +19,11 @@ from paddle_qb.balance.estimator import Estimator
 from paddle_qb.balance.routed_layer import RoutedLayer
 from paddle_qb.integrations import fleet
 from paddle_qb.integrations.adapter import Adapter
+from paddle_qb.integrations.fleet_histogram import (
+    HistogramReader,
+    fit_bin_ranges,
+    keeps_range_in_floats,
+)
 from paddle_qb.integrations.host_bias import BIAS
 from paddle_qb.log import warn_once
 
@@ -32,7 +37,7 @@ class Routers:
     def __init__(self, model: Model) -> None:
         self.layers: dict[str, RoutedLayer] = {}
         self._adapters: dict[str, Adapter] = {}
-        self._readers: list[fleet.HistogramReader] = []
+        self._readers: list[HistogramReader] = []
         walked, holders = dict(named_layers(model)), {""}
         lora_models = {path for path, layer in walked.items() if _is_lora_model(layer)}
         for path, layer in walked.items():
@@ -52,7 +57,7 @@ class Routers:
                 holders.update(paths_above(path))
         self._watch = ModelWatch(walked[path] for path in holders if path in walked)
         self._with_float_ranges = [
-            each for each in self._adapters.values() if fleet.keeps_range_in_floats(each.gate)
+            each for each in self._adapters.values() if keeps_range_in_floats(each.gate)
         ]
 
     def is_current(self) -> bool:
@@ -77,14 +82,14 @@ class Routers:
                     f"{name} trains, but its bias stays frozen, since the adapter would not save "
                     f"it. To balance it, add '.*{BIAS}' to LoRA's trainable_modules.",
                 )
-        fleet.fit_bin_ranges(self._adapters.values())
+        fit_bin_ranges(self._adapters.values())
 
     def before_update(self) -> None:
         for name, adapter in self._adapters.items():
             adapter.before_update(name)
 
     def after_update(self) -> None:
-        fleet.fit_bin_ranges(self._with_float_ranges)
+        fit_bin_ranges(self._with_float_ranges)
 
     def follow_job(self, *, is_frozen: bool) -> None:
         for adapter in self._adapters.values():
@@ -102,11 +107,11 @@ def _is_lora_model(layer: paddle.nn.Layer) -> bool:
     return hasattr(type(layer), "get_trainable_state_dict")
 
 
-def _reader_of(name: str, router: paddle.nn.Layer) -> fleet.HistogramReader:
+def _reader_of(name: str, router: paddle.nn.Layer) -> HistogramReader:
     attributes = vars(router)
     if _READER not in attributes or not attributes[_READER].fits_router():
         try:
-            attributes[_READER] = fleet.HistogramReader(router)
+            attributes[_READER] = HistogramReader(router)
         except ValueError as error:
             raise ValueError(f"cannot balance {name}: {error}") from None
     return attributes[_READER]
