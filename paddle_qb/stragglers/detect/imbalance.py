@@ -37,16 +37,15 @@ def uneven_work(comparison: Comparison) -> list[Case]:
 
 def _uneven(comparison: Comparison, load: Load) -> list[Case]:
     work, what = load.work(), _WHAT[load.cause]
-    extra = work - comparison.of_peers(work)
-    busiest = np.fmax.reduce(extra, axis=1)
-    if not (busiest > _UNEVEN).any():
+    if not (np.ptp(work, axis=1) > _UNEVEN).any():
         return []
+    extra = work - comparison.of_peers(work)
     if episodes := [episode for episode in find_episodes(extra) if episode.level > _UNEVEN]:
         episodes.sort(key=lambda episode: episode.stop - episode.start)
         longest = {episode.column: episode for episode in episodes}
         evidence = f"More {what} than peers have, and not a slow machine, takes the extra time."
         return [Case(episodes=tuple(longest.values()), cause=load.cause, evidence=evidence)]
-    if (level := robust.typical(busiest)) > _UNEVEN:
+    if (level := robust.typical(np.fmax.reduce(extra, axis=1))) > _UNEVEN:
         evidence = f"Each step waits for whichever rank has the most {what}."
         everyone = on_columns(_whole_run(comparison, level), range(work.shape[1]))
         return [Case(episodes=everyone, cause=load.cause, evidence=evidence)]

@@ -8,6 +8,7 @@ FALSE_ALARMS = 0.002
 """The chance, for a whole job, that the tests allow noise to pass as a finding."""
 
 _MOST_SAMPLES = 30_000
+_LONG_ROW = 100
 _WINDOW = 13
 _LAG = 6
 _LEAST_NOISE = 0.002
@@ -22,12 +23,23 @@ _STUDENT_3_PEAK = 0.3676
 
 def median(values: np.ndarray, axis: int) -> np.ndarray:
     """Of a matrix; NaN where nothing was measured. Many times faster than `np.nanmedian`."""
-    ordered = np.sort(values.T if axis == 0 else values, axis=1)  # NaN sorts last
+    ordered, count = _sorted_near_median(values.T if axis == 0 else values)
     if ordered.shape[1] == 0:
         return np.full(len(ordered), np.nan)
-    count = (ordered == ordered).sum(axis=1)
     each = np.arange(len(ordered))
     return (ordered[each, (count - 1) // 2] + ordered[each, count // 2]) / 2
+
+
+def _sorted_near_median(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows, in order at least at and beside their medians, and each one's count of numbers."""
+    ordered, start, stop = rows.copy(), 0, rows.shape[1]
+    count = (ordered == ordered).sum(axis=1)
+    if stop > _LONG_ROW and len(rows):  # Selecting takes a third of the time of sorting.
+        start, stop = max(count.min() // 2 - 1, 0), count.max() // 2 + 2
+        ordered.partition(stop, axis=1)
+        ordered[:, :stop].partition(start, axis=1)
+    ordered[:, start:stop].sort(axis=1)  # NaN sorts last
+    return ordered, count
 
 
 def typical(values: np.ndarray) -> float:
@@ -52,8 +64,7 @@ def median_of_others(values: np.ndarray) -> np.ndarray:
 
     With two ranks the plain median would hide half of a slowdown. A NaN cell gets its row's median.
     """
-    ordered = np.sort(values, axis=1)
-    count = (ordered == ordered).sum(axis=1)
+    ordered, count = _sorted_near_median(values)
     each, last = np.arange(len(values)), values.shape[1] - 1
 
     def at(index: np.ndarray) -> np.ndarray:

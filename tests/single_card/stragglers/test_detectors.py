@@ -275,11 +275,21 @@ def test_the_change_point_filter_follows_levels_but_not_spikes():
     assert segment(series, np.full(2, 0.02)) == [[0, 100, 180, 300], [0, 300]]
 
 
-@pytest.mark.parametrize("width", [1, 2, 3, 4, 7])
+@pytest.mark.parametrize("width", [1, 2, 3, 4, 7, 101, 150])
 def test_the_median_of_others_is_what_it_says(width):
     rng = np.random.default_rng(width)
     values = rng.integers(5, size=(60, width)).astype(float)
     values[rng.random(values.shape) < 0.25] = np.nan
+    expected = [[robust.typical(np.delete(row, place)) for place in range(width)] for row in values]
+    np.testing.assert_array_equal(robust.median_of_others(values), expected)
+
+
+@pytest.mark.parametrize("missing", [0, 0.02, np.linspace(0, 1.05, 40)[:, None]])
+@pytest.mark.parametrize("width", [101, 300])
+def test_the_medians_of_long_rows_are_exact(width, missing):
+    rng = np.random.default_rng(width)
+    values = np.where(rng.random((40, width)) < missing, np.nan, rng.random((40, width)))
+    np.testing.assert_array_equal(robust.median(values, axis=1), [*map(robust.typical, values)])
     expected = [[robust.typical(np.delete(row, place)) for place in range(width)] for row in values]
     np.testing.assert_array_equal(robust.median_of_others(values), expected)
 
