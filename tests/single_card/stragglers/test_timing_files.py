@@ -36,6 +36,8 @@ SAVED = {
     "gzipped": gzip.compress(PLAIN.encode()),
     "a comma in a name": PLAIN.replace(",", ";").replace("host", "host;note, if any").encode(),
     "more bars than commas": PLAIN.replace("host", "host,a|b|c|d|e|f|g").encode(),
+    "spaces before quotes": PLAIN.replace(",né", ', "né"').replace(",b", ', "b"').encode(),
+    "a blank line after each row": PLAIN.replace("\n", "\r\r\n").encode(),
     "zero for missing": PLAIN.replace(",,", ",0,").encode(),
 }
 HEAD = "step,rank,seconds,stage\n1,0,1.0,0\n"
@@ -44,11 +46,13 @@ BROKEN = {
     "line 4: seconds must be zero or more": HEAD + "\n1,1,-2,0\n",
     "line 3: seconds must be less than": HEAD + "1,1,inf,0\n",
     "line 3: rank must be a whole number, not '1.5'": HEAD + "1,1.5,1,0\n",
+    "line 3: rank must be a number, not '1ӿ'": HEAD + "1,1ӿ,1,0\n",
+    "line 3: stage must be zero or more": HEAD + "1,1,1,-1\n",
     "line 3: step must be a whole number, not ''": HEAD + ",1,1,0\n",
     "line 3: step must be a number, not 'Total'": HEAD + "Total,,1,\n",
     "line 3: the header has 4 cells, but this row has 2": HEAD + "1,1\n1,2,1,0,0,0\n",
     "line 3: .* this row has 5; quote numbers": HEAD + "1,1,1,5,0\n",
-    "line 3: .*quote never closed": HEAD + '1,"1,1.0,0\n1,2,1.0,0\n',
+    "line 3: a quote is never closed": HEAD + '1,"1,1.0,0\n1,2,1.0,0\n',
     "line 3: step 1 of rank 0 is also on line 2": HEAD + "1,0,2.0,0\n",
     "line 3: rank 0 is in stage 1 here, but in 0 above": HEAD + "2,0,1.0,1\n",
     "line 3: rank 1 has no stage": HEAD + "1,1,1.0,\n",
@@ -65,8 +69,8 @@ BROKEN = {
 @pytest.fixture(params=["one block", "many blocks"])
 def path(request, tmp_path, monkeypatch):
     if request.param == "many blocks":
-        monkeypatch.setattr(csv_table, "_FIRST_ROWS", 1)
-        monkeypatch.setattr(csv_table, "_ROWS", 1)
+        monkeypatch.setattr(csv_table, "_FIRST_LINES", 1)
+        monkeypatch.setattr(csv_table, "_LINES", 1)
     return tmp_path / "timings.csv"
 
 
@@ -98,7 +102,7 @@ def test_a_csv_reads_the_same_however_it_was_saved(path, form):
 
 @pytest.mark.parametrize("message", BROKEN)
 def test_a_broken_csv_gets_its_line_and_cause(path, message):
-    path.write_text(BROKEN[message])
+    path.write_text(BROKEN[message], "utf-8")
     with pytest.raises(ValueError, match=rf"timings\.csv,? {message}"):
         read_csv(path)
 
@@ -117,6 +121,11 @@ def test_a_cell_of_two_lines_does_not_move_the_line_of_an_error(path):
     path.write_text('step,rank,seconds,note\n1,0,1,"a\nb"\n\n2,0,x,\n')
     with pytest.raises(ValueError, match="line 5: seconds must be a number"):
         read_csv(path)
+
+
+def test_a_row_of_data_is_no_comment_whatever_its_first_cell(path):
+    path.write_text("host,step,rank,seconds\n#1,1,0,1.5\n\n# a comment\n#2,1,1,2.5\n")
+    assert read_csv(path).layout.hosts == ("#1", "#2")
 
 
 def test_a_table_over_the_limit_is_refused(path, monkeypatch):
