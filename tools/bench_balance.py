@@ -18,7 +18,7 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from paddle_qb._files import write_whole
+from paddle_qb._writing import write_whole
 from paddle_qb.demo.config import Config
 from tools.balance_trial import Trial, measure
 from tools.trained_router import RULES as TRAINED_RULES

@@ -4,7 +4,7 @@ import difflib
 from pathlib import Path
 from typing import Any
 
-from paddle_qb._files import number_in, read_settings
+from paddle_qb._reading import number_in, read_settings
 
 FORMAT = 1
 _METHODS = ("margin", "k3")

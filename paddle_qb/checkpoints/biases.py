@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from paddle_qb.checkpoints.blocks import Block, Role, find_blocks
-from paddle_qb.checkpoints.config import ModelConfig
 from paddle_qb.checkpoints.folders import config_of, weights_of
+from paddle_qb.checkpoints.model_config import ModelConfig
 from paddle_qb.checkpoints.tensor_files import DTYPES
 from paddle_qb.checkpoints.tensors import StoredTensor
 from paddle_qb.log import printable

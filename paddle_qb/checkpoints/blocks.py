@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from paddle_qb.checkpoints.config import ModelConfig
+from paddle_qb.checkpoints.model_config import ModelConfig
 from paddle_qb.checkpoints.tensors import StoredTensor
 
 # The first group of these two is the block, with its closing dot.

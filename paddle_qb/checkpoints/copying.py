@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from paddle_qb._files import write_whole
+from paddle_qb._writing import write_whole
 from paddle_qb.checkpoints.folders import FLEX_FOLDERS, holds_tensors
 from paddle_qb.checkpoints.tensor_files import require_file, shards_of
 from paddle_qb.checkpoints.tensors import StoredTensor

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from paddle_qb.checkpoints.config import ModelConfig
+from paddle_qb.checkpoints.model_config import ModelConfig
 from paddle_qb.checkpoints.paddle_files import flex_tensors, saved_in
 from paddle_qb.checkpoints.tensor_files import json_object, safetensors_in, shards_of
 from paddle_qb.checkpoints.tensors import StoredTensor

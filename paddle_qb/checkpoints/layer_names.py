@@ -17,7 +17,7 @@ _LAYER_NUMBER = re.compile(r"(?:^|\.)(?:layers|mtp|mtp_block)\.(\d+)\.")
 _KINDS = (":text", ":vision")
 
 
-class Layer(NamedTuple):
+class StoredLayer(NamedTuple):
     """One kind of expert in one block: what a router routes to."""
 
     name: str
@@ -25,9 +25,9 @@ class Layer(NamedTuple):
     kind: int
 
 
-def layers_of(blocks: list[Block]) -> list[Layer]:
+def layers_of(blocks: list[Block]) -> list[StoredLayer]:
     return [
-        Layer(block.name + (_KINDS[kind] if block.kinds > 1 else ""), block, kind)
+        StoredLayer(block.name + (_KINDS[kind] if block.kinds > 1 else ""), block, kind)
         for block in blocks
         for kind in range(block.kinds)
     ]
@@ -45,8 +45,8 @@ def in_model_order(names: Iterable[str]) -> list[str]:
 
 
 def match_layers(
-    names: Iterable[str], layers: list[Layer], *, partial: bool = False
-) -> dict[str, Layer]:
+    names: Iterable[str], layers: list[StoredLayer], *, partial: bool = False
+) -> dict[str, StoredLayer]:
     """The layer of each name: by its path, else by its layer's number, else by its position.
 
     Args:
@@ -72,7 +72,7 @@ def match_layers(
 
 
 def original_numbers(
-    numbering: Numbering, layers: list[Layer], *, partial: bool = True
+    numbering: Numbering, layers: list[StoredLayer], *, partial: bool = True
 ) -> dict[str, np.ndarray]:
     """For each of `layers`, the original number of each expert under this numbering."""
     matched = match_layers(numbering.layers, layers, partial=partial) if numbering else {}
@@ -101,7 +101,7 @@ def _identity(name: str) -> tuple[str, bool, bool] | None:
     return found[1], "mtp" in name[: found.end()], "vision" in name[found.end() :]
 
 
-def _routed(layers: list[Layer]) -> list[Layer]:
+def _routed(layers: list[StoredLayer]) -> list[StoredLayer]:
     """A hash layer has no router that counts."""
     return [layer for layer in layers if not layer.block.members[Role.HASH_TABLE]]
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from paddle_qb._files import read_bytes
+from paddle_qb._reading import read_bytes
 
 FILE_NAME = "paddle_qb_numbering.json"
 FORMAT = 1

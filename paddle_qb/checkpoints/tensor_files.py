@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from paddle_qb._files import read_bytes
+from paddle_qb._reading import read_bytes
 from paddle_qb.checkpoints.tensors import Piece, Shape, StoredTensor
 
 MAX_JSON_BYTES = 100_000_000  # the format's own limit for a header

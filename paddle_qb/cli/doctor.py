@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _check_checkpoint(arguments: argparse.Namespace) -> bool:
     from paddle_qb.checkpoints.biases import inspect_checkpoint
-    from paddle_qb.doctor.numbering import inspect_numbering
+    from paddle_qb.doctor.renumbered import inspect_numbering
 
     biases, are_fit = inspect_checkpoint(arguments.checkpoint, arguments.config)
     numbers, agree = inspect_numbering(arguments.checkpoint, arguments.adapter)
@@ -54,17 +54,17 @@ def _check_this_process(arguments: argparse.Namespace) -> bool:
 
     import paddle.distributed as dist
 
-    from paddle_qb.doctor import installation, ranks
+    from paddle_qb.doctor import installation, launch
 
-    layout = ranks.read_layout(arguments.layout) if arguments.layout else None
+    layout = launch.read_layout(arguments.layout) if arguments.layout else None
     is_launched = dist.get_world_size() > 1
     if is_launched:
-        ranks.start(layout)  # first, since it chooses this rank's device
+        launch.start(layout)  # first, since it chooses this rank's device
     print(installation.versions(), *installation.devices(), *installation.cuda_library(), sep="\n")
     print(*installation.kernel(), sep="\n", flush=True)
     if not is_launched:
         print("ranks: one, so nothing is summed")
         return True
-    lines, is_exact = ranks.summed_groups(sequence_parallel=arguments.sequence_parallel)
+    lines, is_exact = launch.summed_groups(sequence_parallel=arguments.sequence_parallel)
     print(*lines, sep="\n")
     return is_exact

@@ -102,7 +102,7 @@ def _table(result: "Forecast") -> list[str]:
 
 def _write(result: "Forecast", arguments: argparse.Namespace) -> str:
     """Returns what to do with the file."""
-    from paddle_qb._files import write_whole
+    from paddle_qb._writing import write_whole
     from paddle_qb.placement.export import SERVERS, export
 
     placement, file = result.placement, shlex.quote(str(arguments.output))

@@ -39,6 +39,6 @@ def run(arguments: argparse.Namespace) -> None:
     options = {"text": text, "steps": arguments.steps, "balance": arguments.balance}
     settings |= {name: value for name, value in options.items() if value is not None}
 
-    from paddle_qb.demo.run import train
+    from paddle_qb.demo.loop import train
 
     train(arguments.out, settings, resume=arguments.resume, compare=arguments.compare)

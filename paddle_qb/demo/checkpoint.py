@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from paddle_qb._files import write_whole
+from paddle_qb._writing import write_whole
 from paddle_qb.demo.config import Config, checked_settings
 
 FORMAT = 1

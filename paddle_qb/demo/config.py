@@ -12,7 +12,8 @@ from typing import Any
 
 import yaml
 
-from paddle_qb._files import number_in, read_settings, write_whole
+from paddle_qb._reading import number_in, read_settings
+from paddle_qb._writing import write_whole
 from paddle_qb.kernels.routing import MAX_EXPERTS, MAX_TOP_K, Routing
 
 FORMAT = 1

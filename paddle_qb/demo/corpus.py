@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from paddle_qb._files import read_text
+from paddle_qb._reading import read_text
 from paddle_qb.demo.config import Config
 
 MAX_TEXT_BYTES = 64 * 2**20

@@ -23,7 +23,7 @@ class LanguageModel(nn.Layer):
     def __init__(self, config: Config, vocabulary_size: int) -> None:
         super().__init__()
         self.embedding = nn.Embedding(vocabulary_size, config.hidden_size)
-        self.layers = nn.LayerList([Block(config) for _ in range(config.num_layers)])
+        self.layers = nn.LayerList([TransformerLayer(config) for _ in range(config.num_layers)])
         self.norm = nn.LayerNorm(config.hidden_size)
         self.head = nn.Linear(config.hidden_size, vocabulary_size, bias_attr=False)
         self._draw_weights(config.seed)
@@ -45,7 +45,7 @@ class LanguageModel(nn.Layer):
                 weight.set_value(random.normal(0, fan_in**-0.5, weight.shape).astype(np.float32))
 
 
-class Block(nn.Layer):
+class TransformerLayer(nn.Layer):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.attention = Attention(config)

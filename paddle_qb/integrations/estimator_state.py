@@ -12,7 +12,8 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from paddle_qb._files import read_bytes, write_whole
+from paddle_qb._reading import read_bytes
+from paddle_qb._writing import write_whole
 from paddle_qb.balance.estimator import Estimator
 from paddle_qb.log import warn_once
 from paddle_qb.parallel.groups import stage

@@ -6,7 +6,7 @@ Rank 0 alone touches the files, and nothing here stops a job: training needs no 
 from pathlib import Path
 from typing import Any
 
-from paddle_qb._files import write_whole
+from paddle_qb._writing import write_whole
 from paddle_qb.checkpoints.numbering import FILE_NAME, Numbering
 from paddle_qb.log import rank, warn_once
 

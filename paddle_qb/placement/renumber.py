@@ -14,8 +14,8 @@ import numpy as np
 
 from paddle_qb.checkpoints import copying, folders, numbering
 from paddle_qb.checkpoints.blocks import Block, Role, find_blocks
-from paddle_qb.checkpoints.config import ModelConfig
-from paddle_qb.checkpoints.layer_names import Layer, layers_of, match_layers, original_numbers
+from paddle_qb.checkpoints.layer_names import StoredLayer, layers_of, match_layers, original_numbers
+from paddle_qb.checkpoints.model_config import ModelConfig
 from paddle_qb.checkpoints.numbering import Numbering
 from paddle_qb.checkpoints.tensor_files import json_object
 from paddle_qb.placement.renumber_block import BlockRenumbering
@@ -117,7 +117,7 @@ def _require_whole(block: Block, experts_of_adapter: int | None) -> None:
 
 
 def _orders(
-    placement: Placement | Numbering, present: Orders, layers: list[Layer], is_adapter: bool
+    placement: Placement | Numbering, present: Orders, layers: list[StoredLayer], is_adapter: bool
 ) -> Orders:
     """For the layers that the placement covers. `present` has their experts' original numbers."""
     if isinstance(placement, Numbering):
@@ -162,7 +162,7 @@ def _changes(
     yield from BlockRenumbering(block, rows, model, options.keep, options.gate_axis).changes()
 
 
-def _estimator_state(file: Path, layers: list[Layer], orders: Orders) -> str:
+def _estimator_state(file: Path, layers: list[StoredLayer], orders: Orders) -> str:
     """The file's text, with each list that has a value for each expert in the new order."""
     saved = json_object(file)
     try:

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from paddle_qb.checkpoints.blocks import Block, Role
-from paddle_qb.checkpoints.config import ModelConfig
 from paddle_qb.checkpoints.copying import Change
+from paddle_qb.checkpoints.model_config import ModelConfig
 from paddle_qb.checkpoints.tensors import StoredTensor
 
 # Flex checkpoints fold the axis of experts into the next one in these.

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from paddle_qb._arguments import is_integer
-from paddle_qb._files import read_bytes, write_whole
+from paddle_qb._reading import read_bytes
+from paddle_qb._writing import write_whole
 
 FORMAT = 1
 

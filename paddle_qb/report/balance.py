@@ -7,7 +7,7 @@ from statistics import NormalDist
 import numpy as np
 
 from paddle_qb.report.now import is_late
-from paddle_qb.report.run import Layer, Run, mean_of_known
+from paddle_qb.report.run import LoggedLayer, Run, mean_of_known
 from paddle_qb.report.statements import Level, Link, Statement, Text, counted, figure, step_range
 
 _BALANCED_UP_TO = 0.5
@@ -44,12 +44,12 @@ def balance(run: Run) -> Iterator[Statement]:
     yield from _swings(run)
 
 
-def unbalanced_layers(run: Run) -> list[Layer]:
+def unbalanced_layers(run: Run) -> list[LoggedLayer]:
     """The worst first."""
     return sorted(filter(_is_unbalanced, run.layers), key=lambda layer: -layer.max_vio)
 
 
-def since(layer: Layer) -> int:
+def since(layer: LoggedLayer) -> int:
     """The step from which the layer has been on its present side of the limit."""
     series = layer.series[~np.isnan(layer.series["max_vio"])]
     padded = np.pad(_over_limit(layer, series), _SMOOTHED_OVER // 2, mode="edge")
@@ -62,16 +62,16 @@ def since(layer: Layer) -> int:
     return int(series["step"][others[-1] + 1 if others.size else 0])
 
 
-def by_chance(layer: Layer) -> float:
+def by_chance(layer: LoggedLayer) -> float:
     """The MaxVio that independent tokens would give a perfect router; zero if unknown."""
     return float(_by_chance(layer, layer.now).mean())
 
 
-def shadow_max_vio(layer: Layer) -> float:
+def shadow_max_vio(layer: LoggedLayer) -> float:
     return mean_of_known(layer.now["shadow_max_vio"])
 
 
-def _by_chance(layer: Layer, records: np.ndarray) -> np.ndarray:
+def _by_chance(layer: LoggedLayer, records: np.ndarray) -> np.ndarray:
     if not layer.snapshots or layer.snapshots[-1].load.size < 2:
         return np.zeros(len(records))
     step, load, *_ = layer.snapshots[-1]
@@ -82,17 +82,17 @@ def _by_chance(layer: Layer, records: np.ndarray) -> np.ndarray:
     return largest_of_normals / np.sqrt(mean_loads)
 
 
-def _over_limit(layer: Layer, records: np.ndarray, field: str = "max_vio") -> np.ndarray:
+def _over_limit(layer: LoggedLayer, records: np.ndarray, field: str = "max_vio") -> np.ndarray:
     """Each record's MaxVio as a multiple of the most that counts as balanced."""
     return records[field] / np.maximum(_BALANCED_UP_TO, _TIMES_CHANCE * _by_chance(layer, records))
 
 
-def _is_unbalanced(layer: Layer) -> bool:
+def _is_unbalanced(layer: LoggedLayer) -> bool:
     over = _over_limit(layer, layer.now)
     return bool(over.size and over.mean() > 1 and (over > 1).mean() >= _LEAST_SHARE_OVER)
 
 
-def _worst_layer(run: Run, layer: Layer, level: Level) -> Statement:
+def _worst_layer(run: Run, layer: LoggedLayer, level: Level) -> Statement:
     onset = f", unbalanced since step {since(layer):,}" * _is_unbalanced(layer)
     chance = f"; chance alone would give about {by_chance(layer):.2g}" * bool(by_chance(layer))
     rest = (
@@ -103,7 +103,7 @@ def _worst_layer(run: Run, layer: Layer, level: Level) -> Statement:
     return Statement(level, ("The worst layer is ", Link(layer.name), rest))
 
 
-def _onset(layer: Layer) -> Text:
+def _onset(layer: LoggedLayer) -> Text:
     return Link(layer.name), f": MaxVio {figure(layer.max_vio)}, since step {since(layer):,}"
 
 

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from paddle_qb._files import write_whole
+from paddle_qb._writing import write_whole
 from paddle_qb.log import printable
 from paddle_qb.report.cards import Card
 from paddle_qb.report.names import run_names

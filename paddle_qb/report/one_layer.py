@@ -9,7 +9,7 @@ import numpy as np
 
 from paddle_qb.report import cards, ranks
 from paddle_qb.report.cards import TIMES, Axis, Card, Columns, Line, Rows, Scale
-from paddle_qb.report.run import Layer, Run, Snapshot
+from paddle_qb.report.run import LoggedLayer, Run, Snapshot
 from paddle_qb.report.statements import figure
 from paddle_qb.report.thinning import bucket_starts, last_of, max_of, mean_of, spread_over
 
@@ -22,14 +22,14 @@ _SPIKES_LISTED = 3
 _BUSIEST_LISTED = 8
 _LOAD_SCALE = Scale("load", (0, 0.01, 0.5, 0.8, 1, 1.2, 1.5, 2, 4, 8, 16), TIMES)
 
-_InRuns = list[tuple[Run, Layer]]  # the layers of one name
+_InRuns = list[tuple[Run, LoggedLayer]]  # the layers of one name
 
 
 class _Shown(NamedTuple):
     """One run's layer, and the steps at which its experts are shown."""
 
     run: Run
-    layer: Layer
+    layer: LoggedLayer
     snapshots: list[Snapshot]
 
     @property
@@ -104,7 +104,7 @@ def _line(shown: _Shown, field: str, thin: Callable, points: int, **look: Any) -
     return cards.line(shown.run.name, last_of(series["step"], starts), thin(values, starts), **look)
 
 
-def _snapshots_to_show(layer: Layer, columns: int) -> list[Snapshot]:
+def _snapshots_to_show(layer: LoggedLayer, columns: int) -> list[Snapshot]:
     """The worst spikes with their neighbours, and routine steps evenly through the rest."""
     by_step = {each.step: each for each in layer.snapshots}
     spikes = [spike.step for spike in layer.spikes if spike.step in by_step]

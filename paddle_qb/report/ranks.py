@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from paddle_qb.report.now import current_rows
-from paddle_qb.report.run import Layer, Run, Snapshot, mean_of_known
+from paddle_qb.report.run import LoggedLayer, Run, Snapshot, mean_of_known
 from paddle_qb.report.statements import Level, Link, Statement, Text, multiple, step_range
 from paddle_qb.report.thinning import mean_of_rows
 
@@ -44,7 +44,7 @@ def rank_peak(run: Run) -> float:
     return mean_of_known(run.table("rank_peak")[:, _current_columns(run)])
 
 
-def rank_count(run: Run, layer: Layer) -> int | None:
+def rank_count(run: Run, layer: LoggedLayer) -> int | None:
     """The EP degree to show. A run without EP is shown as it would fare with it."""
     if not layer.snapshots or run.has_no_rank_figure:
         return None
@@ -65,7 +65,7 @@ def _current_columns(run: Run) -> np.ndarray:
     return current_rows(run.steps, mean_of_rows(run.table("rank_peak")) - 1)
 
 
-def _whole_step_peak(run: Run, layer: Layer) -> float:
+def _whole_step_peak(run: Run, layer: LoggedLayer) -> float:
     """A lower bound of `rank_peak`: the micro-batches' peaks partly cancel in their sum."""
     if not (ranks := rank_count(run, layer)):
         return math.nan

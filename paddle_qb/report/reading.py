@@ -12,11 +12,11 @@ from paddle_qb.log import printable
 from paddle_qb.report.run import (
     OPTIONAL_FIELDS,
     SERIES,
-    ExpertParallel,
-    Layer,
+    LoggedEP,
+    LoggedLayer,
+    LoggedSpike,
     Run,
     Snapshot,
-    Spike,
 )
 from paddle_qb.telemetry.run_log import Record, read_records
 
@@ -55,7 +55,7 @@ class _Track:
 
     attempt: int = 0
     series: list[np.ndarray] = field(default_factory=list)
-    spikes: list[Spike] = field(default_factory=list)
+    spikes: list[LoggedSpike] = field(default_factory=list)
     routine: list[Snapshot] = field(default_factory=list)
     around_spikes: list[Snapshot] = field(default_factory=list)
     last: Snapshot | None = None
@@ -93,7 +93,7 @@ class _Track:
 
 class _Reader:
     def __init__(self) -> None:
-        self.expert_parallel = ExpertParallel()
+        self.expert_parallel = LoggedEP()
         self._newest = (0, 1)  # the last attempt, and its number of stages
         self._rows: dict[tuple[_Stage, tuple[str, ...]], list[np.ndarray]] = defaultdict(list)
         self._tracks: dict[tuple[_Stage, str], _Track] = defaultdict(_Track)
@@ -105,7 +105,9 @@ class _Reader:
         for name in SERIES.names or ():
             values = record.get(name) if name in OPTIONAL_FIELDS else record[name]
             row[name] = _numbers(values, SERIES[name])
-        spikes = [(str(n), Spike(int(s), float(v), float(u))) for n, s, v, u in record["spikes"]]
+        spikes = [
+            (str(n), LoggedSpike(int(s), float(v), float(u))) for n, s, v, u in record["spikes"]
+        ]
         if record["attempt"] >= self._newest[0]:
             self.expert_parallel = _expert_parallel(record)
             self._newest = (record["attempt"], stage.stages)
@@ -144,7 +146,7 @@ class _Reader:
         seen = {stage.stage for stage, _ in self._rows if stage.stages == stages}
         return sorted(set(range(min(stages, _MOST_STAGES))) - seen)
 
-    def layers(self) -> list[Layer]:
+    def layers(self) -> list[LoggedLayer]:
         for (stage, names), rows in self._rows.items():
             for name, series in zip(names, np.stack(rows, axis=1), strict=True):
                 self._tracks[stage, name].series.append(series)
@@ -167,9 +169,9 @@ def _stage(record: Record) -> _Stage:
     return _Stage(int(record["stages"]), int(record["stage"]))
 
 
-def _expert_parallel(record: Record) -> ExpertParallel:
+def _expert_parallel(record: Record) -> LoggedEP:
     note = record.get("rank_peak_note")
-    return ExpertParallel(
+    return LoggedEP(
         max(int(record["expert_parallel"]), 1),
         bool(record.get("expert_parallel_assumed")),
         str(note).rstrip(".") if note else None,
@@ -187,11 +189,11 @@ def _unevenness(snapshot: Snapshot) -> float:
     return float(snapshot.load.max() / max(snapshot.load.sum(), 1))
 
 
-def _joined(name: str, tracks: list[_Track]) -> Layer:
+def _joined(name: str, tracks: list[_Track]) -> LoggedLayer:
     """The tracks end to end, each cut where the next one begins."""
     series = np.empty(0, SERIES)
     snapshots: list[Snapshot] = []
-    spikes: list[Spike] = []
+    spikes: list[LoggedSpike] = []
     idle_since: dict[int, int] = {}
     for track in sorted(tracks, key=lambda track: track.attempt):
         added = np.concatenate(track.series)
@@ -210,4 +212,4 @@ def _joined(name: str, tracks: list[_Track]) -> Layer:
         snapshots = [by_step[step] for step in sorted(by_step)]
         idle_since = track.idle_since
     spikes.sort(key=lambda spike: -spike.max_vio)
-    return Layer(name, series, snapshots, spikes, idle_since)
+    return LoggedLayer(name, series, snapshots, spikes, idle_since)

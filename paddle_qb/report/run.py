@@ -37,24 +37,24 @@ class Snapshot(NamedTuple):
     is_routine: bool  # False for those that were kept only for a spike
 
 
-class Spike(NamedTuple):
+class LoggedSpike(NamedTuple):
     step: int
     max_vio: float
     usual: float
 
 
-class ExpertParallel(NamedTuple):
+class LoggedEP(NamedTuple):
     degree: int = 1
     is_assumed: bool = False  # The callback was told this degree; the job had no such group.
     note: str | None = None  # why the job gave no `rank_peak`
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
+class LoggedLayer:
     name: str
     series: np.ndarray  # SERIES, by step
     snapshots: list[Snapshot]  # by step
-    spikes: list[Spike]  # the largest first
+    spikes: list[LoggedSpike]  # the largest first
     idle_since: dict[int, int]  # expert: step, at the last snapshot
 
     @cached_property
@@ -99,9 +99,9 @@ class Layer:
 class Run:
     name: str
     folder: Path
-    layers: list[Layer]
+    layers: list[LoggedLayer]
     metrics: dict[str, tuple[np.ndarray, np.ndarray]]  # name: (steps, values)
-    expert_parallel: ExpertParallel = field(default_factory=ExpertParallel)
+    expert_parallel: LoggedEP = field(default_factory=LoggedEP)
     asked_degree: int | None = None  # `--expert-parallel`
     missing_stages: list[int] = field(default_factory=list)
     damaged_records: int = 0
@@ -132,7 +132,7 @@ class Run:
         return mean_of_known(np.array([layer.max_vio for layer in self.layers]))
 
     @property
-    def worst_layer(self) -> Layer | None:
+    def worst_layer(self) -> LoggedLayer | None:
         counted = [layer for layer in self.layers if layer.now.size]
         return max(counted, key=lambda layer: layer.max_vio, default=None)
 

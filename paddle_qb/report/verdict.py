@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from paddle_qb.report.advice import next_step
 from paddle_qb.report.balance import balance
+from paddle_qb.report.next_step import next_step
 from paddle_qb.report.ranks import waiting
-from paddle_qb.report.run import DEAD_AFTER_STEPS, Layer, Run
+from paddle_qb.report.run import DEAD_AFTER_STEPS, LoggedLayer, Run
 from paddle_qb.report.statements import (
     Link,
     Statement,
@@ -110,7 +110,7 @@ def _spikes(run: Run) -> Iterator[Statement]:
 
 
 def _updates(run: Run) -> Iterator[Statement]:
-    def where(layers: list[Layer], all_of_them: str) -> str:
+    def where(layers: list[LoggedLayer], all_of_them: str) -> str:
         return all_of_them if layers == run.layers else listed([each.name for each in layers])
 
     if skipped := max((int(np.nansum(each.series["skipped"])) for each in run.layers), default=0):

@@ -11,7 +11,7 @@ from paddle_qb.stragglers.detect.analysis import Monitor, is_same
 from paddle_qb.stragglers.detect.corruption import Check, find_corruption
 from paddle_qb.stragglers.detect.findings import Diagnosis
 from paddle_qb.stragglers.detect.timings import Timings, usual_step
-from paddle_qb.stragglers.files.run_log import StragglerLog
+from paddle_qb.stragglers.files.straggler_log import StragglerLog
 
 SHORTEST_INTERVAL = 5
 

@@ -17,7 +17,7 @@ from paddle_qb.stragglers.files.console_log import StepLog, read_steps, timings_
 from paddle_qb.stragglers.files.csv_table import MOST_TITLE_LINES, find_header, read_table
 from paddle_qb.stragglers.files.opening import lines_of, open_bytes
 from paddle_qb.stragglers.files.profiler import read_profiles
-from paddle_qb.stragglers.files.run_log import read_run
+from paddle_qb.stragglers.files.straggler_log import read_straggler_log
 from paddle_qb.stragglers.trace.diagnose import diagnose_trace
 
 _KINDS = (
@@ -46,7 +46,7 @@ def diagnose(path: str | os.PathLike[str]) -> Diagnosis:
 
 def diagnose_run(folder: Path) -> Diagnosis | None:
     """None if no StragglerCallback wrote to the folder."""
-    if (run := read_run(folder)) is None:
+    if (run := read_straggler_log(folder)) is None:
         return None
     timings, corruption = run
     diagnosis = analyse(timings)

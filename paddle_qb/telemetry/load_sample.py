@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paddle_qb._files import write_whole
+from paddle_qb._writing import write_whole
 from paddle_qb.log import warn_once
 from paddle_qb.telemetry.run_log import FORMAT, newer_format
 

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from paddle_qb._files import encoding_of
+from paddle_qb._reading import encoding_of
 from paddle_qb.log import warn_once
 from paddle_qb.telemetry.resumes import Head, standing
 

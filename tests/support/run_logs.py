@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from paddle_qb.stragglers.files.run_log import StragglerLog
+from paddle_qb.stragglers.files.straggler_log import StragglerLog
 from paddle_qb.telemetry.balance_stream import BalanceStream
 from paddle_qb.telemetry.run_log import RunLogWriter
 

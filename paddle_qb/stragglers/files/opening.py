@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from paddle_qb._files import guess_encoding
+from paddle_qb._reading import guess_encoding
 
 LONGEST_LINE = 100_000
 

@@ -5,7 +5,7 @@ from paddle_qb._lazy import lazy_exports
 _HOMES = {
     "all_reduce_around": ".all_reduce",
     "evict": ".eviction.runner",
-    "replan": ".micro_batches",
+    "replan": ".replanning",
     "reshape_schedule": ".scheduling",
 }
 __all__ = list(_HOMES)

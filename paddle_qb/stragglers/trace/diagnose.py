@@ -11,7 +11,7 @@ from paddle_qb.stragglers.detect.findings import Cause, Diagnosis, Finding, dura
 from paddle_qb.stragglers.detect.timings import PIPELINE, RankLayout, Timings
 from paddle_qb.stragglers.pipeline import GRADIENT_SYNC, PASSES, TRANSFERS, Kind
 from paddle_qb.stragglers.trace.read import read_trace
-from paddle_qb.stragglers.trace.replay import MOST_SUSPECTS, TraceReplay, summarise
+from paddle_qb.stragglers.trace.what_if import MOST_SUSPECTS, TraceReplay, summarise
 
 _WORTH_NAMING = 1.03
 _WORTH_EXPLAINING = 1.1

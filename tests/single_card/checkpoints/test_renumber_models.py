@@ -7,7 +7,7 @@ import pytest
 import paddle_qb as qb
 from paddle_qb.checkpoints.biases import inspect_checkpoint
 from paddle_qb.checkpoints.numbering import Numbering
-from paddle_qb.doctor.numbering import inspect_numbering
+from paddle_qb.doctor.renumbered import inspect_numbering
 from paddle_qb.integrations import inherited_numbering
 from paddle_qb.placement.renumber import renumber
 from tests.support.checkpoints import contents, shuffled

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 STEPS = 24
 # Where to kill, and within how many calls there.
-PLACES = {"paddle_qb": 1500, "zipfile": 1000, "_files.py": 30, "run_log.py": 30}
+PLACES = {"paddle_qb": 1500, "zipfile": 1000, "_writing.py": 30, "run_log.py": 30}
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,7 @@ def unbroken(tmp_path_factory):
 
 def run_killed(*arguments):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["paddle", "paddle_qb.demo.run"])  # imported only once
+    context.set_forkserver_preload(["paddle", "paddle_qb.demo.loop"])  # imported only once
     process = context.Process(target=train_until_killed, args=arguments, daemon=True)
     process.start()
     process.join(timeout=300)

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from paddle_qb._files import read_settings, read_text, write_whole
+from paddle_qb._reading import read_settings, read_text
+from paddle_qb._writing import write_whole
 
 
 @pytest.mark.parametrize(
@@ -129,7 +130,7 @@ def test_a_text_reads_as_it_was_written(tmp_path, text, encoding):
 def test_reading_settings_loads_no_detector_of_encodings(tmp_path):
     (tmp_path / "ours.yaml").write_text("a: 1")
     script = (
-        "import sys; from paddle_qb._files import read_settings; read_settings(sys.argv[1]); "
+        "import sys; from paddle_qb._reading import read_settings; read_settings(sys.argv[1]); "
         "sys.exit('charset_normalizer' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path / "ours.yaml"], check=True)

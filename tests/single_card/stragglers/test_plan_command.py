@@ -12,7 +12,7 @@ import pytest
 from paddle_qb.cli import main
 from paddle_qb.placement.forecast import forecast
 from paddle_qb.stragglers import Cause, Finding, diagnose
-from paddle_qb.stragglers.files.run_log import StragglerLog
+from paddle_qb.stragglers.files.straggler_log import StragglerLog
 from paddle_qb.stragglers.plan.advice import advise
 from paddle_qb.stragglers.plan.situation import Assumptions
 from tests.support.expert_loads import simulated_loads, write_loads

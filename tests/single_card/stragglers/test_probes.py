@@ -15,7 +15,7 @@ import paddle_qb as qb
 from paddle_qb import _compat
 from paddle_qb.stragglers import Cause, diagnose
 from paddle_qb.stragglers.detect.analysis import Monitor
-from paddle_qb.stragglers.files.run_log import StragglerLog
+from paddle_qb.stragglers.files.straggler_log import StragglerLog
 from paddle_qb.stragglers.probes import health, recorder
 from paddle_qb.stragglers.probes.health import GpuProbe
 from paddle_qb.stragglers.probes.stopwatch import EventClock, HostClock, Stopwatch, device_clock

@@ -14,7 +14,7 @@ import pytest
 from paddle_qb.cli import main
 from paddle_qb.stragglers import Cause, diagnose
 from paddle_qb.stragglers.files import csv_table
-from paddle_qb.stragglers.files.run_log import StragglerLog
+from paddle_qb.stragglers.files.straggler_log import StragglerLog
 from tests.support.simulated_jobs import noisy, table
 
 ROOT = Path(__file__).parents[3]

@@ -13,7 +13,7 @@ from typing import Any
 
 import paddle.distributed as dist
 
-from paddle_qb._files import write_whole
+from paddle_qb._writing import write_whole
 from paddle_qb.log import name_ranks, warn_once
 from paddle_qb.parallel.objects import from_every_rank, on_rank_0
 

@@ -8,7 +8,7 @@ import numpy as np
 from paddle_qb.placement.forecast import forecast
 from paddle_qb.report.balance import by_chance, shadow_max_vio, since, unbalanced_layers
 from paddle_qb.report.now import is_late
-from paddle_qb.report.run import Layer, Run
+from paddle_qb.report.run import LoggedLayer, Run
 from paddle_qb.report.statements import Statement, command, counted, figure, multiple
 
 _NOTHING = "Next: nothing to balance or place."
@@ -27,7 +27,7 @@ def next_step(run: Run) -> Statement | None:
     return _with_item(_place(run), _why_not_balance(uneven[0]))
 
 
-def _why_not_balance(layer: Layer) -> str:
+def _why_not_balance(layer: LoggedLayer) -> str:
     """Empty if nothing speaks against it."""
     if not layer.has_bias:
         return "Balancing is no option: the model has no bias, and could not be served with one."
@@ -40,7 +40,7 @@ def _why_not_balance(layer: Layer) -> str:
     return ""
 
 
-def _despite_balancing(run: Run, layers: list[Layer]) -> Statement:
+def _despite_balancing(run: Run, layers: list[LoggedLayer]) -> Statement:
     changes = [onset for onset in map(since, layers) if onset > run.steps[0]]
     fails = f"The bias is being updated, but does not even out {counted(len(layers), 'layer')}."
     # A placement that is fitted across a recent change would not last.
@@ -77,7 +77,7 @@ def _with_item(statement: Statement, item: str) -> Statement:
     return replace(statement, items=[*statement.items, item])
 
 
-def _balance(run: Run, layers: list[Layer], subject: str) -> Statement:
+def _balance(run: Run, layers: list[LoggedLayer], subject: str) -> Statement:
     now = figure(float(np.mean([layer.max_vio for layer in layers])))
     shadow = float(np.mean([shadow_max_vio(layer) for layer in layers]))
     floor = float(np.mean([by_chance(layer) for layer in layers]))
@@ -101,7 +101,7 @@ def _balance(run: Run, layers: list[Layer], subject: str) -> Statement:
     )
 
 
-def _has_shadow(layer: Layer) -> bool:
+def _has_shadow(layer: LoggedLayer) -> bool:
     return not math.isnan(shadow_max_vio(layer))
 
 

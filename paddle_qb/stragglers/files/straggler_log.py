@@ -49,7 +49,7 @@ class StragglerLog:
         self._writer.close()
 
 
-def read_run(folder: Path) -> tuple[Timings, list[Finding]] | None:
+def read_straggler_log(folder: Path) -> tuple[Timings, list[Finding]] | None:
     """The timings and corruption since the layout last changed; None if there are no records."""
     place, layout, notes = None, None, []
     steps: dict[int, Timings] = {}

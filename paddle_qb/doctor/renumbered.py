@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from paddle_qb.checkpoints.blocks import find_blocks
-from paddle_qb.checkpoints.config import ModelConfig
 from paddle_qb.checkpoints.folders import weights_of
 from paddle_qb.checkpoints.layer_names import layers_of, original_numbers
+from paddle_qb.checkpoints.model_config import ModelConfig
 from paddle_qb.checkpoints.numbering import Numbering
 
 
