@@ -11,7 +11,7 @@ from paddle_qb.balance.balancer import Balancer
 from paddle_qb.balance.discovery import paused
 from paddle_qb.demo.config import Config
 from paddle_qb.demo.corpus import Corpus
-from paddle_qb.demo.summary import max_vio
+from paddle_qb.demo.summary import mean_max_vio
 from paddle_qb.demo.training import Training
 
 
@@ -71,7 +71,7 @@ def measure(trial: Trial) -> dict[str, Any]:
         while training.steps_done < window[-1]:
             training.step()
             loads.append(training.recent_loads[-1])
-        result[name] = float(max_vio(np.array(loads[-len(window) :]))[:, layers].mean())
+        result[name] = mean_max_vio(np.array(loads[-len(window) :])[:, layers])
         result[f"{name} floor"] = noise_floor(training.loads_held_still(window)[:, layers])
     return result | {"loss": training.held_out_loss()}
 

@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 from paddle_qb.stragglers.plan.job import Job  # noqa: E402
-from paddle_qb.stragglers.plan.replan import as_it_is, rearrange, reassign  # noqa: E402
+from paddle_qb.stragglers.plan.replan import current_plan, rearrange, reassign  # noqa: E402
 from paddle_qb.stragglers.plan.reshape import plan_schedule  # noqa: E402
 from tests.single_card.stragglers import brute_force  # noqa: E402
 from tests.support.launch import launch  # noqa: E402
@@ -70,8 +70,10 @@ def _large_plan(shape: tuple[int, int, int]) -> str:
     start = time.process_time()
     best = rearrange(job)
     took = time.process_time() - start
-    ideal = as_it_is(Job(**healthy, slowness={})).seconds
-    steps = " | ".join(f"{p.seconds / ideal:.2f}x" for p in (as_it_is(job), reassign(job), best))
+    ideal = current_plan(Job(**healthy, slowness={})).seconds
+    steps = " | ".join(
+        f"{p.seconds / ideal:.2f}x" for p in (current_plan(job), reassign(job), best)
+    )
     return f"| {' x '.join(map(str, shape))} | {steps} | {took:.1f} s |"
 
 

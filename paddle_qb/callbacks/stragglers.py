@@ -33,7 +33,7 @@ class StragglerCallback(TrainerHooks):
         local_experts: the experts that live on this rank, if fleet's `ep` group does not tell.
         every: the steps between two gathers, each of which waits for the device. By default, as
             few as keep their cost near 0.15% of the time.
-        check_every: the steps between two checks for corruption; None for no checks.
+        check_every: the steps between two checks for silent data corruption (SDC); None for none.
 
     Attributes:
         diagnosis: the findings that still last and each rank's speed, as of the last gather. It is
@@ -174,7 +174,7 @@ class StragglerCallback(TrainerHooks):
         return self._check_every is not None and (requested or step % self._check_every == 0)
 
     def _gather(self, recorder: Recorder, *, check: bool) -> None:
-        """Rank 0 analyses for all: two kinds of CPU could round their way to two diagnoses."""
+        """Rank 0 analyses for all: different CPUs could round differently, and disagree."""
         timings = recorder.gather()
         checks = recorder.gather_checks() if check else {}
         analysis = self._analysis

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from paddle_qb.demo.checkpoint import Checkpoint
 from paddle_qb.demo.run_folder import RunFolder
 from paddle_qb.demo.start import end_of_run, new_run, resumed_run
-from paddle_qb.demo.summary import max_vio, placement_gain, summary
+from paddle_qb.demo.summary import mean_max_vio, placement_gain, summary
 from paddle_qb.demo.training import Training
 from paddle_qb.kernels.dispatch import describe
 from paddle_qb.log import print_rank_0
@@ -72,7 +72,7 @@ def _run_steps(training: Training, folder: RunFolder) -> Checkpoint | None:
         for step in range(training.steps_done + 1, config.steps + 1):
             loss = training.step()
             _require_finite(loss, step)
-            imbalance = max_vio(training.recent_loads[-1]).mean()
+            imbalance = mean_max_vio(training.recent_loads[-1])
             bar.set_postfix_str(f"loss {loss:.3f}, MaxVio {imbalance:.2f}", refresh=False)
             bar.update()
             if step % config.checkpoint_every == 0 or step == config.steps:

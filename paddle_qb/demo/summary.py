@@ -5,15 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
+from paddle_qb.balance.stats import max_vio
 from paddle_qb.demo.checkpoint import Checkpoint
 from paddle_qb.placement.forecast import TooLittleData, forecast
 
 _STARVED_SHARE = 0.1  # of the mean load
 
 
-def max_vio(load: np.ndarray) -> np.ndarray:
-    """The busiest expert's load over the mean load, minus one. Experts are the last axis."""
-    return load.max(-1) / load.mean(-1) - 1
+def mean_max_vio(loads: np.ndarray) -> float:
+    """Of `loads [..., experts]`, over all steps and layers."""
+    return float(np.apply_along_axis(max_vio, -1, loads).mean())
 
 
 def summary(run: Checkpoint, other: Checkpoint | None = None) -> str:
@@ -42,19 +43,15 @@ def _row(run: Checkpoint) -> list[str]:
     return [
         run.config.balance,
         str(run.step),
-        f"{_mean_max_vio(run):.2f}",
+        f"{mean_max_vio(run.arrays['recent_loads']):.2f}",
         f"{starved.sum()} of {starved.size}",
         f"{run.held_out_loss:.3f}",
     ]
 
 
-def _mean_max_vio(run: Checkpoint) -> float:
-    return float(max_vio(run.arrays["recent_loads"]).mean())
-
-
 def _busiest(run: Checkpoint, unit: str) -> str:
     rule = "without balancing" if run.config.balance == "none" else f"with {run.config.balance}"
-    return f"{1 + _mean_max_vio(run):.2f} {unit} {rule}"
+    return f"{1 + mean_max_vio(run.arrays['recent_loads']):.2f} {unit} {rule}"
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -135,7 +135,7 @@ def _excess(timings: Timings, findings: list[Finding]) -> np.ndarray:
 
 
 def _is_slow(timings: Timings, findings: list[Finding]) -> np.ndarray:
-    """[steps, ranks]: the cells that are no measure for others. More work is not slowness."""
+    """[steps, ranks]: the cells to leave out of the medians. More work is not slowness."""
     is_slow = np.zeros(timings.seconds.shape, bool)
     for one in findings:
         if one.cause not in (*_UNEVEN_WORK, Cause.HEAVY_STAGE, Cause.CORRUPTION):

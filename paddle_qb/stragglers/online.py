@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Mapping
 
 from paddle_qb.log import get_logger, printable, warn_on_error
-from paddle_qb.stragglers.detect.analysis import Monitor, is_same
-from paddle_qb.stragglers.detect.corruption import Check, find_corruption
+from paddle_qb.stragglers.detect.corruption import SdcCheck, find_corruption
 from paddle_qb.stragglers.detect.findings import Diagnosis
+from paddle_qb.stragglers.detect.monitor import Monitor, is_same
 from paddle_qb.stragglers.detect.timings import Timings, usual_step
 from paddle_qb.stragglers.files.straggler_log import StragglerLog
 
@@ -29,7 +29,7 @@ class OnlineAnalysis:
         self._costs: deque[float] = deque(maxlen=5)
         self._monitor = Monitor()
 
-    def update(self, timings: Timings, checks: Mapping[int, Check], gather_cost: float) -> None:
+    def update(self, timings: Timings, checks: Mapping[int, SdcCheck], gather_cost: float) -> None:
         """It raises nothing, since all other ranks wait for the result."""
         step = int(timings.steps[-1])
         corruption = find_corruption(step, checks)

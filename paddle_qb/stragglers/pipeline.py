@@ -107,7 +107,7 @@ PASSES = (Kind.FORWARD, Kind.BACKWARD)
 TRANSFERS = (Kind.FORWARD_RECV, Kind.FORWARD_SEND, Kind.BACKWARD_RECV, Kind.BACKWARD_SEND)
 GRADIENT_SYNC = (Kind.ALL_GATHER, Kind.REDUCE_SCATTER, Kind.GRADIENT_ALL_REDUCE)
 
-_DATA_PARALLEL_STREAM = (Kind.ALL_GATHER, Kind.REDUCE_SCATTER)
+_DP_STREAM = (Kind.ALL_GATHER, Kind.REDUCE_SCATTER)
 _AFTER_BACKWARD = frozenset(kind for kind in Kind if kind > Kind.GC) - {Kind.REDUCE_SCATTER}
 _RECEIVED_BY = {way.send: way for way in (FORWARDS, BACKWARDS)}
 
@@ -117,7 +117,7 @@ _Edges = Iterator[tuple[int, int]]  # (an operation, one that it waits for)
 def step_graph(operations: Sequence[Operation], *, blocking: bool = False) -> StepGraph:
     """The graph of one step, whose operations are listed in the order each worker issues them.
 
-    A worker has a compute stream, a data-parallel stream and one for each of the four kinds of
+    A worker has a compute stream, a DP stream and one for each of the four kinds of
     transfer. With `blocking`, the transfers take their turn on the compute stream instead.
     """
     stages = 1 + max(operation.stage for operation in operations)
@@ -147,7 +147,7 @@ def link_of(operation: Operation) -> int:
 def _stream_order(worker: dict[int, Operation], blocking: bool) -> _Edges:
     last: dict[Kind, int] = {}
     for index, operation in worker.items():
-        if operation.kind in _DATA_PARALLEL_STREAM:
+        if operation.kind in _DP_STREAM:
             stream = Kind.ALL_GATHER
         elif operation.kind in TRANSFERS and not blocking:
             stream = operation.kind
@@ -177,7 +177,7 @@ def _transfer_order(
 
 
 def _gradient_sync_order(worker: dict[int, Operation]) -> _Edges:
-    """Ties the data-parallel stream to the compute stream."""
+    """Ties the DP stream to the compute stream."""
     last: dict[tuple[Kind, int], int] = {}
     closing = scattered = None
     for index, (kind, _, _, chunk) in worker.items():

@@ -1,28 +1,21 @@
-"""Runs every detector on a table of timings and sums up, for a whole run or while it goes on."""
-
-from collections.abc import Sequence
-from dataclasses import replace
+"""Runs every detector on a table of timings and sums up their findings."""
 
 import numpy as np
 
 from paddle_qb.log import name_ranks
 from paddle_qb.stragglers.detect import communication, imbalance, robust, workers
-from paddle_qb.stragglers.detect.corruption import first_of_each
-from paddle_qb.stragglers.detect.episodes import FEWEST_STEPS, HICCUP, Episode
-from paddle_qb.stragglers.detect.findings import Case, Cause, Diagnosis, Finding, findings_of
+from paddle_qb.stragglers.detect.episodes import FEWEST_STEPS, LONGEST_TRANSIENT, Episode
+from paddle_qb.stragglers.detect.findings import Case, Cause, Diagnosis, findings_of
 from paddle_qb.stragglers.detect.peers import Comparison, Load
-from paddle_qb.stragglers.detect.timings import Timings, concatenate
+from paddle_qb.stragglers.detect.timings import Timings
 
 _SAME_CHANGE = 3
-"""Changes so few steps apart are one."""
-_NOT_WHO = (
+"""Changes within this many steps count as one."""
+_WHY_NOBODY_IS_BLAMED = (
     "A step's time includes waiting for other ranks, so it shows when the job slowed, but not who "
     "slowed it. StragglerCallback or a profiler trace of each rank can tell."
 )
-FIRST_STEPS = 32
-"""Kept for good, as the measure of how fast the job once was."""
-RECENT_STEPS = 128
-STEPS_FOR_A_VERDICT = 2 * (HICCUP + 1)
+STEPS_FOR_A_VERDICT = 2 * (LONGEST_TRANSIENT + 1)
 
 
 def analyse(timings: Timings, *, only_lasting: bool = False) -> Diagnosis:
@@ -63,7 +56,7 @@ def _cases(comparison: Comparison) -> list[Case]:
     cases += imbalance.heavy_stage(comparison) + imbalance.uneven_work(comparison)
     cases = workers.merge_hosts(cases, timings.layout)
     cases.sort(key=lambda case: (not case.bad_worker, -case.level))
-    return communication.with_victims(cases, timings)
+    return communication.with_waiting_ranks(cases, timings)
 
 
 def _change_points(cases: list[Case], timings: Timings) -> tuple[int, ...]:
@@ -91,7 +84,7 @@ def _notes(comparison: Comparison, measured: np.ndarray, judged: np.ndarray) -> 
         notes.append(f"{missing:,} of {measured[:, judged].size:,} timings are missing.")
     lone = [columns[0] for columns in comparison.stages.values() if len(columns) == 1]
     if comparison.timings.includes_waiting:
-        notes.append(_NOT_WHO)
+        notes.append(_WHY_NOBODY_IS_BLAMED)
     elif lone:
         who = name_ranks(ranks[lone].tolist())
         notes.append(f"No peer does the same work as {who}, so only a change of pace would show.")
@@ -104,7 +97,7 @@ def _slowdown(cases: list[Case], comparison: Comparison) -> float:
         return 1.0
     seconds = np.where(comparison.cost == comparison.cost, comparison.timings.seconds, 0)
     real = seconds.max(axis=1)
-    stretch, of_all = np.zeros((2, len(real)))  # Cases that overlap here tell of one delay.
+    stretch, of_all = np.zeros((2, len(real)))  # Overlapping cases are one delay, not a sum.
     loads = {load.cause: load for load in comparison.loads}
     for case in cases:
         rows = slice(case.start, case.stop)
@@ -141,47 +134,3 @@ def _excess(episode: Episode, comparison: Comparison) -> np.ndarray:
         return np.fmax(comparison.excess[episode.slow_rows, episode.column], 0)
     rows, levels = np.array(episode.levels or [(episode.start, episode.level)]).T
     return levels[np.searchsorted(rows[1:], episode.slow_rows, side="right")]
-
-
-class Monitor:
-    def __init__(self) -> None:
-        self._window: Timings | None = None
-        self._corruption: list[Finding] = []
-        self._current: tuple[Finding, ...] = ()
-
-    def update(self, timings: Timings, corruption: Sequence[Finding] = ()) -> Diagnosis:
-        """Take the latest steps. The diagnosis holds only the findings that still last."""
-        window = self._window = self._slide(timings)
-        self._corruption = first_of_each([*self._corruption, *corruption])
-        if len(window.steps) < STEPS_FOR_A_VERDICT:
-            diagnosis = Diagnosis(speed=dict.fromkeys(window.ranks.tolist()))
-        else:
-            diagnosis = analyse(window, only_lasting=True)
-        lasting = diagnosis.findings
-        self._current = tuple(map(self._with_true_onset, lasting))
-        onsets = {finding.first_step for finding in self._current} - {int(window.steps[0])}
-        return Diagnosis(
-            findings=(*self._corruption, *self._current),
-            change_points=tuple(sorted(onsets)),
-            slowdown=diagnosis.slowdown if lasting or diagnosis.slowdown is None else 1.0,
-            speed=diagnosis.speed,
-        )
-
-    def _slide(self, timings: Timings) -> Timings:
-        if self._window is None or timings.steps[0] <= self._window.steps[-1]:  # a resume
-            return timings
-        rows = np.arange(len(self._window.steps))
-        recent = max(RECENT_STEPS - len(timings.steps), 2 * STEPS_FOR_A_VERDICT)
-        kept = (rows < FIRST_STEPS) | (rows >= len(rows) - recent)
-        return concatenate([self._window.rows(kept), timings])
-
-    def _with_true_onset(self, finding: Finding) -> Finding:
-        """It may have slid out of the window."""
-        onsets = [old.first_step for old in self._current if is_same(old, finding)]
-        return replace(finding, first_step=min([finding.first_step, *onsets]))
-
-
-def is_same(one: Finding, other: Finding) -> bool:
-    """Whether two gathers' findings tell of one thing. A bad worker's cause may get clearer."""
-    same_kind = one.cause is other.cause or (one.bad_worker and None not in (one.size, other.size))
-    return same_kind and one.ranks == other.ranks and one.bad_worker == other.bad_worker

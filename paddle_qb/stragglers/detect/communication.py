@@ -34,14 +34,14 @@ from paddle_qb.stragglers.detect.timings import (
 )
 
 _LEAST_WAIT = 0.03
-"""Of a step."""
+"""As a share of a step."""
 _MOST_WALKS = 32
 _LEAST_RISE = np.log(1.15)
 """Of the step, where a group has only its own past to be compared with."""
 
 
 def wait_roots(timings: Timings, rows: np.ndarray) -> np.ndarray:
-    """[R]: where the waiting that holds each column up begins; itself, if it waits for nobody."""
+    """[R]: the end of each column's chain of waiting; itself, if it waits for nobody."""
     layout = timings.layout
     waits_for = np.arange(len(layout.ranks))  # the one that each waits for longest
     longest = np.full(len(layout.ranks), _LEAST_WAIT * usual_step(timings))
@@ -97,15 +97,15 @@ def late_ranks(comparison: Comparison, named: set[int]) -> list[Case]:
     return cases
 
 
-def with_victims(cases: list[Case], timings: Timings) -> list[Case]:
+def with_waiting_ranks(cases: list[Case], timings: Timings) -> list[Case]:
     """Adds to the evidence against each bad worker the ranks that wait for it."""
     for place, case in enumerate(cases[:_MOST_WALKS]):
         if grouped_axes(timings) and case.bad_worker and case.cause is not Cause.SLOW_LINK:
             waiting = np.isin(wait_roots(timings, case.episodes[0].slow_rows), case.columns)
             waiting[case.columns] = False
-            if victims := timings.ranks[waiting].tolist():
+            if held_up := timings.ranks[waiting].tolist():
                 cases[place] = replace(
-                    case, evidence=f"{case.evidence} It holds up {name_ranks(victims)}."
+                    case, evidence=f"{case.evidence} It holds up {name_ranks(held_up)}."
                 )
     return cases
 
@@ -113,17 +113,17 @@ def with_victims(cases: list[Case], timings: Timings) -> list[Case]:
 def slow_links(timings: Timings) -> list[Case]:
     cases = []
     for axis in grouped_axes(timings):
-        siblings = defaultdict(list)
+        by_stage = defaultdict(list)
         for members in timings.layout.members(axis):
-            siblings[int(timings.layout.stage[members].min())].append(members)
-        for groups in siblings.values():
-            alike = _Siblings(timings, axis, groups)
+            by_stage[int(timings.layout.stage[members].min())].append(members)
+        for groups in by_stage.values():
+            alike = _PeerGroups(timings, axis, groups)
             cases += alike.against_the_past() + (alike.against_each_other() if groups[1:] else [])
     together = gather_coinciding(cases)
     return [case for some in together for case in _narrowed(some, timings.layout)]
 
 
-class _Siblings:
+class _PeerGroups:
     """The groups of one axis and stage, which all move the same bytes."""
 
     def __init__(self, timings: Timings, axis: str, groups: list[np.ndarray]) -> None:

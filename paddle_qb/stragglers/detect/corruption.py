@@ -8,16 +8,16 @@ from paddle_qb.stragglers.detect.findings import Cause, Finding, name_ranks
 
 
 @dataclass(frozen=True)
-class Check:
+class SdcCheck:
     """One rank's result."""
 
     checksums: Mapping[str, int]
-    """By a name that is the same on just those ranks that must hold the same weights."""
+    """By replica set: ranks that must hold the same weights use the same name."""
     computed_right: bool
     reduced_right: bool
 
 
-def find_corruption(step: int, checks: Mapping[int, Check]) -> list[Finding]:
+def find_corruption(step: int, checks: Mapping[int, SdcCheck]) -> list[Finding]:
     """`checks` are by rank."""
     verdicts = _odd_replicas(checks)
     if wrong := [rank for rank, check in checks.items() if not check.computed_right]:
@@ -48,7 +48,7 @@ def first_of_each(findings: Iterable[Finding]) -> list[Finding]:
     return list(firsts.values())
 
 
-def _odd_replicas(checks: Mapping[int, Check]) -> list[tuple[list[int], bool, str]]:
+def _odd_replicas(checks: Mapping[int, SdcCheck]) -> list[tuple[list[int], bool, str]]:
     replicas: dict[str, dict[int, int]] = defaultdict(dict)
     for rank, check in checks.items():
         for name, checksum in check.checksums.items():

@@ -16,8 +16,8 @@ from paddle_qb.stragglers.detect import robust
 from paddle_qb.stragglers.detect.robust import FALSE_ALARMS, NoiseModel, segment
 
 FEWEST_STEPS = 3
-HICCUP = 6
-"""So many slow steps in a row are no finding yet, unless the whole run is hardly longer."""
+LONGEST_TRANSIENT = 6
+"""Up to this many slow steps in a row are no finding, unless the run is hardly longer."""
 SMALLEST = 0.06
 """Healthy machines differ by a few percent; the smallest slowdown of interest is 10%."""
 LEAST_RATE = 0.09
@@ -65,21 +65,21 @@ class _Level(NamedTuple):
 
 
 def find_episodes(excess: np.ndarray) -> list[Episode]:
-    """The episodes of each column of `excess` [S,N], but for those that are only warm-up."""
+    """The episodes of each column of `excess` [S,N], except those that are only warm-up."""
     if len(excess) < FEWEST_STEPS:
         return []
-    shortest = min(max(len(excess) // 2, FEWEST_STEPS), HICCUP + 1)
+    shortest = min(max(len(excess) // 2, FEWEST_STEPS), LONGEST_TRANSIENT + 1)
     own_noise = robust.noise(excess)
     usual_noise = float(np.fmax(robust.typical(own_noise), 0.005))
     suspects = _screen(excess, usual_noise, shortest)
     if not len(suspects):
         return []
     noise = np.fmax(own_noise[suspects] / 1.3, usual_noise)
-    judge = _Judge(NoiseModel(excess), usual_noise, _static_limit(excess), shortest)
+    finder = _EpisodeFinder(NoiseModel(excess), usual_noise, _static_limit(excess), shortest)
     episodes = []
     edges = segment(excess[:, suspects], np.maximum(noise, 0.01))
     for column, its_edges, its_noise in zip(suspects.tolist(), edges, noise, strict=True):
-        episodes += judge.episodes(column, excess[:, column], its_edges, its_noise)
+        episodes += finder.episodes(column, excess[:, column], its_edges, its_noise)
     return episodes
 
 
@@ -112,7 +112,7 @@ def _static_limit(excess: np.ndarray) -> float:
 
 
 @dataclass(frozen=True)
-class _Judge:
+class _EpisodeFinder:
     chance: NoiseModel
     usual_noise: float
     static_limit: float
@@ -132,11 +132,11 @@ class _Judge:
             start, stop = _onset(series, run), run[-1].stop
             lasts = np.count_nonzero(series[stop:] == series[stop:]) < self.shortest
             early = start <= 1 and not lasts
-            telling = _level(series, warm_up_steps(len(series)) if early else start, stop)
-            if telling.samples >= self.shortest and telling.value >= least:
-                values = (series[telling.start : stop] - slack) * self.usual_noise / noise
+            informative = _level(series, warm_up_steps(len(series)) if early else start, stop)
+            if informative.samples >= self.shortest and informative.value >= least:
+                values = (series[informative.start : stop] - slack) * self.usual_noise / noise
                 if self.chance.rules_out_chance(values):
-                    whole = telling._replace(start=start, stop=len(series) if lasts else stop)
+                    whole = informative._replace(start=start, stop=len(series) if lasts else stop)
                     found.append(self._episode(column, series, whole, run))
         return found
 
@@ -155,7 +155,7 @@ class _Judge:
         return lowest.value if passable and highest.value > lowest.value + _NOTABLE_SHIFT else None
 
     def _raised_runs(self, levels: list[_Level], threshold: float) -> list[list[_Level]]:
-        """Raised levels in a row. A brief dip does not part two that last."""
+        """Raised levels in a row. A brief dip between two long ones does not split them."""
         runs: list[list[_Level]] = []
         for level in (level for level in levels if level.value > threshold):
             if runs and level.start == runs[-1][-1].stop:
@@ -168,9 +168,9 @@ class _Judge:
                 joined[-1] += run
             else:
                 joined.append(run)
-        return [self._without_fringes(run) for run in joined]
+        return [self._trimmed(run) for run in joined]
 
-    def _without_fringes(self, run: list[_Level]) -> list[_Level]:
+    def _trimmed(self, run: list[_Level]) -> list[_Level]:
         """A few steps of noise just before or after a large slowdown are no part of it."""
         low = max(run, key=lambda level: level.samples).value / 3
         first, last = (end.samples < self.shortest and end.value < low for end in (run[0], run[-1]))
@@ -200,7 +200,7 @@ def _level(series: np.ndarray, start: int, stop: int) -> _Level:
 def _onset(series: np.ndarray, run: list[_Level]) -> int:
     """The filter takes the first slow steps for outliers if they are erratic; take them back."""
     start, halfway = run[0].start, robust.typical(series[run[0].start : run[-1].stop]) / 2
-    while start > max(run[0].start - HICCUP, 0) and series[start - 1] > halfway:
+    while start > max(run[0].start - LONGEST_TRANSIENT, 0) and series[start - 1] > halfway:
         start -= 1
     return start
 
@@ -260,26 +260,28 @@ def _episode(column: int, rows: np.ndarray, level: float, steps: int) -> Episode
 
 
 def rises_over_the_past(
-    series: np.ndarray, doubt: Callable[[np.ndarray], np.ndarray | float] = lambda usual: 0.0
+    series: np.ndarray, tolerance: Callable[[np.ndarray], np.ndarray | float] = lambda usual: 0.0
 ) -> dict[Episode, np.ndarray]:
     """The episodes in which a column of logarithms [S,N] is high, and the normal rows before each.
 
-    `doubt` gets the cells at the usual level, and says how much more time each cell may take.
+    `tolerance` gets the cells at the usual level, and says how much longer each cell may take.
     """
     usual = _at_usual_level(series)
-    found = find_episodes(over(series, usual) - doubt(usual))
+    found = find_episodes(over(series, usual) - tolerance(usual))
     normal = np.logical_or.accumulate(usual, axis=0)
     for episode in found:
         normal[episode.slow_rows, episode.column] = False
     # A job that starts slower than it goes on is warming up, unless that comes back.
-    rising = {episode.column for episode in found if episode.start >= HICCUP - 1}
+    rising = {episode.column for episode in found if episode.start >= LONGEST_TRANSIENT - 1}
     rises = {}
     for episode in (episode for episode in found if episode.column in rising):
         rows = np.flatnonzero(normal[:, episode.column])
-        rows = rows[: max(np.searchsorted(rows, episode.start), HICCUP + 1)][-_STEPS_OF_HISTORY:]
+        rows = rows[: max(np.searchsorted(rows, episode.start), LONGEST_TRANSIENT + 1)][
+            -_STEPS_OF_HISTORY:
+        ]
         past, during = (series[some, episode.column, None] for some in (rows, episode.slow_rows))
         rise = robust.typical(during) - robust.typical(past)
-        if len(rows) >= HICCUP - 1 and rise > np.fmax(
+        if len(rows) >= LONGEST_TRANSIENT - 1 and rise > np.fmax(
             1.2 * SMALLEST, 4 * error_of_change(past, during)
         ):
             rises[episode.at_level(rise)] = rows
@@ -299,11 +301,11 @@ def error_of_change(before: np.ndarray, during: np.ndarray) -> float:
 
 def _at_usual_level(series: np.ndarray) -> np.ndarray:
     """[S,N]: the first steps, without warm-up; or others, if a tenth of all are notably quicker."""
-    steps, width = len(series), min(max(len(series) // 4, HICCUP - 1), 16)
+    steps, width = len(series), min(max(len(series) // 4, LONGEST_TRANSIENT - 1), 16)
     first = _block_medians(series, width)
     first[math.ceil(min(steps // 2, 3 * width) / width) * width :] = np.nan
-    at_first, short = np.fmin.reduce(first, axis=0), _block_medians(series, HICCUP + 1)
-    low = np.sort(short, axis=0)[min(max(steps // 10, 3 * HICCUP), steps - 1)]
+    at_first, short = np.fmin.reduce(first, axis=0), _block_medians(series, LONGEST_TRANSIENT + 1)
+    low = np.sort(short, axis=0)[min(max(steps // 10, 3 * LONGEST_TRANSIENT), steps - 1)]
     others = np.isnan(at_first) | (at_first - low > SMALLEST + robust.noise(series))
     return np.where(others, short < low + SMALLEST, first < at_first + SMALLEST)
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from paddle_qb.log import name_ranks
-from paddle_qb.stragglers.detect.episodes import HICCUP, Episode
+from paddle_qb.stragglers.detect.episodes import LONGEST_TRANSIENT, Episode
 from paddle_qb.stragglers.detect.timings import Timings
 
 JSON_FORMAT = 1
@@ -175,7 +175,7 @@ class Case:
 
     def coincides_with(self, other: "Case") -> bool:
         """Whether both began and ended at about the same steps."""
-        near = max(HICCUP, (self.stop - self.start) // 10)
+        near = max(LONGEST_TRANSIENT, (self.stop - self.start) // 10)
         return abs(self.start - other.start) <= near and abs(self.stop - other.stop) <= near
 
 

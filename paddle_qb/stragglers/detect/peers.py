@@ -49,8 +49,8 @@ class Load:
             return self.share.best * self.amount
         return np.log1p(self.share.best * np.expm1(self.amount))
 
-    def doubt(self, difference: np.ndarray) -> np.ndarray:
-        """How much more time than `work` says an amount may take that differs so from others."""
+    def tolerance(self, difference: np.ndarray) -> np.ndarray:
+        """How far `work` may understate the time of an amount that is `difference` above usual."""
         over, under = self.share.most - self.share.best, self.share.least - self.share.best
         return np.maximum(over * difference, under * difference) + _CURVATURE * difference**2
 
@@ -106,8 +106,8 @@ def _from_rank_to_rank(
 def _slope(rise: np.ndarray, run: np.ndarray, *, fewest: int) -> WorkShare | None:
     """The median slope of the pairs that differ most; None unless it is known well."""
     length = np.where((np.abs(run) > 0.01) & (rise == rise), np.abs(run), np.nan)
-    telling = length >= robust.typical(length) / 2
-    slopes = rise[telling] / run[telling]
+    informative = length >= robust.typical(length) / 2
+    slopes = rise[informative] / run[informative]
     if len(slopes) < fewest:
         return None
     error = 3 * robust.spread(slopes) / len(slopes) ** 0.5
@@ -126,19 +126,19 @@ class Comparison:
         self.cost = log_seconds - sum(load.work() for load in self.loads)
         """The time that the usual work would have taken."""
         self.slow = np.zeros(self.cost.shape, bool)
-        """The cells that are no measure for others."""
+        """The cells that are left out of their peers' medians."""
         self.excess = self.cost - self.of_peers(self.cost)
 
     def set_aside(self, episodes: Iterable[Episode]) -> None:
-        """Compare afresh, against the healthy alone: in a small stage the slow move the median."""
+        """Compare again with healthy cells only: in a small stage, slow ranks move the median."""
         self.slow[:] = False
         for episode in episodes:
             self.slow[episode.slow_rows, episode.column] = True
         self.excess = self.cost - self.of_peers(np.where(self.slow, np.nan, self.cost))
 
     def sure_excess(self) -> np.ndarray:
-        """The excess that remains when a rank with other work gets the benefit of the doubt."""
-        return self.excess - self._doubt if self.loads else self.excess
+        """The excess that no error in scaling the ranks to equal work could explain."""
+        return self.excess - self._tolerance if self.loads else self.excess
 
     def of_peers(self, values: np.ndarray) -> np.ndarray:
         """For each cell, the median of the same step on the other ranks of its stage."""
@@ -160,6 +160,8 @@ class Comparison:
         return columns[columns != column]
 
     @cached_property
-    def _doubt(self) -> np.ndarray:
-        doubts = [load.doubt(load.amount - self.of_peers(load.amount)) for load in self.loads]
-        return sum(doubts[1:], doubts[0])
+    def _tolerance(self) -> np.ndarray:
+        tolerances = [
+            load.tolerance(load.amount - self.of_peers(load.amount)) for load in self.loads
+        ]
+        return sum(tolerances[1:], tolerances[0])

@@ -75,7 +75,7 @@ class Timings:
 
     @property
     def signals(self) -> dict[str, np.ndarray]:
-        """The arrays that are there, but for the waits."""
+        """The arrays that the source has, except the waits."""
         return {name: table for name in SIGNALS if (table := getattr(self, name)) is not None}
 
     def rows(self, which: slice | np.ndarray) -> "Timings":
@@ -125,10 +125,10 @@ def own_work_and_waits(
 
 
 def _hidden_wait(before: np.ndarray, phase: np.ndarray) -> np.ndarray:
-    """Some collectives are started from C++, in the middle of a pass.
+    """The time in collectives that C++ starts in the middle of a pass.
 
-    They give themselves away when the ranks that enter the pass early stay in it longer by just
-    their lead. A rank that is merely slow does so alone, so most of the early ones must agree.
+    They show when the ranks that enter the pass early stay in it longer by just their lead.
+    A rank that is merely slow does so alone, so most of the early ones must agree.
     """
     before = np.where(before == before, before, -np.inf)
     latest = np.arange(len(before)), before.argmax(axis=1)

@@ -25,7 +25,7 @@ from paddle_qb.stragglers.detect.findings import (
 from paddle_qb.stragglers.detect.peers import Comparison
 from paddle_qb.stragglers.detect.timings import RankLayout, Timings
 
-_PEERS_AS_EVIDENCE = 64
+_MOST_PEERS_COMPARED = 64
 _FEWEST_PAUSES = 3
 _LEAST_COST = 0.03
 Cells = tuple[np.ndarray, ...]
@@ -82,7 +82,7 @@ def _may_hide_others(episodes: list[Episode], comparison: Comparison) -> bool:
 
 
 def _measured(episode: Episode, comparison: Comparison) -> Episode:
-    """A rank is detected by the cautious excess, but its level is that of the likeliest one."""
+    """`sure_excess` detects a rank, but `excess` is the better estimate of its level."""
     level = robust.typical(comparison.excess[episode.start : episode.stop, episode.column])
     return episode if np.isnan(level) else episode.at_level(level)
 
@@ -91,9 +91,9 @@ def _case(comparison: Comparison, episode: Episode) -> Case:
     timings, rows = comparison.timings, episode.slow_rows
     peers = comparison.peers_of(episode.column)
     healthy = peers[~comparison.slow[rows[len(rows) // 2], peers]]
-    witnesses = (healthy if len(healthy) else peers)[:_PEERS_AS_EVIDENCE]
+    compared = (healthy if len(healthy) else peers)[:_MOST_PEERS_COMPARED]
     slow = np.ix_(rows, np.array([episode.column]))
-    cause, why = explain(timings, slow, np.ix_(rows, witnesses))
+    cause, why = explain(timings, slow, np.ix_(rows, compared))
     took = robust.typical(timings.seconds[slow])
     expected = took / np.exp(robust.typical(comparison.excess[slow]))
     steps = episode.stop - episode.start
@@ -112,13 +112,13 @@ def _may_be_checkpoints(case: Case, comparison: Comparison) -> bool:
 
 
 def slow_stages(comparison: Comparison) -> list[Case]:
-    """Compares each stage with its own past, which shows what peers cannot: that most slowed."""
+    """Compares each stage with its own past: peers cannot show that most of them slowed."""
 
-    def doubt(usual: np.ndarray) -> np.ndarray | float:
+    def tolerance(usual: np.ndarray) -> np.ndarray | float:
         amounts = ((load, comparison.of_stages(load.amount)) for load in comparison.loads)
-        return sum(load.doubt(over(amount, usual)) for load, amount in amounts)
+        return sum(load.tolerance(over(amount, usual)) for load, amount in amounts)
 
-    episodes = rises_over_the_past(comparison.of_stages(comparison.cost), doubt)
+    episodes = rises_over_the_past(comparison.of_stages(comparison.cost), tolerance)
     rises = [Case(episodes=(one,), cause=Cause.UNKNOWN, evidence="") for one in episodes]
     cases: list[Case] = []
     for together in gather_coinciding(rises):
@@ -161,9 +161,9 @@ def _blame(
 
 
 def _some_kept_their_pace(change: np.ndarray, error: float, rise: float) -> bool:
-    """A tenth of the ranks or more, and beyond what noise would make of the luckiest."""
-    luck = error * (np.sqrt(2 * np.log(len(change))) + 2)
-    return bool((change < min(rise / 3, rise - luck)).mean() >= 0.1)
+    """A tenth of the ranks or more, and by more than noise would explain."""
+    by_chance = error * (np.sqrt(2 * np.log(len(change))) + 2)
+    return bool((change < min(rise / 3, rise - by_chance)).mean() >= 0.1)
 
 
 def collector_pauses(comparison: Comparison, named: set[int]) -> list[Case]:
@@ -178,11 +178,9 @@ def collector_pauses(comparison: Comparison, named: set[int]) -> list[Case]:
     costly = alone.sum(axis=0) >= _LEAST_COST * len(alone)
     frequent = np.count_nonzero(alone, axis=0) >= _FEWEST_PAUSES
     pausing = np.flatnonzero(alone.any(axis=0))
-    culprits = np.flatnonzero(costly & frequent)
-    if len(culprits) and 2 * len(culprits) <= alone.shape[1]:
-        return [
-            _collector_case(alone, step, np.array([column]), blamed=True) for column in culprits
-        ]
+    blamed = np.flatnonzero(costly & frequent)
+    if len(blamed) and 2 * len(blamed) <= alone.shape[1]:
+        return [_collector_case(alone, step, np.array([column]), blamed=True) for column in blamed]
     stalls = alone.max(axis=1)
     # One pause on each of a few ranks is the collector's ordinary work after start-up.
     if stalls.mean() >= _LEAST_COST and np.count_nonzero(stalls) >= 2 * _FEWEST_PAUSES:

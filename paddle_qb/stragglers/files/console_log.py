@@ -59,7 +59,7 @@ def _add(log: StepLog, fields: dict[str, float]) -> None:
 
 
 def timings_of(logs: Iterable[StepLog]) -> Timings | None:
-    """Where several ranks' logs have a step, that which got furthest counts."""
+    """Where several ranks logged a step, the log that reaches the highest step wins."""
     steps: dict[int, tuple[float, float]] = {}
     for log in sorted(logs, key=lambda log: max(log.steps, default=0)):
         steps |= log.steps

@@ -58,8 +58,8 @@ def advise(diagnosis: Diagnosis, assumptions: Assumptions, run: Path | None = No
     """`run` is the folder that may hold the experts' loads."""
     situation = Situation(diagnosis, assumptions, run)
     verdicts = list(every_remedy(situation))
-    open_to_us = [_NOTHING, *(verdict for verdict in verdicts if isinstance(verdict, Option))]
-    choices = [_priced(option, situation) for option in open_to_us]
+    possible = [_NOTHING, *(verdict for verdict in verdicts if isinstance(verdict, Option))]
+    choices = [_priced(option, situation) for option in possible]
     # The sort is stable, so doing nothing wins a tie.
     choices.sort(key=lambda choice: (not choice.option.required, -choice.net_seconds))
     ruled_out = [verdict for verdict in verdicts if isinstance(verdict, RuledOut)]

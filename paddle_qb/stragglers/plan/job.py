@@ -47,14 +47,14 @@ class Memory:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Job:
-    """Replicas of a pipeline, whose stages each run on one tensor-parallel group."""
+    """Replicas of a pipeline, whose stages each run on one TP group."""
 
     ranks: np.ndarray
-    """[replicas, stages, tensor-parallel ranks]."""
+    """[replicas, stages, TP ranks]."""
     slowness: Mapping[int, float]
     """By rank: 2 if it takes twice as long as it should. Ranks left out are healthy."""
     hosts: Mapping[int, str | None]
-    """By rank. A tensor-parallel group never leaves its host, or an unknown host its members."""
+    """By rank. TP groups are regrouped only within a host, and not where it is unknown."""
     stage_seconds: np.ndarray
     """[stages]: a healthy group's forward and backward pass over one micro-batch."""
     layers: Sequence[int]
@@ -90,7 +90,7 @@ class Job:
         return self.ranks.shape[1]
 
     def group_slowness(self, groups: np.ndarray) -> np.ndarray:
-        """ranks [..., tensor-parallel ranks] -> [...]: a group keeps its slowest member's pace."""
+        """ranks [..., TP ranks] -> [...]: a group keeps its slowest member's pace."""
         each = [self.slowness.get(rank, 1.0) for rank in groups.ravel().tolist()]
         return np.reshape(each, groups.shape).max(axis=-1)
 

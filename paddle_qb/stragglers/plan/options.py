@@ -13,13 +13,13 @@ from paddle_qb.log import name_ranks
 from paddle_qb.stragglers.detect.findings import Cause
 from paddle_qb.stragglers.plan.job import Job, even_split
 from paddle_qb.stragglers.plan.late_rank import rounds_after_arrival
-from paddle_qb.stragglers.plan.replan import Plan, as_it_is, rearrange, reassign
+from paddle_qb.stragglers.plan.replan import Plan, current_plan, rearrange, reassign
 from paddle_qb.stragglers.plan.reshape import plan_schedule
 from paddle_qb.stragglers.plan.schedule import one_f_one_b, predict
 from paddle_qb.stragglers.plan.situation import Situation
 
 MODEL_ERROR = 0.01
-"""A saving below this share of a step is not one that the model can vouch for."""
+"""A saving below this share of a step is within the model's error."""
 _MOST_PASSES = 16_384  # stages x micro-batches of a schedule that is planned in seconds
 _MOST_CUTS = 8  # each costs a replay of every pipeline
 
@@ -41,10 +41,10 @@ class RuledOut(NamedTuple):
     reason: str
 
 
-Verdicts = Iterator[Option | RuledOut]
+_Options = Iterator[Option | RuledOut]
 
 
-def every_remedy(situation: Situation) -> Verdicts:
+def every_remedy(situation: Situation) -> _Options:
     if situation.timings.includes_waiting:
         for remedy in ("replan", "reshape", "all_reduce_around", "evict"):
             yield RuledOut(remedy, "step times cannot tell which rank or link is slow")
@@ -54,7 +54,7 @@ def every_remedy(situation: Situation) -> Verdicts:
         yield from planner(situation)
 
 
-def _replanning(situation: Situation) -> Verdicts:
+def _replanning(situation: Situation) -> _Options:
     job, now = situation.job, situation.pass_seconds
     live, restarted = reassign(job), rearrange(job)
     moves = _moves(situation, restarted)
@@ -86,7 +86,7 @@ def _moves(situation: Situation, plan: Plan) -> dict[str, Any]:
     return moves
 
 
-def _reshaping(situation: Situation) -> Verdicts:
+def _reshaping(situation: Situation) -> _Options:
     job = situation.job
     if job.stages == 1 or situation.interleaved:
         yield RuledOut("reshape", "the job has no pipeline, or an interleaved one")
@@ -124,7 +124,7 @@ def _room_in_flight(situation: Situation) -> int | list[int]:
     return [max(1, room) for room in job.memory.max_in_flight(job.layers, job.even_share)]
 
 
-def _reducing_around(situation: Situation) -> Verdicts:
+def _reducing_around(situation: Situation) -> _Options:
     job, ring_seconds = situation.job, situation.assumed.all_reduce_seconds
     remedy = "all_reduce_around"
     if not job.slowness:
@@ -138,7 +138,7 @@ def _reducing_around(situation: Situation) -> Verdicts:
         replica = int(np.argwhere(job.ranks == late_rank)[0, 0])
         others = replace(job, ranks=np.delete(job.ranks, replica, axis=0))
         others = replace(others, micro_batches=job.even_share * others.replicas)
-        lateness = situation.pass_seconds - as_it_is(others).seconds
+        lateness = situation.pass_seconds - current_plan(others).seconds
         saves = ring_seconds - _seconds_after_arrival(job.replicas, ring_seconds, lateness)
         action = f"All-reduce around rank {late_rank}, live, with remedies.all_reduce_around"
         # Each of the late replica's ranks sums with other peers, who must name that one.
@@ -158,7 +158,7 @@ def _seconds_after_arrival(ranks: int, ring_seconds: float, lateness: float) -> 
     return max(0, before * chunk_seconds - lateness) + after * chunk_seconds
 
 
-def _evening_out(situation: Situation) -> Verdicts:
+def _evening_out(situation: Situation) -> _Options:
     if tokens := situation.uneven.get(Cause.UNEVEN_TOKENS):
         action = "Restart with sequences packed so that all micro-batches hold the same work"
         yield Option("even_tokens", action, tokens.now - tokens.at_best, restarts=True)
@@ -177,7 +177,7 @@ def _evening_out(situation: Situation) -> Verdicts:
         yield RuledOut("place", placed.summary().removesuffix("."))
 
 
-def _evicting(situation: Situation) -> Verdicts:
+def _evicting(situation: Situation) -> _Options:
     job, corrupt = situation.job, situation.with_cause(Cause.CORRUPTION)
     blamed = [finding for finding in corrupt + situation.bad_nics if finding.bad_worker]
     unsound = {rank for finding in blamed for rank in finding.ranks}
@@ -217,7 +217,7 @@ def _without(situation: Situation, bad: list[int]) -> Option | None:
     shares = even_split(job.micro_batches, replicas)
     still_slow = {rank: its for rank, its in job.slowness.items() if rank not in leaving}
     after = replace(job, slowness=still_slow, micro_batches=max(shares) * job.replicas)
-    saves = situation.pass_seconds - as_it_is(after).seconds + situation.nic_seconds
+    saves = situation.pass_seconds - current_plan(after).seconds + situation.nic_seconds
     left = "spares" if replicas == job.replicas else f"{replicas} of {job.replicas} replicas"
     settings = {
         "exclude_ranks": bad,
@@ -248,7 +248,7 @@ def _hosts_to_exclude(job: Job, bad: list[int]) -> list[str]:
 
 
 def _groups_lost(job: Job, leaving: set[int], hosts: list[str], spares: int) -> int:
-    """Of tensor-parallel groups. A spare replaces a host, or where none is named, a group."""
+    """The TP groups that no spare replaces. A spare is a host, or a group if none is named."""
     lost: Counter[str | int] = Counter()
     for group in job.ranks.reshape(-1, job.ranks.shape[2]).tolist():
         if gone := leaving.intersection(group):

@@ -1,7 +1,7 @@
 """Fits the work to the ranks' speeds, after Malleus (SIGMOD 2025).
 
 Paddle syncs gradients stage by stage, so all replicas share one split of the layers and one
-tensor-parallel degree. Within that, slow ranks are grouped together, groups are placed, layers are
+TP degree. Within that, slow ranks are grouped together, groups are placed, layers are
 split and micro-batches are assigned.
 """
 
@@ -32,7 +32,7 @@ class Plan:
     """Who does what, and the predicted seconds of a step's forward and backward passes."""
 
     ranks: np.ndarray
-    """[replicas, stages, tensor-parallel ranks]: which of today's ranks takes each place."""
+    """[replicas, stages, TP ranks]: which of today's ranks takes each place."""
     layers: list[int]
     """[stages]."""
     micro_batches: list[int]
@@ -47,7 +47,7 @@ class Plan:
         return [0, *(leading + start for start in itertools.accumulate(self.layers[:-1]))]
 
 
-def as_it_is(job: Job) -> Plan:
+def current_plan(job: Job) -> Plan:
     stage_seconds = job.group_slowness(job.ranks) * job.stage_seconds
     seconds = pipeline_seconds(stage_seconds, job.even_share, job.forward_share)[:, -1].max()
     return Plan(

@@ -27,7 +27,7 @@ from paddle_qb.stragglers.plan.schedule import (
 )
 
 _BUDGET = 250_000  # operations replayed in each phase: about a second, and the same on any machine
-_FEWEST_MOVES, _MOST_MOVES = 30, 3000  # fewer would be lost in so long a schedule
+_FEWEST_MOVES, _MOST_MOVES = 30, 3000  # fewer would not improve a long schedule
 _TEMPERATURE = 0.01  # a move that costs this share of the step is at first taken one time in e
 _REACHES = (1, 2, 3, 5, 8, 13)  # how many neighbours a move passes
 _WORTHWHILE = 0.999  # an irregular order must beat the regular one by more than rounding
@@ -123,8 +123,8 @@ class ScheduleSearch:
                 changed = self._put_off(current[1], rng)
             else:  # to delay an op in the mirrored schedule is to bring it forward
                 changed = self._mirrored(self._put_off(self._mirrored(current[1]), rng))
-            heat = _TEMPERATURE * (1 - move / moves) * start.seconds
-            if (seconds := self._seconds(changed)) <= current[0] + heat * rng.expovariate(1):
+            temperature = _TEMPERATURE * (1 - move / moves) * start.seconds
+            if (seconds := self._seconds(changed)) <= current[0] + temperature * rng.expovariate(1):
                 current = (seconds, changed)
                 best = min(best, current, key=lambda scored: scored[0])
         return self._predict(best[1])
@@ -223,7 +223,7 @@ class ScheduleSearch:
     def _best_blocking(self, budget: int) -> Sequence[int] | None:
         """The optimum with blocking transfers, or None if it takes more than `budget` steps.
 
-        Of two prefixes that did the same work, one that is ahead on every stage stands for both.
+        Of two prefixes that did the same work, one that is behind on every stage is dropped.
         """
         by_work: dict[tuple[int, ...], _Prefixes] = {
             (0,) * len(self.ops): {(0.0,) * self.times.stages: ()}

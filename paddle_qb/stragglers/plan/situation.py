@@ -13,7 +13,7 @@ from paddle_qb.stragglers.detect.findings import Cause, Diagnosis, Finding
 from paddle_qb.stragglers.detect.peers import Comparison, Load
 from paddle_qb.stragglers.detect.timings import ANY_AXIS, PIPELINE, RankLayout, Timings
 from paddle_qb.stragglers.plan.job import Job, Memory, even_split, lower_median, replica_grid
-from paddle_qb.stragglers.plan.replan import as_it_is
+from paddle_qb.stragglers.plan.replan import current_plan
 from paddle_qb.stragglers.plan.schedule import StageTimes, one_f_one_b, predict
 
 _LINK_CAUSES = (Cause.SLOW_LINK, Cause.LINK_JITTER, Cause.ASYMMETRIC_TOPOLOGY)
@@ -21,7 +21,7 @@ _LAYERS_A_STAGE = 8
 _MICRO_BATCHES_A_REPLICA = 8
 _RECENT_STEPS = 50
 _MOST_REPLAYED = 256  # micro-batches, by when a pipeline is steady
-_FREE_AXES = ("dp", "sharding")  # their ranks meet once a step, and the others' in every pass
+_DP_AXES = ("dp", "sharding")  # They sync once a step; other axes sync in every pass.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +85,7 @@ class Situation:
     @cached_property
     def pass_seconds(self) -> float:
         """The part of a step that re-planning changes: forward and backward passes."""
-        return as_it_is(self.job).seconds
+        return current_plan(self.job).seconds
 
     @cached_property
     def slowest_pipeline(self) -> StageTimes:
@@ -184,7 +184,7 @@ def _rank_grid(layout: RankLayout, tensor_parallel: int) -> np.ndarray:
     if layout.groups.keys() - {ANY_AXIS} and (PIPELINE in layout.groups or len(stages) == 1):
         if tensor_parallel > 1:
             raise ValueError("--tensor-parallel is for a CSV: this source knows its ranks' groups")
-        axes = [axis for axis in layout.groups if axis not in _FREE_AXES]
+        axes = [axis for axis in layout.groups if axis not in _DP_AXES]
         tied = [group.tolist() for axis in axes for group in layout.members(axis)]
         return layout.ranks[replica_grid(layout.stage.tolist(), tied)]
     if len(stages[0]) % tensor_parallel:
@@ -210,7 +210,7 @@ def _healthy_work(timings: Timings, slowness: dict[int, float]) -> np.ndarray:
 
 def _all_reduce_seconds(timings: Timings) -> float | None:
     """The last rank to arrive waits for nobody, so a group's shortest wait is the transfer."""
-    axes = [axis for axis in _FREE_AXES if axis in timings.waits and axis in timings.layout.groups]
+    axes = [axis for axis in _DP_AXES if axis in timings.waits and axis in timings.layout.groups]
     total = 0.0
     for axis in axes:
         waits = timings.waits[axis][-_RECENT_STEPS:]

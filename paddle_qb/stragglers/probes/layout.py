@@ -1,4 +1,4 @@
-"""Where this rank stands in the job, and where all do."""
+"""This rank's groups, and every rank's stage, host and groups."""
 
 import contextlib
 import socket
@@ -27,7 +27,7 @@ _GETTERS = {
 
 
 def groups_by_axis() -> dict[str, Any]:
-    """This rank's groups of more than one. Without `fleet.init` the world is data-parallel."""
+    """This rank's groups of more than one. Without `fleet.init` all ranks are one DP group."""
     if not has_peers():
         return {}
     if (hybrid := hybrid_group()) is None:

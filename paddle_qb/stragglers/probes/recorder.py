@@ -19,7 +19,7 @@ import paddle.distributed as dist
 from paddle_qb.balance.stats import StepStats
 from paddle_qb.log import warn_on_error
 from paddle_qb.parallel.objects import from_every_rank
-from paddle_qb.stragglers.detect.corruption import Check
+from paddle_qb.stragglers.detect.corruption import SdcCheck
 from paddle_qb.stragglers.detect.timings import (
     DATA,
     GC,
@@ -31,9 +31,11 @@ from paddle_qb.stragglers.detect.timings import (
     gradient_axis,
     own_work_and_waits,
 )
-from paddle_qb.stragglers.probes import health
-from paddle_qb.stragglers.probes.hooks import CollectiveProbe, PassProbe, hook_first_leaf
+from paddle_qb.stragglers.probes import sdc
+from paddle_qb.stragglers.probes.collective_timing import CollectiveProbe
+from paddle_qb.stragglers.probes.gpu_clock import GpuProbe
 from paddle_qb.stragglers.probes.layout import gather_layout, groups_by_axis
+from paddle_qb.stragglers.probes.pass_timing import PassProbe, hook_first_leaf
 from paddle_qb.stragglers.probes.stopwatch import Stopwatch
 
 _READINGS = ("tokens", "expert_load", "gpu_clock", "throttle")
@@ -41,7 +43,7 @@ _READINGS = ("tokens", "expert_load", "gpu_clock", "throttle")
 
 @dataclass
 class TrainingProgress:
-    """What a remedy may know and ask of a run, from its first step until the callback closes."""
+    """What remedies can read and request, from the first step until the callback closes."""
 
     model: paddle.nn.Layer
     layout: RankLayout
@@ -49,7 +51,7 @@ class TrainingProgress:
     step: int = 0
     """The last one that ended."""
     check_requested: bool = False
-    """Set on all ranks, it has each step end in a gather and, unless they are off, an SDC check."""
+    """If set on all ranks, each step ends in a gather and, if enabled, an SDC check."""
     on_close: ExitStack = field(default_factory=ExitStack)
 
     @property
@@ -82,7 +84,7 @@ class Recorder:
         self._local_experts = local_experts
         self._steps: list[_Step] = []
         self._checksums: dict[str, int] | None = None
-        self._gpu = health.GpuProbe(paddle.get_device())
+        self._gpu = GpuProbe(paddle.get_device())
         self.stopwatch = Stopwatch()
         axis = gradient_axis(self._layout)
         self.passes = PassProbe(model, self.stopwatch, axis, self._sum_weights_if_due)
@@ -109,7 +111,7 @@ class Recorder:
         """A collective: every rank's steps since the last one."""
         gpu = self._gpu.read()  # first, while the GPU is still busy
         steps, self._steps = self._steps, []
-        laps = self.stopwatch.take_steps()
+        timed = self.stopwatch.take_steps()
         self._gather_began = time.perf_counter()  # Waiting for the device's own work is no cost.
         names = [*OWN_PHASES, *self._groups, OTHER_AXIS]
         mine = [
@@ -119,7 +121,7 @@ class Recorder:
                 *gpu,
                 self._gather_took,
             ]
-            for step, spent in zip(steps, laps, strict=True)
+            for step, spent in zip(steps, timed, strict=True)
         ]
         *tables, took = _gather_arrays(np.array(mine, np.float32)).transpose(2, 1, 0)
         self.gather_cost = float(took.min())
@@ -137,19 +139,19 @@ class Recorder:
         )
 
     def end_gather(self, *, checked: bool) -> None:
-        """The diagnosis has come. A check has an interval of its own, so its time says nothing."""
+        """Notes the gather's cost, unless an SDC check, which has its own interval, is in it."""
         self._gather_took = math.nan if checked else time.perf_counter() - self._gather_began
 
-    def gather_checks(self) -> dict[int, Check]:
+    def gather_checks(self) -> dict[int, SdcCheck]:
         """A collective: every rank's SDC check. A test that cannot run is no evidence."""
         self._sum_weights_if_due()
         checksums, self._checksums = self._checksums or {}, None
         computed_right = reduced_right = True
         with warn_on_error("the SDC check of a matrix product"):
-            computed_right = health.computes_right()
+            computed_right = sdc.computes_right()
         with warn_on_error("the SDC check of an all-reduce"):
-            reduced_right = health.reduces_right()
-        return dict(enumerate(from_every_rank(Check(checksums, computed_right, reduced_right))))
+            reduced_right = sdc.reduces_right()
+        return dict(enumerate(from_every_rank(SdcCheck(checksums, computed_right, reduced_right))))
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -161,7 +163,7 @@ class Recorder:
         if self.check_is_due and self._checksums is None:
             phase, self._checksums = self.stopwatch.switch(UNCOUNTED), {}
             with warn_on_error("the SDC check of the weights"):
-                self._checksums = health.replica_checksums(self.progress.model, self._groups)
+                self._checksums = sdc.replica_checksums(self.progress.model, self._groups)
             self.stopwatch.switch(phase)
 
     def _work(self, step: _Step) -> tuple[float, float]:

@@ -58,7 +58,7 @@ def device_clock() -> HostClock | EventClock:
     return HostClock()
 
 
-class _Lap:
+class _TimedStep:
     def __init__(self) -> None:
         self.is_whole = True
         self.phases: list[str] = []
@@ -73,7 +73,7 @@ class Stopwatch:
         self.ticks = 0
         """Grows with every step, forward pass and collective."""
         self._clock = device_clock()
-        self._finished: list[_Lap] = []
+        self._finished: list[_TimedStep] = []
         self._collection_began = 0.0
         self.restart()
         gc.callbacks.append(self._on_collection)
@@ -84,48 +84,48 @@ class Stopwatch:
     def switch(self, phase: str) -> str:
         """Begin `phase`, and return the one that it ends."""
         self.ticks += 1
-        lap = self._lap
+        step = self._current
         try:
-            if lap.is_whole and (stamp := self._clock.now()) is not None:
-                lap.stamps.append(stamp)
-                lap.phases.append(phase)
-                lap.is_whole = len(lap.stamps) < _MOST_STAMPS
+            if step.is_whole and (stamp := self._clock.now()) is not None:
+                step.stamps.append(stamp)
+                step.phases.append(phase)
+                step.is_whole = len(step.stamps) < _MOST_STAMPS
         except Exception as error:
-            lap.is_whole = False
+            step.is_whole = False
             warn_of_error("timing a step", error)
         ended, self.phase = self.phase, phase
         return ended
 
     def rename(self, phase: str) -> None:
         """The present phase turns out to have been another."""
-        self._lap.phases[-1:] = [phase]
+        self._current.phases[-1:] = [phase]
         self.phase = phase
 
     def end_step(self) -> None:
         self.switch(DATA)
-        self._finished.append(self._lap)
+        self._finished.append(self._current)
         self.restart()
 
     def restart(self) -> None:
         """Forget what has passed since the last step's end."""
-        self._lap = _Lap()
+        self._current = _TimedStep()
         self.switch(DATA)
 
     def take_steps(self) -> list[dict[str, float]]:
         """Each ended step's seconds by phase; none if unknown. With events, this waits for them."""
-        laps, self._finished = self._finished, []
+        timed, self._finished = self._finished, []
         with warn_on_error("timing a step"):
-            return [self._seconds(lap) if lap.is_whole else {} for lap in laps]
-        return [{} for _ in laps]
+            return [self._seconds(step) if step.is_whole else {} for step in timed]
+        return [{} for _ in timed]
 
     def close(self) -> None:
         gc.callbacks.remove(self._on_collection)
 
-    def _seconds(self, lap: _Lap) -> dict[str, float]:
+    def _seconds(self, step: _TimedStep) -> dict[str, float]:
         seconds: dict[str, float] = defaultdict(float)
-        for phase, interval in zip(lap.phases, self._clock.intervals(lap.stamps), strict=False):
+        for phase, interval in zip(step.phases, self._clock.intervals(step.stamps), strict=False):
             seconds[phase] += interval
-        for phase, pause in lap.collecting.items():
+        for phase, pause in step.collecting.items():
             felt = min(pause, seconds[phase])  # A GPU works on through a pause of the host.
             seconds[phase] -= felt
             seconds[GC] += felt
@@ -136,4 +136,4 @@ class Stopwatch:
         if event == "start":
             self._collection_began = perf_counter()
         else:
-            self._lap.collecting[self.phase] += perf_counter() - self._collection_began
+            self._current.collecting[self.phase] += perf_counter() - self._collection_began

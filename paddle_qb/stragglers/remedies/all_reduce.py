@@ -1,4 +1,4 @@
-"""An all-reduce in which the punctual ranks do half of the work while they wait for a late one."""
+"""An all-reduce in which the other ranks do half of the work while they wait for a late one."""
 
 import contextlib
 from collections.abc import Callable

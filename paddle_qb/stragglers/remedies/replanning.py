@@ -124,7 +124,7 @@ def _engine(pipeline: Any) -> PipelineEngine:
     engine = PipelineEngine(pipeline)
     if engine.is_interleaved:
         raise ValueError("micro-batches cannot be reassigned in an interleaved pipeline")
-    for option in filter(engine.is_on, _NEEDS_EVEN_SHARES):
+    if option := next(filter(engine.is_on, _NEEDS_EVEN_SHARES), None):
         raise ValueError(f"micro-batches cannot be reassigned while pp_configs.{option} is on")
     return engine
 

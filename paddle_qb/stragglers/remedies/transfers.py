@@ -20,7 +20,7 @@ Tensors: TypeAlias = paddle.Tensor | tuple[paddle.Tensor, ...]
 class Overlapped:
     """One step's transfers, with receives posted ahead and sends left to finish by themselves.
 
-    The first activations still go the engine's way, which tells the receiver their shapes.
+    The engine still sends the first activations, since that tells the receiver their shapes.
     """
 
     def __init__(self, engine: PipelineEngine, schedule: Schedule):

@@ -15,8 +15,8 @@ from paddle_qb.stragglers.trace.what_if import MOST_SUSPECTS, TraceReplay, summa
 
 _WORTH_NAMING = 1.03
 _WORTH_EXPLAINING = 1.1
-_MISFIT = 0.05
-_IN_STEP = 0.9  # the paper's correlation of passes, from which it blames sequence lengths
+_REPLAY_TOLERANCE = 0.05
+_LEAST_CORRELATION = 0.9  # the paper's correlation of passes, from which it blames sequence lengths
 
 
 def diagnose_trace(stream: BinaryIO) -> Diagnosis:
@@ -57,7 +57,7 @@ def _with_cost(finding: Finding, replay: TraceReplay, slowdown: float) -> Findin
 
 def _uneven_tokens(replay: TraceReplay, slow_ranks: list[int]) -> tuple[list[Finding], np.ndarray]:
     """The finding if there is one, and the durations without it."""
-    if (correlation := _correlation_of_passes(replay)) < _IN_STEP:
+    if (correlation := _correlation_of_passes(replay)) < _LEAST_CORRELATION:
         return [], replay.real
     passes, slow = replay.of_kinds(PASSES), np.isin(replay.rank, slow_ranks)
     worker = np.where(slow, replay.rank, -1)  # A slow worker keeps its own pace.
@@ -132,7 +132,7 @@ def _notes(replay: TraceReplay) -> Iterator[str]:
     if np.ptp(replay.micro_batches):
         yield "Replicas have different counts of micro-batches, and are compared as if even."
     replayed, traced = replay.real_times.mean(), replay.traced_times.mean()
-    if abs(replayed - traced) > _MISFIT * traced:
+    if abs(replayed - traced) > _REPLAY_TOLERANCE * traced:
         yield (
             f"A step takes {duration(traced)} in the trace but {duration(replayed)} in replay, so "
             "the slowdown leaves something out: untraced work, or clocks that disagree."

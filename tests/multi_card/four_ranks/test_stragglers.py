@@ -7,7 +7,7 @@ import pytest
 
 import paddle_qb as qb
 from paddle_qb.stragglers import Cause, diagnose
-from paddle_qb.stragglers.probes import health, stopwatch
+from paddle_qb.stragglers.probes import sdc, stopwatch
 from tests.support.controlled_clock import controlled_clock
 from tests.support.ranks import from_every_rank
 from tests.support.sleeping_model import (
@@ -107,7 +107,7 @@ def test_a_rank_whose_probes_all_fail_still_joins_every_gather(monkeypatch, shar
     if dist.get_rank() == 1:
         monkeypatch.setattr(stopwatch.HostClock, "now", lambda _: 1 / 0)
         for name in ("checksum", "computes_right"):
-            monkeypatch.setattr(health, name, lambda *_: 1 / 0)
+            monkeypatch.setattr(sdc, name, lambda *_: 1 / 0)
     callback = qb.StragglerCallback(check_every=2, log_dir=shared_folder)
     assert train(paddle.DataParallel(SleepingModel(work=0)), callback, 6).findings == ()
     unknown = np.isnan(diagnose(shared_folder).timings.seconds)

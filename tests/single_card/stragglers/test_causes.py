@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from paddle_qb.stragglers import Cause
-from paddle_qb.stragglers.detect.analysis import FIRST_STEPS, RECENT_STEPS, Monitor, analyse
+from paddle_qb.stragglers.detect.analysis import analyse
 from paddle_qb.stragglers.detect.communication import wait_roots
-from paddle_qb.stragglers.detect.corruption import Check, find_corruption
+from paddle_qb.stragglers.detect.corruption import SdcCheck, find_corruption
+from paddle_qb.stragglers.detect.monitor import FIRST_STEPS, RECENT_STEPS, Monitor
 from paddle_qb.stragglers.detect.timings import own_work_and_waits
 from tests.support.simulated_jobs import noisy, table
 
@@ -177,15 +178,15 @@ def test_waiting_that_no_probe_saw_is_taken_out_but_slow_compute_is_not():
     [([7, 7, 8, 7], (2,), True), ([7, 8], (0, 1), True), ([7, 8, 9], (0, 1, 2), False)],
 )
 def test_the_odd_replica_out(checksums, ranks, blamed):
-    checks = {rank: Check({"stage 0": one}, True, True) for rank, one in enumerate(checksums)}
-    checks[9] = Check({"stage 1": 1}, True, True)
+    checks = {rank: SdcCheck({"stage 0": one}, True, True) for rank, one in enumerate(checksums)}
+    checks[9] = SdcCheck({"stage 1": 1}, True, True)
     (finding,) = find_corruption(50, checks)
     assert (finding.ranks, finding.bad_worker, finding.first_step) == (ranks, blamed, 50)
 
 
 @pytest.mark.parametrize(("wrong", "blamed"), [((1,), True), ((0, 1, 2), False)])
 def test_a_wrong_all_reduce(wrong, blamed):
-    checks = {rank: Check({}, True, rank not in wrong) for rank in range(3)}
+    checks = {rank: SdcCheck({}, True, rank not in wrong) for rank in range(3)}
     (finding,) = find_corruption(50, checks)
     assert (finding.ranks, finding.bad_worker) == (wrong, blamed)
 

@@ -12,9 +12,9 @@ import pytest
 import paddle_qb as qb
 from examples.eviction import hooks
 from paddle_qb.stragglers import Cause, Diagnosis, Finding
-from paddle_qb.stragglers.detect.analysis import Monitor
+from paddle_qb.stragglers.detect.monitor import Monitor
 from paddle_qb.stragglers.detect.timings import RankLayout, Timings
-from paddle_qb.stragglers.probes import health
+from paddle_qb.stragglers.probes import sdc
 from paddle_qb.stragglers.remedies import evict
 from paddle_qb.stragglers.remedies.eviction import runner
 from paddle_qb.stragglers.remedies.eviction.blame import Answer, judge
@@ -146,7 +146,7 @@ def test_a_checkpoint_counts_only_if_every_rank_saved_and_is_sound():
 
 def end_in_corruption(folder, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(health, "computes_right", lambda: False)
+        patch.setattr(sdc, "computes_right", lambda: False)
         stragglers = qb.StragglerCallback(check_every=2)
         evict(stragglers, folder, heartbeat_timeout=20)
         with pytest.raises(SystemExit, match="75"):
@@ -155,7 +155,7 @@ def end_in_corruption(folder, monkeypatch):
 
 @pytest.mark.slow
 def test_a_self_test_that_is_stuck_tells_nothing(tmp_path, monkeypatch):
-    assert health.self_test()["passed"] is True
+    assert sdc.self_test()["passed"] is True
     freed = threading.Event()
     monkeypatch.setattr(runner, "self_test", freed.wait)
     end_in_corruption(tmp_path, monkeypatch)

@@ -9,7 +9,7 @@ import pytest
 from paddle_qb.stragglers.pipeline import Kind, Operation, step_graph
 from paddle_qb.stragglers.plan.job import Job, Memory
 from paddle_qb.stragglers.plan.replan import (
-    as_it_is,
+    current_plan,
     one_f_one_b_seconds,
     pipeline_seconds,
     rearrange,
@@ -114,7 +114,7 @@ def test_a_plan_for_1024_ranks():
     job = job_of((16, 8, 8), {rank: 1.5 + rank % 3 for rank in range(5, 1024, 97)})
     plan = rearrange(job)
     assert_is_a_plan_for(job, plan)
-    assert plan.seconds < reassign(job).seconds < as_it_is(job).seconds
+    assert plan.seconds < reassign(job).seconds < current_plan(job).seconds
 
 
 def test_slow_ranks_of_a_host_are_grouped_together():

@@ -14,10 +14,10 @@ import pytest
 import paddle_qb as qb
 from paddle_qb import _compat
 from paddle_qb.stragglers import Cause, diagnose
-from paddle_qb.stragglers.detect.analysis import Monitor
+from paddle_qb.stragglers.detect.monitor import Monitor
 from paddle_qb.stragglers.files.straggler_log import StragglerLog
-from paddle_qb.stragglers.probes import health, recorder
-from paddle_qb.stragglers.probes.health import GpuProbe
+from paddle_qb.stragglers.probes import recorder, sdc
+from paddle_qb.stragglers.probes.gpu_clock import GpuProbe
 from paddle_qb.stragglers.probes.stopwatch import EventClock, HostClock, Stopwatch, device_clock
 from tests.support.controlled_clock import controlled_clock
 from tests.support.sleeping_model import SleepingModel, collect_for, no_chance_collections, train
@@ -75,7 +75,7 @@ def test_it_changes_no_weight_and_leaves_nothing_behind():
         plain(paddle.ones([2, 8])).backward()
         optimizer.step()
         optimizer.clear_grad()
-    assert health.checksum(watched.parameters()) == health.checksum(plain.parameters())
+    assert sdc.checksum(watched.parameters()) == sdc.checksum(plain.parameters())
     assert (gc.callbacks, dict(vars(paddle.base.core.ProcessGroup))) == before
     assert not any(layer._forward_pre_hooks for layer in watched.sublayers(include_self=True))
 
@@ -109,9 +109,9 @@ def fail(*_):
         (paddle.Tensor, "register_hook"),
         (_compat, "after_this_backward"),
         (_compat, "communication_methods"),
-        (health, "checksum"),
-        (health, "computes_right"),
-        (health, "reduces_right"),
+        (sdc, "checksum"),
+        (sdc, "computes_right"),
+        (sdc, "reduces_right"),
         (StragglerLog, "write"),
         (StragglerLog, "close"),
         (Monitor, "update"),
@@ -159,9 +159,9 @@ def stride_kernels_off():
 def test_weights_are_checked_without_stride_kernels_too(request, our_warnings):
     arrays = (np.arange(250, 256).astype(dtype) for dtype in ("uint16", "float16", "float32"))
     tensors = [*map(paddle.to_tensor, arrays), paddle.to_tensor(-1.5)]
-    with_views = health.checksum(tensors)
+    with_views = sdc.checksum(tensors)
     request.getfixturevalue("stride_kernels_off")
-    assert health.checksum(tensors) == with_views
+    assert sdc.checksum(tensors) == with_views
     assert train(SleepingModel(0), qb.StragglerCallback(check_every=2), 5).findings == ()
     assert our_warnings() == []
 
@@ -188,22 +188,22 @@ def test_a_bad_setting_is_refused(option):
 
 @pytest.mark.parametrize("dtype", [np.uint16, np.float16, np.float32, np.float64])
 def test_every_bit_changes_the_checksum(dtype, monkeypatch):
-    monkeypatch.setattr(health, "_ELEMENTS_AT_ONCE", 4)
+    monkeypatch.setattr(sdc, "_ELEMENTS_AT_ONCE", 4)
     values = np.arange(1, 7).astype(dtype).reshape(2, 3)
-    checksums = {health.checksum([paddle.to_tensor(values)])}
+    checksums = {sdc.checksum([paddle.to_tensor(values)])}
     for bit in range(8 * values.itemsize):
         flipped = values.copy()
         flipped.view(np.uint8)[1, -values.itemsize + bit // 8] ^= 1 << bit % 8
-        checksums.add(health.checksum([paddle.to_tensor(flipped)]))
+        checksums.add(sdc.checksum([paddle.to_tensor(flipped)]))
     assert len(checksums) == 1 + 8 * values.itemsize
 
 
 def test_experts_are_left_out_of_the_replicated_weights():
     model = SleepingModel()
     model.last.weight.no_sync = True
-    before = health.replica_checksums(model, {})
+    before = sdc.replica_checksums(model, {})
     model.last.weight.set_value(model.last.weight + 1)
-    assert health.replica_checksums(model, {}) == before
+    assert sdc.replica_checksums(model, {}) == before
 
 
 class FakeEvent:

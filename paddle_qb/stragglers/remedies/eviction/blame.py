@@ -1,4 +1,4 @@
-"""Weighs the ranks' answers, and says which hosts to exclude."""
+"""Decides from the ranks' answers which hosts to exclude."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -84,7 +84,7 @@ def _suspects(
             return frozenset(), ["More than half of the ranks are suspects, so none is blamed."]
         return trigger.suspects, []
     for ranks, sign in _signs_of_a_hang(answers, layout):
-        # A hang starts in one place. Signs on several hosts are those of its victims.
+        # A hang starts in one place. Signs on several hosts are those of ranks that wait for it.
         if len(ranks) <= half and len({layout.hosts[rank] for rank in ranks}) == 1:
             return frozenset(ranks), [f"{sign}: {name_ranks(ranks)}."]
     return frozenset(), ["Nothing singles out one host."]

@@ -34,10 +34,10 @@ class FileRendezvous:
             raise ValueError(f"evict cannot write to its folder: {error}") from None
         self._answers = self._shared / "answers"
         sees = from_every_rank(self._answers.is_dir())
-        if blind := [rank for rank, seen in enumerate(sees) if not seen]:
+        if unshared := [rank for rank, seen in enumerate(sees) if not seen]:
             raise ValueError(
                 f"evict needs a folder that all ranks share, but what rank 0 wrote to {folder} "
-                f"cannot be seen by {name_ranks(blind)}"
+                f"cannot be seen by {name_ranks(unshared)}"
             )
 
     def post(self, topic: str, text: str) -> None:
@@ -77,7 +77,7 @@ class FileRendezvous:
         _write(self._shared / "result", result)
 
     def wait_for_result(self, seconds: float) -> str:
-        """All must: a launcher kills every rank, and the hook, as soon as one exits."""
+        """Every rank must wait: once one exits, a launcher kills the others and the hook."""
         _wait(lambda: self.read("result"), seconds)
         return self.read("result")
 

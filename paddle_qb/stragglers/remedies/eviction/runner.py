@@ -19,8 +19,8 @@ import paddle.distributed as dist
 from paddle_qb.log import get_logger, printable
 from paddle_qb.parallel.objects import from_rank_0
 from paddle_qb.stragglers.detect.findings import Diagnosis
-from paddle_qb.stragglers.probes.health import self_test
 from paddle_qb.stragglers.probes.recorder import TrainingProgress
+from paddle_qb.stragglers.probes.sdc import self_test
 from paddle_qb.stragglers.remedies.eviction.blame import Answer, judge, summary
 from paddle_qb.stragglers.remedies.eviction.rendezvous import FileRendezvous
 from paddle_qb.stragglers.remedies.eviction.triggers import (
@@ -178,17 +178,17 @@ class EvictionRunner:
             return {"save_error": repr(error)}
         return {"saved_to": os.fsdecode(path)} if isinstance(path, str | os.PathLike) else {}
 
-    def _conclude(self, trigger: Trigger, patience: float, **report: Any) -> None:
+    def _conclude(self, trigger: Trigger, wait_seconds: float, **report: Any) -> None:
         # An unfinished test tells nothing: a sound GPU also queues behind a stuck transfer.
         unfinished = {"passed": None, "detail": f"not finished after {self._grace / 2:g} s"}
         tested = _within(self._grace / 2, self_test, unfinished)
         answer = Answer(step=self.progress.step, device=self._device, self_test=tested, **report)
         try:
-            present = self._rendezvous.answer(asdict(answer), patience)
+            present = self._rendezvous.answer(asdict(answer), wait_seconds)
             leader = min(present, key=lambda rank: (rank in trigger.suspects, rank), default=None)
             if leader == dist.get_rank() and self._rendezvous.elect_leader():
                 self._rendezvous.publish_result(self._decide(trigger))
-            result = self._rendezvous.wait_for_result(self._grace + _HOOK_SECONDS + patience)
+            result = self._rendezvous.wait_for_result(self._grace + _HOOK_SECONDS + wait_seconds)
         except OSError as error:
             result = f"The job ends, but its folder failed: {error}. {' '.join(trigger.evidence)}"
         _logger.error(printable(result) or f"The job ends ({trigger.reason}), and no verdict came.")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from paddle_qb.log import name_ranks, warn_once
-from paddle_qb.stragglers.detect.episodes import HICCUP
+from paddle_qb.stragglers.detect.episodes import LONGEST_TRANSIENT
 from paddle_qb.stragglers.detect.findings import Cause, Diagnosis
 from paddle_qb.stragglers.detect.timings import RankLayout
 from paddle_qb.stragglers.probes.layout import LOCKSTEP_AXES, members_on
@@ -19,7 +19,9 @@ from paddle_qb.stragglers.remedies.eviction.rendezvous import FileRendezvous
 
 SLOWDOWN, CORRUPTION, HEARTBEAT = "slowdown", "corruption", "heartbeat"
 
-_STEPS_TO_CONFIRM = HICCUP + 1  # The detectors take so long to see that a slowdown is over.
+_STEPS_TO_CONFIRM = (
+    LONGEST_TRANSIENT + 1
+)  # The detectors take so long to see that a slowdown is over.
 _MAY_BE_WAITING = (Cause.SLOW_COMPUTE, Cause.UNKNOWN)
 _SMALLEST_UNKNOWN_GROUP = 4
 

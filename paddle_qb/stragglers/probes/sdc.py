@@ -1,9 +1,6 @@
-"""The health of this rank's device: its clock, and tests for silent data corruption (SDC)."""
+"""Tests of this rank's device and weights for silent data corruption (SDC)."""
 
-import contextlib
 import hashlib
-import math
-import os
 import time
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -14,7 +11,6 @@ import paddle
 import paddle.distributed as dist
 
 from paddle_qb import _compat
-from paddle_qb.log import warn_on_error
 from paddle_qb.parallel.groups import stage
 
 _ELEMENTS_AT_ONCE = 1 << 24
@@ -24,42 +20,8 @@ _SELF_TEST_PRODUCTS = 3
 _SELF_TEST_WORDS = 1 << 20
 
 
-class GpuProbe:
-    """Asks NVML, if `nvidia-ml-py` is installed. `device` is Paddle's name, like "gpu:3"."""
-
-    def __init__(self, device: str) -> None:
-        self._nvml: Any = None
-        kind, _, index = device.partition(":")
-        if kind != "gpu":
-            return
-        with warn_on_error("reading the GPU's clock"), contextlib.suppress(ImportError):
-            import pynvml
-
-            pynvml.nvmlInit()
-            # NVML numbers all of the host's GPUs, and CUDA only the visible ones.
-            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-            name = visible.split(",")[int(index or 0)].strip() if visible else index or "0"
-            if name.isdigit():
-                self._handle = pynvml.nvmlDeviceGetHandleByIndex(int(name))
-            else:
-                self._handle = pynvml.nvmlDeviceGetHandleByUUID(name)
-            self._nvml = pynvml
-
-    def read(self) -> tuple[float, float]:
-        """MHz, and the bit mask of the reasons why the clock is held down; NaN if unknown."""
-        clock = math.nan
-        if nvml := self._nvml:
-            with warn_on_error("reading the GPU's clock"):
-                clock = nvml.nvmlDeviceGetClockInfo(self._handle, nvml.NVML_CLOCK_SM)
-                # An old package or driver lacks the first, and CUDA 14 is to drop the second.
-                with contextlib.suppress(AttributeError, nvml.NVMLError):
-                    return clock, nvml.nvmlDeviceGetCurrentClocksEventReasons(self._handle)
-                return clock, nvml.nvmlDeviceGetCurrentClocksThrottleReasons(self._handle)
-        return clock, math.nan
-
-
 def replica_checksums(model: paddle.nn.Layer, groups: Mapping[str, Any]) -> dict[str, int]:
-    """By a name that the ranks holding the same weights share."""
+    """By replica set: ranks that hold the same weights use the same name."""
     whole = [
         parameter
         for parameter in model.parameters()
@@ -130,5 +92,5 @@ def _known_product(size: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _is_expert(parameter: paddle.Tensor) -> bool:
-    """Trainers mark the parameters that differ between data-parallel ranks."""
+    """Trainers mark the parameters that differ between DP ranks."""
     return any(getattr(parameter, mark, False) for mark in _EXPERT_MARKS)
