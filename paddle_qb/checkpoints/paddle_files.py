@@ -15,7 +15,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import IO, Any, ClassVar, NamedTuple
 
-from paddle_qb.checkpoints.tensor_files import DTYPES, require_file, safetensors_in
+from paddle_qb.checkpoints.tensor_files import DTYPES, is_safetensors, require_file, safetensors_in
 from paddle_qb.checkpoints.tensors import Piece, Shape, StoredTensor
 
 _NAME_TABLE = "StructuredToParameterName@@"
@@ -28,6 +28,8 @@ class Saved(NamedTuple):
 
 
 def saved_in(file: Path) -> Saved:
+    if is_safetensors(file):  # `paddle.save(safetensors=True)` writes it under any name.
+        return Saved([replace(each, has_hub_layout=False) for each in safetensors_in(file)], {})
     saved = Saved([], {})
     with _unpickled(file) as content:
         for key, value in _flattened(content):
@@ -84,9 +86,7 @@ def _flex_pieces(metadata: Path) -> list[tuple[str, str, Shape, Shape, range]]:
 
 
 def _tensors_by_name(folder: Path, name: str) -> dict[str, StoredTensor]:
-    file = folder / name
-    tensors = safetensors_in(file) if file.suffix == ".safetensors" else saved_in(file).tensors
-    return {tensor.name: replace(tensor, has_hub_layout=False) for tensor in tensors}
+    return {tensor.name: tensor for tensor in saved_in(folder / name).tensors}
 
 
 def _extent(pieces: list[Piece]) -> Shape:

@@ -25,6 +25,9 @@ _CAUSES = {
     "header too": "is not a safetensors file",
     "invalid header length": "is cut short: it ends inside its header",
     "not fully covered": "is cut short, or longer than its header says",
+    "invalid offset": "has tensors that overlap or leave a gap",
+    "unknown variant": "has a dtype that the installed safetensors package does not know",
+    "expected a string": "has a metadata value or a dtype that is not a string",
 }
 
 
@@ -38,6 +41,8 @@ def safetensors_in(file: Path) -> list[StoredTensor]:
     except SafetensorError as error:
         cause = next((_CAUSES[text] for text in _CAUSES if text in str(error)), "is malformed")
         raise ValueError(f"{file} {cause} ({error!s:.200})") from None
+    except OSError as error:  # It names no file. Some FUSE file systems refuse mmap.
+        raise ValueError(f"{file} cannot be memory-mapped ({error})") from None
     # The library gives no offsets, but has checked that the tensors fill the file to its end.
     tensors, end = [], file.stat().st_size
     for name, (stored_as, shape) in reversed(forms.items()):
@@ -46,6 +51,13 @@ def safetensors_in(file: Path) -> list[StoredTensor]:
         pieces = (Piece.whole(file, end, shape),)
         tensors.append(StoredTensor(name, dtype, stored_as, shape, pieces, "", has_hub_layout))
     return tensors[::-1]
+
+
+def is_safetensors(file: Path) -> bool:
+    """By its start: a 64-bit length, and then JSON."""
+    require_file(file)
+    with file.open("rb") as stream:
+        return stream.read(9)[4:] == b"\0\0\0\0{"
 
 
 def shards_of(index: Path) -> list[Path]:

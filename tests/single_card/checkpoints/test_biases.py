@@ -229,6 +229,10 @@ BROKEN = {
     "shape": (with_header(entry(shape=["8"]), bytes(32)), "malformed"),
     "other size": (with_header(entry(shape=[9]), bytes(32)), "invalid shape"),
     "huge shape": (with_header(entry(shape=[1 << 50]), bytes(32)), "invalid shape"),
+    "trailing bytes": (with_header(entry(), bytes(40)), "longer than its header says"),
+    "gap": (with_header(entry(data_offsets=[8, 40]), bytes(40)), "leave a gap"),
+    "new dtype": (with_header(entry(dtype="F9"), bytes(32)), "dtype that the installed"),
+    "metadata": (with_header(entry() | {"__metadata__": {"step": 3}}, bytes(32)), "not a string"),
     "no values": (with_header(entry(shape=[0], data_offsets=[0, 0])), "is no bias"),
 }
 

@@ -166,6 +166,20 @@ def test_transposed_tensors_are_renumbered(tmp_path):
     np.testing.assert_equal(found, expected)
 
 
+@pytest.mark.parametrize("safetensors", [False, True])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_a_pdparams_file_may_be_a_pickle_or_safetensors(safetensors, dtype, tmp_path):
+    stack, bias = paddle.randn([8, 3, 2]).astype(dtype), paddle.randn([8])
+    state = {"experts.w": stack, "gate.weight": paddle.randn([3, 8]), "gate.expert_bias": bias}
+    file = tmp_path / "model.pdparams"
+    paddle.save(state, str(file), safetensors=safetensors)
+    assert inspect_checkpoint(file) == (["1 of 1 routing biases are fit to serve"], True)
+    renumber(file, tmp_path / "placed", PLACEMENT)
+    found = {each.name: each.read() for each in saved_in(tmp_path / "placed" / file.name).tensors}
+    assert found["experts.w"].tobytes() == stack.numpy()[ORDER].tobytes()
+    np.testing.assert_equal(found["gate.expert_bias"], bias.numpy()[ORDER])
+
+
 class Touches:
     def __init__(self, path):
         self.path = path
