@@ -13,11 +13,12 @@ SETTINGS_BYTES = 64 << 10
 SETTINGS_DEPTH = 8
 
 # What editors save text in. Among all code pages, a guess from a few letters is often wrong.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "gb18030", "cp1251", "cp932"]
+WESTERN_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_ENCODINGS = [*WESTERN_ENCODINGS, "gb18030", "cp1251", "cp932"]
 
 
 def encoding_of(start: bytes) -> str:
-    """That of JSON or YAML, by its first four bytes. Zeros, as a crash leaves them, tell none."""
+    """Of JSON or YAML, by its first four bytes. All zeros, which a crash leaves, mean UTF-8."""
     return json.detect_encoding(start[:4] if any(start[:4]) else b"")
 
 
@@ -34,17 +35,17 @@ def read_bytes(path: str | Path, *, limit: int) -> bytes:
 def read_text(path: str | Path, *, limit: int) -> str:
     """A text file of at most `limit` bytes, with `\\n` lines. For commands only."""
     data = read_bytes(path, limit=limit)
-    encoding = guess_encoding(data)
+    encoding = guess_encoding(data, _ENCODINGS)
     if encoding is None or "\0" in (text := data.decode(encoding)):
         raise ValueError(f"{path} is not text in a known encoding; save the file as UTF-8")
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def guess_encoding(data: bytes) -> str | None:
+def guess_encoding(data: bytes, among: list[str]) -> str | None:
     import charset_normalizer  # here, so that a training job does not load it
 
     matches = charset_normalizer.from_bytes(
-        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+        data, cp_isolation=among, threshold=math.inf, preemptive_behaviour=False
     )
     # Not `best()`, which takes valid UTF-8 with few or rare letters for another encoding.
     if any("utf_8" in one.could_be_from_charset for one in matches):

@@ -26,7 +26,7 @@ _KINDS = (
     "console log; a folder of Paddle profiler traces; a per-operation Parquet trace; and a CSV "
     "with the columns step, rank and seconds."
 )
-_ARCHIVE = re.compile(rb"PK\x03\x04|\xd0\xcf\x11\xe0|.{257}ustar", re.DOTALL)
+_ARCHIVE = re.compile(rb"PK\x03\x04|\xd0\xcf\x11\xe0|.{257}ustar *\0", re.DOTALL)
 _PROFILE = b'"traceEvents"'
 
 

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from paddle_qb._reading import guess_encoding
+from paddle_qb._reading import WESTERN_ENCODINGS, guess_encoding
 
 LONGEST_LINE = 100_000
 
@@ -36,5 +36,7 @@ def lines_of(file: io.BufferedReader) -> Iterator[str]:
     sample = file.peek()
     while len(sample) > _SAMPLE_BYTES // 2 and not sample[-1:].isascii():
         sample = sample[:-4]  # It must not end inside a character.
-    text = io.TextIOWrapper(file, guess_encoding(sample) or "utf-8", errors="backslashreplace")
+    # A few letters among numbers cannot tell code pages apart: "Zürich" is also valid GB 18030.
+    encoding = guess_encoding(sample, WESTERN_ENCODINGS) or "utf-8"
+    text = io.TextIOWrapper(file, encoding, errors="backslashreplace")
     return iter(partial(text.readline, LONGEST_LINE), "")

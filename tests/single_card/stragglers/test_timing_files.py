@@ -123,6 +123,19 @@ def test_a_cell_of_two_lines_does_not_move_the_line_of_an_error(path):
         read_csv(path)
 
 
+@pytest.mark.parametrize("host", ["Zürich", "São_Paulo", "nœud", "ÄÖÜ", "çà"])
+def test_a_host_in_windows_1252_keeps_its_name(path, host):
+    path.write_text(f"step,rank,seconds,host\n1,0,1.5,{host}\n", "cp1252")
+    assert read_csv(path).layout.hosts == (host,)
+
+
+@pytest.mark.parametrize("encoding", ["gb18030", "cp1251", "cp932"])
+def test_a_title_and_notes_may_be_in_any_code_page(path, encoding):
+    note = "заметка" if encoding == "cp1251" else "第一次"
+    path.write_text(f"{note}\nstep,rank,note,seconds\n1,0,{note},1.5\n", encoding)
+    assert read_csv(path).seconds.item() == 1.5
+
+
 def test_a_row_of_data_is_no_comment_whatever_its_first_cell(path):
     path.write_text("host,step,rank,seconds\n#1,1,0,1.5\n\n# a comment\n#2,1,1,2.5\n")
     assert read_csv(path).layout.hosts == ("#1", "#2")
