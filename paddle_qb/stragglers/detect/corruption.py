@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from paddle_qb.stragglers.detect.findings import Cause, Finding, name_ranks
+from paddle_qb.log import name_ranks
+from paddle_qb.stragglers.detect.findings import Cause, Finding
 
 
 @dataclass(frozen=True)
