@@ -11,17 +11,21 @@ import numpy as np
 
 _UPPER_EDGES = np.array([2.0 ** (i // 2 - 40) * (1 + i % 2 / 2) for i in range(1, 129)])
 EDGES = np.concatenate([-_UPPER_EDGES[::-1], [0], _UPPER_EDGES])
-CHOSEN_BY_A_TIE, LAST_BIN = 127, 255
+CHOSEN_BY_A_TIE, PASSED_OVER_BY_A_TIE, LAST_BIN = 127, 128, 255
 
-GAIN_RATE = 0.35
+GAIN_RATE = 0.25
+DISAGREEMENT_WEIGHT = 2.0
 NOISE_GAIN = 1 / 32  # as low as noise takes the gain
 JUMP = 3.0  # an error this many times the recent ones is no noise
 GAIN_AFTER_JUMP = 2.0  # acts as 1, and leaves the next step whole too, which undoes an outlier
 ERROR_MEMORY = 0.9
 DRIFT_MEMORY = 0.85  # a little shorter than that of the optimizer's momentum, which makes drift
-NEAR_TIE = 2.0**-14  # relative to the bias's spread plus the largest change
+SMALL_CHANGE = 0.25  # of the typical one
+LEAST_RECOVERY = 1.25  # of the gain, in a step after a retreat
 LEAST_GAIN = 2.0**-30
-TIED_GAIN = 2.0**-10  # only ties take the gain this low
+TIED_GAIN = 2.0**-10  # only retreats take the gain this low
+ROUNDED_GAIN = 0.25  # the most, while rounded scores tie
+FEW_TOKENS = 8  # for each expert in a step
 SETTLING_STEPS = 50
 TINY = 1e-30
 
@@ -65,19 +69,26 @@ def update(state, histogram, top_k, steps):
     # One wild batch must not throw the bias further than the next can bring it back.
     spread = bias.max() - bias.min()
     change = np.clip(change, -(1 + spread), 1 + spread)
-    # No bias helps an expert that scores -inf. The others are then all overloaded, and would sink
-    # away from it for ever if their common change were kept.
-    reachable = bins < LAST_BIN
-    change = np.where(reachable, change, 0)
-    centred = np.where(reachable, change - change.sum() / max(reachable.sum(), 1), 0)
+    # No bias helps an expert that scores -inf, and a tie does not say how far to move.
+    reachable, by_a_tie = bins < LAST_BIN, bins == CHOSEN_BY_A_TIE
+    change = np.where(reachable & ~by_a_tie & (bins != PASSED_OVER_BY_A_TIE), change, 0)
+    typical = np.abs(change).mean()
 
-    # Tokens whose lower scores tie all go to the highest bias, and lowering any other expert sends
-    # it more. When that expert is the busiest, and can shed its tokens only as a block, less bias
-    # is the one thing that helps: it would have no more tokens with no bias at all.
+    # One tie that many tokens share overloads at most k experts. Ties that overload more come of
+    # rounded scores, and a bias can part them.
+    is_rounded = by_a_tie.sum() > top_k
+
+    # Tokens whose lower scores are nearly equal all go to the highest bias, and lowering any other
+    # expert sends it more. It is then the busiest, although it needs only a small change.
     worst, busiest = error.max(), error == error.max()
-    overload, near = min(worst, 1), NEAR_TIE * (spread + np.abs(change).max())
-    is_block = (-change < near * overload) | (bins == CHOSEN_BY_A_TIE)
-    blocked = overload > 0 and (busiest & is_block & (bias.max() - bias <= near)).any()
+    is_small = -change < min(SMALL_CHANGE * typical, bias.max() - bias.mean())
+    is_cause = (bias == bias.max()) & (is_small | (by_a_tie & ~is_rounded))
+    retreats = worst > 0 and (busiest & is_cause).any()
+
+    change = np.where(is_rounded & by_a_tie, (fraction - 1) * typical, change)
+    # Beside an unreachable expert the others are all overloaded, and would sink away from it for
+    # ever if their common change were kept.
+    centred = np.where(reachable, change - change.sum() / max(reachable.sum(), 1), 0)
 
     # Errors no longer than sampling noise alone would make them say little, so it is added to both.
     noise, now, recent = experts / fair_share, dot(error, error), dot(last_error, last_error)
@@ -86,19 +97,22 @@ def update(state, histogram, top_k, steps):
     # error that no change can mend must not count as agreement.
     agreement = -dot(centred, last_error) / (np.sqrt(dot(centred, centred)) * recent_length + TINY)
 
-    if blocked:
-        gain = max(min(gain, 1) / 4, LEAST_GAIN)
+    if retreats:
+        gain = max(min(gain, 1) / 2, LEAST_GAIN)
         drift = np.zeros(experts)
-        bias = bias * (1 - overload / 2)
+        bias = bias + np.minimum((bias.max() - bias) * (min(worst, 1) / 2), typical)
     elif length > JUMP * recent_length and gain >= NOISE_GAIN:
         gain = GAIN_AFTER_JUMP
         drift = np.zeros(experts)
         bias = bias + centred
     else:
         # The gain rises while successive errors agree, and falls when they are noise. Chance
-        # agreement is the larger the fewer experts there are. After ties, the gain creeps back.
-        rise = GAIN_RATE * (agreement - 1 / experts)
-        gain = min(max(gain * (1 + rise) / (1 - rise), min(NOISE_GAIN, 1.5 * gain)), 1)
+        # agreement is the larger the fewer experts there are, or the fewer domains move them
+        # together. Chance disagrees as strongly and as often, so disagreement measures it.
+        chance = 1 / experts + DISAGREEMENT_WEIGHT * min(agreement, 0) ** 2
+        rise = GAIN_RATE * (agreement - chance)
+        gain = max(gain * (1 + rise) / (1 - rise), min(NOISE_GAIN, LEAST_RECOVERY * gain))
+        gain = min(gain, ROUNDED_GAIN if is_rounded else 1)
         # An error that agrees with the last although the gain is whole, and that neither shrinks
         # nor grows, comes of a router that keeps moving one way.
         steadiness = min(length, recent_length) / max(length, recent_length)
@@ -110,11 +124,12 @@ def update(state, histogram, top_k, steps):
     error = error * max(ERROR_MEMORY * np.sqrt(recent) / (np.sqrt(now) + TINY), 1)
     new = (bias - bias.sum() / experts, [gain], error, drift)
 
-    is_lump = (busiest & (inside > fair_share / 2 + 8)).any() and worst > 1 and gain <= 1
+    is_unbalanced = worst > min(1, (experts / top_k - 1) / 4)
+    is_lump = (busiest & (inside > fair_share / 2 + 8)).any() and is_unbalanced and gain <= 1
     settled = steps >= SETTLING_STEPS
     if (busiest & (bins == 0)).any():
         status = Status.OUT_OF_RANGE
-    elif settled and fair_share < 1:
+    elif settled and fair_share < FEW_TOKENS:
         status = Status.FEW_TOKENS
     elif gain < TIED_GAIN or (settled and is_lump):
         status = Status.TIED

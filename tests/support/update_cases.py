@@ -50,6 +50,8 @@ class UpdateCase:
         odds = np.exp(-np.abs(np.linspace(0, 1, bins) - centres) * rng.choice([5, 60]))
         if rng.random() < 0.3:  # ties: every token chose the expert with the highest bias, barely
             odds[layer["bias"].argmax()] = np.arange(bins) == rng.choice([0, (bins - 1) // 2])
+        if number == 1:  # rounded scores: ties overload many experts
+            odds[::2] = np.abs(np.arange(bins) - bins / 2 + 0.5) < 1
         layer |= {
             "histogram": rng.multinomial(tokens, odds / odds.sum(1, keepdims=True)).astype("i4"),
             "gain": np.array([rng.choice([1e-4, 0.1, 0.5, 1, 2])], np.float32),

@@ -18,20 +18,36 @@ from paddle_qb.kernels.routing import MARGIN_BINS, MARGIN_FIRST_KEY, MARGIN_KEY_
 from paddle_qb.kernels.update_abi import Status
 
 _SIDE = MARGIN_BINS // 2
-_CHOSEN_BY_A_TIE = _SIDE - 1
+_CHOSEN_BY_A_TIE, _PASSED_OVER_BY_A_TIE = _SIDE - 1, _SIDE
 
-_GAIN_RATE = 0.35
+_GAIN_RATE = 0.25
+_DISAGREEMENT_WEIGHT = 2.0
 _NOISE_GAIN = 1 / 32  # as low as noise takes the gain
-_TIED_GAIN = 2.0**-10  # only ties take it below this
+_TIED_GAIN = 2.0**-10  # only retreats take it below this
 _LEAST_GAIN = 2.0**-30
+_LEAST_RECOVERY = 1.25  # of the gain in a step, while it is below _NOISE_GAIN
+# The most while rounded scores tie: whole steps land on other experts' biases, and tie again.
+_ROUNDED_GAIN = 0.25
 _JUMP = 3.0  # an error this many times the recent ones is no noise
 # Acts as 1, and leaves the next step whole too, which undoes an outlier batch.
 _GAIN_AFTER_JUMP = 2.0
 _ERROR_MEMORY = 0.9
 _DRIFT_MEMORY = 0.85  # a little shorter than that of the optimizer's momentum, which makes drift
-_NEAR_TIE = 2.0**-14  # relative to the bias's spread plus the largest change
+_SMALL_CHANGE = 0.25  # of the typical one
 _SETTLING_STEPS = 50
+_FEW_TOKENS = 8  # for each expert in a step
 _TINY = 1e-30
+
+
+class _Needs(NamedTuple):
+    """What the histograms say of each expert by itself."""
+
+    change: Tensor  # that would balance it, or 0 where they do not say
+    typical: Tensor  # [layers, 1]: the changes' mean size
+    by_a_tie: Tensor  # whether ties gave it its excess tokens
+    # [layers, 1]: whether ties overload more than k experts, as 16-bit scores do. A bias can part
+    # those. One tie that many tokens share, such as that of ReLU's zeros, overloads at most k.
+    is_rounded: Tensor
 
 
 class _Trend(NamedTuple):
@@ -47,42 +63,58 @@ def target(fair_share: Tensor) -> Tensor:
 
 
 def propose(state: State, evidence: Evidence) -> Proposal:
-    """Each layer takes one of three steps: the usual one, a jump, or a retreat from ties."""
+    """Each layer takes one of three steps: the usual one, a jump, or a retreat towards no bias."""
     error = evidence.load / evidence.fair_share - 1
-    alone, change = _balancing_change(state.bias, evidence)
+    needs = _needs(state.bias, evidence)
+    change = _balancing_change(needs, evidence)
     trend = _trend(change, error, state.last_error, evidence.fair_share)
-    bias, gain, drift = _usual_step(state, change, trend)
+    ceiling = choose(needs.is_rounded, _ROUNDED_GAIN, 1)
+    bias, gain, drift = _usual_step(state, change, trend, ceiling)
 
     jumps = (trend.length > _JUMP * trend.recent_length) & (state.gain >= _NOISE_GAIN)
     bias, gain = choose(jumps, state.bias + change, bias), choose(jumps, _GAIN_AFTER_JUMP, gain)
 
-    overload = paddle.minimum(_most(error), number(1))
-    blocked = _is_blocked(state.bias, alone, error, overload, evidence)
-    bias = choose(blocked, state.bias * (1 - overload / 2), bias)
-    gain = choose(blocked, clip(state.gain / 4, _LEAST_GAIN, 1 / 4), gain)
-    drift = choose(blocked | jumps, 0, drift)
+    retreats = _is_overloaded_by_its_bias(state.bias, needs, error)
+    bias = choose(retreats, _retreat(state.bias, needs, error), bias)
+    gain = choose(retreats, clip(state.gain / 2, _LEAST_GAIN, 1 / 2), gain)
+    drift = choose(retreats | jumps, 0, drift)
 
     new = State(centred(bias), gain, _remembered(error, state.last_error), drift)
     return Proposal(new, change, _status(error, gain, evidence))
 
 
-def _balancing_change(bias: Tensor, evidence: Evidence) -> tuple[Tensor, Tensor]:
-    """What each expert needs by itself, and that less what all need in common."""
-    position = evidence.position
+def _needs(bias: Tensor, evidence: Evidence) -> _Needs:
+    position, experts = evidence.position, bias.shape[-1]
     edges, bins = _edges(str(bias.place)), position.bin.flatten()
     low, high = (paddle.gather(edges, at).reshape(bias.shape) for at in (bins, bins + 1))
     change = low + position.fraction(evidence.fair_share) * (high - low)
-    change = change * number(1 - 1 / bias.shape[-1])  # the other experts move the opposite way
+    change = change * number(1 - 1 / experts)  # the other experts move the opposite way
     # One wild batch must not throw the bias further than the next can bring it back.
-    limit = 1 + _spread(bias)
+    limit = 1 + (_most(bias) - bias.min(-1, keepdim=True))
     change = paddle.minimum(paddle.maximum(change, -limit), limit)
 
-    # No bias helps an expert that scores -inf. The others are then all overloaded, and would
-    # sink away from it for ever if their common change were kept.
-    reachable = position.bin < MARGIN_BINS - 1
-    change = choose(reachable, change, 0)
+    by_a_tie = position.bin == _CHOSEN_BY_A_TIE
+    is_tied = by_a_tie | (position.bin == _PASSED_OVER_BY_A_TIE)
+    change = choose(_is_reachable(evidence) & ~is_tied, change, 0)
+    is_rounded = total(by_a_tie.astype("float64")) > evidence.top_k
+    return _Needs(change, total(change.abs()) / number(experts), by_a_tie, is_rounded)
+
+
+def _is_reachable(evidence: Evidence) -> Tensor:
+    """No bias helps an expert that scores -inf."""
+    return evidence.position.bin < MARGIN_BINS - 1
+
+
+def _balancing_change(needs: _Needs, evidence: Evidence) -> Tensor:
+    """What each expert needs, less what all need in common."""
+    # A tie has no width, and too small a change would round away, so it takes the others' size.
+    parting = (evidence.position.fraction(evidence.fair_share) - 1) * needs.typical
+    change = choose(needs.is_rounded & needs.by_a_tie, parting, needs.change)
+    # Beside an unreachable expert the others are all overloaded, and would sink away from it for
+    # ever if their common change were kept.
+    reachable = _is_reachable(evidence)
     common = total(change) / clip(total(reachable.astype("float64")), 1, math.inf)
-    return change, choose(reachable, change - common, 0)
+    return choose(reachable, change - common, 0)
 
 
 def _trend(change: Tensor, error: Tensor, last_error: Tensor, fair_share: Tensor) -> _Trend:
@@ -94,14 +126,19 @@ def _trend(change: Tensor, error: Tensor, last_error: Tensor, fair_share: Tensor
     return _Trend(length, recent, agreement)
 
 
-def _usual_step(state: State, change: Tensor, trend: _Trend) -> tuple[Tensor, Tensor, Tensor]:
+def _usual_step(
+    state: State, change: Tensor, trend: _Trend, ceiling: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """The new bias, gain and drift."""
     length, recent, agreement = trend
     # The gain rises while successive errors agree, and falls when they are noise. Chance agreement
-    # is the larger the fewer experts there are. After ties, the gain creeps back.
-    rise = number(_GAIN_RATE) * (agreement - number(1 / change.shape[-1]))
-    floor = paddle.minimum(number(_NOISE_GAIN), 1.5 * state.gain)
-    gain = paddle.minimum(paddle.maximum(state.gain * (1 + rise) / (1 - rise), floor), number(1))
+    # is the larger the fewer experts there are, or the fewer domains move them together. Chance
+    # disagrees as strongly and as often, so disagreement measures it.
+    opposed = clip(agreement, -math.inf, 0)
+    chance = number(1 / change.shape[-1]) + _DISAGREEMENT_WEIGHT * (opposed * opposed)
+    rise = number(_GAIN_RATE) * (agreement - chance)
+    floor = paddle.minimum(number(_NOISE_GAIN), _LEAST_RECOVERY * state.gain)
+    gain = paddle.minimum(paddle.maximum(state.gain * (1 + rise) / (1 - rise), floor), ceiling)
     # An error that agrees with the last although the gain is whole, and that neither shrinks nor
     # grows, comes of a router that keeps moving one way.
     steadiness = paddle.minimum(length, recent) / paddle.maximum(length, recent)
@@ -110,17 +147,23 @@ def _usual_step(state: State, change: Tensor, trend: _Trend) -> tuple[Tensor, Te
     return state.bias + gain * change + drift, gain, drift
 
 
-def _is_blocked(
-    bias: Tensor, alone: Tensor, error: Tensor, overload: Tensor, evidence: Evidence
-) -> Tensor:
-    """Whether the busiest expert has the highest bias, and can shed its tokens only as a block.
+def _is_overloaded_by_its_bias(bias: Tensor, needs: _Needs, error: Tensor) -> Tensor:
+    """Whether the busiest expert has the highest bias, and yet needs only a small change.
 
-    Tokens whose lower scores tie all go to the highest bias, and lowering any other expert sends
-    it more. Less bias is then the one thing that helps: with none it would have no more tokens.
+    Tokens whose lower scores are nearly equal, as in a peaked softmax, all go to the highest bias.
+    Lowering that expert only hands them to the next, and the noise of each step sends it more.
+    On smooth scores this is rare: there the busiest expert needs one of the largest changes.
     """
-    near = _NEAR_TIE * (_spread(bias) + _most(alone.abs()))
-    is_block = (-alone < near * overload) | (evidence.position.bin == _CHOSEN_BY_A_TIE)
-    return (overload > 0) & _of_busiest(is_block & (_most(bias) - bias <= near), error)
+    lead = _most(bias) - total(bias) / number(bias.shape[-1])
+    is_small = -needs.change < paddle.minimum(_SMALL_CHANGE * needs.typical, lead)
+    is_cause = (bias >= _most(bias)) & (is_small | (needs.by_a_tie & ~needs.is_rounded))
+    return (_most(error) > 0) & _of_busiest(is_cause, error)
+
+
+def _retreat(bias: Tensor, needs: _Needs, error: Tensor) -> Tensor:
+    """Closer to the highest bias. The limit keeps a large bias that an expert really needs."""
+    share = paddle.minimum(_most(error), number(1)) / 2
+    return bias + paddle.minimum((_most(bias) - bias) * share, needs.typical)
 
 
 def _remembered(error: Tensor, last_error: Tensor) -> Tensor:
@@ -132,10 +175,12 @@ def _remembered(error: Tensor, last_error: Tensor) -> Tensor:
 def _status(error: Tensor, gain: Tensor, evidence: Evidence) -> Tensor:
     position, fair_share = evidence.position, evidence.fair_share
     in_one_bin = position.inside.astype("float64") > fair_share / 2 + 8
-    is_lump = _of_busiest(in_one_bin, error) & (_most(error) > 1) & (gain <= 1)
+    # MaxVio cannot pass E / k - 1, so with few experts less than 1 is unbalanced.
+    is_unbalanced = _most(error) > number(min(1, (error.shape[-1] / evidence.top_k - 1) / 4))
+    is_lump = _of_busiest(in_one_bin, error) & is_unbalanced & (gain <= 1)
     settled = evidence.steps >= number(_SETTLING_STEPS, "int64")
     status = choose((gain < _TIED_GAIN) | (settled & is_lump), Status.TIED, Status.FINE)
-    status = choose(settled & (fair_share[:, :1] < 1), Status.FEW_TOKENS, status)
+    status = choose(settled & (fair_share[:, :1] < _FEW_TOKENS), Status.FEW_TOKENS, status)
     return choose(_of_busiest(position.bin == 0, error), Status.OUT_OF_RANGE, status)
 
 
@@ -145,10 +190,6 @@ def _of_busiest(is_so: Tensor, error: Tensor) -> Tensor:
 
 def _most(values: Tensor) -> Tensor:
     return values.max(-1, keepdim=True)
-
-
-def _spread(bias: Tensor) -> Tensor:
-    return _most(bias) - bias.min(-1, keepdim=True)
 
 
 def _dot(left: Tensor, right: Tensor) -> Tensor:

@@ -147,7 +147,8 @@ class PlainPath:
             pairs = zip(layers, ours.unbind(), strict=True)
             ours = paddle.stack([a.bin_range if a.bin_range is not None else b for a, b in pairs])
         steps, load = self._steps, load.astype("float64")
-        return Evidence(position, self._target, steps, load, fair_share, ours, routing.num_bins)
+        bins, top_k = routing.num_bins, routing.top_k
+        return Evidence(position, self._target, steps, load, fair_share, ours, bins, top_k)
 
     def _summary(self, columns: dict[Column, paddle.Tensor]) -> paddle.Tensor:
         zeros = paddle.zeros([len(self._bias), 1], "float64")

@@ -24,6 +24,7 @@ class Evidence(NamedTuple):
     fair_share: paddle.Tensor  # [layers, experts]
     bin_range: paddle.Tensor  # [layers, 2]: the ends of a `k3` histogram
     num_bins: int
+    top_k: int
 
 
 class Proposal(NamedTuple):

@@ -124,42 +124,49 @@ QB_TEAM double margin_edge(int bin) {
 template <class Team>
 QB_TEAM Proposal propose_margin(Team& team, const QbUpdateArgs& args, const QbLayer& layer,
                                 const Vectors& v) {
-  constexpr double kGainRate = 0.35, kNoiseGain = 0x1p-5, kTiedGain = 0x1p-10, kLeastGain = 0x1p-30;
+  constexpr double kGainRate = 0.25, kDisagreementWeight = 2, kRoundedGain = 0.25;
+  constexpr double kNoiseGain = 0x1p-5, kTiedGain = 0x1p-10, kLeastGain = 0x1p-30;
   constexpr double kJump = 3, kGainAfterJump = 2, kErrorMemory = 0.9, kDriftMemory = 0.85;
-  constexpr double kNearTie = 0x1p-14, kTiny = 1e-30;
-  constexpr int kSettlingSteps = 50;
+  constexpr double kSmallChange = 0.25, kLeastRecovery = 1.25, kTiny = 1e-30;
+  constexpr int kSettlingSteps = 50, kFewTokens = 8;
   const int n = args.experts;
   const auto dot = [&](const auto* a, const auto* b) {
     return sum(team, n, [&](int e) { return static_cast<double>(a[e]) * b[e]; });
   };
 
-  // The balancing change. Until the new bias is known, `v.bias` holds what each expert needs alone.
+  // What each expert needs alone. `v.bias` holds that until the new bias is known.
   const auto old_bias = [&](int e) { return layer.bias[e]; };
   const double highest = most(team, n, old_bias), spread = highest - least(team, n, old_bias);
   const auto reachable = [&](int e) { return v.bin[e] < kMarginBins - 1; };
+  const auto by_a_tie = [&](int e) { return v.bin[e] == kMarginSide - 1; };
   double* const alone = v.bias;
   team.each(n, [&](int e) {
     const double low = margin_edge(v.bin[e]), high = margin_edge(v.bin[e] + 1);
     const double change = (low + v.fraction[e] * (high - low)) * (1 - 1.0 / n);
-    alone[e] = reachable(e) ? clip(change, -(1 + spread), 1 + spread) : 0;
+    const bool is_tied = by_a_tie(e) || v.bin[e] == kMarginSide;
+    alone[e] = reachable(e) && !is_tied ? clip(change, -(1 + spread), 1 + spread) : 0;
     v.error[e] = v.load[e] / v.fair_share[e] - 1;
   });
-  const double changes = sum(team, n, [&](int e) { return alone[e]; });
-  const double common = changes / larger(count(team, n, reachable), 1);
-  team.each(n, [&](int e) { v.needed[e] = reachable(e) ? alone[e] - common : 0; });
+  const double typical = mean(team, n, [&](int e) { return fabs(alone[e]); });
+  const bool is_rounded = count(team, n, by_a_tie) > args.top_k;
 
-  // Whether ties block the busiest expert.
+  // Whether the busiest expert is overloaded by its bias.
   const double worst = most(team, n, [&](int e) { return v.error[e]; });
   const auto of_busiest = [&](auto is_so) {
     return count(team, n, [&](int e) { return v.error[e] >= worst && is_so(e); }) > 0;
   };
-  const double overload = smaller(worst, 1);
-  const double near = kNearTie * (spread + most(team, n, [&](int e) { return fabs(alone[e]); }));
-  const bool blocked = overload > 0 && of_busiest([&](int e) {
-                         const bool is_block =
-                             -alone[e] < near * overload || v.bin[e] == kMarginSide - 1;
-                         return is_block && highest - layer.bias[e] <= near;
-                       });
+  const double small = smaller(kSmallChange * typical, highest - mean(team, n, old_bias));
+  const auto is_cause = [&](int e) {
+    return layer.bias[e] >= highest && (-alone[e] < small || (by_a_tie(e) && !is_rounded));
+  };
+  const bool retreats = worst > 0 && of_busiest(is_cause);
+
+  // The balancing change.
+  const auto change = [&](int e) {
+    return is_rounded && by_a_tie(e) ? (v.fraction[e] - 1) * typical : alone[e];
+  };
+  const double common = sum(team, n, change) / larger(count(team, n, reachable), 1);
+  team.each(n, [&](int e) { v.needed[e] = reachable(e) ? change(e) - common : 0; });
 
   // The trend, and from it the gain.
   const double fair_share = v.fair_share[0], old_gain = *layer.gain;
@@ -168,28 +175,33 @@ QB_TEAM Proposal propose_margin(Team& team, const QbUpdateArgs& args, const QbLa
   const double against = -dot(v.needed, layer.last_error);
   const double agreement = against / (sqrt(dot(v.needed, v.needed)) * recent_length + kTiny);
   const bool jumps = length > kJump * recent_length && old_gain >= kNoiseGain;
-  const double rise = kGainRate * (agreement - 1.0 / n);
+  const double opposed = smaller(agreement, 0);
+  const double chance = 1.0 / n + kDisagreementWeight * (opposed * opposed);
+  const double rise = kGainRate * (agreement - chance);
   const double usual =
-      clip(old_gain * (1 + rise) / (1 - rise), smaller(kNoiseGain, 1.5 * old_gain), 1);
+      clip(old_gain * (1 + rise) / (1 - rise), smaller(kNoiseGain, kLeastRecovery * old_gain),
+           is_rounded ? kRoundedGain : 1);
   const double steadiness = smaller(length, recent_length) / larger(length, recent_length);
   const double lag = larger(agreement, 0) * (usual * usual * usual) * (steadiness * steadiness);
   const double gain =
-      blocked ? clip(old_gain / 4, kLeastGain, 0.25) : (jumps ? kGainAfterJump : usual);
+      retreats ? clip(old_gain / 2, kLeastGain, 0.5) : (jumps ? kGainAfterJump : usual);
 
   const bool settled = *layer.steps >= kSettlingSteps;
   const bool in_one_bin = of_busiest([&](int e) { return v.inside[e] > v.fair_share[e] / 2 + 8; });
+  const bool is_unbalanced = worst > smaller(1, (static_cast<double>(n) / args.top_k - 1) / 4);
   QbStatus status = QB_FINE;
-  if (gain < kTiedGain || (settled && in_one_bin && worst > 1 && gain <= 1)) status = QB_TIED;
-  if (settled && fair_share < 1) status = QB_FEW_TOKENS;
+  if (gain < kTiedGain || (settled && in_one_bin && is_unbalanced && gain <= 1)) status = QB_TIED;
+  if (settled && fair_share < kFewTokens) status = QB_FEW_TOKENS;
   if (of_busiest([&](int e) { return v.bin[e] == 0; })) status = QB_OUT_OF_RANGE;
 
   const double stretch = larger(kErrorMemory * sqrt(recent) / (sqrt(now) + kTiny), 1);
   team.each(n, [&](int e) {
     v.error[e] *= stretch;
-    v.drift[e] = blocked || jumps ? 0 : kDriftMemory * layer.drift[e] + lag * v.needed[e];
-    v.bias[e] = blocked ? layer.bias[e] * (1 - overload / 2)
-                : jumps ? layer.bias[e] + v.needed[e]
-                        : layer.bias[e] + usual * v.needed[e] + v.drift[e];
+    const double retreat = smaller((highest - layer.bias[e]) * (smaller(worst, 1) / 2), typical);
+    v.drift[e] = retreats || jumps ? 0 : kDriftMemory * layer.drift[e] + lag * v.needed[e];
+    v.bias[e] = retreats ? layer.bias[e] + retreat
+                : jumps  ? layer.bias[e] + v.needed[e]
+                         : layer.bias[e] + usual * v.needed[e] + v.drift[e];
   });
   const double middle = mean(team, n, [&](int e) { return v.bias[e]; });
   team.each(n, [&](int e) { v.bias[e] -= middle; });

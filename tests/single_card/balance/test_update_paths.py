@@ -87,7 +87,7 @@ def test_margin_follows_its_reference_through_every_branch():
             statuses.add(status)
             gains.add(round(float(after.gain[0] / before.gain[0]), 4) if after.gain[0] < 2 else 0)
     assert statuses == set(Status)
-    assert {0, 0.25} < gains  # a jump, a retreat from ties, and usual steps
+    assert {0, 0.5} < gains  # a jump, a retreat, and usual steps
 
 
 @both_methods
