@@ -20,8 +20,8 @@ from paddle_qb.parallel.objects import require_same
 _OUTSIDE_MOVES_ALLOWED = 2
 _REROUTED_WITHOUT_HARM = 0.1
 _WHY_UNBALANCED = {
-    Status.TIED: "many tokens tie for the same experts, so no bias can balance it, and the bias is "
-    "kept small.",
+    Status.TIED: "many tokens tie or nearly tie for the same experts, so a bias can do little, "
+    "and it is kept small.",
     Status.OUT_OF_RANGE: "its scores differ by more than 1e7, which is beyond the histogram's "
     "range (1e-12 to 1e7), so it balances slowly or not at all. Scale the scores down.",
     Status.FEW_TOKENS: "a step has fewer than 8 tokens for each expert, so the bias follows noise. "

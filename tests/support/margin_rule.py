@@ -21,6 +21,7 @@ GAIN_AFTER_JUMP = 2.0  # acts as 1, and leaves the next step whole too, which un
 ERROR_MEMORY = 0.9
 DRIFT_MEMORY = 0.85  # a little shorter than that of the optimizer's momentum, which makes drift
 SMALL_CHANGE = 0.25  # of the typical one
+NEAR_TOP = 1 / 16  # of an expert's own change
 LEAST_RECOVERY = 1.25  # of the gain, in a step after a retreat
 LEAST_GAIN = 2.0**-30
 TIED_GAIN = 2.0**-10  # only retreats take the gain this low
@@ -72,7 +73,7 @@ def update(state, histogram, top_k, steps):
     # No bias helps an expert that scores -inf, and a tie does not say how far to move.
     reachable, by_a_tie = bins < LAST_BIN, bins == CHOSEN_BY_A_TIE
     change = np.where(reachable & ~by_a_tie & (bins != PASSED_OVER_BY_A_TIE), change, 0)
-    typical = np.abs(change).mean()
+    typical, is_limited = np.abs(change).mean(), np.abs(change).max() >= 1 + spread
 
     # One tie that many tokens share overloads at most k experts. Ties that overload more come of
     # rounded scores, and a bias can part them.
@@ -82,7 +83,7 @@ def update(state, histogram, top_k, steps):
     # expert sends it more. It is then the busiest, although it needs only a small change.
     worst, busiest = error.max(), error == error.max()
     is_small = -change < min(SMALL_CHANGE * typical, bias.max() - bias.mean())
-    is_cause = (bias == bias.max()) & (is_small | (by_a_tie & ~is_rounded))
+    is_cause = (bias - NEAR_TOP * change >= bias.max()) & (is_small | (by_a_tie & ~is_rounded))
     retreats = worst > 0 and (busiest & is_cause).any()
 
     change = np.where(is_rounded & by_a_tie, (fraction - 1) * typical, change)
@@ -114,10 +115,10 @@ def update(state, histogram, top_k, steps):
         gain = max(gain * (1 + rise) / (1 - rise), min(NOISE_GAIN, LEAST_RECOVERY * gain))
         gain = min(gain, ROUNDED_GAIN if is_rounded else 1)
         # An error that agrees with the last although the gain is whole, and that neither shrinks
-        # nor grows, comes of a router that keeps moving one way.
+        # nor grows, comes of a router that keeps moving one way, or else of the limit.
         steadiness = min(length, recent_length) / max(length, recent_length)
         lag = max(agreement, 0) * (gain * gain * gain) * (steadiness * steadiness)
-        drift = DRIFT_MEMORY * drift + lag * centred
+        drift = DRIFT_MEMORY * drift + (0 if is_limited else lag) * centred
         bias = bias + gain * centred + drift
 
     # Keeping the recent peak's length stops one calm step from making the next look like a jump.
@@ -125,13 +126,13 @@ def update(state, histogram, top_k, steps):
     new = (bias - bias.sum() / experts, [gain], error, drift)
 
     is_unbalanced = worst > min(1, (experts / top_k - 1) / 4)
-    is_lump = (busiest & (inside > fair_share / 2 + 8)).any() and is_unbalanced and gain <= 1
+    is_lump = (busiest & (inside > min(worst, 1) * fair_share + 8)).any()
     settled = steps >= SETTLING_STEPS
     if (busiest & (bins == 0)).any():
         status = Status.OUT_OF_RANGE
     elif settled and fair_share < FEW_TOKENS:
         status = Status.FEW_TOKENS
-    elif gain < TIED_GAIN or (settled and is_lump):
+    elif gain < TIED_GAIN or (settled and is_lump and is_unbalanced and gain <= 1):
         status = Status.TIED
     else:
         status = Status.FINE

@@ -34,6 +34,7 @@ _GAIN_AFTER_JUMP = 2.0
 _ERROR_MEMORY = 0.9
 _DRIFT_MEMORY = 0.85  # a little shorter than that of the optimizer's momentum, which makes drift
 _SMALL_CHANGE = 0.25  # of the typical one
+_NEAR_TOP = 1 / 16  # of an expert's own change: a bias this near the highest acts as the highest
 _SETTLING_STEPS = 50
 _FEW_TOKENS = 8  # for each expert in a step
 _TINY = 1e-30
@@ -44,6 +45,7 @@ class _Needs(NamedTuple):
 
     change: Tensor  # that would balance it, or 0 where they do not say
     typical: Tensor  # [layers, 1]: the changes' mean size
+    is_limited: Tensor  # [layers, 1]: whether any change was cut to the limit
     by_a_tie: Tensor  # whether ties gave it its excess tokens
     # [layers, 1]: whether ties overload more than k experts, as 16-bit scores do. A bias can part
     # those. One tie that many tokens share, such as that of ReLU's zeros, overloads at most k.
@@ -68,8 +70,7 @@ def propose(state: State, evidence: Evidence) -> Proposal:
     needs = _needs(state.bias, evidence)
     change = _balancing_change(needs, evidence)
     trend = _trend(change, error, state.last_error, evidence.fair_share)
-    ceiling = choose(needs.is_rounded, _ROUNDED_GAIN, 1)
-    bias, gain, drift = _usual_step(state, change, trend, ceiling)
+    bias, gain, drift = _usual_step(state, change, trend, needs)
 
     jumps = (trend.length > _JUMP * trend.recent_length) & (state.gain >= _NOISE_GAIN)
     bias, gain = choose(jumps, state.bias + change, bias), choose(jumps, _GAIN_AFTER_JUMP, gain)
@@ -97,7 +98,8 @@ def _needs(bias: Tensor, evidence: Evidence) -> _Needs:
     is_tied = by_a_tie | (position.bin == _PASSED_OVER_BY_A_TIE)
     change = choose(_is_reachable(evidence) & ~is_tied, change, 0)
     is_rounded = total(by_a_tie.astype("float64")) > evidence.top_k
-    return _Needs(change, total(change.abs()) / number(experts), by_a_tie, is_rounded)
+    typical, is_limited = total(change.abs()) / number(experts), _most(change.abs()) >= limit
+    return _Needs(change, typical, is_limited, by_a_tie, is_rounded)
 
 
 def _is_reachable(evidence: Evidence) -> Tensor:
@@ -127,7 +129,7 @@ def _trend(change: Tensor, error: Tensor, last_error: Tensor, fair_share: Tensor
 
 
 def _usual_step(
-    state: State, change: Tensor, trend: _Trend, ceiling: Tensor
+    state: State, change: Tensor, trend: _Trend, needs: _Needs
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The new bias, gain and drift."""
     length, recent, agreement = trend
@@ -138,17 +140,18 @@ def _usual_step(
     chance = number(1 / change.shape[-1]) + _DISAGREEMENT_WEIGHT * (opposed * opposed)
     rise = number(_GAIN_RATE) * (agreement - chance)
     floor = paddle.minimum(number(_NOISE_GAIN), _LEAST_RECOVERY * state.gain)
+    ceiling = choose(needs.is_rounded, _ROUNDED_GAIN, 1)
     gain = paddle.minimum(paddle.maximum(state.gain * (1 + rise) / (1 - rise), floor), ceiling)
     # An error that agrees with the last although the gain is whole, and that neither shrinks nor
-    # grows, comes of a router that keeps moving one way.
+    # grows, comes of a router that keeps moving one way, unless the limit held the step back.
     steadiness = paddle.minimum(length, recent) / paddle.maximum(length, recent)
     lag = clip(agreement, 0, math.inf) * (gain * gain * gain) * (steadiness * steadiness)
-    drift = number(_DRIFT_MEMORY) * state.drift + lag * change
+    drift = number(_DRIFT_MEMORY) * state.drift + choose(needs.is_limited, 0, lag) * change
     return state.bias + gain * change + drift, gain, drift
 
 
 def _is_overloaded_by_its_bias(bias: Tensor, needs: _Needs, error: Tensor) -> Tensor:
-    """Whether the busiest expert has the highest bias, and yet needs only a small change.
+    """Whether the busiest expert has about the highest bias, and yet needs only a small change.
 
     Tokens whose lower scores are nearly equal, as in a peaked softmax, all go to the highest bias.
     Lowering that expert only hands them to the next, and the noise of each step sends it more.
@@ -156,7 +159,8 @@ def _is_overloaded_by_its_bias(bias: Tensor, needs: _Needs, error: Tensor) -> Te
     """
     lead = _most(bias) - total(bias) / number(bias.shape[-1])
     is_small = -needs.change < paddle.minimum(_SMALL_CHANGE * needs.typical, lead)
-    is_cause = (bias >= _most(bias)) & (is_small | (needs.by_a_tie & ~needs.is_rounded))
+    is_near_top = bias - _NEAR_TOP * needs.change >= _most(bias)
+    is_cause = is_near_top & (is_small | (needs.by_a_tie & ~needs.is_rounded))
     return (_most(error) > 0) & _of_busiest(is_cause, error)
 
 
@@ -174,7 +178,8 @@ def _remembered(error: Tensor, last_error: Tensor) -> Tensor:
 
 def _status(error: Tensor, gain: Tensor, evidence: Evidence) -> Tensor:
     position, fair_share = evidence.position, evidence.fair_share
-    in_one_bin = position.inside.astype("float64") > fair_share / 2 + 8
+    overload = paddle.minimum(_most(error), number(1)) * fair_share
+    in_one_bin = position.inside.astype("float64") > overload + 8
     # MaxVio cannot pass E / k - 1, so with few experts less than 1 is unbalanced.
     is_unbalanced = _most(error) > number(min(1, (error.shape[-1] / evidence.top_k - 1) / 4))
     is_lump = _of_busiest(in_one_bin, error) & is_unbalanced & (gain <= 1)

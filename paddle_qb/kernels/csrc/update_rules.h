@@ -127,7 +127,7 @@ QB_TEAM Proposal propose_margin(Team& team, const QbUpdateArgs& args, const QbLa
   constexpr double kGainRate = 0.25, kDisagreementWeight = 2, kRoundedGain = 0.25;
   constexpr double kNoiseGain = 0x1p-5, kTiedGain = 0x1p-10, kLeastGain = 0x1p-30;
   constexpr double kJump = 3, kGainAfterJump = 2, kErrorMemory = 0.9, kDriftMemory = 0.85;
-  constexpr double kSmallChange = 0.25, kLeastRecovery = 1.25, kTiny = 1e-30;
+  constexpr double kSmallChange = 0.25, kNearTop = 0x1p-4, kLeastRecovery = 1.25, kTiny = 1e-30;
   constexpr int kSettlingSteps = 50, kFewTokens = 8;
   const int n = args.experts;
   const auto dot = [&](const auto* a, const auto* b) {
@@ -147,7 +147,9 @@ QB_TEAM Proposal propose_margin(Team& team, const QbUpdateArgs& args, const QbLa
     alone[e] = reachable(e) && !is_tied ? clip(change, -(1 + spread), 1 + spread) : 0;
     v.error[e] = v.load[e] / v.fair_share[e] - 1;
   });
-  const double typical = mean(team, n, [&](int e) { return fabs(alone[e]); });
+  const auto size = [&](int e) { return fabs(alone[e]); };
+  const double typical = mean(team, n, size);
+  const bool is_limited = most(team, n, size) >= 1 + spread;
   const bool is_rounded = count(team, n, by_a_tie) > args.top_k;
 
   // Whether the busiest expert is overloaded by its bias.
@@ -157,7 +159,8 @@ QB_TEAM Proposal propose_margin(Team& team, const QbUpdateArgs& args, const QbLa
   };
   const double small = smaller(kSmallChange * typical, highest - mean(team, n, old_bias));
   const auto is_cause = [&](int e) {
-    return layer.bias[e] >= highest && (-alone[e] < small || (by_a_tie(e) && !is_rounded));
+    const bool is_near_top = layer.bias[e] - kNearTop * alone[e] >= highest;
+    return is_near_top && (-alone[e] < small || (by_a_tie(e) && !is_rounded));
   };
   const bool retreats = worst > 0 && of_busiest(is_cause);
 
@@ -182,12 +185,14 @@ QB_TEAM Proposal propose_margin(Team& team, const QbUpdateArgs& args, const QbLa
       clip(old_gain * (1 + rise) / (1 - rise), smaller(kNoiseGain, kLeastRecovery * old_gain),
            is_rounded ? kRoundedGain : 1);
   const double steadiness = smaller(length, recent_length) / larger(length, recent_length);
-  const double lag = larger(agreement, 0) * (usual * usual * usual) * (steadiness * steadiness);
+  const double lag =
+      is_limited ? 0 : larger(agreement, 0) * (usual * usual * usual) * (steadiness * steadiness);
   const double gain =
       retreats ? clip(old_gain / 2, kLeastGain, 0.5) : (jumps ? kGainAfterJump : usual);
 
   const bool settled = *layer.steps >= kSettlingSteps;
-  const bool in_one_bin = of_busiest([&](int e) { return v.inside[e] > v.fair_share[e] / 2 + 8; });
+  const bool in_one_bin =
+      of_busiest([&](int e) { return v.inside[e] > smaller(worst, 1) * v.fair_share[e] + 8; });
   const bool is_unbalanced = worst > smaller(1, (static_cast<double>(n) / args.top_k - 1) / 4);
   QbStatus status = QB_FINE;
   if (gain < kTiedGain || (settled && in_one_bin && is_unbalanced && gain <= 1)) status = QB_TIED;

@@ -64,7 +64,7 @@ def test_an_outlier_batch_stays_out_of_the_drift():
 
 
 def test_one_step_is_limited_and_the_limit_grows_with_the_bias():
-    history = train_on(qb.Balancer(64, 6), [FROZEN[:4096] * 100] * 20)
+    history = train_on(qb.Balancer(64, 6), [FROZEN[:4096] * 100] * 12)
     assert np.ptp(history[0].bias[0]) <= 2.001
     assert history[-1].max_vio[0] < 0.05
 

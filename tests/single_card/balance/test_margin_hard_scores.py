@@ -46,6 +46,14 @@ def test_a_peaked_softmax_ends_better_than_without_balancing(scale):
     assert final_max_vio(qb.Balancer(256, 8), batches) < unbalanced(batches, 8, steps=5) / 2
 
 
+@pytest.mark.parametrize(("experts", "top_k", "scale"), [(128, 4, 4), (64, 6, 8), (16, 2, 8)])
+def test_a_peaked_softmax_with_little_skew_ends_no_worse_than_without_balancing(
+    experts, top_k, scale
+):
+    batches = list(map(SCORES["softmax"], logit_batches(2048, experts, scale, skew=0.05)))
+    assert final_max_vio(qb.Balancer(experts, top_k), batches) <= unbalanced(batches, top_k)
+
+
 def test_selecting_on_logits_balances_a_softmax_that_ties(our_warnings):
     def run(select_on):
         router = qb.QuantileRouter(64, 64, 4, score="softmax", select_on=select_on)
@@ -64,15 +72,31 @@ def test_relu_scores_hold_the_bias_still_and_the_remedy_that_is_named_works(our_
     assert np.ptp(balancer.bias.numpy()) < 1e-9 and "jitter=True" in our_warnings()[0]
 
 
-@pytest.mark.parametrize(("scale", "shift"), [(0.02, 0), (3, 1)], ids=["near 0.5", "near 1"])
-def test_tied_bfloat16_scores_are_warned_of_and_both_remedies_work(scale, shift, our_warnings):
-    exact = [SCORES["sigmoid"](each + shift) for each in logit_batches(2048, 128, scale)]
+@pytest.mark.parametrize(
+    ("experts", "top_k", "scale", "shift"),
+    [(128, 4, 0.02, 0), (64, 6, 0.02, 0), (128, 4, 3, 1)],
+    ids=["near 0.5", "near 0.5, fewer experts", "near 1"],
+)
+def test_tied_bfloat16_scores_are_balanced_without_jitter(experts, top_k, scale, shift):
+    logits = logit_batches(3072, experts, scale)
+    tied = [SCORES["sigmoid"](each + shift).astype("bfloat16") for each in logits]
+    ours = final_max_vio(qb.Balancer(experts, top_k), tied, steps=120)
+    assert ours < 0.4 * unbalanced(tied, top_k)
+
+
+def test_bfloat16_scores_that_nearly_all_tie_are_warned_of_and_both_remedies_work(our_warnings):
+    exact = list(map(SCORES["sigmoid"], logit_batches(2048, 128, 0.005)))
     tied = [each.astype("bfloat16") for each in exact]
     assert final_max_vio(qb.Balancer(128, 4), exact) < 0.5 and not our_warnings()
     assert final_max_vio(qb.Balancer(128, 4, jitter=True), tied) < 0.5 and not our_warnings()
-    ours = final_max_vio(qb.Balancer(128, 4), tied)
-    assert "no bias can part tied tokens" in our_warnings()[0]
-    assert ours <= unbalanced(tied, 4)
+    assert final_max_vio(qb.Balancer(128, 4), tied) <= unbalanced(tied, 4)
+    assert "jitter=True" in our_warnings()[0]
+
+
+def test_scores_too_close_for_the_bins_leave_the_bias_still():
+    balancer = qb.Balancer(64, 4)
+    final_max_vio(balancer, logit_batches(1024, 64, 1e-15), steps=10)
+    assert not balancer.bias.numpy().any()
 
 
 def test_huge_logits_are_balanced_and_beyond_the_bins_the_range_is_named(our_warnings):
@@ -85,10 +109,10 @@ def test_huge_logits_are_balanced_and_beyond_the_bins_the_range_is_named(our_war
 @pytest.mark.parametrize("seed", range(40))
 def test_any_scores_end_no_worse_than_without_balancing_or_with_a_warning(seed, our_warnings):
     rng = np.random.default_rng(seed)
-    experts, tokens = (int(rng.choice(sizes)) for sizes in ([4, 16, 64], [16, 256, 1024]))
+    experts, tokens = (int(rng.choice(sizes)) for sizes in ([4, 16, 64], [16, 256, 1024, 2048]))
     top_k, score = int(rng.integers(1, min(experts, 9))), rng.choice(list(SCORES))
     scale = 10 ** (rng.uniform(-15, 9) if score == "logits" else rng.uniform(-2, 1.5))
-    logits = logit_batches(tokens, experts, scale, float(rng.choice([0, 0.1, 0.3, 1, 3])), seed)
+    logits = logit_batches(tokens, experts, scale, float(rng.choice([0, 0.05, 0.3, 1, 3])), seed)
     batches = list(map(SCORES[score], logits))
     mask = paddle.to_tensor(rng.random(tokens) < rng.choice([0.5, 0.9, 1]))
 
@@ -97,7 +121,16 @@ def test_any_scores_end_no_worse_than_without_balancing_or_with_a_warning(seed, 
     was_warned = bool(our_warnings())
     assert np.isfinite(balancer.bias.numpy()).all()
     # Where there is nothing to mend, any estimate adds a little of its own noise.
-    assert was_warned or ours <= 1.1 * unbalanced(batches, top_k, mask=mask) + 0.02
+    assert was_warned or ours <= 1.05 * unbalanced(batches, top_k, mask=mask) + 0.01
+
+
+def test_experts_that_follow_a_few_domains_stay_within_a_twentieth_of_the_best_fixed_bias():
+    """As in a deep layer, most of a batch's error comes of which domains it drew."""
+    rng = np.random.default_rng(0)
+    domains = 0.3 * rng.standard_normal(32) + 0.6 * rng.standard_normal([4, 1, 32])
+    logits = rng.standard_normal([24, 512, 32]) + domains.repeat(6, axis=0)
+    found = compare_rules(logits, 4, seeds=range(4), rules=["best fixed bias", "margin"])
+    assert found["margin"] <= 1.05 * found["best fixed bias"]
 
 
 @pytest.mark.slow
