@@ -253,6 +253,6 @@ class RoutedLayer:
 def _warn_of_ties() -> None:
     warn_once(
         "16-bit scores",
-        "A router was given 16-bit scores. Many of them tie, and no bias can part tied tokens: "
+        "A router was given 16-bit scores. Many of them tie, which a bias balances only in part: "
         "compute the scores in float32, or give the Balancer jitter=True.",
     )

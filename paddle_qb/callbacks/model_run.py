@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import paddle
 from paddle.distributed.communication.group import Group
 
-from paddle_qb.balance import checks
+from paddle_qb.balance import agreement, faults
 from paddle_qb.balance.discovery import Model, roots_of
 from paddle_qb.balance.ep_loads import MicroBatchLoads
 from paddle_qb.balance.routed_layer import RoutedLayer
@@ -51,7 +51,7 @@ class Progress:
         """Read the last step from the device, which warns of whatever has gone wrong so far."""
         self.reviewed_step = self.last_step or 0
         if self.record:
-            checks.require_one_bias(self.layers, self.record)
+            agreement.require_one_bias(self.layers, self.record)
 
     def note_load(self) -> None:
         """Warn now of any fault from before the load, and start the fault counts anew."""
@@ -115,7 +115,7 @@ class ModelRun:
             self._require_agreement(step)
         unchecked = {name: each for name, each in self.routers.layers.items() if each.needs_check}
         for name, layer in unchecked.items():
-            checks.check_start(name, layer)
+            faults.check_start(name, layer)
         return bool(unchecked)
 
     def update(
@@ -130,7 +130,7 @@ class ModelRun:
         cap = self._settings.max_rerouted or 1.0
         outputs = progress.updater.step(skipped=skipped, frozen=frozen, max_rerouted=cap)
         self.routers.after_update()
-        warn = functools.partial(checks.warn_of_faults, layers)
+        warn = functools.partial(faults.warn_of_faults, layers)
         record = StepRecord(outputs, progress.updater.places, warn)
         progress.last_step, progress.record = step, record
         if micro_batches and group is not None:
@@ -164,6 +164,6 @@ class ModelRun:
             settings |= {"log_every": self._settings.log_every, "the step": step}
         # TP ranks hold the same routers, whether or not they are summed over.
         peers = token_groups(sequence_parallel=True, group=self._settings.group)
-        checks.require_agreement(self.routers.layers, settings, [each.group for each in peers])
+        agreement.require_agreement(self.routers.layers, settings, [each.group for each in peers])
         self.progress.updater.groups()
         self.progress.ranks_agree = True

@@ -127,9 +127,9 @@ def test_any_scores_end_no_worse_than_without_balancing_or_with_a_warning(seed, 
 def test_experts_that_follow_a_few_domains_stay_within_a_twentieth_of_the_best_fixed_bias():
     """As in a deep layer, most of a batch's error comes of which domains it drew."""
     rng = np.random.default_rng(0)
-    domains = 0.3 * rng.standard_normal(32) + 0.6 * rng.standard_normal([4, 1, 32])
-    logits = rng.standard_normal([24, 512, 32]) + domains.repeat(6, axis=0)
-    found = compare_rules(logits, 4, seeds=range(4), rules=["best fixed bias", "margin"])
+    domains = 0.3 * rng.standard_normal(32) + 0.6 * rng.standard_normal([3, 1, 32])
+    logits = rng.standard_normal([24, 512, 32]) + domains.repeat(8, axis=0)
+    found = compare_rules(logits, 8, seeds=range(6), rules=["best fixed bias", "margin"])
     assert found["margin"] <= 1.05 * found["best fixed bias"]
 
 

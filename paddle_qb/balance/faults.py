@@ -1,20 +1,16 @@
-"""What would make balancing silently wrong: checked before the first sum, and as steps are read."""
+"""What would make one layer's balancing silently wrong: in its state, and in its steps."""
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
-from paddle.distributed.communication.group import Group
 
 from paddle_qb.balance.estimator import STATE
 from paddle_qb.balance.routed_layer import RoutedLayer
 from paddle_qb.balance.stats import StepRecord
 from paddle_qb.kernels.update_abi import Column, Status
 from paddle_qb.log import warn_once
-from paddle_qb.parallel.objects import require_same
 
 # Loading a checkpoint moves a bias too, but not this often.
 _OUTSIDE_MOVES_ALLOWED = 2
@@ -36,19 +32,6 @@ _REMEDY_FOR_A_HOSTS_TIES = (
     "Look for saturated or 16-bit scores and for repeated tokens, or pass observe=True and place "
     "the experts."
 )
-
-
-def require_agreement(
-    layers: Mapping[str, RoutedLayer], settings: Mapping[str, Any], groups: Sequence[Group]
-) -> None:
-    """Raise the same error on every rank unless all have the same routers, in the same state."""
-    if not groups:
-        return
-    described = {"the number of routers": len(layers), **settings}
-    for number, (name, layer) in enumerate(layers.items(), 1):
-        described[f"router {number}"] = name
-        described |= {f"{key} of {name}": value for key, value in _describe(layer).items()}
-    require_same("the routers and their settings", described, groups)
 
 
 def check_start(name: str, layer: RoutedLayer) -> None:
@@ -107,30 +90,3 @@ def warn_of_faults(layers: Mapping[str, RoutedLayer], record: StepRecord) -> Non
                 "with trained weights. That can raise the loss. To fine-tune, pass observe=True "
                 "and place the experts, or limit each update with max_rerouted=0.01.",
             )
-
-
-def require_one_bias(layers: Mapping[str, RoutedLayer], record: StepRecord) -> None:
-    for name, layer in layers.items():
-        if record.of(layer, "summary")[Column.STEPS_APART]:
-            raise ValueError(
-                f"the ranks no longer hold the same bias for {name}, or the same step count: "
-                "load a checkpoint, or set the bias, on every rank alike"
-            )
-
-
-def _describe(layer: RoutedLayer) -> dict[str, Any]:
-    described = vars(layer.routing) | {
-        "sequence_parallel": layer.sequence_parallel,
-        "observe": layer.estimator is None,
-        "shadow": layer.shadow is not None,
-    }
-    if layer.bias is not None and layer.estimator is not None:
-        state = layer.estimator.state
-        described["the checksum of the bias"] = _checksum(layer.bias.read().numpy() + 0.0)
-        described["steps"] = state["steps"].item()
-        described |= {f"the checksum of {key}": _checksum(state[key].numpy()) for key in STATE}
-    return described
-
-
-def _checksum(values: np.ndarray) -> str:
-    return hashlib.blake2b(values.tobytes(), digest_size=4).hexdigest()
