@@ -52,7 +52,7 @@ BROKEN = {
     "line 3: step must be a number, not 'Total'": HEAD + "Total,,1,\n",
     "line 3: the header has 4 cells, but this row has 2": HEAD + "1,1\n1,2,1,0,0,0\n",
     "line 3: .* this row has 5; quote numbers": HEAD + "1,1,1,5,0\n",
-    "line 3: a quote is never closed": HEAD + '1,"1,1.0,0\n1,2,1.0,0\n',
+    "line 3: .*quote never closed": HEAD + '1,"1,1.0,0\n1,2,1.0,0\n',
     "line 3: step 1 of rank 0 is also on line 2": HEAD + "1,0,2.0,0\n",
     "line 3: rank 0 is in stage 1 here, but in 0 above": HEAD + "2,0,1.0,1\n",
     "line 3: rank 1 has no stage": HEAD + "1,1,1.0,\n",
@@ -69,8 +69,8 @@ BROKEN = {
 @pytest.fixture(params=["one block", "many blocks"])
 def path(request, tmp_path, monkeypatch):
     if request.param == "many blocks":
-        monkeypatch.setattr(csv_table, "_FIRST_LINES", 1)
-        monkeypatch.setattr(csv_table, "_LINES", 1)
+        monkeypatch.setattr(csv_table, "_FIRST_ROWS", 1)
+        monkeypatch.setattr(csv_table, "_ROWS", 1)
     return tmp_path / "timings.csv"
 
 
