@@ -37,12 +37,13 @@ def safetensors_in(file: Path) -> list[StoredTensor]:
         with safe_open(file, "np") as opened:
             slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
             forms = {name: (each.get_dtype(), each.get_shape()) for name, each in slices.items()}
-            has_hub_layout = (opened.metadata() or {}).get("format", "pt") == "pt"
+            framework = (opened.metadata() or {}).get("format")
     except SafetensorError as error:
         cause = next((_CAUSES[text] for text in _CAUSES if text in str(error)), "is malformed")
         raise ValueError(f"{file} {cause} ({error!s:.200})") from None
     except OSError as error:  # It names no file. Some FUSE file systems refuse mmap.
         raise ValueError(f"{file} cannot be memory-mapped ({error})") from None
+    has_hub_layout = None if framework is None else framework == "pt"
     # The library gives no offsets, but has checked that the tensors fill the file to its end.
     tensors, end = [], file.stat().st_size
     for name, (stored_as, shape) in reversed(forms.items()):

@@ -65,6 +65,7 @@ class StoredTensor:
         shape: `(1,)` for a scalar.
         state: empty for the weight itself, else which of its states this is, as `moment1_0`.
         has_hub_layout: whether matrices are `[out, in]`, as on Hugging Face, and not as in memory.
+            None if the file does not say.
     """
 
     name: str
@@ -73,7 +74,7 @@ class StoredTensor:
     shape: Shape
     pieces: tuple[Piece, ...]
     state: str = ""
-    has_hub_layout: bool = False
+    has_hub_layout: bool | None = False
 
     def __str__(self) -> str:
         state = f" ({self.state})" if self.state else ""

@@ -15,6 +15,7 @@ from paddle_qb.checkpoints.tensors import StoredTensor
 _FOLDED = (".weight1", ".weight2", ".gate_up_proj", ".up_gate_proj", ".down_proj")
 # The gate's axis of experts in memory. In Qwen it depends on the model's class.
 _AXIS_IN_MEMORY = {"deepseek_v3": 1, "ernie4_5_moe": 1, "glm4_moe": 0, "glm4v_moe": 0, "gpt_oss": 0}
+_DOWN_PROJECTIONS = (".down_proj.weight", ".w2.weight")  # `[hidden, width]` on the hub
 _CHUNK_BYTES = 64 << 20
 
 
@@ -117,11 +118,12 @@ class BlockRenumbering:
 
     def _axis_of_square_gate(self, gate: StoredTensor) -> int:
         is_ours = any(".balancer." in f".{bias.name}" for bias in self._block.members[Role.BIAS])
-        if self._gate_axis is not None and not (gate.has_hub_layout and self._config):
+        is_for_hub = bool(self._config) and self._has_hub_layout(gate)
+        if self._gate_axis is not None and not is_for_hub:
             return self._gate_axis
         if is_ours or self._kinds > 1:  # ERNIE-VL's gates are not transposed for the hub
             return 1
-        if gate.has_hub_layout and self._config:
+        if is_for_hub:
             return 0
         if self._config.model_type in _AXIS_IN_MEMORY:
             return _AXIS_IN_MEMORY[self._config.model_type]
@@ -129,6 +131,17 @@ class BlockRenumbering:
             f"{gate} is square, so either axis could be the experts'. Give --gate-axis 0 if the "
             "model holds it as [experts, hidden], and --gate-axis 1 if as [hidden, experts]"
         )
+
+    def _has_hub_layout(self, square_gate: StoredTensor) -> bool:
+        """Files without metadata come in both layouts, so there the experts' shapes decide."""
+        if square_gate.has_hub_layout is not None:
+            return square_gate.has_hub_layout
+        hidden = self._experts
+        for each in self._block.members[Role.EXPERT]:
+            is_evidence = each.has_hub_layout is None and each.name.endswith(_DOWN_PROJECTIONS)
+            if is_evidence and each.shape.count(hidden) == 1:
+                return each.shape[0] == hidden
+        return self._gate_axis is None
 
 
 def _form(tensor: StoredTensor) -> tuple[str, tuple[int, ...]]:

@@ -175,12 +175,29 @@ def test_a_hash_layer_sends_each_token_to_the_same_experts(tmp_path):
 
 @pytest.mark.parametrize(
     ("config", "options", "axis"),
-    [({}, {}, 0), (None, {"gate_axis": 0}, 0), (None, {"gate_axis": 1}, 1)],
-    ids=["a hub's model", "told 0", "told 1"],
+    [
+        ({}, {}, 0),
+        (None, {"gate_axis": 0}, 0),
+        (None, {"gate_axis": 1}, 1),
+        ({}, {"gate_axis": 1}, 1),
+    ],
+    ids=["a hub's model", "told 0", "told 1", "told 1 beside a config"],
 )
 def test_a_square_gate_is_permuted_along_its_experts(config, options, axis, tmp_path):
     tensors, gate = block(gate=(8, 8)), f"{BLOCK}.gate.weight"
     found = renumbered(tmp_path, tensors, config=config, **options)
+    np.testing.assert_equal(found[gate], tensors[gate].take(ORDER, axis))
+
+
+@pytest.mark.parametrize("options", [{}, {"gate_axis": 1}], ids=["not told", "told as in memory"])
+@pytest.mark.parametrize(("down", "axis"), [((8, 4), 0), ((4, 8), 1)], ids=["hub", "Paddle"])
+def test_without_metadata_a_square_gate_has_the_layout_of_its_experts(
+    down, axis, options, tmp_path
+):
+    gate = f"{BLOCK}.gate.weight"
+    tensors = {f"{BLOCK}.experts.{n}.down_proj.weight": values(*down) for n in range(EXPERTS)}
+    tensors[gate] = values(8, 8)
+    found = renumbered(tmp_path, tensors, config={"model_type": "deepseek_v3"}, **options)
     np.testing.assert_equal(found[gate], tensors[gate].take(ORDER, axis))
 
 
