@@ -7,6 +7,7 @@ import numpy as np
 
 from paddle_qb.kernels.routing import DEFAULT_BINS, Routing
 from paddle_qb.kernels.update_abi import LAYER_FIELDS, VECTORS, Column, UpdateArgs
+from tests.support import margin_branches
 from tests.support.host_library import HostMemory, address_of
 
 STAGES = ("qb_round_one", "qb_round_two", "qb_finish")
@@ -67,6 +68,19 @@ class UpdateCase:
         return layer
 
 
+class MarginBranches(UpdateCase):
+    """Has a layer for each of `margin_branches.BRANCHES`."""
+
+    def __init__(self):
+        routing = routing_of(margin_branches.EXPERTS, margin_branches.TOP_K)
+        super().__init__(routing, len(margin_branches.BRANCHES))
+
+    def inputs(self):
+        pairs = zip(super().inputs(), margin_branches.BRANCHES.values(), strict=True)
+        updated = {"frozen": False, "silent": False}
+        return [layer | branch.arrays() | updated for layer, branch in pairs]
+
+
 def routing_of(experts, top_k, method="margin", bins=None, groups=1, top_groups=1):
     return Routing(experts, top_k, method, bins or DEFAULT_BINS[method], groups, top_groups)
 
@@ -78,6 +92,7 @@ def small_cases():
     yield UpdateCase(routing_of(150, 4, "k3", 12, groups=3, top_groups=1), seed=1)
     yield UpdateCase(routing_of(5, 2, "k3", 1), max_rerouted=0.01, seed=2)
     yield UpdateCase(routing_of(33, 2), has_estimator=False)
+    yield MarginBranches()
 
 
 def all_cases():

@@ -22,8 +22,9 @@ from paddle_qb.kernels.update_abi import Column, Status
 from tests.support import margin_rule, update_cases
 from tests.support.balancing import state_bytes, step, train_on
 from tests.support.launch import ROOT
+from tests.support.margin_branches import BRANCHES
 from tests.support.scores import Gate
-from tests.support.update_cases import UpdateCase, assert_same_bits, routing_of
+from tests.support.update_cases import MarginBranches, UpdateCase, assert_same_bits, routing_of
 
 PLACE = paddle.zeros([1]).place
 both_methods = pytest.mark.parametrize("method", ["margin", "k3"])
@@ -72,18 +73,32 @@ def test_the_kernels_give_the_bits_of_plain_ops(case):
     assert_same_bits(results(case, is_native=True), results(case, is_native=False))
 
 
+def checked_against_reference(case):
+    """Each layer's state before and after the kernel's step, and its status."""
+    got = results(case, is_native=True)
+    for number, layer in enumerate(case.inputs()):
+        before = margin_rule.State(*(layer[name] for name in margin_rule.State._fields))
+        top_k, steps = case.routing.top_k, layer["steps"][0]
+        after, status = margin_rule.update(before, layer["histogram"], top_k, steps)
+        for name, wanted in after._asdict().items():
+            close = 1e-6 * np.abs(wanted).max()
+            np.testing.assert_allclose(got[f"{name} of layer {number}"], wanted, atol=close)
+        assert got["summary"][number, Column.STATUS] == status
+        yield before, after, status
+
+
 def test_margin_follows_its_reference_through_every_branch():
+    steps = checked_against_reference(MarginBranches())
+    for (name, branch), (_, after, status) in zip(BRANCHES.items(), steps, strict=True):
+        found = after.gain[0], status, after.drift.any()
+        assert found == (branch.new_gain, branch.status, branch.drifts), name
+
+
+def test_margin_follows_its_reference_on_random_layers():
     statuses, gains = set(), set()
     for seed in range(12):
         case = UpdateCase(routing_of([3, 40][seed % 2], 2), layers=4, seed=seed)
-        got = results(case, is_native=True)
-        for number, layer in enumerate(case.inputs()):
-            before = margin_rule.State(*(layer[name] for name in margin_rule.State._fields))
-            after, status = margin_rule.update(before, layer["histogram"], 2, layer["steps"][0])
-            for name, wanted in after._asdict().items():
-                close = 1e-6 * np.abs(wanted).max()
-                np.testing.assert_allclose(got[f"{name} of layer {number}"], wanted, atol=close)
-            assert got["summary"][number, Column.STATUS] == status
+        for before, after, status in checked_against_reference(case):
             statuses.add(status)
             gains.add(round(float(after.gain[0] / before.gain[0]), 4) if after.gain[0] < 2 else 0)
     assert statuses == set(Status)
