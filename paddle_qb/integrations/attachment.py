@@ -14,9 +14,7 @@ from paddle_qb.balance.discovery import ATTACHED, Model, named_layers, paths_abo
 from paddle_qb.integrations import fleet
 from paddle_qb.integrations.adapter import Adapter, Ancestors, Options
 from paddle_qb.integrations.families import FAMILIES, Family, family_of
-from paddle_qb.integrations.fleet_histogram import (
-    fit_bin_ranges,
-)
+from paddle_qb.integrations.fleet_histogram import fit_bin_ranges
 from paddle_qb.integrations.host_bias import BIAS
 from paddle_qb.integrations.patches import patch, unpatch
 from paddle_qb.log import warn_once

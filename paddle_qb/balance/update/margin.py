@@ -25,15 +25,15 @@ _DISAGREEMENT_WEIGHT = 2.0
 _NOISE_GAIN = 1 / 32  # as low as noise takes the gain
 _TIED_GAIN = 2.0**-10  # only retreats take it below this
 _LEAST_GAIN = 2.0**-30
-_LEAST_RECOVERY = 1.25  # of the gain in a step, while it is below _NOISE_GAIN
-# The most while rounded scores tie: whole steps land on other experts' biases, and tie again.
+_LEAST_RECOVERY = 1.25  # below _NOISE_GAIN, each usual step multiplies the gain by at least this
+# The highest gain while rounded scores tie. A full step lands on another expert's bias: a new tie.
 _ROUNDED_GAIN = 0.25
 _JUMP = 3.0  # an error this many times the recent ones is no noise
-# Acts as 1, and leaves the next step whole too, which undoes an outlier batch.
+# Stored above 1 so that the next step's gain is 1 as well, which undoes an outlier batch.
 _GAIN_AFTER_JUMP = 2.0
 _ERROR_MEMORY = 0.9
 _DRIFT_MEMORY = 0.85  # a little shorter than that of the optimizer's momentum, which makes drift
-_SMALL_CHANGE = 0.25  # of the typical one
+_SMALL_CHANGE = 0.25  # as a share of the typical change
 _NEAR_TOP = 1 / 16  # of an expert's own change: a bias this near the highest acts as the highest
 _SETTLING_STEPS = 50
 _FEW_TOKENS = 8  # for each expert in a step
@@ -123,7 +123,7 @@ def _trend(change: Tensor, error: Tensor, last_error: Tensor, fair_share: Tensor
     # An error no longer than sampling noise alone would make it says little.
     noise = number(error.shape[-1]) / fair_share[:, :1]
     length, recent = ((_dot(each, each) + noise).sqrt() for each in (error, last_error))
-    # It takes the change, since an error that no change can mend must not count as agreement.
+    # The change stands in for this step's error, so an error that no bias can mend never agrees.
     agreement = -_dot(change, last_error) / (_dot(change, change).sqrt() * recent + number(_TINY))
     return _Trend(length, recent, agreement)
 
@@ -133,17 +133,17 @@ def _usual_step(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The new bias, gain and drift."""
     length, recent, agreement = trend
-    # The gain rises while successive errors agree, and falls when they are noise. Chance agreement
-    # is the larger the fewer experts there are, or the fewer domains move them together. Chance
-    # disagrees as strongly and as often, so disagreement measures it.
+    # The gain rises while successive errors agree, and falls when they are noise. Noise also agrees
+    # by chance, more so with few experts or a few domains that move them together. It disagrees
+    # just as often, so a penalty on disagreement cancels that.
     opposed = clip(agreement, -math.inf, 0)
     chance = number(1 / change.shape[-1]) + _DISAGREEMENT_WEIGHT * (opposed * opposed)
     rise = number(_GAIN_RATE) * (agreement - chance)
     floor = paddle.minimum(number(_NOISE_GAIN), _LEAST_RECOVERY * state.gain)
     ceiling = choose(needs.is_rounded, _ROUNDED_GAIN, 1)
     gain = paddle.minimum(paddle.maximum(state.gain * (1 + rise) / (1 - rise), floor), ceiling)
-    # An error that agrees with the last although the gain is whole, and that neither shrinks nor
-    # grows, comes of a router that keeps moving one way, unless the limit held the step back.
+    # If the same error comes back at full gain, the router keeps moving one way, and the drift
+    # learns that. A step cut to the limit also leaves an error, so it adds no drift.
     steadiness = paddle.minimum(length, recent) / paddle.maximum(length, recent)
     lag = clip(agreement, 0, math.inf) * (gain * gain * gain) * (steadiness * steadiness)
     drift = number(_DRIFT_MEMORY) * state.drift + choose(needs.is_limited, 0, lag) * change
@@ -179,6 +179,7 @@ def _remembered(error: Tensor, last_error: Tensor) -> Tensor:
 def _status(error: Tensor, gain: Tensor, evidence: Evidence) -> Tensor:
     position, fair_share = evidence.position, evidence.fair_share
     overload = paddle.minimum(_most(error), number(1)) * fair_share
+    # A bin with more tokens than must move, beyond a few by chance, holds tokens that nearly tie.
     in_one_bin = position.inside.astype("float64") > overload + 8
     # MaxVio cannot pass E / k - 1, so with few experts less than 1 is unbalanced.
     is_unbalanced = _most(error) > number(min(1, (error.shape[-1] / evidence.top_k - 1) / 4))

@@ -276,9 +276,8 @@ def rises_over_the_past(
     rises = {}
     for episode in (episode for episode in found if episode.column in rising):
         rows = np.flatnonzero(normal[:, episode.column])
-        rows = rows[: max(np.searchsorted(rows, episode.start), LONGEST_TRANSIENT + 1)][
-            -_STEPS_OF_HISTORY:
-        ]
+        end = max(np.searchsorted(rows, episode.start), LONGEST_TRANSIENT + 1)
+        rows = rows[:end][-_STEPS_OF_HISTORY:]
         past, during = (series[some, episode.column, None] for some in (rows, episode.slow_rows))
         rise = robust.typical(during) - robust.typical(past)
         if len(rows) >= LONGEST_TRANSIENT - 1 and rise > np.fmax(

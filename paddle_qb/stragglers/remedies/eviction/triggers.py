@@ -19,9 +19,8 @@ from paddle_qb.stragglers.remedies.eviction.rendezvous import FileRendezvous
 
 SLOWDOWN, CORRUPTION, HEARTBEAT = "slowdown", "corruption", "heartbeat"
 
-_STEPS_TO_CONFIRM = (
-    LONGEST_TRANSIENT + 1
-)  # The detectors take so long to see that a slowdown is over.
+# The detectors need this many steps to see that a slowdown is over.
+_STEPS_TO_CONFIRM = LONGEST_TRANSIENT + 1
 _MAY_BE_WAITING = (Cause.SLOW_COMPUTE, Cause.UNKNOWN)
 _SMALLEST_UNKNOWN_GROUP = 4
 
