@@ -114,7 +114,7 @@ def test_it_checks_sanitizes_and_prints_the_table(tool, framework, sanitizer, gp
         f"Emulated GPU (compute capability 9.0), {framework.name}",
         "Routing: 14 cases give the reference's integers, weights and gradients",
         "Counting: 8 cases give the reference's loads",
-        "End of step: 5 cases give the CPU's bits",
+        "End of step: 6 cases give the CPU's bits",
         "CUDA graph: a captured call counts once at each replay",
         *("memcheck: clean", "racecheck: clean", "synccheck: clean"),
     ]
