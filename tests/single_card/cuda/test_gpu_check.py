@@ -127,7 +127,7 @@ def test_it_checks_sanitizes_and_prints_the_table(tool, framework, sanitizer, gp
     watched = sanitizer.read_text().splitlines()[0].split("gpu_check.py ")[1]
     assert tool.main(watched.split()) == 0
     titles = [line.split(" cases")[0] for line in capsys.readouterr().out.splitlines()]
-    assert titles == ["Routing: 2", "Counting: 8", "End of step: 5"]
+    assert titles == ["Routing: 2", "Counting: 8", "End of step: 6"]
 
 
 def test_a_sanitizers_finding_fails_the_run(tool, framework, sanitizer, monkeypatch, capsys):
