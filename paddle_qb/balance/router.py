@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import paddle
 
 from paddle_qb._arguments import is_integer
@@ -93,6 +94,8 @@ class QuantileRouter(paddle.nn.Layer):
     @scale.setter
     def scale(self, scale: float | paddle.Tensor) -> None:
         """After this, `Layer.__setattr__` registers a tensor as a parameter or a buffer."""
+        if isinstance(scale, np.ndarray) and scale.size == 1:
+            scale = scale.item()
         is_tensor = isinstance(scale, paddle.Tensor)
         if isinstance(scale, paddle.Tensor) and scale.size != 1:
             raise ValueError(f"scale must be one number, but has shape {list(scale.shape)}")

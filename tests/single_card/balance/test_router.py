@@ -170,6 +170,12 @@ def test_a_parameter_as_the_scale_is_learned_saved_and_copied(start):
     np.testing.assert_allclose(weights.sum(1).numpy(), start, rtol=1e-6)
 
 
+def test_a_numpy_array_of_one_number_can_be_the_scale():
+    router = qb.QuantileRouter(16, 8, 2)
+    router.scale = np.array(2.5)
+    assert router.scale == 2.5
+
+
 def test_a_scale_of_several_numbers_is_refused():
     router = qb.QuantileRouter(16, 8, 2, scale=2)
     with pytest.raises(ValueError, match=r"scale must be one number, but has shape \[2\]"):
