@@ -46,8 +46,10 @@ BRANCHES = {
     "a step cut to the limit": Branch(1, 1, changes=tuple(1000 * each for each in _CHANGES)),
     "noise": Branch(1 / 32, 1 / 32, last_error=-1),
     "noise after a retreat": Branch(1 / 256, 1.25 / 256, last_error=-1),
-    "a jump": Branch(0.5, 2, last_error=0),
-    "no jump after a retreat": Branch(1 / 256, 1.25 / 256, last_error=0),
+    "a jump": Branch(1 / 256, 2, last_error=0),
+    "noise larger than the bias": Branch(
+        1 / 512, 1 / 512, last_error=-1, changes=tuple(30 * each for each in _CHANGES)
+    ),
     "a retreat from near the highest bias": Branch(
         0.5, 0.25, changes=_SMALL_FOR_THE_BUSIEST, busiest_bias=0.09998
     ),

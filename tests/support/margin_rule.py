@@ -16,6 +16,7 @@ CHOSEN_BY_A_TIE, PASSED_OVER_BY_A_TIE, LAST_BIN = 127, 128, 255
 GAIN_RATE = 0.25
 DISAGREEMENT_WEIGHT = 2.0
 NOISE_GAIN = 1 / 32  # as low as noise takes the gain
+SMALL_BIAS_GAIN = 2.0**-9  # the same while the typical change exceeds the whole bias
 JUMP = 3.0  # an error this many times the recent ones is no noise
 GAIN_AFTER_JUMP = 2.0  # acts as 1, and leaves the next step whole too, which undoes an outlier
 ERROR_MEMORY = 0.9
@@ -23,8 +24,8 @@ DRIFT_MEMORY = 0.85  # a little shorter than that of the optimizer's momentum, w
 SMALL_CHANGE = 0.25  # of the typical one
 NEAR_TOP = 1 / 16  # of an expert's own change
 LEAST_RECOVERY = 1.25  # of the gain, in a step after a retreat
-LEAST_GAIN = 2.0**-30
-TIED_GAIN = 2.0**-10  # only retreats take the gain this low
+LEAST_GAIN = 2.0**-20
+TIED_GAIN = 2.0**-12  # only retreats take the gain this low
 ROUNDED_GAIN = 0.25  # the most, while rounded scores tie
 FEW_TOKENS = 8  # for each expert in a step
 SETTLING_STEPS = 50
@@ -102,7 +103,7 @@ def update(state, histogram, top_k, steps):
         gain = max(min(gain, 1) / 2, LEAST_GAIN)
         drift = np.zeros(experts)
         bias = bias + np.minimum((bias.max() - bias) * (min(worst, 1) / 2), typical)
-    elif length > JUMP * recent_length and gain >= NOISE_GAIN:
+    elif length > JUMP * recent_length:
         gain = GAIN_AFTER_JUMP
         drift = np.zeros(experts)
         bias = bias + centred
@@ -112,7 +113,8 @@ def update(state, histogram, top_k, steps):
         # together. Chance disagrees as strongly and as often, so disagreement measures it.
         chance = 1 / experts + DISAGREEMENT_WEIGHT * min(agreement, 0) ** 2
         rise = GAIN_RATE * (agreement - chance)
-        gain = max(gain * (1 + rise) / (1 - rise), min(NOISE_GAIN, LEAST_RECOVERY * gain))
+        floor = SMALL_BIAS_GAIN if typical > spread else NOISE_GAIN
+        gain = max(gain * (1 + rise) / (1 - rise), min(floor, LEAST_RECOVERY * gain))
         gain = min(gain, ROUNDED_GAIN if is_rounded else 1)
         # An error that agrees with the last although the gain is whole, and that neither shrinks
         # nor grows, comes of a router that keeps moving one way, or else of the limit.

@@ -23,9 +23,12 @@ _CHOSEN_BY_A_TIE, _PASSED_OVER_BY_A_TIE = _SIDE - 1, _SIDE
 _GAIN_RATE = 0.25
 _DISAGREEMENT_WEIGHT = 2.0
 _NOISE_GAIN = 1 / 32  # as low as noise takes the gain
-_TIED_GAIN = 2.0**-10  # only retreats take it below this
-_LEAST_GAIN = 2.0**-30
-_LEAST_RECOVERY = 1.25  # below _NOISE_GAIN, each usual step multiplies the gain by at least this
+# The same while a step's typical change exceeds the whole bias. That change is then mostly noise,
+# or far too large: the histograms do not see that lowering an expert can lose its group the token.
+_SMALL_BIAS_GAIN = 2.0**-9
+_TIED_GAIN = 2.0**-12  # only retreats take it below this
+_LEAST_GAIN = 2.0**-20
+_LEAST_RECOVERY = 1.25  # below its floor, each usual step multiplies the gain by at least this
 # The highest gain while rounded scores tie. A full step lands on another expert's bias: a new tie.
 _ROUNDED_GAIN = 0.25
 _JUMP = 3.0  # an error this many times the recent ones is no noise
@@ -72,7 +75,7 @@ def propose(state: State, evidence: Evidence) -> Proposal:
     trend = _trend(change, error, state.last_error, evidence.fair_share)
     bias, gain, drift = _usual_step(state, change, trend, needs)
 
-    jumps = (trend.length > _JUMP * trend.recent_length) & (state.gain >= _NOISE_GAIN)
+    jumps = trend.length > _JUMP * trend.recent_length
     bias, gain = choose(jumps, state.bias + change, bias), choose(jumps, _GAIN_AFTER_JUMP, gain)
 
     retreats = _is_overloaded_by_its_bias(state.bias, needs, error)
@@ -91,7 +94,7 @@ def _needs(bias: Tensor, evidence: Evidence) -> _Needs:
     change = low + position.fraction(evidence.fair_share) * (high - low)
     change = change * number(1 - 1 / experts)  # the other experts move the opposite way
     # One wild batch must not throw the bias further than the next can bring it back.
-    limit = 1 + (_most(bias) - bias.min(-1, keepdim=True))
+    limit = 1 + _spread(bias)
     change = paddle.minimum(paddle.maximum(change, -limit), limit)
 
     by_a_tie = position.bin == _CHOSEN_BY_A_TIE
@@ -139,7 +142,8 @@ def _usual_step(
     opposed = clip(agreement, -math.inf, 0)
     chance = number(1 / change.shape[-1]) + _DISAGREEMENT_WEIGHT * (opposed * opposed)
     rise = number(_GAIN_RATE) * (agreement - chance)
-    floor = paddle.minimum(number(_NOISE_GAIN), _LEAST_RECOVERY * state.gain)
+    floor = choose(needs.typical > _spread(state.bias), _SMALL_BIAS_GAIN, _NOISE_GAIN)
+    floor = paddle.minimum(floor, _LEAST_RECOVERY * state.gain)
     ceiling = choose(needs.is_rounded, _ROUNDED_GAIN, 1)
     gain = paddle.minimum(paddle.maximum(state.gain * (1 + rise) / (1 - rise), floor), ceiling)
     # If the same error comes back at full gain, the router keeps moving one way, and the drift
@@ -196,6 +200,10 @@ def _of_busiest(is_so: Tensor, error: Tensor) -> Tensor:
 
 def _most(values: Tensor) -> Tensor:
     return values.max(-1, keepdim=True)
+
+
+def _spread(bias: Tensor) -> Tensor:
+    return _most(bias) - bias.min(-1, keepdim=True)
 
 
 def _dot(left: Tensor, right: Tensor) -> Tensor:

@@ -125,7 +125,8 @@ template <class Team>
 QB_TEAM Proposal propose_margin(Team& team, const QbUpdateArgs& args, const QbLayer& layer,
                                 const Vectors& v) {
   constexpr double kGainRate = 0.25, kDisagreementWeight = 2, kRoundedGain = 0.25;
-  constexpr double kNoiseGain = 0x1p-5, kTiedGain = 0x1p-10, kLeastGain = 0x1p-30;
+  constexpr double kNoiseGain = 0x1p-5, kSmallBiasGain = 0x1p-9;
+  constexpr double kTiedGain = 0x1p-12, kLeastGain = 0x1p-20;
   constexpr double kJump = 3, kGainAfterJump = 2, kErrorMemory = 0.9, kDriftMemory = 0.85;
   constexpr double kSmallChange = 0.25, kNearTop = 0x1p-4, kLeastRecovery = 1.25, kTiny = 1e-30;
   constexpr int kSettlingSteps = 50, kFewTokens = 8;
@@ -177,12 +178,13 @@ QB_TEAM Proposal propose_margin(Team& team, const QbUpdateArgs& args, const QbLa
   const double length = sqrt(now + n / fair_share), recent_length = sqrt(recent + n / fair_share);
   const double against = -dot(v.needed, layer.last_error);
   const double agreement = against / (sqrt(dot(v.needed, v.needed)) * recent_length + kTiny);
-  const bool jumps = length > kJump * recent_length && old_gain >= kNoiseGain;
+  const bool jumps = length > kJump * recent_length;
   const double opposed = smaller(agreement, 0);
   const double chance = 1.0 / n + kDisagreementWeight * (opposed * opposed);
   const double rise = kGainRate * (agreement - chance);
+  const double lowest = typical > spread ? kSmallBiasGain : kNoiseGain;
   const double usual =
-      clip(old_gain * (1 + rise) / (1 - rise), smaller(kNoiseGain, kLeastRecovery * old_gain),
+      clip(old_gain * (1 + rise) / (1 - rise), smaller(lowest, kLeastRecovery * old_gain),
            is_rounded ? kRoundedGain : 1);
   const double steadiness = smaller(length, recent_length) / larger(length, recent_length);
   const double lag =

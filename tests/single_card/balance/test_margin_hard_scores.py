@@ -34,8 +34,8 @@ def final_max_vio(router, batches, steps=80, mask=None):
     return np.mean(history[-30:])
 
 
-def unbalanced(batches, top_k, steps=80, mask=None):
-    balancer = qb.Balancer(batches[0].shape[-1], top_k)
+def unbalanced(batches, top_k, steps=80, mask=None, **groups):
+    balancer = qb.Balancer(batches[0].shape[-1], top_k, **groups)
     balancer.frozen = True
     return final_max_vio(balancer, batches, steps, mask)
 
@@ -52,6 +52,13 @@ def test_a_peaked_softmax_with_little_skew_ends_no_worse_than_without_balancing(
 ):
     batches = list(map(SCORES["softmax"], logit_batches(2048, experts, scale, skew=0.05)))
     assert final_max_vio(qb.Balancer(experts, top_k), batches) <= unbalanced(batches, top_k)
+
+
+def test_a_saturated_sigmoid_in_one_group_ends_no_worse_than_without_balancing():
+    batches = list(map(SCORES["sigmoid"], logit_batches(2048, 32, 6, skew=0.05)))
+    groups = {"num_groups": 4, "top_groups": 1}
+    ours = final_max_vio(qb.Balancer(32, 4, **groups), batches, steps=120)
+    assert ours <= unbalanced(batches, 4, **groups)
 
 
 def test_selecting_on_logits_balances_a_softmax_that_ties(our_warnings):
@@ -115,13 +122,16 @@ def test_any_scores_end_no_worse_than_without_balancing_or_with_a_warning(seed, 
     logits = logit_batches(tokens, experts, scale, float(rng.choice([0, 0.05, 0.3, 1, 3])), seed)
     batches = list(map(SCORES[score], logits))
     mask = paddle.to_tensor(rng.random(tokens) < rng.choice([0.5, 0.9, 1]))
+    jitter, groups = bool(rng.random() < 0.2), {}
+    if top_k < experts // 4 and rng.random() < 0.4:
+        groups = {"num_groups": 4, "top_groups": int(rng.integers(1, 4))}
 
-    balancer = qb.Balancer(experts, top_k, jitter=bool(rng.random() < 0.2))
+    balancer = qb.Balancer(experts, top_k, jitter=jitter, **groups)
     ours = final_max_vio(balancer, batches, mask=mask)
     was_warned = bool(our_warnings())
     assert np.isfinite(balancer.bias.numpy()).all()
     # Where there is nothing to mend, any estimate adds a little of its own noise.
-    assert was_warned or ours <= 1.05 * unbalanced(batches, top_k, mask=mask) + 0.01
+    assert was_warned or ours <= 1.05 * unbalanced(batches, top_k, mask=mask, **groups) + 0.01
 
 
 def test_experts_that_follow_a_few_domains_stay_within_a_twentieth_of_the_best_fixed_bias():
