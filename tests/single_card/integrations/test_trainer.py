@@ -135,6 +135,7 @@ def test_a_reloaded_adapter_picks_the_same_experts(trainable, bias_moves, tmp_pa
     )
     assert (biases(base) != before).any() == bias_moves
     np.testing.assert_array_equal(biases(reloaded.model), biases(base))
+    qb.detach(base)  # The host rounds differently, which decides scores one float32 step apart.
     np.testing.assert_array_equal(chosen_experts(reloaded.model), chosen_experts(base))
     assert any("adapter would not save" in each for each in our_warnings()) == (
         trainable is not None and not bias_moves
