@@ -58,6 +58,11 @@ def put_along_rows(
     return paddle._C_ops.put_along_axis(rows, columns, values, 1, reduce, True)
 
 
+def divide(dividend: paddle.Tensor, divisor: paddle.Tensor) -> paddle.Tensor:
+    """Correctly rounded. With equal shapes, Paddle's can be one bit off on a CPU with AVX-512."""
+    return (dividend.unsqueeze(0) / divisor).squeeze(0)
+
+
 def default_place(place: Place) -> contextlib.AbstractContextManager[None]:
     """New tensors go to `place` in this block."""
     # As CPUPlace, CUDAPlace...: given a tensor's own `place`, Paddle would use its first GPU.

@@ -11,6 +11,7 @@ import math
 import paddle
 import paddle.nn.functional as F
 
+from paddle_qb._compat import divide
 from paddle_qb.kernels.routing import FLOAT32_MAX, Weighting
 
 # Those of csrc/rules.h.
@@ -38,7 +39,7 @@ def exact_scores(logits: paddle.Tensor, score: str | None) -> paddle.Tensor:
     if score == "sigmoid":
         r = _reciprocal(e + 1)
         return paddle.where(is_negative, e * r, r)
-    u = e / (e + 2)
+    u = divide(e, e + 2)
     softplus = fill(logits, is_negative, 0) + u * _series(u * u, _LOG_SERIES)
     # On the CPU, the root of a float32 is an approximation.
     return softplus.astype("float64").sqrt().astype("float32")
@@ -61,7 +62,7 @@ def _series(x: paddle.Tensor, coefficients: tuple[float, ...]) -> paddle.Tensor:
 
 
 def _reciprocal(x: paddle.Tensor) -> paddle.Tensor:
-    return paddle.ones_like(x) / x
+    return divide(paddle.ones_like(x), x)
 
 
 def _ordered_sum(values: paddle.Tensor) -> paddle.Tensor:

@@ -12,6 +12,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from paddle_qb._compat import divide
 from paddle_qb.balance.update.exact import centred, choose, clip, number, total
 from paddle_qb.balance.update.rule import Evidence, Proposal, State
 from paddle_qb.kernels.routing import MARGIN_BINS, MARGIN_FIRST_KEY, MARGIN_KEY_SHIFT
@@ -69,7 +70,7 @@ def target(fair_share: Tensor) -> Tensor:
 
 def propose(state: State, evidence: Evidence) -> Proposal:
     """Each layer takes one of three steps: the usual one, a jump, or a retreat towards no bias."""
-    error = evidence.load / evidence.fair_share - 1
+    error = divide(evidence.load, evidence.fair_share) - 1
     needs = _needs(state.bias, evidence)
     change = _balancing_change(needs, evidence)
     trend = _trend(change, error, state.last_error, evidence.fair_share)
@@ -118,7 +119,7 @@ def _balancing_change(needs: _Needs, evidence: Evidence) -> Tensor:
     # Beside an unreachable expert the others are all overloaded, and would sink away from it for
     # ever if their common change were kept.
     reachable = _is_reachable(evidence)
-    common = total(change) / clip(total(reachable.astype("float64")), 1, math.inf)
+    common = divide(total(change), clip(total(reachable.astype("float64")), 1, math.inf))
     return choose(reachable, change - common, 0)
 
 
@@ -127,8 +128,8 @@ def _trend(change: Tensor, error: Tensor, last_error: Tensor, fair_share: Tensor
     noise = number(error.shape[-1]) / fair_share[:, :1]
     length, recent = ((_dot(each, each) + noise).sqrt() for each in (error, last_error))
     # The change stands in for this step's error, so an error that no bias can mend never agrees.
-    agreement = -_dot(change, last_error) / (_dot(change, change).sqrt() * recent + number(_TINY))
-    return _Trend(length, recent, agreement)
+    lengths = _dot(change, change).sqrt() * recent + number(_TINY)
+    return _Trend(length, recent, divide(-_dot(change, last_error), lengths))
 
 
 def _usual_step(
@@ -145,10 +146,11 @@ def _usual_step(
     floor = choose(needs.typical > _spread(state.bias), _SMALL_BIAS_GAIN, _NOISE_GAIN)
     floor = paddle.minimum(floor, _LEAST_RECOVERY * state.gain)
     ceiling = choose(needs.is_rounded, _ROUNDED_GAIN, 1)
-    gain = paddle.minimum(paddle.maximum(state.gain * (1 + rise) / (1 - rise), floor), ceiling)
+    gain = divide(state.gain * (1 + rise), 1 - rise)
+    gain = paddle.minimum(paddle.maximum(gain, floor), ceiling)
     # If the same error comes back at full gain, the router keeps moving one way, and the drift
     # learns that. A step cut to the limit also leaves an error, so it adds no drift.
-    steadiness = paddle.minimum(length, recent) / paddle.maximum(length, recent)
+    steadiness = divide(paddle.minimum(length, recent), paddle.maximum(length, recent))
     lag = clip(agreement, 0, math.inf) * (gain * gain * gain) * (steadiness * steadiness)
     drift = number(_DRIFT_MEMORY) * state.drift + choose(needs.is_limited, 0, lag) * change
     return state.bias + gain * change + drift, gain, drift
@@ -177,7 +179,7 @@ def _retreat(bias: Tensor, needs: _Needs, error: Tensor) -> Tensor:
 def _remembered(error: Tensor, last_error: Tensor) -> Tensor:
     """At the recent peak's length, so that one calm step does not make the next a jump."""
     now, recent = (_dot(each, each).sqrt() for each in (error, last_error))
-    return error * clip(number(_ERROR_MEMORY) * recent / (now + number(_TINY)), 1, math.inf)
+    return error * clip(divide(number(_ERROR_MEMORY) * recent, now + number(_TINY)), 1, math.inf)
 
 
 def _status(error: Tensor, gain: Tensor, evidence: Evidence) -> Tensor:

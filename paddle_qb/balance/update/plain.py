@@ -9,7 +9,7 @@ from typing import Any
 
 import paddle
 
-from paddle_qb._compat import Place
+from paddle_qb._compat import Place, divide
 from paddle_qb.balance.update import k3, margin, quantile, zero_mask
 from paddle_qb.balance.update.batch import Batch, LayerInputs, Outputs
 from paddle_qb.balance.update.exact import centred, choose, clip, number, total
@@ -182,9 +182,9 @@ def _capped(
     """
     new, needed = proposal.state, proposal.needed.abs()
     change = centred(new.bias - old.bias)
-    part = choose(needed > 0, clip(change.abs() / needed, 0, _MOST_OVERSHOOT), 0)
+    part = choose(needed > 0, clip(divide(change.abs(), needed), 0, _MOST_OVERSHOOT), 0)
     moved = total((evidence.fair_share - evidence.load).abs() * part)
-    share = clip(moved / (2 * total(evidence.fair_share)), 0, 1)
+    share = clip(divide(moved, 2 * total(evidence.fair_share)), 0, 1)
     is_over, factor = share > number(most), number(most) / share
     bias = choose(is_over, old.bias + factor * change, new.bias)
     drift = choose(is_over, factor * new.drift, new.drift)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import paddle
 
+from paddle_qb._compat import divide
 from paddle_qb.balance.update.exact import take
 from paddle_qb.kernels.update_abi import fine_bins
 
@@ -23,7 +24,7 @@ class Position(NamedTuple):
     def fraction(self, target: paddle.Tensor) -> paddle.Tensor:
         """How far into the bin the target lies, in float64."""
         missing = target.astype("float64") - self.before.astype("float64")
-        return (missing / self.inside.astype("float64").clip(min=1)).clip(0, 1)
+        return divide(missing, self.inside.astype("float64").clip(min=1)).clip(0, 1)
 
 
 def coarse_counts(histograms: Sequence[paddle.Tensor]) -> paddle.Tensor:

@@ -7,8 +7,10 @@ import numpy as np
 import paddle
 import pytest
 
+from paddle_qb._compat import divide
 from paddle_qb.kernels.counts import Counts
 from paddle_qb.kernels.dispatch import RouterKernel
+from paddle_qb.kernels.plain_scores import exact_scores
 from paddle_qb.kernels.routing import Routing, Weighting
 from tests.single_card.kernels.on_paddle import check_case, route_tensor, tensor
 from tests.support import cases, reference
@@ -41,6 +43,19 @@ def test_a_bad_row_gets_distinct_experts_and_changes_no_count(value):
     routed, clean = (route_tensor(tensor(x), GIVEN.bias, ROUTING) for x in (spoilt, GIVEN.scores))
     assert routed.indices[-1].tolist() == [2, 3]  # 67 rows of 2 have gone round 12 experts
     assert_same(routed._replace(indices=routed.indices[:-1]), clean._replace(bad_rows=np.ones(1)))
+
+
+@pytest.mark.parametrize("score", ["sigmoid", "sqrt-softplus", "softmax"])
+def test_plain_scores_have_the_bits_of_the_reference(score):
+    logits = 4 * np.random.default_rng(0).standard_normal([4096, 24], "float32")
+    wanted = getattr(reference, score.replace("-", "_"))(logits)
+    np.testing.assert_array_equal(exact_scores(tensor(logits), score), wanted)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_division_is_correctly_rounded(dtype):
+    left, right = 1 + np.random.default_rng(0).random([2, 100, 200], dtype)
+    np.testing.assert_array_equal(divide(tensor(left), tensor(right)), left / right)
 
 
 def test_no_rows_give_no_indices():
