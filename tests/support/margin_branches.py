@@ -50,6 +50,8 @@ BRANCHES = {
     "noise larger than the bias": Branch(
         1 / 512, 1 / 512, last_error=-1, changes=tuple(30 * each for each in _CHANGES)
     ),
+    "just above the gain that warns": Branch(2**-12, 1.25 * 2**-12, last_error=-1),
+    "just below it": Branch(2**-13, 1.25 * 2**-13, Status.TIED, last_error=-1),
     "a retreat from near the highest bias": Branch(
         0.5, 0.25, changes=_SMALL_FOR_THE_BUSIEST, busiest_bias=0.09998
     ),

@@ -16,7 +16,7 @@ CHOSEN_BY_A_TIE, PASSED_OVER_BY_A_TIE, LAST_BIN = 127, 128, 255
 GAIN_RATE = 0.25
 DISAGREEMENT_WEIGHT = 2.0
 NOISE_GAIN = 1 / 32  # as low as noise takes the gain
-SMALL_BIAS_GAIN = 2.0**-9  # the same while the typical change exceeds the whole bias
+SMALL_BIAS_GAIN = 2.0**-9  # the same in one group, while the typical change exceeds the whole bias
 JUMP = 3.0  # an error this many times the recent ones is no noise
 GAIN_AFTER_JUMP = 2.0  # acts as 1, and leaves the next step whole too, which undoes an outlier
 ERROR_MEMORY = 0.9
@@ -53,11 +53,11 @@ class State(NamedTuple):
         return cls(bias, np.ones(1, np.float32), last_error, drift)
 
 
-def update(state, histogram, top_k, steps):
+def update(state, histogram, top_k, steps, in_one_group=False):
     """The new state and status, from a step's global `histogram [experts, 256]`.
 
     `steps` is the number of steps before this one. The load is the histogram's lower half, which
-    leaves out replayed tokens.
+    leaves out replayed tokens. `in_one_group` says that a token may use one of several groups.
     """
     bias, (gain,), last_error, drift = (array.astype(np.float64) for array in state)
     experts, tokens = len(bias), int(histogram[0].sum())
@@ -113,7 +113,7 @@ def update(state, histogram, top_k, steps):
         # together. Chance disagrees as strongly and as often, so disagreement measures it.
         chance = 1 / experts + DISAGREEMENT_WEIGHT * min(agreement, 0) ** 2
         rise = GAIN_RATE * (agreement - chance)
-        floor = SMALL_BIAS_GAIN if typical > spread else NOISE_GAIN
+        floor = SMALL_BIAS_GAIN if in_one_group and typical > spread else NOISE_GAIN
         gain = max(gain * (1 + rise) / (1 - rise), min(floor, LEAST_RECOVERY * gain))
         gain = min(gain, ROUNDED_GAIN if is_rounded else 1)
         # An error that agrees with the last although the gain is whole, and that neither shrinks

@@ -71,8 +71,10 @@ class UpdateCase:
 class MarginBranches(UpdateCase):
     """Has a layer for each of `margin_branches.BRANCHES`."""
 
-    def __init__(self):
-        routing = routing_of(margin_branches.EXPERTS, margin_branches.TOP_K)
+    lifts = False  # the reference has the rule alone
+
+    def __init__(self, groups=2):
+        routing = routing_of(margin_branches.EXPERTS, margin_branches.TOP_K, groups=groups)
         super().__init__(routing, len(margin_branches.BRANCHES))
 
     def inputs(self):
@@ -97,6 +99,7 @@ def small_cases():
 
 def all_cases():
     yield from small_cases()
+    yield MarginBranches(groups=1)
     for seed, method in enumerate(["margin", "k3"] * 2):
         yield UpdateCase(routing_of(256, 8, method, groups=8, top_groups=4), seed=seed)
     yield UpdateCase(routing_of(896, 16), layers=2, max_rerouted=0.1)

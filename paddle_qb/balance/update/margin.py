@@ -24,8 +24,9 @@ _CHOSEN_BY_A_TIE, _PASSED_OVER_BY_A_TIE = _SIDE - 1, _SIDE
 _GAIN_RATE = 0.25
 _DISAGREEMENT_WEIGHT = 2.0
 _NOISE_GAIN = 1 / 32  # as low as noise takes the gain
-# The same while a step's typical change exceeds the whole bias. That change is then mostly noise,
-# or far too large: the histograms do not see that lowering an expert can lose its group the token.
+# The same with one group a token, while a step's typical change exceeds the whole bias. That change
+# can be far too large: the histograms do not see that lowering an expert can lose its group the
+# token. Other routers keep the higher floor, from which they follow a new skew twice as fast.
 _SMALL_BIAS_GAIN = 2.0**-9
 _TIED_GAIN = 2.0**-12  # only retreats take it below this
 _LEAST_GAIN = 2.0**-20
@@ -74,7 +75,7 @@ def propose(state: State, evidence: Evidence) -> Proposal:
     needs = _needs(state.bias, evidence)
     change = _balancing_change(needs, evidence)
     trend = _trend(change, error, state.last_error, evidence.fair_share)
-    bias, gain, drift = _usual_step(state, change, trend, needs)
+    bias, gain, drift = _usual_step(state, change, trend, needs, evidence.in_one_group)
 
     jumps = trend.length > _JUMP * trend.recent_length
     bias, gain = choose(jumps, state.bias + change, bias), choose(jumps, _GAIN_AFTER_JUMP, gain)
@@ -133,7 +134,7 @@ def _trend(change: Tensor, error: Tensor, last_error: Tensor, fair_share: Tensor
 
 
 def _usual_step(
-    state: State, change: Tensor, trend: _Trend, needs: _Needs
+    state: State, change: Tensor, trend: _Trend, needs: _Needs, in_one_group: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The new bias, gain and drift."""
     length, recent, agreement = trend
@@ -143,7 +144,8 @@ def _usual_step(
     opposed = clip(agreement, -math.inf, 0)
     chance = number(1 / change.shape[-1]) + _DISAGREEMENT_WEIGHT * (opposed * opposed)
     rise = number(_GAIN_RATE) * (agreement - chance)
-    floor = choose(needs.typical > _spread(state.bias), _SMALL_BIAS_GAIN, _NOISE_GAIN)
+    small_bias_gain = _SMALL_BIAS_GAIN if in_one_group else _NOISE_GAIN
+    floor = choose(needs.typical > _spread(state.bias), small_bias_gain, _NOISE_GAIN)
     floor = paddle.minimum(floor, _LEAST_RECOVERY * state.gain)
     ceiling = choose(needs.is_rounded, _ROUNDED_GAIN, 1)
     gain = divide(state.gain * (1 + rise), 1 - rise)

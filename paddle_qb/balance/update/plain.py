@@ -147,8 +147,8 @@ class PlainPath:
             pairs = zip(layers, ours.unbind(), strict=True)
             ours = paddle.stack([a.bin_range if a.bin_range is not None else b for a, b in pairs])
         steps, load = self._steps, load.astype("float64")
-        bins, top_k = routing.num_bins, routing.top_k
-        return Evidence(position, self._target, steps, load, fair_share, ours, bins, top_k)
+        settings = routing.num_bins, routing.top_k, routing.top_groups == 1 < routing.num_groups
+        return Evidence(position, self._target, steps, load, fair_share, ours, *settings)
 
     def _summary(self, columns: dict[Column, paddle.Tensor]) -> paddle.Tensor:
         zeros = paddle.zeros([len(self._bias), 1], "float64")

@@ -25,6 +25,7 @@ class Evidence(NamedTuple):
     bin_range: paddle.Tensor  # [layers, 2]: the ends of a `k3` histogram
     num_bins: int
     top_k: int
+    in_one_group: bool  # whether each token is limited to one of several groups
 
 
 class Proposal(NamedTuple):

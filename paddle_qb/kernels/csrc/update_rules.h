@@ -182,7 +182,8 @@ QB_TEAM Proposal propose_margin(Team& team, const QbUpdateArgs& args, const QbLa
   const double opposed = smaller(agreement, 0);
   const double chance = 1.0 / n + kDisagreementWeight * (opposed * opposed);
   const double rise = kGainRate * (agreement - chance);
-  const double lowest = typical > spread ? kSmallBiasGain : kNoiseGain;
+  const bool in_one_group = args.top_groups == 1 && args.groups > 1;
+  const double lowest = in_one_group && typical > spread ? kSmallBiasGain : kNoiseGain;
   const double usual =
       clip(old_gain * (1 + rise) / (1 - rise), smaller(lowest, kLeastRecovery * old_gain),
            is_rounded ? kRoundedGain : 1);

@@ -61,6 +61,16 @@ def test_a_saturated_sigmoid_in_one_group_ends_no_worse_than_without_balancing()
     assert ours <= unbalanced(batches, 4, **groups)
 
 
+def test_a_router_that_needed_no_bias_follows_a_mild_skew_within_a_few_steps():
+    rng, balancer = np.random.default_rng(0), qb.Balancer(32, 4)
+    offset, callback, history = 0.1 * rng.standard_normal(32), qb.QuantileBalancingCallback(), []
+    for step in range(216):
+        logits = rng.standard_normal([1024, 32]) + offset * (step >= 200)
+        balancer(SCORES["sigmoid"](paddle.to_tensor(logits, "float32")))
+        history.append(callback.step(balancer).max_vio[0])
+    assert np.mean(history[208:]) < 1.25 * np.mean(history[150:200])
+
+
 def test_selecting_on_logits_balances_a_softmax_that_ties(our_warnings):
     def run(select_on):
         router = qb.QuantileRouter(64, 64, 4, score="softmax", select_on=select_on)

@@ -79,7 +79,8 @@ def checked_against_reference(case):
     for number, layer in enumerate(case.inputs()):
         before = margin_rule.State(*(layer[name] for name in margin_rule.State._fields))
         top_k, steps = case.routing.top_k, layer["steps"][0]
-        after, status = margin_rule.update(before, layer["histogram"], top_k, steps)
+        in_one_group = case.routing.top_groups == 1 < case.routing.num_groups
+        after, status = margin_rule.update(before, layer["histogram"], top_k, steps, in_one_group)
         for name, wanted in after._asdict().items():
             close = 1e-6 * np.abs(wanted).max()
             np.testing.assert_allclose(got[f"{name} of layer {number}"], wanted, atol=close)
@@ -92,6 +93,12 @@ def test_margin_follows_its_reference_through_every_branch():
     for (name, branch), (_, after, status) in zip(BRANCHES.items(), steps, strict=True):
         found = after.gain[0], status, after.drift.any()
         assert found == (branch.new_gain, branch.status, branch.drifts), name
+
+
+def test_without_groups_the_gain_does_not_stay_low_for_a_small_bias():
+    steps = dict(zip(BRANCHES, checked_against_reference(MarginBranches(groups=1)), strict=True))
+    before, after, _ = steps["noise larger than the bias"]
+    assert after.gain == 1.25 * before.gain
 
 
 def test_margin_follows_its_reference_on_random_layers():
