@@ -53,6 +53,11 @@ class Routing:
     def group_size(self) -> int:
         return self.num_experts // self.num_groups
 
+    @property
+    def in_one_group(self) -> bool:
+        """Whether each token is limited to one of several groups."""
+        return self.top_groups == 1 < self.num_groups
+
     def _require_within(self, name: str, least: int, most: int) -> None:
         value = getattr(self, name)
         if not is_integer(value) or not least <= value <= most:

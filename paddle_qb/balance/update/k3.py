@@ -18,7 +18,7 @@ def target(fair_share: paddle.Tensor) -> paddle.Tensor:
 
 
 def propose(state: State, evidence: Evidence) -> Proposal:
-    position, bins = evidence.position, evidence.num_bins
+    position, bins = evidence.position, evidence.routing.num_bins
     low, high = evidence.bin_range.split(2, axis=-1)
     place = position.bin.astype("float64") + position.fraction(evidence.target)
     bias = _hold_back(low + place * (high - low) / number(bins), position.bin == bins - 1)

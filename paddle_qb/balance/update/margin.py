@@ -75,7 +75,7 @@ def propose(state: State, evidence: Evidence) -> Proposal:
     needs = _needs(state.bias, evidence)
     change = _balancing_change(needs, evidence)
     trend = _trend(change, error, state.last_error, evidence.fair_share)
-    bias, gain, drift = _usual_step(state, change, trend, needs, evidence.in_one_group)
+    bias, gain, drift = _usual_step(state, change, trend, needs, evidence.routing.in_one_group)
 
     jumps = trend.length > _JUMP * trend.recent_length
     bias, gain = choose(jumps, state.bias + change, bias), choose(jumps, _GAIN_AFTER_JUMP, gain)
@@ -102,7 +102,7 @@ def _needs(bias: Tensor, evidence: Evidence) -> _Needs:
     by_a_tie = position.bin == _CHOSEN_BY_A_TIE
     is_tied = by_a_tie | (position.bin == _PASSED_OVER_BY_A_TIE)
     change = choose(_is_reachable(evidence) & ~is_tied, change, 0)
-    is_rounded = total(by_a_tie.astype("float64")) > evidence.top_k
+    is_rounded = total(by_a_tie.astype("float64")) > evidence.routing.top_k
     typical, is_limited = total(change.abs()) / number(experts), _most(change.abs()) >= limit
     return _Needs(change, typical, is_limited, by_a_tie, is_rounded)
 
@@ -144,8 +144,9 @@ def _usual_step(
     opposed = clip(agreement, -math.inf, 0)
     chance = number(1 / change.shape[-1]) + _DISAGREEMENT_WEIGHT * (opposed * opposed)
     rise = number(_GAIN_RATE) * (agreement - chance)
-    small_bias_gain = _SMALL_BIAS_GAIN if in_one_group else _NOISE_GAIN
-    floor = choose(needs.typical > _spread(state.bias), small_bias_gain, _NOISE_GAIN)
+    floor = number(_NOISE_GAIN)
+    if in_one_group:
+        floor = choose(needs.typical > _spread(state.bias), _SMALL_BIAS_GAIN, floor)
     floor = paddle.minimum(floor, _LEAST_RECOVERY * state.gain)
     ceiling = choose(needs.is_rounded, _ROUNDED_GAIN, 1)
     gain = divide(state.gain * (1 + rise), 1 - rise)
@@ -190,7 +191,8 @@ def _status(error: Tensor, gain: Tensor, evidence: Evidence) -> Tensor:
     # A bin with more tokens than must move, beyond a few by chance, holds tokens that nearly tie.
     in_one_bin = position.inside.astype("float64") > overload + 8
     # MaxVio cannot pass E / k - 1, so with few experts less than 1 is unbalanced.
-    is_unbalanced = _most(error) > number(min(1, (error.shape[-1] / evidence.top_k - 1) / 4))
+    highest = error.shape[-1] / evidence.routing.top_k - 1
+    is_unbalanced = _most(error) > number(min(1, highest / 4))
     is_lump = _of_busiest(in_one_bin, error) & is_unbalanced & (gain <= 1)
     settled = evidence.steps >= number(_SETTLING_STEPS, "int64")
     status = choose((gain < _TIED_GAIN) | (settled & is_lump), Status.TIED, Status.FINE)

@@ -146,9 +146,8 @@ class PlainPath:
         if any(each.bin_range is not None for each in layers):
             pairs = zip(layers, ours.unbind(), strict=True)
             ours = paddle.stack([a.bin_range if a.bin_range is not None else b for a, b in pairs])
-        steps, load = self._steps, load.astype("float64")
-        settings = routing.num_bins, routing.top_k, routing.top_groups == 1 < routing.num_groups
-        return Evidence(position, self._target, steps, load, fair_share, ours, *settings)
+        load = load.astype("float64")
+        return Evidence(position, self._target, self._steps, load, fair_share, ours, routing)
 
     def _summary(self, columns: dict[Column, paddle.Tensor]) -> paddle.Tensor:
         zeros = paddle.zeros([len(self._bias), 1], "float64")

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 import paddle
 
 from paddle_qb.balance.update.quantile import Position
+from paddle_qb.kernels.routing import Routing
 
 
 class State(NamedTuple):
@@ -23,9 +24,7 @@ class Evidence(NamedTuple):
     load: paddle.Tensor  # [layers, experts]
     fair_share: paddle.Tensor  # [layers, experts]
     bin_range: paddle.Tensor  # [layers, 2]: the ends of a `k3` histogram
-    num_bins: int
-    top_k: int
-    in_one_group: bool  # whether each token is limited to one of several groups
+    routing: Routing
 
 
 class Proposal(NamedTuple):

@@ -8,6 +8,8 @@ import paddle
 import pytest
 
 import paddle_qb as qb
+from tests.support.balancing import train_on
+from tests.support.scores import sigmoid
 from tools.trained_router import compare_rules
 
 SCORES = {
@@ -62,12 +64,11 @@ def test_a_saturated_sigmoid_in_one_group_ends_no_worse_than_without_balancing()
 
 
 def test_a_router_that_needed_no_bias_follows_a_mild_skew_within_a_few_steps():
-    rng, balancer = np.random.default_rng(0), qb.Balancer(32, 4)
-    offset, callback, history = 0.1 * rng.standard_normal(32), qb.QuantileBalancingCallback(), []
-    for step in range(216):
-        logits = rng.standard_normal([1024, 32]) + offset * (step >= 200)
-        balancer(SCORES["sigmoid"](paddle.to_tensor(logits, "float32")))
-        history.append(callback.step(balancer).max_vio[0])
+    rng = np.random.default_rng(0)
+    offset = 0.1 * rng.standard_normal(32)
+    logits = (rng.standard_normal([1024, 32]) + offset * (step >= 200) for step in range(216))
+    batches = (sigmoid(each).astype("float32") for each in logits)
+    history = [stats.max_vio[0] for stats in train_on(qb.Balancer(32, 4), batches)]
     assert np.mean(history[208:]) < 1.25 * np.mean(history[150:200])
 
 

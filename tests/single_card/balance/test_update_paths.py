@@ -79,7 +79,7 @@ def checked_against_reference(case):
     for number, layer in enumerate(case.inputs()):
         before = margin_rule.State(*(layer[name] for name in margin_rule.State._fields))
         top_k, steps = case.routing.top_k, layer["steps"][0]
-        in_one_group = case.routing.top_groups == 1 < case.routing.num_groups
+        in_one_group = case.routing.in_one_group
         after, status = margin_rule.update(before, layer["histogram"], top_k, steps, in_one_group)
         for name, wanted in after._asdict().items():
             close = 1e-6 * np.abs(wanted).max()
