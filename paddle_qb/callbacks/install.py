@@ -17,6 +17,8 @@ from paddle_qb.integrations.attachment import (
 from paddle_qb.log import get_logger, warn_once
 from paddle_qb.parallel.objects import from_each_stage
 
+_OUTPUT_DIR = "{output_dir}"
+
 
 def install(
     trainer: Any,
@@ -35,10 +37,13 @@ def install(
             balanced stays as it is, and any other gets `"margin"`.
         observe: only count. The host chooses the experts, and keeps its callbacks.
         stragglers: also add a `StragglerCallback`, with the same `log_dir`.
-        **options: those of `QuantileBalancingCallback`.
+        **options: those of `QuantileBalancingCallback`. In `log_dir`, the text `{output_dir}`
+            stands for the Trainer's `output_dir`.
     """
     stragglers = as_switch("stragglers", stragglers)
     replaced = host.bias_writers(trainer)
+    if _OUTPUT_DIR in (log_dir := str(options.get("log_dir"))):
+        options["log_dir"] = log_dir.replace(_OUTPUT_DIR, str(trainer.args.output_dir))
     callback = QuantileBalancingCallback(**options)
     model = trainer.model
     if observe or shadow or (method, num_bins) != (None, None) or not _is_ready(model):

@@ -301,7 +301,7 @@ def test_quantile_balancing_in_a_yaml_job_needs_no_rate(parse_job, tmp_path):
 
 def test_yaml_switches_on_observing_each_layers_values_and_stragglers(parse_job, tmp_path):
     ours = "observe: true\nexpert_parallel: 4\nreport_layers: true\nstragglers: true\n"
-    arguments = parse_job(f"{ours}log_dir: {tmp_path / 'log'}", max_steps=4, logging_steps=2)
+    arguments = parse_job(ours + 'log_dir: "{output_dir}/log"', max_steps=4, logging_steps=2)
     trainer = make_trainer(unbalance(tiny_model("qwen3")), tmp_path, arguments=arguments)
     trainer.train()
     logs = trainer.history.logs[-1]
@@ -309,6 +309,7 @@ def test_yaml_switches_on_observing_each_layers_values_and_stragglers(parse_job,
         each_layer = [logs[f"{key}/model.layers.{number}.mlp.gate"] for number in range(2)]
         assert logs[key] == max(each_layer) > min(each_layer) > 1
     assert diagnose(tmp_path / "log").timings.steps.tolist() == [2, 3, 4]
+    assert list(read_records(tmp_path / "log", ["balance"]))
 
 
 def test_the_whole_job_in_from_yaml(tmp_path, monkeypatch):
