@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 import paddle
@@ -32,3 +33,5 @@ class Estimator:
         self.state = state
         # float64 [2]: the ends of a `k3` histogram that a host has filled in a range of its own.
         self.bin_range: paddle.Tensor | None = None
+        # The most that one update moves any expert's bias. Every rank must have the same value.
+        self.max_change = math.inf

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from paddle_qb.kernels.routing import Routing, Weighting
 
-ABI_VERSION = 2
+ABI_VERSION = 3
 METHODS = {"margin": 0, "k3": 1}
 DTYPES = {"float32": 0, "bfloat16": 1, "float16": 2}
 SCORES = {None: 0, "sigmoid": 1, "softmax": 2, "sqrt-softplus": 3}

@@ -15,7 +15,7 @@ VECTORS = 9  # of workspace
 LAYER_FIELDS = (
     *("histogram", "load", "bad_rows", "micro_batches"),
     *("bias", "gain", "last_error", "drift", "steps", "bin_range", "host_low", "host_high"),
-    *("host_counts", "host_count_words", "micro_batch_rows", "frozen", "silent"),
+    *("host_counts", "host_count_words", "micro_batch_rows", "frozen", "silent", "max_change"),
 )
 
 _POINTERS = (
@@ -76,6 +76,10 @@ class UpdateArgs(ctypes.Structure):
     def set_column(self, field: str, values: Sequence[int]) -> None:
         """One of LAYER_FIELDS, for each layer."""
         self._table[LAYER_FIELDS.index(field) :: len(LAYER_FIELDS)] = array.array("q", values)
+
+    def set_max_changes(self, values: Sequence[float]) -> None:
+        """For each layer. It is the one field that is a float."""
+        self.set_column("max_change", array.array("q", array.array("d", values).tobytes()))
 
     def coarse_width(self) -> int:
         """Of a layer's row in the first message."""

@@ -20,6 +20,7 @@ class UpdateCase:
     layers: int = 3
     has_estimator: bool = True
     max_rerouted: float = 1.0
+    max_change: float = math.inf
     seed: int = 0
 
     @property
@@ -90,8 +91,8 @@ def routing_of(experts, top_k, method="margin", bins=None, groups=1, top_groups=
 def small_cases():
     """Between them they reach every branch."""
     yield UpdateCase(routing_of(2, 1), layers=8)
-    yield UpdateCase(routing_of(40, 3, groups=4, top_groups=2), max_rerouted=0.05)
-    yield UpdateCase(routing_of(150, 4, "k3", 12, groups=3, top_groups=1), seed=1)
+    yield UpdateCase(routing_of(40, 3, groups=4, top_groups=2), max_rerouted=0.05, max_change=0.3)
+    yield UpdateCase(routing_of(150, 4, "k3", 12, groups=3, top_groups=1), max_change=0.01, seed=1)
     yield UpdateCase(routing_of(5, 2, "k3", 1), max_rerouted=0.01, seed=2)
     yield UpdateCase(routing_of(33, 2), has_estimator=False)
     yield MarginBranches()
@@ -120,6 +121,7 @@ class Update:
             for name in LAYER_FIELDS
         )
         layers, experts = case.layers, args.experts
+        args.set_max_changes([case.max_change] * layers)
         outputs = {
             "coarse": (np.int64, layers, args.coarse_width()),
             "fine": (np.int64, layers, experts, args.fine_bins),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -29,6 +30,7 @@ class LayerInputs(NamedTuple):
     mirrors: Mirrors
     frozen: bool
     silent: bool  # another rank of the sum counts the same tokens, so this one sends zeros
+    max_change: float = math.inf  # of any expert's bias
 
 
 class Outputs(NamedTuple):

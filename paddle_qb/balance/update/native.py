@@ -45,7 +45,7 @@ class NativePath:
         """Whether the kernels can use these tensors as they are. Plain ops can copy and cast."""
         layers, args = batch.layers, self._args
         tensors: list[paddle.Tensor | None] = []
-        for counts, _, bias, state, bin_range, (_, low, high), _, _ in layers:
+        for counts, _, bias, state, bin_range, (_, low, high), *_ in layers:
             tensors += counts
             tensors.append(None if bias is None else bias.tensor())
             tensors += _state_in(state) if state else _NO_STATE
@@ -53,7 +53,7 @@ class NativePath:
         addresses = [0 if each is None else each.data_ptr() for each in tensors]
         if addresses != self._checked and not self._take_anew(layers, tensors, addresses, place):
             return False
-        _, rows, _, _, _, mirrors, frozen, silent = zip(*layers, strict=True)
+        _, rows, _, _, _, mirrors, frozen, silent, max_changes = zip(*layers, strict=True)
         hosts = [each.counts for each in mirrors]  # which a host rebinds at every call
         sizes = [0 if each is None else _words_in(each, place) for each in hosts]
         if min(sizes) < 0:
@@ -63,6 +63,7 @@ class NativePath:
         args.set_column("micro_batch_rows", rows)
         args.set_column("frozen", frozen)
         args.set_column("silent", silent)
+        args.set_max_changes(max_changes)
         self._place = place
         return True
 

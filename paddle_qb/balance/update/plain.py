@@ -110,7 +110,8 @@ class PlainPath:
         wide = State(*(tensor.astype("float64") for tensor in old))
         evidence = self._evidence(fine)
         proposal = _RULES[routing.method].propose(wide, evidence)
-        proposed, rerouted = _capped(wide, proposal, evidence, batch.max_rerouted)
+        limits = paddle.stack([number(each.max_change) for each in batch.layers]).unsqueeze(1)
+        proposed, rerouted = _capped(wide, proposal, evidence, limits, batch.max_rerouted)
         new = State(*(_stored(tensor) for tensor in proposed))
         if batch.kind.lifts:
             new = new._replace(bias=zero_mask.lift(new.bias, routing))
@@ -173,20 +174,25 @@ class PlainPath:
 
 
 def _capped(
-    old: State, proposal: Proposal, evidence: Evidence, most: float
+    old: State, proposal: Proposal, evidence: Evidence, max_change: paddle.Tensor, most: float
 ) -> tuple[State, paddle.Tensor]:
-    """The proposed state, limited to rerouting `most` of the choices, and the share it reroutes.
+    """The proposed state within its limits, and the share of the choices that it reroutes.
 
+    No expert moves by more than `max_change [layers, 1]`, and at most `most` of the choices do.
     The needed change would give an expert its fair load. A smaller one moves load in proportion.
     """
     new, needed = proposal.state, proposal.needed.abs()
-    change = centred(new.bias - old.bias)
+    proposed = centred(new.bias - old.bias)
+    change = paddle.minimum(paddle.maximum(proposed, -max_change), max_change)
+    is_cut = proposed.abs().max(-1, keepdim=True) > max_change
     part = choose(needed > 0, clip(divide(change.abs(), needed), 0, _MOST_OVERSHOOT), 0)
     moved = total((evidence.fair_share - evidence.load).abs() * part)
     share = clip(divide(moved, 2 * total(evidence.fair_share)), 0, 1)
-    is_over, factor = share > number(most), number(most) / share
-    bias = choose(is_over, old.bias + factor * change, new.bias)
-    drift = choose(is_over, factor * new.drift, new.drift)
+    is_over = share > number(most)
+    factor = choose(is_over, number(most) / share, 1)
+    # Centring the bias is a change too, so under a limit its mean stays where it is.
+    bias = choose(is_over | (max_change < math.inf), old.bias + factor * change, new.bias)
+    drift = choose(is_cut, 0, factor * new.drift)
     return new._replace(bias=bias, drift=drift), choose(is_over, most, share)
 
 

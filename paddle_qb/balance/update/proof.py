@@ -56,7 +56,7 @@ def _batch(kind: LayerKind, place: Place) -> Batch:
     rng, experts = np.random.default_rng(0), kind.routing.num_experts
     layers = [
         _layer(kind, rng, place, spread=0.3),
-        _layer(kind, rng, place, spread=0.01),
+        _layer(kind, rng, place, spread=0.01)._replace(max_change=1e-4),
         _layer(kind, rng, place, spread=0.3)._replace(frozen=True, silent=True),
     ]
     shapes = [(len(layers), experts), (len(layers), len(Column))]

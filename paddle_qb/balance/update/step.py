@@ -134,4 +134,5 @@ def _inputs_of(layer: RoutedLayer, frozen: bool, repeats: bool) -> LayerInputs:
         bias.mirrors(),
         frozen or bias.stays(),
         silent,
+        estimator.max_change,
     )

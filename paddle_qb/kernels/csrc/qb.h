@@ -57,7 +57,7 @@ extern "C" {
 
 #define QB_EXPORT __attribute__((visibility("default")))
 
-enum { QB_ABI_VERSION = 2, QB_MAX_EXPERTS = 4096, QB_MAX_TOP_K = 64, QB_MAX_BINS = 65536 };
+enum { QB_ABI_VERSION = 3, QB_MAX_EXPERTS = 4096, QB_MAX_TOP_K = 64, QB_MAX_BINS = 65536 };
 enum QbMethod { QB_MARGIN, QB_K3 };
 enum QbDtype { QB_FLOAT32, QB_BFLOAT16, QB_FLOAT16 };
 enum QbScore { QB_IDENTITY, QB_SIGMOID, QB_SOFTMAX, QB_SQRT_SOFTPLUS };

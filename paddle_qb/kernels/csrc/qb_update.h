@@ -62,8 +62,9 @@ typedef struct {
   float* host_high;
   int32_t* host_counts;  // [host_count_words], only cleared
   int64_t host_count_words, micro_batch_rows;
-  int64_t frozen;  // the bias stays
-  int64_t silent;  // another rank of the sum counts the same tokens: send zeros
+  int64_t frozen;     // the bias stays
+  int64_t silent;     // another rank of the sum counts the same tokens: send zeros
+  double max_change;  // of any expert's bias in this step, before it is lifted; may be infinite
 } QbLayer;
 
 typedef struct {

@@ -130,14 +130,18 @@ QB_TEAM void weigh_evidence(Team& team, const QbUpdateArgs& args, const LayerRow
   });
 }
 
-// Draws the proposal back until it moves at most `max_rerouted` of the choices; returns that share.
+// Cuts each expert's change to `max_change`, and then shortens the whole step until it moves at
+// most `max_rerouted` of the choices. Returns the share that it moves.
 // The needed change takes an expert to its fair share, and a part of it that part of the way.
 template <class Team>
 QB_TEAM double cap(Team& team, const QbUpdateArgs& args, const QbLayer& layer, const Vectors& v) {
   constexpr double kMostOvershoot = 2;  // beyond it the loads tell nothing
   const int experts = args.experts;
   const double common = mean(team, experts, [&](int e) { return v.bias[e] - layer.bias[e]; });
-  const auto change = [&](int e) { return v.bias[e] - layer.bias[e] - common; };
+  const auto proposed = [&](int e) { return v.bias[e] - layer.bias[e] - common; };
+  const auto change = [&](int e) { return clip(proposed(e), -layer.max_change, layer.max_change); };
+  const bool is_cut =
+      most(team, experts, [&](int e) { return fabs(proposed(e)); }) > layer.max_change;
   const double moved = sum(team, experts, [&](int e) {
     const double needed = fabs(v.needed[e]);
     const double part = needed > 0 ? clip(fabs(change(e)) / needed, 0, kMostOvershoot) : 0;
@@ -145,13 +149,15 @@ QB_TEAM double cap(Team& team, const QbUpdateArgs& args, const QbLayer& layer, c
   });
   const double choices = sum(team, experts, [&](int e) { return v.fair_share[e]; });
   const double share = clip(moved / (2 * choices), 0, 1);
-  if (!(share > args.max_rerouted)) return share;
-  const double factor = args.max_rerouted / share;
+  const bool is_over = share > args.max_rerouted;
+  // Centring the bias is a change too, so under a limit its mean stays where it is.
+  if (!is_over && layer.max_change == HUGE_VAL) return share;
+  const double factor = is_over ? args.max_rerouted / share : 1;
   team.each(experts, [&](int e) {
     v.bias[e] = layer.bias[e] + factor * change(e);
-    v.drift[e] = factor * v.drift[e];
+    v.drift[e] = is_cut ? 0 : factor * v.drift[e];
   });
-  return args.max_rerouted;
+  return is_over ? args.max_rerouted : share;
 }
 
 // The k-th best bias of the worst choice of groups, by bisection on a float's bits.

@@ -49,6 +49,19 @@ def test_capped_updates_still_reach_balance_and_do_not_overshoot(method):
     assert max(stats.max_vio[0] for stats in history[20:]) < 0.1
 
 
+@both_methods
+def test_no_expert_moves_further_than_its_limit_and_balance_still_comes(method):
+    balancer, callback = qb.Balancer(64, TOP_K, method=method), qb.QuantileBalancingCallback()
+    balancer.routed_layer.estimator.max_change = 0.01
+    biases = [np.zeros(64)]
+    for _ in range(50):
+        balancer(paddle.to_tensor(BROAD))
+        biases.append(callback.step(balancer).bias[0])
+    assert np.abs(np.diff(biases, axis=0)).max() == pytest.approx(0.01, rel=1e-4)
+    assert np.median(np.abs(biases[1])) == pytest.approx(0.01)
+    assert callback.stats.max_vio[0] < 0.1
+
+
 def test_a_frozen_bias_reroutes_nothing():
     assert first_update(qb.Balancer(64, TOP_K), BROAD, freeze_at_step=0).rerouted[0] == 0
 

@@ -46,7 +46,7 @@ def inputs_of(layer):
 
 def results(case, is_native):
     kind = LayerKind(case.routing, case.has_estimator, case.lifts)
-    layers = [inputs_of(layer) for layer in case.inputs()]
+    layers = [inputs_of(layer)._replace(max_change=case.max_change) for layer in case.inputs()]
     batch = Batch(kind, layers, False, 1, case.max_rerouted, None)
     path = NativePath(kind, ["x"] * len(layers)) if is_native else PlainPath(PLACE)
     assert not is_native or path.takes(batch, PLACE)

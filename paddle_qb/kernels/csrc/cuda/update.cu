@@ -10,7 +10,7 @@ constexpr int kThreads = 512;
 // The layers' addresses travel as the kernel's argument, since an upload might wait for the device.
 // Before CUDA 12.1 that holds 4 KB.
 #if defined(CUDART_VERSION) && CUDART_VERSION < 12010
-constexpr int kLayersPerLaunch = 28;
+constexpr int kLayersPerLaunch = (4096 - sizeof(QbUpdateArgs) - sizeof(int)) / sizeof(QbLayer);
 #else
 constexpr int kLayersPerLaunch = 128;
 #endif
