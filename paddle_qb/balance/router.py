@@ -20,7 +20,7 @@ from paddle_qb.balance.balancer import Balancer, refuse_resizing
 from paddle_qb.kernels.dispatch import RouterKernel
 from paddle_qb.kernels.plain_scores import scores_of
 from paddle_qb.kernels.routing import Routing, Weighting
-from paddle_qb.kernels.tensor_checks import as_mask
+from paddle_qb.kernels.tensor_checks import MaskReader
 
 
 class Float32Gate(paddle.nn.Linear):
@@ -81,6 +81,7 @@ class QuantileRouter(paddle.nn.Layer):
         self.gate = Float32Gate(hidden_size, num_experts, sequence_parallel=is_split)
         self.weighting = self._checked(Weighting(_score_name(score), renormalize, scale, select_on))
         self._scale_is_tensor = False
+        self._masks = MaskReader()
 
     # These are set through `__setattr__`, which checks them.
     score = property(lambda self: self.weighting.score)
@@ -155,7 +156,7 @@ class QuantileRouter(paddle.nn.Layer):
         with amp_off():
             hidden = _as_float32(hidden)
             if mask is not None:
-                mask = as_mask(mask, leading)
+                mask = self._masks.as_booleans(mask, leading)
                 # Padding may hold NaN, which a weight of zero would not keep out of the gradient.
                 hidden = zero_masked_rows(hidden, mask)
             logits, balancer = layers["gate"](hidden), layers["balancer"]

@@ -15,7 +15,7 @@ from paddle_qb.kernels.native import DTYPE_NAMES, NativeRouter, library_for, thr
 from paddle_qb.kernels.plain import PlainRouter
 from paddle_qb.kernels.routing import Routing, Weighting
 from paddle_qb.kernels.tensor_checks import (
-    as_mask,
+    MaskReader,
     check,
     check_counts,
     contiguous,
@@ -55,6 +55,7 @@ class RouterKernel:
         self._bias_shapes = [routing.num_experts], [1, routing.num_experts]
         self._paths: dict[Callable[..., None], _Path] = {}  # the last one taken, for each proof
         self._bias = self._counts = _Checked(object())
+        self.masks = MaskReader()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RouterKernel, (self._routing,)
@@ -88,7 +89,7 @@ class RouterKernel:
                 raise ValueError(f"scores must be floating point, not {dtype}")
             logits, dtype = logits.astype("float32"), paddle.float32
         if mask is not None:
-            mask = as_mask(mask, leading)
+            mask = self.masks.as_booleans(mask, leading)
         if 0 in leading:
             return _no_tokens(logits, leading, routing.top_k)
 
@@ -125,7 +126,7 @@ class RouterKernel:
         if not shape:
             raise ValueError("indices must have shape [..., top_k], not []")
         if mask is not None:
-            mask = as_mask(mask, shape[:-1])
+            mask = self.masks.as_booleans(mask, shape[:-1])
         if 0 in shape:
             return
         path = self._path(proof.prove_count, paddle.float32, None, place)

@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
+import numpy as np
 import paddle
 
-from paddle_qb._compat import Place, amp_off, holds_memory, same_place, to_device
+from paddle_qb._compat import (
+    Place,
+    amp_off,
+    holds_memory,
+    is_capturing_cuda_graph,
+    same_place,
+    to_device,
+)
 from paddle_qb.kernels.counts import Counts
 from paddle_qb.kernels.routing import Routing
+
+_BOOLEAN_MASKS = (
+    "Pass booleans that are true for a real token: `mask == 0` for an additive attention mask, "
+    "or `mask != 0` for a mask of 0 and 1."
+)
 
 
 def shape_of(name: str, tensor: paddle.Tensor) -> list[int]:
@@ -43,13 +56,55 @@ def contiguous(tensor: paddle.Tensor) -> paddle.Tensor:
         return tensor.clone().contiguous()
 
 
+class MaskReader:
+    """Turns one caller's masks into booleans, and refuses additive ones.
+
+    In an additive attention mask, 0 marks a real token. In a mask of 0 and 1, it marks padding.
+    Only the values show which is meant, and reading them waits for the device. So they are read
+    only until a mask of that dtype has had a positive value, which is usually in the first call.
+    """
+
+    def __init__(self) -> None:
+        self._known_dtypes = {"paddle.uint8"}  # whose masks are positive for a real token
+
+    def as_booleans(self, mask: paddle.Tensor, shape: list[int]) -> paddle.Tensor:
+        """The mask is never broadcast: with tokens = experts a guess would be silent."""
+        if shape_of("mask", mask) != shape:
+            raise ValueError(
+                f"mask has shape {list(mask.shape)}, but the tokens have shape {list(shape)}"
+            )
+        if mask.dtype in (paddle.bool,):
+            return mask
+        if 0 in shape:
+            return mask.detach().astype("bool")
+        with amp_off():
+            values, dtype = mask.detach().astype("float32"), str(mask.dtype)
+            if dtype not in self._known_dtypes and not is_capturing_cuda_graph():
+                _refuse_additive(seen := values.numpy(), is_float=mask.is_floating_point())
+                if seen.any():
+                    self._known_dtypes.add(dtype)
+            # A later mask is not read, so it cannot be refused. If it is additive after all, its
+            # negative values lower the threshold below its zeros.
+            return values > values.min().clip(-1, 0)
+
+
 def as_mask(mask: paddle.Tensor, shape: list[int]) -> paddle.Tensor:
-    """`mask` as booleans. It is never broadcast: with tokens = experts a guess would be silent."""
-    if shape_of("mask", mask) != shape:
+    """For a mask that is given once. Unless it is boolean, this reads it from the device."""
+    return MaskReader().as_booleans(mask, shape)
+
+
+def _refuse_additive(values: np.ndarray, *, is_float: bool) -> None:
+    if not values.min() >= 0:
         raise ValueError(
-            f"mask has shape {list(mask.shape)}, but the tokens have shape {list(shape)}"
+            f"mask holds {values.min():g}, but it must be 0 for padding and positive for a real "
+            f"token. {_BOOLEAN_MASKS}"
         )
-    return mask if mask.dtype in (paddle.bool,) else mask.detach().astype("bool")
+    # Additive masks are floats, so integers that are all zero are padding.
+    if is_float and not values.any():
+        raise ValueError(
+            "mask holds only zeros. In an additive mask they are real tokens, and in a mask of 0 "
+            f"and 1 they are padding. {_BOOLEAN_MASKS}"
+        )
 
 
 def check_counts(counts: Counts, routing: Routing, place: Place) -> None:
