@@ -33,6 +33,7 @@ class TokenCounter:
         self.pauses = 0
         self.has_callback = False
         self._capacity = _FIRST_MICRO_BATCHES
+        self._has_left_out_tokens = False
         TokenCounter.changes += 1
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -49,7 +50,7 @@ class TokenCounter:
         if not self.has_callback:
             self._remind_of_callback(tokens)
         if self.tokens + tokens > MAX_TOKENS:
-            self._warn_of_full_counts()
+            self._has_left_out_tokens = True  # That does harm only if the counts are ever read.
             return None, None
         self.tokens += tokens
         # A CUDA graph is replayed without Python, and would put every micro-batch in one row.
@@ -62,11 +63,19 @@ class TokenCounter:
 
     def clear(self) -> None:
         self.counts.clear()
+        self._has_left_out_tokens = False
         self.note_cleared()
 
     def note_cleared(self) -> None:
-        """For the end of a step, whose kernel clears the tensors."""
+        """For the end of a step, whose kernel clears the tensors. Refuses incomplete counts."""
         self.tokens = self.micro_batches = 0
+        if self._has_left_out_tokens:
+            self._has_left_out_tokens = False
+            raise ValueError(
+                f"a router was given more than {MAX_TOKENS:,} tokens on this rank since the "
+                "callback's last step, which its counts cannot hold: call step(model) more often, "
+                "or run the passes that need no counting under paddle_qb.paused(model)"
+            )
 
     def move_to(self, place: Place) -> None:
         histogram, *others = self.counts
@@ -83,19 +92,11 @@ class TokenCounter:
     def _remind_of_callback(self, tokens: int) -> None:
         if not self.micro_batches:
             TokenCounter.changes += 1  # It may have been built long ago, and added only now.
-        if self.micro_batches == MAX_MICRO_BATCHES or self.tokens + tokens > MAX_TOKENS:
+        is_overdue = self.micro_batches == MAX_MICRO_BATCHES or self.tokens + tokens > MAX_TOKENS
+        if is_overdue and self.counts.histogram is not None:  # An observer has no bias to update.
             warn_once(
                 "no callback",
                 "A router is counting tokens, but its counts have never been read, so its bias "
                 "has never been updated. Register a QuantileBalancingCallback, or call its "
                 "step(model) after each optimizer step.",
-            )
-
-    def _warn_of_full_counts(self) -> None:
-        if self.has_callback:
-            warn_once(
-                "counts full",
-                f"A router's counts are full at {MAX_TOKENS:,} tokens. Further tokens are not "
-                "counted until the callback's next step.",
-                this_rank=True,
             )

@@ -130,8 +130,8 @@ def test_a_missing_callback_is_one_warning(our_warnings):
     assert "QuantileBalancingCallback" in warning
 
 
-@pytest.mark.parametrize(("registered", "cause"), [(False, "never been updated"), (True, "full")])
-def test_counting_stops_before_int32_is_full(monkeypatch, our_warnings, registered, cause):
+@pytest.mark.parametrize("registered", [False, True])
+def test_a_step_with_more_tokens_than_int32_holds_is_refused(monkeypatch, registered):
     assert np.iinfo(np.int32).max >= counter.MAX_TOKENS
     monkeypatch.setattr(counter, "MAX_TOKENS", 100)
     balancer, scores = qb.Balancer(4, 1), paddle.rand([40, 4])
@@ -139,8 +139,7 @@ def test_counting_stops_before_int32_is_full(monkeypatch, our_warnings, register
         step(balancer)
     for _ in range(5):
         balancer(scores)
-    (warning,) = our_warnings()
-    assert cause in warning
-    assert step(balancer).tokens[0] == 80
+    with pytest.raises(ValueError, match="more than 100 tokens"):
+        step(balancer)
     balancer(scores)
-    assert counted(balancer) == 40
+    assert step(balancer).tokens[0] == 40
