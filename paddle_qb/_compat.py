@@ -7,6 +7,7 @@ import contextlib
 import functools
 import inspect
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, ParamSpec, TypeAlias, TypeVar
@@ -131,6 +132,24 @@ def as_function_of(
         result._share_underline_tensor_to(link)
         link._register_grad_hook(backward)
         return paddle._C_ops.reshape(link, result.shape)
+
+
+_BACKWARD_CALLS = {
+    ("paddle.base.dygraph.tensor_patch_methods", "backward"),
+    ("paddle.autograd.backward_mode", "backward"),
+    ("paddle.base.dygraph.base", "grad"),
+}
+
+
+def is_last_backward() -> bool:
+    """For a gradient hook: whether the running pass frees its graph. False if that is unknown.
+
+    Paddle does not tell a hook about `retain_graph`, but the call that took it is on the stack.
+    """
+    frame = sys._getframe().f_back
+    while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) not in _BACKWARD_CALLS:
+        frame = frame.f_back
+    return frame is not None and not frame.f_locals.get("retain_graph", True)
 
 
 def is_backward_flag_set() -> bool:

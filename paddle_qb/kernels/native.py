@@ -8,7 +8,14 @@ import os
 
 import paddle
 
-from paddle_qb._compat import Place, as_function_of, current_stream, empty, unwritten_floats
+from paddle_qb._compat import (
+    Place,
+    as_function_of,
+    current_stream,
+    empty,
+    is_last_backward,
+    unwritten_floats,
+)
 from paddle_qb.kernels import toolchain
 from paddle_qb.kernels.abi import (
     BackwardArgs,
@@ -150,12 +157,17 @@ class NativeRouter:
 
 
 class _Backward:
-    """From the weights' gradient to the logits', as often as a retained graph asks."""
+    """From the weights' gradient to the logits', as often as a retained graph asks.
+
+    This hook lives as long as any tensor of the graph does, such as a running sum of losses. So
+    it frees its tensors in the last backward pass, as Paddle's own ops do.
+    """
 
     __slots__ = ("_logits", "_router", "_saved", "_version")
 
     def __init__(self, router: NativeRouter, logits: paddle.Tensor, saved: paddle.Tensor) -> None:
-        self._router, self._saved = router, saved
+        self._router = router
+        self._saved: paddle.Tensor | None = saved
         self._logits: paddle.Tensor | None = None
         if router.uses_whole_row:
             self._logits, self._version = logits.detach(), logits.inplace_version
@@ -163,7 +175,15 @@ class _Backward:
     def __call__(self, weights_grad: paddle.Tensor) -> paddle.Tensor:
         if not weights_grad.is_leaf:
             raise ValueError("the router has no second derivative, which create_graph=True needs")
-        router, logits, leading = self._router, self._logits, self._saved.shape[:-1]
+        router, logits, saved = self._router, self._logits, self._saved
+        if saved is None:
+            raise ValueError(
+                "an earlier backward pass has freed what the router saved for its gradient: "
+                "pass retain_graph=True to that pass"
+            )
+        if is_last_backward():
+            self._logits = self._saved = None
+        leading = saved.shape[:-1]
         if logits is not None:
             check(
                 "the router's input", logits, router.dtype, [*leading, router.routing.num_experts]
@@ -177,7 +197,7 @@ class _Backward:
         check(
             "the weights' gradient", weights_grad, paddle.float32, [*leading, router.routing.top_k]
         )
-        gradient = router.backward(readable(weights_grad, router.place), self._saved, logits)
+        gradient = router.backward(readable(weights_grad, router.place), saved, logits)
         return gradient.astype(router.dtype)
 
 

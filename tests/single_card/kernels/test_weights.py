@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import weakref
 
 import numpy as np
 import paddle
@@ -9,6 +10,7 @@ import paddle.nn.functional as F
 import pytest
 from paddle.distributed.fleet.utils import recompute
 
+from paddle_qb.kernels import native
 from paddle_qb.kernels.counts import Counts
 from paddle_qb.kernels.dispatch import RouterKernel
 from paddle_qb.kernels.routing import SCORES, Routing, Weighting
@@ -147,6 +149,36 @@ def test_a_retained_graph_gives_its_gradient_again():
     np.testing.assert_array_equal(paddle.grad(loss, logits, retain_graph=True)[0], wanted)
     loss.backward()
     np.testing.assert_array_equal(logits.grad, 2 * wanted)
+
+
+@pytest.mark.parametrize("score", ["sigmoid", "softmax"])
+@pytest.mark.parametrize(
+    "backward",
+    [
+        lambda loss, _, **options: loss.backward(**options),
+        lambda loss, _, **options: paddle.autograd.backward([loss], **options),
+        paddle.grad,
+    ],
+    ids=["method", "function", "grad"],
+)
+def test_backward_frees_the_saved_tensors_although_the_loss_is_kept(monkeypatch, score, backward):
+    monkeypatch.setenv("PADDLE_QB_KERNEL", "native")
+    route(leaf(some_logits(2)), Weighting(score))  # The kernel's first-use check saves tensors too.
+    saved, stock = [], native._Backward.__init__
+
+    def watch(hook, *arguments):
+        stock(hook, *arguments)
+        saved.extend(weakref.ref(each) for each in (hook._saved, hook._logits) if each is not None)
+
+    monkeypatch.setattr(native._Backward, "__init__", watch)
+    logits = leaf(some_logits(2))
+    loss = route(logits, Weighting(score))[0].sum()
+    backward(loss, logits, retain_graph=True)
+    assert saved and all(each() is not None for each in saved)
+    backward(loss, logits)
+    assert all(each() is None for each in saved)
+    with pytest.raises(Exception, match="retain_graph=True"):
+        backward(loss, logits)
 
 
 @pytest.mark.parametrize("detached", [False, True])
