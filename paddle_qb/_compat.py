@@ -124,8 +124,12 @@ def as_function_of(
 ) -> paddle.Tensor:
     """`result`, in the graph: `backward` turns its gradient, in `source`'s dtype, into `source`'s.
 
-    A PyLayer would crash in a second backward pass under `retain_graph`. This takes two views, and
-    so no launch: the first is given the result's memory, and a hook swaps its gradient.
+    This takes two views, and so no launch: the first is given the result's memory, and a hook swaps
+    its gradient.
+
+    Use it in place of a PyLayer, which crashes in a second backward pass under `retain_graph`.
+    `PyLayer.apply` also leaks a reference to its class, and through that to Paddle's modules and
+    every process group. The store's server then runs on while the process exits, and can crash it.
     """
     with amp_off():
         link = paddle._C_ops.reshape(source, source.shape)

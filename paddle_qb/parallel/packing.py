@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,7 +13,6 @@ import paddle
 
 from paddle_qb._arguments import is_integer
 from paddle_qb._compat import same_place
-from paddle_qb.log import warn_once
 from paddle_qb.parallel.fleet_defaults import cp_size_and_rank
 from paddle_qb.parallel.groups import model_parallel_size
 from paddle_qb.parallel.layouts import ChunkLayout, ranges, starts
@@ -45,18 +43,21 @@ def pack(
     multiple: int = 1,
     shift: bool = False,
     lengths: Lengths | None = None,
-    axis: int = 0,
+    axis: int | None = None,
 ) -> Packed:
     """This rank's share of `sequences`, each `[length, ...]`, or of one tensor cut at `lengths`.
 
     The options are those of `PackingPlan` and of its `pack`. The batch's other tensors can use
-    the result's `plan`.
+    the result's `plan`. By default the tokens lie on axis 0; where the shapes suggest another,
+    `axis` or `lengths` is required.
     """
     if lengths is None and isinstance(sequences, Array):
         raise ValueError("sequences is one tensor: pass a list of them, or lengths= as well")
+    is_confirmed = axis is not None or lengths is not None  # Lengths would show a wrong axis.
+    axis = 0 if axis is None else axis
     pieces, rows = _pieces_and_rows(sequences, axis)
-    if axis == 0 and lengths is None:  # Lengths would show a wrong axis.
-        _warn_if_tokens_seem_last(pieces[0], rows)
+    if not is_confirmed:
+        _refuse_if_tokens_may_be_elsewhere(pieces[0], rows)
     plan = PackingPlan(
         rows if lengths is None else lengths,
         cp_size=cp_size,
@@ -203,18 +204,14 @@ def _pieces_and_rows(sequences: Sequences, axis: int) -> tuple[list[paddle.Tenso
     return pieces, row_counts(pieces, "sequences")
 
 
-def _warn_if_tokens_seem_last(first: paddle.Tensor, rows: np.ndarray) -> None:
+def _refuse_if_tokens_may_be_elsewhere(first: paddle.Tensor, rows: np.ndarray) -> None:
     """Sequences of one length all have one shape, so nothing else refuses the wrong axis."""
-    shape = first.shape
-    count, last = shape[0], shape[-1]
-    has_shape_of_ids = count in _ROWS_OF_IDS and last > count and math.prod(shape) == count * last
-    if has_shape_of_ids and first.dtype in (paddle.int32, paddle.int64) and (rows == count).all():
-        warn_once(
-            "token axis",
-            f"pack takes integers of shape {list(shape)} for sequences of length {count}. If they "
-            f"are ids of {last} tokens, such as M-RoPE's position ids, pass axis=-1. "
-            "Otherwise confirm their length with lengths=.",
-            this_rank=True,
+    count, *trailing = first.shape
+    if count in _ROWS_OF_IDS and (rows == count).all() and trailing:
+        raise ValueError(
+            f"sequences of shape {list(first.shape)} may have length {count}, or hold their tokens "
+            "on another axis, as M-RoPE's position ids and a tokenizer's output do: name the token "
+            "axis with axis=, or give lengths="
         )
 
 

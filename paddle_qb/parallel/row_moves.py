@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import paddle
@@ -39,9 +38,11 @@ class RowMove:
         self._uploads: dict[str, tuple[paddle.Tensor, paddle.Tensor]] = {}
 
     def __call__(self, pieces: Sequence[paddle.Tensor], pad_value: float = 0) -> paddle.Tensor:
-        if paddle.is_grad_enabled() and not all(piece.stop_gradient for piece in pieces):
-            return _MoveRows.apply(self, pad_value, *pieces)
-        return self.without_gradient(pieces, pad_value)
+        if not any(map(needs_gradient, pieces)):
+            return self.without_gradient(pieces, pad_value)
+        source = _joined(pieces)
+        moved = self.without_gradient([source.detach()], pad_value)
+        return _compat.as_function_of(source, moved, lambda gradient: self.inverse([gradient]))
 
     @cached_property
     def padded_rows(self) -> np.ndarray:
@@ -110,42 +111,34 @@ class RowMove:
         return moved
 
 
-class _MoveRows(paddle.autograd.PyLayer):
-    @staticmethod
-    def forward(ctx: Any, move: RowMove, pad_value: float, *pieces: paddle.Tensor) -> paddle.Tensor:
-        ctx.move, ctx.sizes = move, [len(piece) for piece in pieces]
-        ctx.is_constant = [piece.stop_gradient for piece in pieces]
-        return move.without_gradient(pieces, pad_value)
+def needs_gradient(tensor: paddle.Tensor) -> bool:
+    return not tensor.stop_gradient and paddle.is_grad_enabled()
 
-    @staticmethod
-    def backward(ctx: Any, gradient: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
-        parts = split(ctx.move.inverse.without_gradient([gradient], 0), ctx.sizes)
-        pairs = zip(parts, ctx.is_constant, strict=True)
-        return tuple(None if is_constant else part for part, is_constant in pairs)
+
+def _joined(pieces: Sequence[paddle.Tensor]) -> paddle.Tensor:
+    """The pieces end to end, in the graph. Older releases of Paddle cannot join empty ones."""
+    filled = [piece for piece in pieces if piece.shape[0]] or [next(filter(needs_gradient, pieces))]
+    first = filled[0]
+    if len(filled) == 1:
+        return first
+    with _compat.amp_off():
+        if first.dtype == paddle.bfloat16 and first.place.is_cpu_place():  # no gradient of concat
+            return paddle.concat([piece.astype("float32") for piece in filled]).astype(first.dtype)
+        return paddle.concat(filled)
 
 
 def split(rows: paddle.Tensor, sizes: list[int]) -> list[paddle.Tensor]:
     """`paddle.split`, for every dtype and for empty parts."""
-    if not rows.stop_gradient:
-        return list(_Split.apply(rows, sizes))
     stops, (_, *trailing) = np.cumsum(sizes).tolist(), rows.shape
+    if needs_gradient(rows) and 0 not in rows.shape:
+        # With slices, each part's gradient would be as large as all the rows.
+        with _compat.amp_off():
+            parts = iter(paddle.split(rows, [size for size in sizes if size]))
+            return [next(parts) if size else rows[:0] for size in sizes]
     return [
         rows[stop - size : stop] if size and all(trailing) else _full([size, *trailing], 0, rows)
         for size, stop in zip(sizes, stops, strict=True)
     ]
-
-
-class _Split(paddle.autograd.PyLayer):
-    @staticmethod
-    def forward(ctx: Any, rows: paddle.Tensor, sizes: list[int]) -> tuple[paddle.Tensor, ...]:
-        count = np.array(sizes)
-        ctx.join = RowMove(starts(count), count, 0 * count, len(rows))
-        # A slice of everything is `rows` itself, which a PyLayer takes for a change in place.
-        return tuple(split(rows.detach().clone() if len(rows) in sizes else rows.detach(), sizes))
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: paddle.Tensor) -> paddle.Tensor:
-        return ctx.join.without_gradient(gradients, 0)
 
 
 def moved_axis(tensor: paddle.Tensor, source: int, target: int) -> paddle.Tensor:

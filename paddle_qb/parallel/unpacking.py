@@ -1,18 +1,25 @@
 """Whole sequences, from the context-parallel ranks' shares."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
 from paddle.distributed.communication.group import Group
 
+from paddle_qb._compat import as_function_of
 from paddle_qb.kernels.tensor_checks import contiguous
 from paddle_qb.parallel.fleet_defaults import cp_group
 from paddle_qb.parallel.layouts import ChunkLayout, Chunks, starts
 from paddle_qb.parallel.packing import PackingPlan, layout_of, row_counts, tokens_first
-from paddle_qb.parallel.row_moves import RowMove, from_carrier, moved_axis, split, to_carrier
+from paddle_qb.parallel.row_moves import (
+    RowMove,
+    from_carrier,
+    moved_axis,
+    needs_gradient,
+    split,
+    to_carrier,
+)
 
 # Collectives lack int16 and the 8-bit floats, so narrow types are sent as these.
 _COLLECTIVE_DTYPES = {1: paddle.uint8, 2: paddle.float16}
@@ -47,7 +54,7 @@ def unpack(
         if size != rows:
             raise ValueError(f"values have {size} rows, but the plan gives each rank {rows}")
     if is_own_share and plan.cp_size > 1:
-        shares = [_AllGather.apply(shares[0], _checked_group(group, plan), sum_gradients)]
+        shares = [_all_gather(shares[0], _checked_group(group, plan), sum_gradients)]
     elif len(shares) != plan.cp_size:
         raise ValueError(f"values holds {len(shares)} ranks' shares, but cp_size={plan.cp_size}")
     tokens = _restoring_move(layout)(shares)
@@ -79,19 +86,19 @@ def _checked_group(group: Group | None, plan: PackingPlan) -> Group:
     return group
 
 
-class _AllGather(paddle.autograd.PyLayer):
-    @staticmethod
-    def forward(ctx: Any, share: paddle.Tensor, group: Group, sum_gradients: bool) -> paddle.Tensor:
-        ctx.group, ctx.sum_gradients, ctx.rows = group, sum_gradients, len(share)
-        shape = [group.nranks * len(share), *share.shape[1:]]
-        if 0 in shape:
-            return paddle.empty(shape, share.dtype)
-        shares: list[paddle.Tensor] = []
-        dist.all_gather(shares, to_carrier(contiguous(share), _COLLECTIVE_DTYPES), group=group)
-        return from_carrier(paddle.concat(shares), share.dtype)
+def _all_gather(share: paddle.Tensor, group: Group, sum_gradients: bool) -> paddle.Tensor:
+    rows, *trailing = share.shape
+    if 0 in share.shape:
+        return paddle.empty([group.nranks * rows, *trailing], share.dtype)
+    shares: list[paddle.Tensor] = []
+    dist.all_gather(shares, to_carrier(contiguous(share), _COLLECTIVE_DTYPES), group=group)
+    gathered = from_carrier(paddle.concat(shares), share.dtype)
 
-    @staticmethod
-    def backward(ctx: Any, gradient: paddle.Tensor) -> paddle.Tensor:
-        if ctx.sum_gradients and gradient.size:
-            dist.all_reduce(gradient, group=ctx.group)
-        return split(gradient.detach(), [ctx.rows] * ctx.group.nranks)[ctx.group.rank]
+    def own_rows_of(gradient: paddle.Tensor) -> paddle.Tensor:
+        if not gradient.is_leaf:
+            raise ValueError("gathering has no second derivative, which create_graph=True needs")
+        if sum_gradients:
+            dist.all_reduce(gradient, group=group)
+        return split(gradient.detach(), [rows] * group.nranks)[group.rank]
+
+    return as_function_of(share, gathered, own_rows_of) if needs_gradient(share) else gathered

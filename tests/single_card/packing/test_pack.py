@@ -90,7 +90,7 @@ def test_a_batch_to_check_by_eye():
 
 
 def test_one_token_is_padded_along_its_first_axis():
-    first, second = on_every_rank([paddle.ones([1, 48, 8], "int16")], 2)
+    first, second = on_every_rank([paddle.ones([1, 48, 8], "int16")], 2, axis=0)
     assert first.values.shape == second.values.shape == [2, 48, 8]
     assert (first.mask.tolist(), second.mask.tolist()) == ([True, False], [False, False])
     assert first.values.numpy()[0].all() and first.values.numpy().sum() == 48 * 8
@@ -166,35 +166,26 @@ def test_the_tokens_may_lie_on_another_axis_as_in_m_rope_position_ids(axis, dtyp
     assert [each.tolist() for each in restored] == [each.tolist() for each in ids]
 
 
-@pytest.mark.parametrize("shape", [[3, 7], [4, 7], [1, 7], [3, 1, 7]], ids=str)
+@pytest.mark.parametrize(
+    "shape", [[3, 8], [4, 8], [1, 8], [3, 1, 8], [3, 2, 8], [3, 1], [3, 3]], ids=str
+)
+@pytest.mark.parametrize("dtype", ["int64", "float32", "bool"])
 @pytest.mark.parametrize("count", [1, 2])
-def test_ids_of_equal_length_with_their_tokens_last_are_not_cut_silently(
-    shape, count, our_warnings
-):
-    ids = [np.arange(7) + np.zeros(shape, np.int64)] * count
+def test_sequences_that_may_have_their_tokens_last_need_an_axis(shape, dtype, count):
+    ids = [np.ones(shape, dtype)] * count
+    with pytest.raises(ValueError, match="axis=, or give lengths="):
+        pack(ids, cp_size=2, cp_rank=0)
     with pytest.raises(ValueError, match="name it with axis="):
         PackingPlan([7] * count).pack(ids)
-    assert pack(ids, axis=-1).values.shape == [*shape[:-1], 7 * count] and not our_warnings()
-    pack(ids, cp_size=2, cp_rank=0)
-    (warning,) = our_warnings()
-    assert f"shape {shape}" in warning and "pass axis=-1" in warning
+    assert pack(ids, axis=-1).values.shape == [*shape[:-1], shape[-1] * count]
+    for confirmed in {"axis": 0}, {"lengths": [shape[0]] * count}:
+        assert pack(ids, **confirmed).values.shape == [shape[0] * count, *shape[1:]]
 
 
-@pytest.mark.parametrize(
-    ("shapes", "dtype", "options"),
-    [
-        ([[3], [3]], "int64", {}),
-        ([[3, 16], [3, 16]], "float32", {}),  # hidden states
-        ([[3, 12, 8]], "int64", {}),  # routes
-        ([[3, 8], [5, 8]], "int64", {}),
-        ([[20, 32], [20, 32]], "int64", {}),
-        ([[3, 8], [3, 8]], "int64", {"lengths": [3, 3]}),
-    ],
-    ids=str,
-)
-def test_short_sequences_are_no_cause_for_a_warning(shapes, dtype, options, our_warnings):
-    packed = pack([paddle.ones(shape, dtype) for shape in shapes], **options)
-    assert len(packed.values) == sum(shape[0] for shape in shapes) and not our_warnings()
+@pytest.mark.parametrize("shapes", [[[3], [3]], [[3, 8], [5, 8]], [[20, 32], [20, 32]]], ids=str)
+def test_other_sequences_need_no_axis(shapes):
+    packed = pack([paddle.ones(shape, "int64") for shape in shapes])
+    assert len(packed.values) == sum(shape[0] for shape in shapes)
 
 
 def test_gradients_flow_along_another_axis():
@@ -213,8 +204,8 @@ def test_numpy_arrays_keep_their_values(dtype):
 def test_transposed_views():
     base = paddle.arange(12).reshape([3, 4])
     matrix = base.T
-    assert pack([matrix, matrix]).values.tolist() == matrix.tolist() * 2
-    assert pack([matrix]).values.tolist() == matrix.tolist()
+    assert pack([matrix, matrix], axis=0).values.tolist() == matrix.tolist() * 2
+    assert pack([matrix], axis=0).values.tolist() == matrix.tolist()
     base[0, 0] = 99
     assert matrix[0, 0].item() == 99, "it must still be a view"
 
@@ -269,9 +260,38 @@ def test_gradients_flow_through_a_batch_of_one_sequence(lengths):
     assert tokens.grad.tolist() == [2, 4, 6]
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
+def test_gradients_flow_through_lists_of_any_float_dtype(dtype):
+    sequences = [paddle.ones([length, 2]).astype(dtype) for length in (5, 0, 3)]
+    for each in sequences:
+        each.stop_gradient = False
+    shares = on_every_rank(sequences, 1)
+    restored = unpack([each.values for each in shares], shares[0].plan)
+    assert not any(each.stop_gradient for each in restored)
+    restored[2].astype("float32").sum().backward()
+    gradients = [sequences[n].grad.astype("float32").tolist() for n in (0, 2)]
+    assert gradients == [[[0, 0]] * 5, [[1, 1]] * 3]
+
+
+def test_a_retained_graph_gives_its_gradient_again():
+    tokens = paddle.to_tensor([1.0, 2.0, 3.0], stop_gradient=False)
+    shares = on_every_rank(tokens, 2, lengths=[2, 1])
+    loss = unpack([each.values for each in shares], shares[0].plan)[0].square().sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+    assert tokens.grad.tolist() == [4, 8, 0]
+
+
+def test_second_derivatives_flow_through_pack():
+    tokens = paddle.to_tensor([1.0, 2.0, 3.0], stop_gradient=False)
+    share = pack(tokens, lengths=[3], cp_size=2, cp_rank=1).values
+    (gradient,) = paddle.grad((share * share * share).sum(), tokens, create_graph=True)
+    assert paddle.grad(gradient.sum(), tokens)[0].tolist() == [0, 12, 18]
+
+
 def test_a_rank_with_only_padding_has_zero_gradients():
     token = paddle.to_tensor([[1.0, 2.0]], stop_gradient=False)
-    pack([token], cp_size=2, cp_rank=1).values.sum().backward()
+    pack([token], cp_size=2, cp_rank=1, axis=0).values.sum().backward()
     assert token.grad.tolist() == [[0, 0]]
 
 
@@ -286,7 +306,7 @@ FOUR = paddle.arange(4)
         ([[1, 2]], {}, r"sequences\[0\] must be a paddle.Tensor"),
         ([np.array(["a"])], {}, "not an array of <U1"),
         ([FOUR], {"axis": 1}, "has 1 axes, so axis 1"),
-        ([FOUR], {"axis": None}, "axis must be an integer"),
+        ([FOUR], {"axis": 1.0}, "axis must be an integer"),
         ([paddle.ones([3, 4]), paddle.ones([3, 5])], {}, "axis="),
         (paddle.ones([3, 4]), {"lengths": [4]}, "axis="),
         ([FOUR, FOUR.sum()], {}, r"sequences\[1\] has no axes"),

@@ -145,7 +145,7 @@ def test_a_wrong_row_is_refused_before_anything_runs(row):
 
 def test_padding_without_any_mask_is_refused():
     with pytest.raises(ValueError, match=r"token 3 the experts \[0, 0, 0\].*padding needs a mask"):
-        chosen_under(pack([random_routes(3)], multiple=4).values, Moe(), tokens(4))
+        chosen_under(pack([random_routes(3)], multiple=4, axis=0).values, Moe(), tokens(4))
 
 
 @pytest.mark.parametrize(
