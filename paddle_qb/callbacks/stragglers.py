@@ -14,7 +14,7 @@ from paddle_qb.balance.discovery import routed_layers
 from paddle_qb.callbacks.balancing import QuantileBalancingCallback
 from paddle_qb.callbacks.hooks import TrainerHooks
 from paddle_qb.integrations import trainer
-from paddle_qb.parallel.objects import from_rank_0, require_same
+from paddle_qb.parallel.objects import from_rank_0, on_rank_0, require_same
 from paddle_qb.stragglers.detect.findings import Diagnosis
 from paddle_qb.stragglers.detect.timings import DATA
 from paddle_qb.stragglers.online import SHORTEST_INTERVAL, OnlineAnalysis
@@ -88,9 +88,12 @@ class StragglerCallback(TrainerHooks):
             settings = {"every": self._every, "check_every": self._check_every, "step": self._step}
             require_same("StragglerCallback's settings", settings)
             self._check_local_experts(model)
+            on_rank_0(lambda: self._analysis.open_log(self._step))
             recorder = self._recorder = Recorder(model, self._local_experts)
             self.progress = recorder.progress
         else:
+            if dist.get_rank() == 0:
+                self._analysis.open_log(self._step)
             stats = self._balancing.stats if self._balancing else None
             recorder.end_step(self._step, tokens, stats)
             requested = recorder.progress.check_requested

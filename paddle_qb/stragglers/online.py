@@ -29,6 +29,11 @@ class OnlineAnalysis:
         self._costs: deque[float] = deque(maxlen=5)
         self._monitor = Monitor()
 
+    def open_log(self, step: int) -> None:
+        """At the end of `step`. Unlike a failed write, a log_dir that is in use is refused."""
+        if self._log:
+            self._log.open(step + 1)
+
     def update(self, timings: Timings, checks: Mapping[int, SdcCheck], gather_cost: float) -> None:
         """It raises nothing, since all other ranks wait for the result."""
         step = int(timings.steps[-1])

@@ -4,7 +4,6 @@ import atexit
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import paddle
@@ -13,11 +12,12 @@ from paddle_qb.balance.stats import StepStats
 from paddle_qb.log import rank, warn_once
 from paddle_qb.parallel.groups import TokenGroup, hybrid_group
 from paddle_qb.telemetry.balance_stream import BalanceStream
+from paddle_qb.telemetry.claims import Claim
 from paddle_qb.telemetry.earlier_jobs import set_aside_stage
 from paddle_qb.telemetry.reduce import as_number
 from paddle_qb.telemetry.run_log import RunLogWriter, run_folder
 
-_unclosed: dict[Path, "BalanceLog"] = {}  # by folder
+_unclosed: set["BalanceLog"] = set()
 os.register_at_fork(after_in_child=_unclosed.clear)
 
 
@@ -41,22 +41,15 @@ class BalanceLog:
         self._last_metrics_step = 0
         self._is_at_start = False
         self._stream: BalanceStream | None = None
-        # Close a forgotten log now: what it wrote later would replace this one's steps.
-        if earlier := _unclosed.get(self._folder):
-            earlier.close()
-        _unclosed[self._folder] = self
         self._metrics_writer = self._new_writer("metrics")
+        self._claim = Claim(self._folder, f"balance-{self._place['stage']}", self.close)
+        if self._is_writer:
+            self._open()
 
     def record(self, step: int, stats: StepStats) -> None:
         if not self._is_writer:
             return
-        if _unclosed.setdefault(self._folder, self) is not self:
-            warn_once(
-                f"two logs in {self._folder}",
-                f"Two callbacks log to {self._folder}, and replace each other's steps. "
-                "Give each a log_dir of its own.",
-                this_rank=True,
-            )
+        self._open()
         self._keep_earlier_job(step)
         if self._last_step is not None and step <= self._last_step:
             self._end_stream()  # A loop that goes back to a checkpoint is a resume too.
@@ -72,6 +65,7 @@ class BalanceLog:
         """Numbers or tensors of one element, such as the loss, as the writing rank has them."""
         if not self._is_writer:
             return
+        self._open()
         self._keep_earlier_job(step)
         if step < self._last_metrics_step:
             self._end_metrics()
@@ -88,18 +82,22 @@ class BalanceLog:
             self._stream.write_balance()
 
     def close(self) -> None:
-        if _unclosed.get(self._folder) is self:
-            del _unclosed[self._folder]
+        _unclosed.discard(self)
         self._end_stream()
         self._end_metrics()
+        self._claim.release()
+
+    def _open(self) -> None:
+        self._claim.hold()
+        _unclosed.add(self)
 
     def _keep_earlier_job(self, step: int) -> None:
         """A job that starts at step 1 would replace every step that the folder holds."""
-        was_at_start, self._is_at_start = self._is_at_start, step <= 1
-        if self._is_at_start and not was_at_start:
+        if step <= 1 and not self._is_at_start:
             self._end_stream()
             self._end_metrics()
             set_aside_stage(self._folder, self._place["stage"], self._place["stages"])
+        self._is_at_start = step <= 1
 
     def _new_writer(self, name: str) -> RunLogWriter:
         return RunLogWriter(self._folder, f"{name}-{self._place['stage']}")
@@ -138,7 +136,7 @@ def _close_forgotten_logs() -> None:
     # A rank that has failed must exit, and its device may be waiting for a dead peer.
     if hasattr(sys, "last_value") and paddle.distributed.get_world_size() > 1:
         return
-    for log in list(_unclosed.values()):
+    for log in list(_unclosed):
         log.close()
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from paddle_qb.log import warn_once
+from paddle_qb.log import get_logger, printable
 from paddle_qb.telemetry.load_sample import segment_files
 
 _STREAM = re.compile(r"(?:balance|metrics)-(\d+)\.jsonl")
@@ -20,7 +20,7 @@ def set_aside_stage(run: Path, stage: int, stages: int) -> None:
 
 
 def set_aside(run: Path, files: Iterable[Path]) -> None:
-    """Move those of `files` that exist. A job that is still writing one follows it there."""
+    """Move those of `files` that exist. The caller holds the claim on their stream."""
     names = [path.relative_to(run) for path in files if path.is_file()]
     if not names:
         return
@@ -29,13 +29,13 @@ def set_aside(run: Path, files: Iterable[Path]) -> None:
         for name in names:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (run / name).rename(folder / name)
-        outcome = f"It is now in {folder}."
     except OSError as error:
-        outcome = f"This job's steps will hide it, as it cannot be moved: {error.strerror}."
-    warn_once(
-        f"earlier job {folder}",
-        f"This job starts at step 1, but {run} holds the log of another. {outcome}",
-    )
+        raise ValueError(
+            f"this job starts at step 1, and would hide the log of another in {run}, which cannot "
+            f"be moved ({error.strerror}): give this job a log_dir of its own"
+        ) from None
+    moved = f"This job starts at step 1, so the earlier log in {run} is now in {folder}."
+    get_logger().info("%s", printable(moved))
 
 
 def _folder_for(run: Path, names: list[Path]) -> Path:

@@ -16,6 +16,7 @@ from paddle_qb.stragglers.detect.timings import (
     Timings,
     concatenate,
 )
+from paddle_qb.telemetry.claims import Claim
 from paddle_qb.telemetry.earlier_jobs import set_aside
 from paddle_qb.telemetry.run_log import Record, RunLogWriter, damaged_lines, read_records
 
@@ -28,12 +29,22 @@ class StragglerLog:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._writer = RunLogWriter(folder, "stragglers")
-        self._has_layout = False
+        self._claim = Claim(self._writer.path.parent, "stragglers", self.close)
+        self._is_open = self._has_layout = False
+
+    def open(self, first_timed_step: int) -> None:
+        """Refuses a log that something else is writing. An open one is only checked."""
+        self._claim.hold()
+        if not self._is_open:
+            folder = self._writer.path.parent
+            if first_timed_step <= _FIRST_STEP:
+                set_aside(folder, [self._writer.path])
+            self._writer = RunLogWriter(folder, "stragglers")  # Each training is an attempt.
+            self._is_open, self._has_layout = True, False
 
     def write(self, timings: Timings, corruption: Iterable[Finding] = ()) -> None:
+        self.open(timings.steps[0])
         if not self._has_layout:
-            if timings.steps[0] <= _FIRST_STEP:
-                set_aside(self._writer.path.parent, [self._writer.path])
             layout = timings.layout
             place = {"stage": layout.stage, "hosts": layout.hosts, "groups": layout.groups}
             self._writer.append(_LAYOUT, timings.steps[0], ranks=layout.ranks, **place)
@@ -47,6 +58,8 @@ class StragglerLog:
 
     def close(self) -> None:
         self._writer.close()
+        self._claim.release()
+        self._is_open = False
 
 
 def read_straggler_log(folder: Path) -> tuple[Timings, list[Finding]] | None:

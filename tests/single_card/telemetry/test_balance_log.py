@@ -112,20 +112,20 @@ def test_a_failed_rank_exits_without_waiting_for_its_device(tmp_path, monkeypatc
     monkeypatch.setattr(sys, "last_value", RuntimeError("a peer died"), raising=False)
     monkeypatch.setattr(paddle.distributed, "get_world_size", lambda: 2)
     balance_log._close_forgotten_logs()
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.glob("*.jsonl"))
     log.close()
 
 
-def test_a_forgotten_log_gives_way_to_the_next_and_two_at_once_warn(tmp_path, our_warnings):
+def test_a_forgotten_log_gives_way_to_the_next_and_cannot_go_on(tmp_path):
     forgotten = BalanceLog(tmp_path, every=10, groups=[])
     forgotten.record(2, stats_of({"a": UNEVEN}))
     log = BalanceLog(tmp_path, every=1, groups=[])
     log.record(2, stats_of({"a": EVEN}))
     forgotten.close()
-    assert (column(tmp_path, "balance", "max_vio"), our_warnings()) == ({2: [0]}, [])
-    forgotten.record(3, stats_of({"a": UNEVEN}))
-    assert "log_dir of its own" in our_warnings()[0]
     log.close()
+    with pytest.raises(ValueError, match="log_dir of its own"):
+        forgotten.record(3, stats_of({"a": UNEVEN}))
+    assert column(tmp_path, "balance", "max_vio") == {2: [0]}
 
 
 def run_job(folder, load, steps, monkeypatch, stages=1):
@@ -139,9 +139,7 @@ def run_job(folder, load, steps, monkeypatch, stages=1):
         log.close()
 
 
-def test_a_job_that_starts_at_step_1_loses_nothing_of_earlier_ones(
-    tmp_path, monkeypatch, our_warnings
-):
+def test_a_job_that_starts_at_step_1_loses_nothing_of_earlier_ones(tmp_path, monkeypatch, caplog):
     jobs = {"earlier-1": (UNEVEN, 5, 3), "earlier-2": (EVEN, 4, 2), ".": ([7] * 8, 2, 2)}
     for load, steps, stages in jobs.values():
         run_job(tmp_path, load, range(1, steps + 1), monkeypatch, stages)
@@ -151,7 +149,7 @@ def test_a_job_that_starts_at_step_1_loses_nothing_of_earlier_ones(
         assert len(list(read_records(tmp_path / name, "balance"))) == steps * stages
         sampled = [each.loads[0].tolist() for each in read_segments(tmp_path / name)]
         assert sampled == [[load] * steps] * stages
-    assert [warning[-11:] for warning in our_warnings()] == ["/earlier-1.", "/earlier-2."]
+    assert {line[-11:] for line in caplog.messages} == {"/earlier-1.", "/earlier-2."}
 
 
 def test_a_resume_moves_nothing(tmp_path, monkeypatch):
