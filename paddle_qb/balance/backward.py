@@ -3,15 +3,11 @@
 import sys
 from collections.abc import Iterator
 from types import FrameType
+from typing import NamedTuple
 
 import paddle
 
-from paddle_qb._compat import (
-    RECOMPUTE_MODULE,
-    is_backward_flag_set,
-    is_non_reentrant_second_pass,
-    recompute_context,
-)
+from paddle_qb._compat import is_backward_flag_set, is_non_reentrant_second_pass, recompute_context
 
 _ENTRY_POINTS = frozenset({"backward", "grad"})
 
@@ -35,21 +31,30 @@ def in_non_reentrant_recompute() -> bool:
     return any(map(is_non_reentrant_second_pass, _frames()))
 
 
-def may_be_recomputed() -> bool:
-    """Whether this forward pass is inside Paddle's recompute, or a PyLayer that may do the same."""
-    has_grad = paddle.is_grad_enabled()  # a PyLayer's static forward runs without
+class Segment(NamedTuple):
+    """A running call of Paddle's `recompute`, or of a PyLayer, which may be another recompute."""
+
+    context: object  # Both passes share it, and it lives as long as the graph.
+    is_paddles: bool
+
+
+def running_segments(*, second_pass: bool) -> list[Segment]:
+    """Those that are now in that pass, innermost first."""
+    segments, method = [], "backward" if second_pass else "forward"
     for frame in _frames():
-        code, module = frame.f_code, frame.f_globals.get("__name__")
-        is_static_forward = code.co_name == "forward" and code.co_varnames[:1] != ("self",)
-        if (is_static_forward and not has_grad) or module == RECOMPUTE_MODULE:
-            return True
-    return False
+        code = frame.f_code
+        if (context := recompute_context(frame, second_pass=second_pass)) is not None:
+            segments.append(Segment(context, is_paddles=True))
+        elif code.co_name == method and code.co_argcount and code.co_varnames[0] != "self":
+            context = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(context, paddle.autograd.PyLayerContext):
+                segments.append(Segment(context, is_paddles=False))
+    return segments
 
 
 def recompute_contexts(*, second_pass: bool) -> list[object]:
-    """One for each call of Paddle's `recompute` that is now in that pass, innermost first."""
-    found = (recompute_context(frame, second_pass=second_pass) for frame in _frames())
-    return [each for each in found if each is not None]
+    """The contexts of `running_segments`."""
+    return [each.context for each in running_segments(second_pass=second_pass)]
 
 
 def _frames() -> Iterator[FrameType]:

@@ -5,33 +5,33 @@ random state before a layer and restores it to run the layer again, so the curso
 that state. Fleet's tracker is patched for that during the block, and until the graphs that were
 recomputed from it are freed.
 
-With `preserve_rng_state=False` no state is saved. Paddle's own `recompute` then finds the cursor on
-its context, and any other recompute gets that of the last call.
+Where no random state is saved, the cursors are found on the context that the two passes share: that
+of Paddle's `recompute`, or of any PyLayer. A recompute with neither is refused.
 """
 
 from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
 import paddle
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
-from paddle_qb.balance.backward import in_backward, may_be_recomputed, recompute_contexts
+from paddle_qb.balance.backward import in_backward, recompute_contexts, running_segments
 from paddle_qb.balance.routed_layer import Call, RoutedLayer
 
 ReplayFn: TypeAlias = Callable[[RoutedLayer, int, Call], paddle.Tensor]
-Listener: TypeAlias = Callable[[paddle.Tensor, "paddle.Tensor | None"], None]
+Listener: TypeAlias = Callable[[paddle.Tensor, Call], None]
 
 
 class ReplayCursor(NamedTuple):
     """What a routed layer's next call replays."""
 
     replay: ReplayFn
-    micro_batch: int
+    call: int  # its number, from the start of the replay
 
 
 Cursors: TypeAlias = dict[RoutedLayer, ReplayCursor]
@@ -42,118 +42,114 @@ class ReplayHook:
 
     def __init__(self) -> None:
         self.listeners: list[Listener] = []
-        self.has_replayed = False
-        self._last_call = _LastCall()
+        self._replays: weakref.WeakSet[ReplayFn] = weakref.WeakSet()  # whose graphs may be alive
+        self._replayed_outside_segments = False
 
     @classmethod
     def of(cls, layer: RoutedLayer) -> ReplayHook:
-        if layer.why_no_replay:
-            raise ValueError(f"routes cannot be recorded or replayed: {layer.why_no_replay}")
         if not isinstance(layer.selector, cls):
             layer.selector = cls()
         return layer.selector
 
+    def is_recording(self) -> bool:
+        return bool(self.listeners) and not in_backward()
+
+    def is_replaying(self, layer: RoutedLayer) -> bool:
+        return self._cursor(layer, not in_backward(), advance=False) is not None
+
     def __call__(self, layer: RoutedLayer, call: Call) -> paddle.Tensor:
-        is_forward, patch = not in_backward(), _TrackerPatch.current()
-        is_counting = layer.counter.is_counting(call.training)
-        if is_forward:
-            cursor = _advance(patch.live, layer) if patch else None
-            if may_be_recomputed():
-                self._last_call.note(cursor, is_training=is_counting)
-        else:
-            cursor = self._cursor_of_first_pass(layer, patch)
-        for context in recompute_contexts(second_pass=False):  # in backward too, if they are nested
-            _cursors_on(context, layer).append(cursor)
+        is_forward = not in_backward()
+        cursor = self._cursor(layer, is_forward, advance=True)
         if cursor is None:
-            indices = call.choose(call.mask, is_counting)
+            indices = call.choose(call.mask, layer.counter.is_counting(call.training))
         else:
-            indices, self.has_replayed = cursor.replay(layer, cursor.micro_batch, call), True
+            indices = cursor.replay(layer, cursor.call, call)
         for listener in self.listeners if is_forward else []:
-            listener(indices, call.mask)
+            listener(indices, call)
         return indices
 
     def __reduce__(self) -> tuple[type, tuple]:
         return ReplayHook, ()  # a copy of the model is not being recorded or replayed
 
+    def _cursor(self, layer: RoutedLayer, is_forward: bool, advance: bool) -> ReplayCursor | None:
+        patch = _TrackerPatch.current()
+        if is_forward:
+            cursor = _take(patch.live, layer, advance) if patch else None
+        else:
+            cursor = self._cursor_of_first_pass(layer, patch, advance)
+        # Segments may be nested, so one can be in its first pass during backward too.
+        contexts = recompute_contexts(second_pass=False)
+        notes = [_notes_on(each).setdefault(layer, _Calls()) for each in contexts]
+        if cursor and advance:
+            self._replays.add(cursor.replay)
+            for each in notes:
+                each.cursors.append(cursor)
+            if is_forward and not contexts and paddle.is_grad_enabled():
+                self._replayed_outside_segments = True
+        return cursor
+
     def _cursor_of_first_pass(
-        self, layer: RoutedLayer, patch: _TrackerPatch | None
+        self, layer: RoutedLayer, patch: _TrackerPatch | None, advance: bool
     ) -> ReplayCursor | None:
         if patch and patch.restored is not None:
-            cursor = _advance(patch.restored, layer)
-        elif contexts := recompute_contexts(second_pass=True):
-            cursors = _cursors_on(contexts[0], layer)  # none if that pass is older than this hook
-            if any(cursors) and len(cursors) > 1:
-                raise _ambiguous_call(len(cursors))
-            cursor = cursors[0] if cursors else None
-        else:
-            return self._last_call.take()
-        self._last_call.release(cursor)
-        return cursor
+            self._replayed_outside_segments = False  # This model's recompute saves the state.
+            return _take(patch.restored, layer, advance)
+        for segment in running_segments(second_pass=True)[:1]:
+            if calls := _notes_on(segment.context).get(layer):
+                return calls.repeat(advance)
+            if segment.is_paddles:  # Its first pass is older than this hook.
+                return None
+        if self._replays or self._replayed_outside_segments:
+            raise ValueError(
+                "a router that has replayed routes is being recomputed, but nothing shows which "
+                "forward pass this repeats. Use Paddle's recompute, or save and restore the state "
+                "of fleet's RNG tracker as it does"
+            )
+        return None
 
 
 @contextmanager
-def replaying(layers: Iterable[RoutedLayer], replay: ReplayFn) -> Iterator[dict[RoutedLayer, int]]:
-    """Each layer's n-th call goes to `replay` with n. Afterwards the dict holds their calls."""
-    calls = dict.fromkeys(layers, 0)
-    for layer in calls:
+def replaying(layers: Collection[RoutedLayer], replay: ReplayFn) -> Iterator[None]:
+    """Each layer's n-th call goes to `replay` with n."""
+    for layer in layers:
         ReplayHook.of(layer)
     # A new object, which only this block and its cursors refer to.
     replay = functools.partial(replay)
     live = _TrackerPatch.for_lifetime_of(replay).live
-    if calls.keys() & live.keys():
+    if live.keys() & layers:
         raise ValueError("these routers are already replaying: pass all micro-batches as one list")
-    live.update(dict.fromkeys(calls, ReplayCursor(replay, 0)))
+    live.update(dict.fromkeys(layers, ReplayCursor(replay, 0)))
     try:
-        yield calls
+        yield
     finally:
-        calls.update({layer: live.pop(layer).micro_batch for layer in calls})
+        for layer in layers:
+            del live[layer]
 
 
-def _advance(cursors: Cursors, layer: RoutedLayer) -> ReplayCursor | None:
-    if cursor := cursors.get(layer):
-        cursors[layer] = ReplayCursor(cursor.replay, cursor.micro_batch + 1)
+def _take(cursors: Cursors, layer: RoutedLayer, advance: bool) -> ReplayCursor | None:
+    if (cursor := cursors.get(layer)) and advance:
+        cursors[layer] = ReplayCursor(cursor.replay, cursor.call + 1)
     return cursor
 
 
-def _cursors_on(context: object, layer: RoutedLayer) -> list[ReplayCursor | None]:
-    """One for each call of `layer` in the first pass of that recompute."""
-    return vars(context).setdefault("paddle_qb_cursors", {}).setdefault(layer, [])
-
-
-def _ambiguous_call(calls: int) -> ValueError:
-    return ValueError(
-        "a replayed router is being recomputed with preserve_rng_state=False, so nothing tells "
-        f"which of its {calls} calls this is: set preserve_rng_state=True"
-    )
-
-
-class _LastCall:
-    """For a recompute that is not Paddle's and saves no random state: one call may be in flight."""
+class _Calls:
+    """The replayed calls of one layer in the first pass of a segment."""
 
     def __init__(self) -> None:
-        self._in_flight = 0
-        self._calls = 0  # since none was in flight: those that are left could be any of them
-        self._cursor: ReplayCursor | None = None
+        self.cursors: list[ReplayCursor] = []
+        self._repeated = 0
 
-    def note(self, cursor: ReplayCursor | None, *, is_training: bool) -> None:
-        if not self._in_flight:
-            self._cursor, self._calls = cursor, 0
-        elif is_training:
-            self._cursor = cursor or self._cursor
-        self._in_flight += is_training
-        self._calls += is_training
+    def repeat(self, advance: bool) -> ReplayCursor | None:
+        """The next one. Under `retain_graph` the segment may run any number of times."""
+        if not self.cursors:
+            return None
+        cursor = self.cursors[self._repeated % len(self.cursors)]
+        self._repeated += advance
+        return cursor
 
-    def take(self) -> ReplayCursor | None:
-        if self._cursor and self._calls > 1:
-            raise _ambiguous_call(self._calls)
-        self._in_flight = max(0, self._in_flight - 1)
-        return self._cursor
 
-    def release(self, cursor: ReplayCursor | None) -> None:
-        """For a call that found its `cursor` elsewhere."""
-        self._in_flight = max(0, self._in_flight - 1)
-        if cursor and not self._in_flight:  # a call without one may be older than the hook
-            self._cursor = None
+def _notes_on(context: object) -> dict[RoutedLayer, _Calls]:
+    return vars(context).setdefault("paddle_qb_calls", {})
 
 
 class _StatesWithCursors(dict):

@@ -11,6 +11,7 @@ import paddle
 from paddle_qb._compat import to_device
 from paddle_qb.balance.discovery import Model, routed_layers
 from paddle_qb.balance.routed_layer import RoutedLayer
+from paddle_qb.balance.token_layout import SubBatch
 from paddle_qb.kernels.routing import Routing
 from paddle_qb.kernels.tensor_checks import as_mask
 from paddle_qb.parallel.row_moves import from_numpy
@@ -26,11 +27,18 @@ _MOST_EXPERTS = {
 }
 
 
-def routers_of(model: Model) -> dict[str, RoutedLayer]:
+def routers_of(model: Model, *, to_replay: bool) -> dict[str, RoutedLayer]:
     """The model's routed layers, which must fit in one `[tokens, layers, k]` tensor."""
     routers = routed_layers(model)
     if not routers:
-        raise ValueError("model has no Balancer: for a host's routers, call qb.attach(model) first")
+        raise ValueError(
+            "model has no Balancer: for a host's routers, call qb.attach(model, observe=True) first"
+        )
+    for name, layer in routers.items():
+        if reason := layer.why_no_recording:
+            raise ValueError(f"the routes of {name} cannot be recorded or replayed: {reason}")
+        if to_replay and (reason := layer.why_no_replay):
+            raise ValueError(f"the routes of {name} can be recorded, but not replayed: {reason}")
     if len(top_ks := {each.routing.top_k for each in routers.values()}) > 1:
         raise ValueError(
             f"the model's routers have top_k {sorted(top_ks)}: pass a list of those that share one"
@@ -78,29 +86,53 @@ class Routes:
         # Rows of zeros may be `pack`'s padding. Without a mask, each router checks them by its own.
         self._has_zeros = self._refuse_wrong(range(len(routers)), self._mask, mask is None)
 
-    def for_call(
-        self, router: int, tokens: int, mask: paddle.Tensor | None
-    ) -> tuple[paddle.Tensor, paddle.Tensor]:
-        """int64 ids `[tokens, k]`, with NO_ROUTE for tokens that have none, and the joint mask."""
+    def fits(self, tokens: int) -> bool:
         lengths = [self._length, self._length + 1] if self._mask is None else self._mask.shape[1:]
-        if tokens not in [self._sequences * length for length in lengths]:
+        return tokens in [self._sequences * length for length in lengths]
+
+    def require_fit(self, router: int, tokens: int, sequences: int | None) -> None:
+        """`sequences` is the size of the first axis of the router's tokens, if they have two."""
+        if not self.fits(tokens):
             raise ValueError(
                 f"routes have shape {self._shape}, but {self._names[router]} was given "
                 f"{tokens} tokens: cut the routes exactly as the tokens are"
             )
-        real = paddle.ones([tokens], "bool") if mask is None else mask
+        ours = self._sequences
+        if sequences and 1 < ours != sequences > 1 and ours * sequences == tokens:
+            raise ValueError(
+                f"routes have shape {self._shape}, but {self._names[router]} was given tokens of "
+                f"shape {[sequences, ours]}: swap the first two axes of the routes and the mask"
+            )
+
+    def for_call(
+        self, router: int, tokens: int, sub_batch: SubBatch | None
+    ) -> tuple[paddle.Tensor, paddle.Tensor]:
+        """int64 ids `[tokens, k]`, with NO_ROUTE where there are none, and the routes' mask."""
+        if sub_batch:
+            whole = self.for_call(router, sub_batch.rows * sub_batch.length, None)
+            return sub_batch.cut(whole[0]), sub_batch.cut(whole[1])
         if not self._sequences * self._length:
             ids = paddle.full([tokens, self._top_k], NO_ROUTE, "int64")
         else:
             ids = self._signed(self._ids[:, :, self._layers[router]]).astype("int64")
+            if self._has_zeros:
+                is_padding = (ids == 0).all(-1, keepdim=True).expand(ids.shape)
+                ids = paddle.where(is_padding, paddle.full_like(ids, NO_ROUTE), ids)
             if tokens > self._sequences * self._length:
                 last = paddle.full([self._sequences, 1, self._top_k], NO_ROUTE, "int64")
                 ids = paddle.concat([ids, last], axis=1)
+        real = paddle.ones([tokens], "bool")
         if self._mask is not None and tokens:
-            real = real & self._mask.flatten()
-        if self._has_zeros:
-            self._refuse_wrong([router], real.reshape([self._sequences, -1]), spare_zeros=False)
+            real = self._mask.flatten()
         return ids.reshape([tokens, self._top_k]), real
+
+    def require_zeros_masked(
+        self, router: int, real: paddle.Tensor, sub_batch: SubBatch | None
+    ) -> None:
+        """`real` is the router's own mask, by which alone a row of zeros is known as padding."""
+        if self._has_zeros:
+            real = sub_batch.widen(real) if sub_batch else real
+            self._refuse_wrong([router], real.reshape([self._sequences, -1]), spare_zeros=False)
 
     def _moe_layers(self) -> list[int]:
         """Rollout engines give rows for dense layers too, and leave them zero."""

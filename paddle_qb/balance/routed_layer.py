@@ -6,7 +6,7 @@ import functools
 import math
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import paddle
 from paddle import Tensor
@@ -16,11 +16,11 @@ from paddle_qb._compat import untraced
 from paddle_qb.balance.bias import BiasRef
 from paddle_qb.balance.counter import TokenCounter
 from paddle_qb.balance.estimator import Estimator, initial_state
+from paddle_qb.balance.token_layout import FLAT, TokenLayout
 from paddle_qb.kernels.counts import Counts
 from paddle_qb.kernels.dispatch import RouterKernel
 from paddle_qb.kernels.routing import Routing, Weighting
 from paddle_qb.kernels.tensor_checks import as_mask
-from paddle_qb.log import warn_once
 
 
 class Call(NamedTuple):
@@ -31,9 +31,17 @@ class Call(NamedTuple):
     training: bool
     # (mask, whether to count) -> the `[tokens, top_k]` that the layer would choose by itself
     choose: Callable[[Tensor | None, bool], Tensor]
+    layout: TokenLayout
 
 
-Selector: TypeAlias = Callable[["RoutedLayer", Call], Tensor]
+class Selector(Protocol):
+    """Sees the choices of a routed layer, and may replace them."""
+
+    def __call__(self, layer: RoutedLayer, call: Call) -> Tensor: ...
+
+    def is_recording(self) -> bool: ...
+
+    def is_replaying(self, layer: RoutedLayer) -> bool: ...
 
 
 class RoutedLayer:
@@ -76,6 +84,7 @@ class RoutedLayer:
         self.was_loaded = False  # from a state dict
         self.needs_check = True  # the bias and the state are new, or have just been loaded
         self.expert_group: Group | None = None  # the host's EP group, if not fleet's
+        self.why_no_recording: str | None = None  # Such a layer cannot replay either.
         self.why_no_replay: str | None = None
         self.why_no_rank_peak: str | None = None
         self._kernel = RouterKernel(routing)
@@ -90,6 +99,14 @@ class RoutedLayer:
     @property
     def counts(self) -> Counts:
         return self.counter.counts
+
+    def is_replaying(self) -> bool:
+        """Whether its next call gets given routes. A pass that recompute repeats gets them too."""
+        return self.selector is not None and self.selector.is_replaying(self)
+
+    def is_steered(self) -> bool:
+        """Whether its next call is recorded or replayed, so that a host must call `steer`."""
+        return self.selector is not None and (self.is_replaying() or self.selector.is_recording())
 
     def add_shadow(self, bias: Tensor, *, masks_with_zero: bool = False) -> None:
         """Also run the estimator, from a copy of `bias`, on the scores that `observe` is given."""
@@ -109,19 +126,14 @@ class RoutedLayer:
         mask: Tensor | None = None,
         training: bool = True,
         choose: Callable[[Tensor], Tensor] | None = None,
+        layout: TokenLayout | None = None,  # by default, from the shape of the scores
     ) -> Tensor:  # int64 [..., top_k]
         """Each token's experts. `choose`, given `[tokens, experts]`, stands in for the kernel."""
         if self.selector is None and choose is None:
-            _, indices = self._route(
-                scores, None, mask, self.counter.is_counting(training), training
-            )
-        else:
-            ours = functools.partial(self._select, training=training)
-            pick = ours if choose is None else functools.partial(self._follow, choose)
-            indices = self._through_selector(scores, mask, training, pick)
-        if training and scores.element_size() == 2 and not self.jitter:
-            _warn_of_ties()
-        return indices
+            return self._route(scores, None, mask, self.counter.is_counting(training), training)[1]
+        ours = functools.partial(self._select, training=training)
+        pick = ours if choose is None else functools.partial(self._follow, choose)
+        return self._through_selector(scores, mask, training, pick, layout)
 
     @untraced
     def route(
@@ -131,15 +143,9 @@ class RoutedLayer:
         mask: Tensor | None = None,
         training: bool = True,
         choose: Callable[[Tensor], Tensor] | None = None,
+        layout: TokenLayout | None = None,
     ) -> tuple[Tensor, Tensor]:
         """As `select`, with the differentiable weights first. Both are `[..., top_k]`."""
-        if (
-            weighting.score is None
-            and training
-            and isinstance(logits, Tensor)
-            and logits.element_size() == 2
-        ):
-            _warn_of_ties()
         if self.selector is None and choose is None:
             return self._route(
                 logits, weighting, mask, self.counter.is_counting(training), training
@@ -149,7 +155,7 @@ class RoutedLayer:
             return self._route(rows, weighting, mask, counted, training)[1]
 
         pick = ours if choose is None else functools.partial(self._follow, choose)
-        given = self._through_selector(logits, mask, training, pick)
+        given = self._through_selector(logits, mask, training, pick, layout)
         with self._lock:
             return self._kernel.route(
                 logits, self._bias(), weighting, mask, None, None, None, self.spread_masked, given
@@ -168,12 +174,35 @@ class RoutedLayer:
         `indices` is None if it chooses inside a fused op: then the best biased `scores` count.
         """
         if self.observes_pass(training):
-            if indices is None:
-                self.count_scores(scores, mask)
-            else:
-                self.count_choices(indices, mask)
-            if self.shadow and scores is not None:
-                self.shadow.count_scores(scores, mask)
+            self._count_observed(indices, mask, scores)
+
+    @untraced
+    def steer(
+        self,
+        indices: Tensor,  # [tokens, top_k]
+        mask: Tensor | None = None,  # bool [tokens]
+        training: bool = True,
+        scores: Tensor | None = None,  # [tokens, experts], for the shadow or the estimator
+        layout: TokenLayout = FLAT,
+    ) -> Tensor | None:
+        """As `observe`, while `is_steered`. In a replay it returns the experts to use instead."""
+        assert self.selector is not None
+        self.observes_pass(training)
+        own = indices if indices.dtype == paddle.int64 else indices.astype("int64")
+
+        def choose(mask: Tensor | None, counted: bool) -> Tensor:
+            if counted:  # An estimator needs the histogram, which only the scores can fill.
+                by_scores = self.estimator is not None and scores is not None
+                self._count_observed(None if by_scores else own, mask, scores)
+            return own
+
+        call = Call(len(own), mask, training or self.counts_evaluation, choose, layout)
+        given = self.selector(self, call)
+        return None if given is own else given
+
+    def best_of(self, scores: Tensor) -> Tensor:
+        """Our kernel's choice, which is neither counted nor shown to the selector."""
+        return self._select(scores, None, False, False)
 
     def observes_pass(self, training: bool) -> bool:
         """Whether `observe` counts now. The first pass that trains ends `counts_evaluation`."""
@@ -191,6 +220,16 @@ class RoutedLayer:
     def count_scores(self, scores: Tensor, mask: Tensor | None) -> None:
         """Count as `select` would. The caller knows that this pass counts."""
         self._select(scores, mask, True, True)
+
+    def _count_observed(
+        self, indices: Tensor | None, mask: Tensor | None, scores: Tensor | None
+    ) -> None:
+        if indices is None:
+            self.count_scores(scores, mask)
+        else:
+            self.count_choices(indices, mask)
+        if self.shadow and scores is not None:
+            self.shadow.count_scores(scores, mask)
 
     def _bias(self) -> Tensor:
         return self.bias.read() if self.bias else self._zero_bias
@@ -234,6 +273,7 @@ class RoutedLayer:
         mask: Tensor | None,
         training: bool,
         pick: Callable[[Tensor, Tensor | None, bool], Tensor],
+        layout: TokenLayout | None,
     ) -> Tensor:
         experts = self.routing.num_experts
         if not isinstance(scores, Tensor) or scores.shape[-1:] != [experts]:
@@ -242,17 +282,11 @@ class RoutedLayer:
         rows = scores.detach().reshape([math.prod(leading), experts])
         if mask is not None:
             mask = as_mask(mask, leading).reshape([len(rows)])
-        call = Call(len(rows), mask, training, functools.partial(pick, rows))
+        if layout is None:
+            layout = TokenLayout(math.prod(leading[:-1])) if len(leading) > 1 else FLAT
+        call = Call(len(rows), mask, training, functools.partial(pick, rows), layout)
         if self.selector:
             indices = self.selector(self, call)
         else:
             indices = call.choose(mask, self.counter.is_counting(training))
         return indices.reshape([*leading, self.routing.top_k])
-
-
-def _warn_of_ties() -> None:
-    warn_once(
-        "16-bit scores",
-        "A router was given 16-bit scores. Many of them tie, which a bias balances only in part: "
-        "compute the scores in float32, or give the Balancer jitter=True.",
-    )

@@ -12,11 +12,11 @@ from paddle_qb._compat import holds_memory, sublayers_of, to_device, without_cas
 from paddle_qb.balance.balancer import routing_for
 from paddle_qb.balance.estimator import Estimator, initial_state
 from paddle_qb.balance.routed_layer import RoutedLayer
+from paddle_qb.balance.token_layout import TokenLayout
 from paddle_qb.balance.update import zero_mask
 from paddle_qb.integrations.host_bias import BIAS, HostBias
 from paddle_qb.integrations.patches import patch
-from paddle_qb.kernels.routing import Weighting
-from paddle_qb.log import warn_once
+from paddle_qb.kernels.routing import Routing, Weighting
 
 # The layers around a gate, innermost first.
 Ancestors: TypeAlias = Sequence[paddle.nn.Layer]
@@ -62,7 +62,6 @@ class Adapter:
         self._options = options
         self._weighting = Weighting(score=None)
         self._norms = _norms_beside(ancestors)
-        self._host_misroutes: bool | None = None  # found out when it first matters
 
     @property
     def layer(self) -> RoutedLayer:
@@ -83,7 +82,6 @@ class Adapter:
             holder = self.biases[0].holder
             patch(holder, *without_casting(holder, _NEVER_CAST, self._follow_move))
             self._balance(ancestors)
-            self._warn_of_signed_scores()
         self._note_whether_trained()
 
     def unhook(self, ancestors: Ancestors) -> None:
@@ -91,7 +89,6 @@ class Adapter:
 
     def begin_training(self) -> None:
         """A checkpoint may just have been loaded, and a Trainer may have evaluated the model."""
-        self._host_misroutes = None
         for layer in self.layers.values():
             layer.needs_check = True
             if layer.counts_evaluation:
@@ -138,13 +135,12 @@ class Adapter:
         routing = routing_for(experts, top_k, options.method, options.num_bins, *groups)
         if bias and not self.observes:
             bias.require_float32()
+            _refuse_signed_scores(self.gate, routing)
             self.biases.append(bias)
             estimator = Estimator(initial_state(experts))
         layer = self.layers[suffix] = RoutedLayer(routing, bias, estimator, **settings)
         if bias and options.shadow:
             layer.add_shadow(bias.read())
-        if self.observes:
-            layer.why_no_replay = "it is only observed, so it chooses its experts itself"
         return layer
 
     @property
@@ -161,26 +157,27 @@ class Adapter:
             )
 
     def _weigh(
-        self, scores: paddle.Tensor, mask: paddle.Tensor | None, choose: _Chooser | None
+        self,
+        scores: paddle.Tensor,
+        mask: paddle.Tensor | None,
+        choose: _Chooser | None,
+        layout: TokenLayout,
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
         """As the hosts' `_topk_noaux_tc`: unbiased weights and indices, both `[tokens, k]`."""
-        training = self.gate.training
-        weights, indices = self.layer.route(scores, self._weighting, mask, training, choose)
+        layer, training = self.layer, self.gate.training
+        weights, indices = layer.route(scores, self._weighting, mask, training, choose, layout)
         return weights if weights.dtype == scores.dtype else weights.astype(scores.dtype), indices
 
     def _chooser(self) -> _Chooser | None:
-        """The host's own top-k, if it would choose otherwise than our kernel; else None.
+        """The host's own top-k, if it might choose otherwise than our kernel; else None.
 
         The host masks excluded groups with 0, which can beat a negative biased score. A frozen bias
-        cannot be lifted above that, and the host's choice is the one that will be served.
+        cannot be lifted above that, and the host's choice is the one that will be served. The bias
+        is not looked at, since a load can change it at any time and leaves no sign.
         """
-        routing, bias = self.layer.routing, self.biases[0]
-        if not (zero_mask.excludes_groups(routing) and (self.job_is_frozen or bias.stays())):
-            self._host_misroutes = None
-        elif self._host_misroutes is None:
-            values = bias.read().detach().reshape([1, -1])
-            self._host_misroutes = bool(zero_mask.lowest_needed(values, routing) < 0)
-        return self._hosts_choice if self._host_misroutes else None
+        has_groups = zero_mask.excludes_groups(self.layer.routing)
+        is_hosts_turn = has_groups and (self.job_is_frozen or self.biases[0].stays())
+        return self._hosts_choice if is_hosts_turn else None
 
     def _follow_move(self) -> None:
         tensors = [bias.tensor() for bias in self.biases] or self.gate.parameters()
@@ -203,15 +200,22 @@ class Adapter:
                 if layer.needs_check:  # Otherwise this job may have trained them.
                     layer.came_trained = True
 
-    def _warn_of_signed_scores(self) -> None:
-        score = getattr(self.gate, "scoring_func", None)
-        if score in _SIGNED_SCORES and zero_mask.excludes_groups(self.layer.routing):
-            warn_once(
-                "signed scores",
-                f"{type(self.gate).__name__} limits each token to a few groups, and its {score} "
-                "scores can be negative. The stock router masks the other groups with 0, so "
-                "without paddle_qb it will at times pick their experts. Use sigmoid or softmax.",
-            )
+
+def _refuse_signed_scores(gate: paddle.nn.Layer, routing: Routing) -> None:
+    score = getattr(gate, "scoring_func", None)
+    if score in _SIGNED_SCORES and zero_mask.excludes_groups(routing):
+        raise ValueError(
+            f"it limits each token to a few groups, and its {score} scores can be negative. The "
+            "stock router masks the other groups with 0, so it would serve other experts than we "
+            "train. Use sigmoid or softmax scores, or pass observe=True"
+        )
+
+
+def weighed(
+    scores: paddle.Tensor, given: paddle.Tensor | None
+) -> tuple[paddle.Tensor, paddle.Tensor] | None:
+    """What a host's top-k would return if it had chosen the `given` experts, if there are any."""
+    return None if given is None else (scores.take_along_axis(given, 1), given)
 
 
 def groups_of(gate: paddle.nn.Layer) -> tuple[int, int]:

@@ -28,9 +28,10 @@ class DeepseekAdapter(FormersAdapter):
     def _observe(self, ancestors: Ancestors) -> None:
         tap(self.gate, _CHOOSE, after=self._see_choice)
 
-    def _see_choice(self, arguments: Arguments, indices: paddle.Tensor) -> None:
+    def _see_choice(self, arguments: Arguments, indices: paddle.Tensor) -> paddle.Tensor | None:
+        """The gate weighs whichever experts this method returns."""
         (scores,) = arguments.values()
-        self._count(indices, self._as_rows(scores))
+        return self._see(indices, self._as_rows(scores))
 
     def _balance(self, ancestors: Ancestors) -> None:
         patch(self.gate, _CHOOSE, self._choose)
@@ -38,8 +39,8 @@ class DeepseekAdapter(FormersAdapter):
     def _choose(self, scores: paddle.Tensor) -> paddle.Tensor:
         """`scores [..., experts]` -> `[tokens, top_k]`."""
         scores = self._as_rows(scores)
-        real = self._real(scores.shape[0])
-        return self.layer.select(scores, real, self.gate.training, self._chooser())
+        real, layout = self._rows(scores.shape[0])
+        return self.layer.select(scores, real, self.gate.training, self._chooser(), layout)
 
     def _hosts_choice(self, scores: paddle.Tensor) -> paddle.Tensor:
         return getattr(type(self.gate), _CHOOSE)(self.gate, scores)

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import Any
+
 import paddle
 
+from paddle_qb.balance.token_layout import FLAT, TokenLayout
 from paddle_qb.integrations.host_bias import holds_bias
 
 QUANTILE = "quantile_balancing"
 DISPATCH = "_call_topk_method"
+_FUSION = "moe_topk_fusion"
 _HISTOGRAM_STATE = ("qb_histogram", "qb_bin_min", "qb_bin_max")
 
 
@@ -47,3 +52,57 @@ def is_sequence_parallel(router: paddle.nn.Layer) -> bool | None:
     # Without expert parallelism the MoE layer gathers the sequence before it routes.
     expert_ranks = getattr(config, "expert_model_parallel_size", None)
     return None if expert_ranks is None else expert_ranks > 1
+
+
+def layout_of(inputs: Iterable[Any]) -> TokenLayout:
+    """From the arguments of the router's `forward`, of which the first is the hidden states."""
+    hidden = next(iter(inputs), None)
+    if isinstance(hidden, paddle.Tensor) and hidden.ndim == 3:
+        return TokenLayout(hidden.shape[0])
+    return FLAT
+
+
+def real_rows(
+    scores: paddle.Tensor, valid_mask: paddle.Tensor | None, *, is_told: bool
+) -> paddle.Tensor | None:
+    """bool `[tokens]`. A version that gives its top-k no mask zeroes the padding's scores."""
+    if valid_mask is not None:
+        return valid_mask.flatten()
+    return None if is_told else scores.detach().astype("bool").any(-1)
+
+
+def unknown_path(router: paddle.nn.Layer, consequence: str) -> ValueError:
+    return ValueError(
+        f"a {type(router).__name__} chose its experts by a path that paddle_qb does not know, such "
+        f"as a fused kernel, so {consequence}. Turn that path off"
+    )
+
+
+def without_fusion(router: paddle.nn.Layer) -> dict[str, Any]:
+    """The attributes with which a fused router takes its eager branch; none if it is not fused."""
+    attributes: dict[str, Any] = {}
+    if getattr(getattr(router, "config", None), _FUSION, False):
+        attributes["config"] = _WithoutFusion(router.config)
+    if vars(router).get(_FUSION, False):
+        attributes[_FUSION] = False
+    return attributes
+
+
+class _WithoutFusion:
+    """One router's view of the shared config."""
+
+    moe_topk_fusion = False
+
+    def __init__(self, config: Any) -> None:
+        vars(self)["_config"] = config
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_config" or name.startswith("__"):  # `deepcopy` asks an empty instance
+            raise AttributeError(name)
+        return getattr(self._config, name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return False if name == _FUSION else self._config.get(name, default)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._config, name, value)

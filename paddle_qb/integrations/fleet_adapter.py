@@ -8,39 +8,39 @@ from typing import Any
 import paddle
 
 from paddle_qb._compat import attribute_of, untraced
-from paddle_qb.balance.backward import in_non_reentrant_recompute
+from paddle_qb.balance.backward import (
+    in_non_reentrant_recompute,
+    recompute_contexts,
+    running_segments,
+)
+from paddle_qb.balance.token_layout import FLAT
 from paddle_qb.integrations import fleet
 from paddle_qb.integrations.adapter import Adapter, Ancestors, Options, groups_of
+from paddle_qb.integrations.dispatchers import why_no_rank_peak
+from paddle_qb.integrations.fleet_observer import FleetObserver
 from paddle_qb.integrations.host_bias import HostBias
 from paddle_qb.integrations.patches import (
-    Arguments,
     after_forward,
     before_forward,
     can_replace,
     parameter_names,
     patch,
-    tap,
 )
 from paddle_qb.kernels.routing import Weighting
-from paddle_qb.log import warn_once
 
 _ACCUMULATE = "_accumulate_qb_histogram"
-_FUSION = "moe_topk_fusion"
 _NORM = "norm_topk_prob"
 # Its value for the rest of a pass that our kernel normalizes: falsy, but told from a user's False.
 _NORMALIZED = None
-_DISPATCHER = "moe_token_dispatcher_type"
-_RANKS_SHARE_EXPERTS = {
-    "allgather": "every EP rank computes a slice of every expert",
-    "moonep": "EP ranks compute copies of each other's busy experts",
-}
+_NO_DISPATCHER = "the router's config names no moe_token_dispatcher_type"
+_PAUSED = "paddle_qb_paused"  # on a recompute's context: the layers that its first pass paused
 
 
 class FleetAdapter(Adapter):
     """To balance, it chooses and counts in place of the router's top-k method.
 
     Where that is missing or bypassed, the router chooses for itself, and this counts in place of
-    its `_accumulate_qb_histogram`. To observe, it counts the indices that the router returns.
+    its `_accumulate_qb_histogram`. To observe, it leaves the router to a `FleetObserver`.
     """
 
     @staticmethod
@@ -66,76 +66,48 @@ class FleetAdapter(Adapter):
             groups=groups_of(router),
             sequence_parallel=fleet.is_sequence_parallel(router),
         )
-        layer.why_no_rank_peak = _why_no_rank_peak(router, ancestors)
+        # The MoE layer may have fallen back from the dispatcher that its config names.
+        holders = (*ancestors[:1], getattr(router, "config", None))
+        layer.why_no_rank_peak = why_no_rank_peak(holders, if_unnamed=_NO_DISPATCHER)
         self._shares_histogram = own_bins is not None and options == Options("k3", own_bins)
         self._top_k_method = None if self.observes else self._find_top_k_method()
         self._is_given_mask = "valid_mask" in parameter_names(router, self._top_k_method)
         self._was_fused = self._may_normalize = False
-        self._has_chosen = False  # in the router's current pass
-        self._scores: list[paddle.Tensor] = []  # likewise, for the shadow
-        # In this step: whether the router ran in training, and whether it called us.
-        self._has_trained = self._was_reached = False
+        # In the router's current pass: whether it let us choose, and whether it called us at all.
+        self._has_chosen = self._was_reached = False
+        self._layout = FLAT
         if self._top_k_method is None and not self.observes:
-            layer.why_no_replay = (
+            layer.why_no_recording = (
                 f"this {type(router).__name__} has no {fleet.DISPATCH} that paddle_qb can replace, "
                 "so it chooses its experts itself"
             )
 
     def before_update(self, name: str) -> None:
         self._share_histogram()
-        if self._has_trained and not self._was_reached:
-            warn_once(
-                "router bypassed",
-                f"{name} chose its experts by a path that paddle_qb does not know, such as a fused "
-                "kernel, so nothing was counted and its bias cannot move. Turn that path off.",
-            )
-        self._has_trained = self._was_reached = False
 
     def unhook(self, ancestors: Ancestors) -> None:
         self._restore_norm()  # after a pass that raised
 
     def _observe(self, ancestors: Ancestors) -> None:
-        tap(self.gate, "forward", after=self._count, at_exit=self._drop_scores)
-        if self.layer.shadow and hasattr(self.gate, "gate_score_func"):
-            tap(self.gate, "gate_score_func", after=self._keep_scores)
-
-    def _keep_scores(self, _arguments: Arguments, scores: paddle.Tensor) -> None:
-        self._scores.append(scores.detach())
-
-    def _drop_scores(self) -> None:
-        self._scores = []
-
-    @untraced
-    def _count(self, _arguments: Arguments, result: tuple[Any, ...]) -> None:
-        indices, views = result[2], self._scores  # padding has the index -1
-        if not views:
-            self.layer.observe(indices, None, self.gate.training)
-            return
-        is_split = getattr(self.gate, "moe_split_feature_routing", False)
-        scores = views[0] + views[1] if is_split else views[0]
-        self.layer.observe(indices, indices[:, 0] >= 0, self.gate.training, scores)
+        FleetObserver(self.gate, self.layer).hook()
 
     def _balance(self, ancestors: Ancestors) -> None:
         router, name = self.gate, self._top_k_method
         before_forward(router, self._begin_pass)
+        after_forward(router, self._end_pass)
         if hasattr(router, _ACCUMULATE):
             patch(router, _ACCUMULATE, self._accumulate)
         if name is None:
             return
         patch(router, name, self._dispatch if name == fleet.DISPATCH else self._top_k)
         # The fused branch bypasses the top-k methods, so it is not taken.
-        in_config = getattr(getattr(router, "config", None), _FUSION, False)
-        on_router = vars(router).get(_FUSION, False)
-        if in_config:
-            patch(router, "config", _WithoutFusion(router.config))
-        if on_router:
-            patch(router, _FUSION, False)
-        self._was_fused = in_config or on_router
+        unfused = fleet.without_fusion(router)
+        for attribute, value in unfused.items():
+            patch(router, attribute, value)
+        self._was_fused = bool(unfused)
         # The fused kernel of `noaux_tc` also normalizes the weights, which saves three launches.
-        was_normalized = in_config and fleet.topk_method(router) != fleet.QUANTILE
+        was_normalized = "config" in unfused and fleet.topk_method(router) != fleet.QUANTILE
         self._may_normalize = was_normalized and bool(vars(router).get(_NORM))
-        if self._may_normalize:
-            after_forward(router, self._restore_norm)
 
     def _take_over_norm(self) -> None:
         """Turn the router's normalizing off for the rest of this pass, if our kernel does it."""
@@ -145,8 +117,7 @@ class FleetAdapter(Adapter):
         if normalizes:
             attributes[_NORM] = _NORMALIZED
 
-    @untraced
-    def _restore_norm(self, *_: Any) -> None:
+    def _restore_norm(self) -> None:
         if self._may_normalize and vars(self.gate)[_NORM] is _NORMALIZED:
             vars(self.gate)[_NORM] = True
 
@@ -163,9 +134,25 @@ class FleetAdapter(Adapter):
         raise ValueError(f"it has no {' or '.join(names)} whose arguments paddle_qb knows")
 
     @untraced
-    def _begin_pass(self, _router: paddle.nn.Layer, _inputs: Any) -> None:
-        self._has_chosen = False
-        self._has_trained = self._has_trained or (self.gate.training and paddle.is_grad_enabled())
+    def _begin_pass(self, _router: paddle.nn.Layer, inputs: tuple[Any, ...]) -> None:
+        self._has_chosen = self._was_reached = False
+        layer = self.layer
+        self._layout = fleet.layout_of(inputs) if layer.selector else FLAT
+        if layer.counter.pauses:
+            for context in recompute_contexts(second_pass=False):
+                vars(context).setdefault(_PAUSED, set()).add(layer)
+
+    @untraced
+    def _end_pass(self, router: paddle.nn.Layer, *_: Any) -> None:
+        """Every rank that has this router takes the same path, and so raises the same error."""
+        self._restore_norm()
+        if self._has_chosen:
+            return
+        if self.layer.is_steered():
+            raise fleet.unknown_path(router, "its routes cannot be recorded or replayed")
+        # Without grad the host does not accumulate, so only a pass with grad shows a bypass.
+        if router.training and paddle.is_grad_enabled() and not self._was_reached:
+            raise fleet.unknown_path(router, "it cannot be balanced, only observed")
 
     def _dispatch(
         self,
@@ -189,15 +176,13 @@ class FleetAdapter(Adapter):
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
         """The host has zeroed the padding's scores, and will turn its indices to -1."""
         self._has_chosen = self._was_reached = True
-        if valid_mask is None and not self._is_given_mask:
-            valid_mask = scores.detach().astype("bool").any(-1)
-        mask = None if valid_mask is None else valid_mask.flatten()
+        mask = fleet.real_rows(scores, valid_mask, is_told=self._is_given_mask)
         self._check_sizes(k, n_group, topk_group)
         self._share_histogram()
         if self._may_normalize:
             self._take_over_norm()
         # The fused kernel masks groups with -inf, as ours does, whatever the bias.
-        return self._weigh(scores, mask, None if self._was_fused else self._chooser())
+        return self._weigh(scores, mask, None if self._was_fused else self._chooser(), self._layout)
 
     @untraced
     def _accumulate(
@@ -213,10 +198,17 @@ class FleetAdapter(Adapter):
         self._was_reached, routing = True, self.layer.routing
         self._check_sizes(k, routing.num_groups, routing.top_groups)
         # The host accumulates only with grad: reentrant recompute gets here in backward alone.
-        if self.gate.training and not (self.layer.counter.pauses or in_non_reentrant_recompute()):
+        if self.gate.training and not (self._is_paused() or in_non_reentrant_recompute()):
             self._share_histogram()
             mask = None if valid_mask is None else valid_mask.reshape(raw_scores.shape[:-1])
             self.layer.count_scores(raw_scores, mask)
+
+    def _is_paused(self) -> bool:
+        """A pass that recompute repeats is paused if its first pass was."""
+        for segment in running_segments(second_pass=True)[:1]:
+            if segment.is_paddles or _PAUSED in vars(segment.context):
+                return self.layer in vars(segment.context).get(_PAUSED, ())
+        return bool(self.layer.counter.pauses)
 
     def _share_histogram(self) -> None:
         if self._shares_histogram:
@@ -229,31 +221,3 @@ class FleetAdapter(Adapter):
         router = self.gate
         method = [fleet.topk_method(router)] if self._top_k_method == fleet.DISPATCH else []
         return getattr(type(router), self._top_k_method)(router, *method, scores, *self._sizes)[1]
-
-
-def _why_no_rank_peak(router: paddle.nn.Layer, ancestors: Ancestors) -> str | None:
-    # The MoE layer may have fallen back from the dispatcher that its config names.
-    holders = (*ancestors[:1], getattr(router, "config", None))
-    name = next((getattr(each, _DISPATCHER) for each in holders if hasattr(each, _DISPATCHER)), "")
-    how = _RANKS_SHARE_EXPERTS.get(name)
-    return how and f"under the {name} dispatcher {how}"
-
-
-class _WithoutFusion:
-    """One router's view of the shared config."""
-
-    moe_topk_fusion = False
-
-    def __init__(self, config: Any) -> None:
-        vars(self)["_config"] = config
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_config" or name.startswith("__"):  # `deepcopy` asks an empty instance
-            raise AttributeError(name)
-        return getattr(self._config, name)
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return False if name == _FUSION else self._config.get(name, default)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._config, name, value)

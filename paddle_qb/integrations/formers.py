@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import paddle
 
+from paddle_qb.balance.backward import in_backward
 from paddle_qb.balance.routed_layer import RoutedLayer
 from paddle_qb.integrations.adapter import Adapter, Ancestors, Options, groups_of
+from paddle_qb.integrations.dispatchers import why_no_rank_peak
 from paddle_qb.integrations.host_bias import HostBias
-from paddle_qb.integrations.padding import Padding
+from paddle_qb.integrations.padding import UNKNOWN_ROWS, Padding, Rows
 
 
 class FormersAdapter(Adapter):
@@ -25,7 +27,7 @@ class FormersAdapter(Adapter):
     def _add_gate(self, ancestors: Ancestors, experts: int, top_k: int) -> RoutedLayer:
         """The one routed layer of a gate that keeps its own bias, if any."""
         gate = self.gate
-        return self._add_layer(
+        layer = self._add_layer(
             experts,
             top_k,
             HostBias(gate) if self.has_bias(gate, ancestors) else None,
@@ -34,19 +36,37 @@ class FormersAdapter(Adapter):
             # Padding must not change a route: recompute does not know it, and must choose alike.
             spread_masked=False,
         )
+        layer.why_no_rank_peak = why_no_rank_peak(ancestors[:1], if_unnamed=None)
+        return layer
 
     def _is_counting(self) -> bool:
         """Whether this pass counts. If not, the adapter can skip its work."""
         answers = [layer.observes_pass(self.gate.training) for layer in self.layers.values()]
         return any(answers)  # Each is asked, since it must hear of a pass that trains.
 
-    def _real(self, rows: int) -> paddle.Tensor | None:
-        """bool `[rows]`, true for a real token. None if unknown, or if this pass does not count."""
-        return self._padding.take(rows) if self._padding and self._is_counting() else None
+    def _is_steered(self) -> bool:
+        answers = [layer.is_steered() for layer in self.layers.values()]
+        return any(answers)  # Each is asked, since it takes note of a recompute around this pass.
 
-    def _count(self, indices: paddle.Tensor, scores: paddle.Tensor | None = None) -> None:
-        """The host's `indices [tokens, k]`, which it chose by `scores [tokens, experts]`."""
-        self.layer.observe(indices, self._real(indices.shape[0]), self.gate.training, scores)
+    def _rows(self, count: int) -> Rows:
+        """What is known of the gate's rows. It is not worked out where nothing would use it."""
+        if self._padding and (self._is_counting() or (self._is_steered() and not in_backward())):
+            return self._padding.take(count)
+        return UNKNOWN_ROWS
+
+    def _see(
+        self, indices: paddle.Tensor, scores: paddle.Tensor | None = None
+    ) -> paddle.Tensor | None:
+        """Count or record the host's `indices [tokens, k]`, chosen by `scores [tokens, experts]`.
+
+        In a replay it returns the experts that the host must use instead.
+        """
+        layer, training = self.layer, self.gate.training
+        real, layout = self._rows(indices.shape[0])
+        if layer.is_steered():
+            return layer.steer(indices, real, training, scores, layout)
+        layer.observe(indices, real, training, scores)
+        return None
 
 
 def top_k_of(gate: paddle.nn.Layer) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import paddle
 
-from paddle_qb.integrations.adapter import Ancestors, Options
+from paddle_qb.integrations.adapter import Ancestors, Options, weighed
 from paddle_qb.integrations.formers import FormersAdapter, top_k_of
 from paddle_qb.integrations.host_bias import BIAS, holds_bias
 from paddle_qb.integrations.patches import Arguments, parameter_names, patch, tap
@@ -36,8 +36,11 @@ class MoEGateAdapter(FormersAdapter):
     def _observe(self, ancestors: Ancestors) -> None:
         tap(self.gate, self._method, after=self._see_choice)
 
-    def _see_choice(self, arguments: Arguments, result: tuple[paddle.Tensor, ...]) -> None:
-        self._count(result[1], arguments["scores"])
+    def _see_choice(
+        self, arguments: Arguments, result: tuple[paddle.Tensor, ...]
+    ) -> tuple[paddle.Tensor, paddle.Tensor] | None:
+        scores = arguments["scores"]
+        return weighed(scores, self._see(result[1], scores))
 
     def _balance(self, ancestors: Ancestors) -> None:
         patch(self.gate, _BIASED, self._choose_and_weigh)
@@ -50,7 +53,8 @@ class MoEGateAdapter(FormersAdapter):
         topk_group: int | None = None,
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
         self._check_sizes(k, n_group, topk_group)
-        return self._weigh(scores, self._real(scores.shape[0]), self._chooser())
+        real, layout = self._rows(scores.shape[0])
+        return self._weigh(scores, real, self._chooser(), layout)
 
     def _hosts_choice(self, scores: paddle.Tensor) -> paddle.Tensor:
         return getattr(type(self.gate), _BIASED)(self.gate, scores, *self._sizes)[1]

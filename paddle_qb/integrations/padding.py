@@ -4,53 +4,82 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import paddle
 
 from paddle_qb._compat import sublayers_of
+from paddle_qb.balance.token_layout import FLAT, SubBatch, TokenLayout
 from paddle_qb.integrations.adapter import Ancestors
 from paddle_qb.integrations.patches import Arguments, parameter_names, patch, tap
-from paddle_qb.log import warn_once
 from paddle_qb.parallel.groups import hybrid_group, model_parallel_size
 
 _FORWARD_PASS = "_qb_forward_pass"
 _ATTENTIONS = ("self_attn", "linear_attn")
 _ROW_INDICES = ("attn_mask_startend_row_indices", "attn_mask_start_row_indices")
 _MASKS = (*_ROW_INDICES, "attention_mask")
-_IDS = "input_ids"
+_SUB_BATCH = "moe_subbatch_token_num_before_dispatch"
+_PIPELINE = "GeneralModelForCausalLMPipe"
+IDS = "input_ids"
+REAL = "real"  # bool [batch, sequence], from an earlier pipeline stage
+LOST = "lost"  # An earlier stage had no way to send that.
 
 # The name of the argument that tells where the padding is, and its value.
-_Source = tuple[str, paddle.Tensor]
+Source = tuple[str, paddle.Tensor]
 _Masks = TypeVar("_Masks")
+
+
+class Rows(NamedTuple):
+    """What is known of the rows of one call of a gate."""
+
+    real: paddle.Tensor | None  # bool [rows], true for a real token
+    layout: TokenLayout
+
+
+UNKNOWN_ROWS = Rows(None, FLAT)
 
 
 class ForwardPass:
     """What a model's running pass was given. Its layers share each mask that is worked out."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, *, is_stage: bool) -> None:
         self.config = config
-        self.source: _Source | None = None
+        self.is_stage = is_stage
+        self.source: Source | None = None
         self.masks: dict[Hashable, Any] | None = None  # None between passes
 
     @classmethod
     def of(cls, ancestors: Ancestors) -> ForwardPass | None:
-        """None for a pipeline stage. A multimodal model gives its inner ones no ids."""
-        models = [each for each in ancestors if _IDS in parameter_names(each, "forward")]
+        """A multimodal model gives its inner ones no ids, so all of them are listened to."""
+        if stage := next(filter(is_pipeline_stage, ancestors), None):
+            return cls.of_stage(stage)
+        models = [each for each in ancestors if IDS in parameter_names(each, "forward")]
         if not models:
             return None
         if _FORWARD_PASS not in vars(models[0]):
-            current = cls(getattr(models[0], "config", None))
+            current = cls(getattr(models[0], "config", None), is_stage=False)
             patch(models[0], _FORWARD_PASS, current)
             for model in models:
-                tap(model, "forward", before=current.begin, at_exit=current.end)
+                tap(model, "forward", before=current.see, at_exit=current.end)
         return vars(models[0])[_FORWARD_PASS]
 
-    def begin(self, arguments: Arguments) -> None:
-        has_pad_id = getattr(self.config, "pad_token_id", None) is not None
-        names = (*_MASKS, _IDS) if has_pad_id else _MASKS
-        self.source = _source_in(arguments, names) or self.source
-        self.masks = {}
+    @classmethod
+    def of_stage(cls, stage: paddle.nn.Layer) -> ForwardPass:
+        """pipeline_padding.py begins and ends its passes."""
+        if _FORWARD_PASS not in vars(stage):
+            patch(stage, _FORWARD_PASS, cls(stage.config, is_stage=True))
+        return vars(stage)[_FORWARD_PASS]
+
+    @property
+    def pad_id(self) -> int | None:
+        return getattr(self.config, "pad_token_id", None)
+
+    def see(self, arguments: Arguments) -> None:
+        names = _MASKS if self.pad_id is None else (*_MASKS, IDS)
+        self.begin(_source_in(arguments, names) or self.source)
+
+    def begin(self, source: Source | None) -> None:
+        self.source, self.masks = source, {}
 
     def end(self) -> None:
         self.source = self.masks = None
@@ -65,8 +94,9 @@ class Padding:
         self._attention = attention
         self._pass = current
         self._gate_is_split = gate_is_split
-        self._source: _Source | None = None
-        self._rows = 0
+        self._source: Source | None = None
+        self._shape: tuple[int, ...] | None = None  # of the tokens, until the gate has had them all
+        self._columns_taken = 0  # by the sub-batches so far
 
     @classmethod
     def watching(cls, ancestors: Ancestors, *, gate_is_split: bool) -> Padding | None:
@@ -79,29 +109,42 @@ class Padding:
         return padding
 
     def see(self, arguments: Arguments) -> None:
-        """A model that is given no mask makes a causal one, which says nothing about padding."""
-        self._source = None
-        if (hidden := arguments.get("hidden_states")) is not None:
-            given = self._pass.source if self._pass else None
-            is_unmasked = given is not None and given[0] == _IDS
-            self._source = given if is_unmasked else _source_in(arguments, _MASKS) or given
-            self._rows = math.prod(hidden.shape[:-1])
+        self._source = self._shape = None
+        if (hidden := arguments.get("hidden_states")) is None:
+            return
+        self._shape, self._columns_taken = tuple(hidden.shape[:-1]), 0
+        current = self._pass
+        given = current.source if current else None
+        # A whole model that is given no mask makes a causal one, which says nothing about padding.
+        is_made_up = current and given and given[0] == IDS and not current.is_stage
+        self._source = given if is_made_up else _source_in(arguments, _MASKS) or given
 
-    def take(self, rows: int) -> paddle.Tensor | None:
-        """bool `[rows]`, true for a real token; None where nothing is known."""
-        source, self._source = self._source, None
+    def take(self, rows: int) -> Rows:
+        """For the gate's next call, which has all of the attention's tokens or a sub-batch."""
+        source, shape = self._source, self._shape
+        if shape is None:
+            return UNKNOWN_ROWS
+        layout = self._layout(shape, rows)
+        sub_batch = layout.sub_batch if layout else None
+        if sub_batch and sub_batch.stop < sub_batch.length:
+            self._columns_taken = sub_batch.stop
+        else:
+            self._source = self._shape = None
         if source is None:
-            return None
-        key = id(source[1]), self._rows, self._gate_is_split
+            return Rows(None, layout or FLAT)
+        if layout is None:
+            raise _unknown_padding(
+                f"a gate was given {rows} rows after its attention had tokens of shape "
+                f"{list(shape)}, and paddle_qb does not know how they were cut. To run an MoE "
+                f"block in sub-batches, use {_SUB_BATCH}"
+            )
+        key = id(source[1]), shape, self._gate_is_split
         # The source is stored with the mask, so that no other object can get its id.
-        _, real = self.once_a_pass(key, lambda: (source, self._real_rows(*source)))
-        if real is not None and real.shape[0] != rows:
-            _warn_of_misfit(real.shape, rows)
-            return None
-        return real
+        _, real = self.once_a_pass(key, lambda: (source, self._real_rows(*source, shape)))
+        return Rows(sub_batch.cut(real) if sub_batch else real, layout)
 
     def once_a_pass(self, key: Hashable, work_out: Callable[[], _Masks]) -> _Masks:
-        """`work_out()`, shared by all layers in one pass. Under PP each layer runs it anew."""
+        """`work_out()`, shared by all layers in one pass of the model or the pipeline stage."""
         masks = self._pass.masks if self._pass else None
         if masks is None:
             return work_out()
@@ -109,34 +152,75 @@ class Padding:
             masks[key] = work_out()
         return masks[key]
 
-    def _real_rows(self, name: str, given: paddle.Tensor) -> paddle.Tensor | None:
-        config = getattr(self._attention, "config", None)
-        parts = model_parallel_size() if getattr(config, "sequence_parallel", False) else 1
-        tokens = self._rows * parts
-        if name == _IDS and self._pass:
-            # The model holds back the last ids for its multi-token heads.
-            real = _before_trailing(self._pass.config.pad_token_id, given)
-            real = real[:, : tokens // real.shape[0]]
+    def _setting(self, name: str) -> Any:
+        return getattr(getattr(self._attention, "config", None), name, None)
+
+    def _sequence_parallel_ranks(self) -> int:
+        return model_parallel_size() if self._setting("sequence_parallel") else 1
+
+    def _layout(self, shape: tuple[int, ...], rows: int) -> TokenLayout | None:
+        """None if the gate's rows are no known part of the attention's tokens."""
+        ranks = self._sequence_parallel_ranks()
+        sequences = shape[0] if len(shape) == 2 and ranks == 1 else None
+        gathered = 1 if self._gate_is_split else ranks
+        tokens, start = math.prod(shape) * gathered, self._columns_taken
+        if rows == tokens:
+            return TokenLayout(sequences)
+        # The hosts cut each sequence, or under sequence parallelism each rank's flat tokens.
+        lanes = sequences or gathered
+        length, stop = tokens // lanes, start + rows // lanes
+        if (self._setting(_SUB_BATCH) or 0) > 0 and not rows % lanes and stop <= length:
+            return TokenLayout(sequences, SubBatch(lanes, length, start, stop))
+        return None
+
+    def _real_rows(self, name: str, given: paddle.Tensor, shape: tuple[int, ...]) -> paddle.Tensor:
+        if name == LOST:
+            raise _unknown_padding(
+                "this pipeline passes neither an attention mask nor position_ids from stage to "
+                "stage. Put one of them in the batch, or if nothing is ever padded, set the "
+                "config's pad_token_id to None"
+            )
+        ranks = self._sequence_parallel_ranks()
+        tokens = math.prod(shape) * ranks
+        if name == IDS and self._pass:
+            real = before_trailing(self._pass.pad_id, given)
         else:
-            real = _attended(name, given)
-        if real.shape[0] == 1 and tokens % real.shape[1] == 0:
-            real = real.expand([tokens // real.shape[1], -1])
-        if math.prod(real.shape) != tokens:
-            _warn_of_misfit(real.shape, tokens)
-            return None
-        if parts > 1 and self._gate_is_split:
-            real = real.reshape([parts, -1])[hybrid_group().get_model_parallel_rank()]
+            real = given if name == REAL else _attended(name, given)
+        batch, width = real.shape
+        if len(shape) == 2 and ranks == 1:
+            batch = shape[0]
+        elif batch == 1 and not tokens % width:
+            batch = tokens // width
+        length = tokens // batch
+        if real.shape[0] not in (1, batch) or width < length or batch * length != tokens:
+            raise _unknown_padding(
+                f"{name} is for tokens of shape {list(real.shape)}, but a layer has {tokens}. Give "
+                "the model an attention mask that covers exactly its tokens"
+            )
+        if width > length:
+            # A model holds back the last ids for its multi-token heads. A mask begins with the
+            # tokens that are in the cache.
+            real = real[:, :length] if name in (IDS, REAL) else real[:, width - length :]
+        if real.shape[0] < batch:
+            real = real.expand([batch, length])
+        if ranks > 1 and self._gate_is_split:
+            real = real.reshape([ranks, -1])[hybrid_group().get_model_parallel_rank()]
         return real.reshape([-1]).contiguous()
 
 
-def _source_in(arguments: Arguments, names: tuple[str, ...]) -> _Source | None:
-    found = ((name, arguments.get(name)) for name in names)
-    return next((each for each in found if isinstance(each[1], paddle.Tensor)), None)
+def is_pipeline_stage(layer: paddle.nn.Layer) -> bool:
+    """Of one of PaddleFormers' own models. PaddleFleet's routers are given their padding."""
+    return any(each.__name__ == _PIPELINE for each in type(layer).__mro__)
 
 
-def _before_trailing(pad_id: int, ids: paddle.Tensor) -> paddle.Tensor:
+def before_trailing(pad_id: int | None, ids: paddle.Tensor) -> paddle.Tensor:
     """bool `[batch, sequence]`. Inside a row the pad id is a real token: often it is also EOS."""
     return (ids != pad_id).astype("int32").flip(-1).cumsum(-1).flip(-1) > 0
+
+
+def _source_in(arguments: Arguments, names: tuple[str, ...]) -> Source | None:
+    found = ((name, arguments.get(name)) for name in names)
+    return next((each for each in found if isinstance(each[1], paddle.Tensor)), None)
 
 
 def _attended(name: str, mask: paddle.Tensor) -> paddle.Tensor:
@@ -147,13 +231,11 @@ def _attended(name: str, mask: paddle.Tensor) -> paddle.Tensor:
     if mask.ndim == 2:
         return mask.astype("bool")
     queries, keys = mask.shape[-2:]
-    own = paddle.diagonal(mask[:, 0] if mask.ndim == 4 else mask, keys - queries, 1, 2)
+    mask = mask[:, 0] if mask.ndim == 4 else mask
+    # A single row may stand for all queries.
+    own = mask[:, 0] if queries == 1 else paddle.diagonal(mask, keys - queries, 1, 2)
     return own.astype("float32") > -1 if own.is_floating_point() else own.astype("bool")
 
 
-def _warn_of_misfit(shape: list[int], rows: int) -> None:
-    warn_once(
-        "padding unknown",
-        f"An attention mask for {shape} tokens does not fit a layer's {rows} rows, so padding is "
-        "counted like real tokens.",
-    )
+def _unknown_padding(cause: str) -> ValueError:
+    return ValueError(f"cannot keep padding out of the counts: {cause}")

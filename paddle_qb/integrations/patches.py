@@ -1,8 +1,10 @@
 """Changes to single layers that can be taken back. Classes are never touched."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import paddle
@@ -22,6 +24,20 @@ def patch(layer: paddle.nn.Layer, name: str, value: Any) -> None:
     attributes.setdefault(_REPLACED, {}).setdefault(name, attributes.get(name))
     # `to_static` would bind a plain method to the layer that it was found on.
     attributes[name] = functools.partial(value) if inspect.ismethod(value) else value
+
+
+@contextlib.contextmanager
+def patched(layer: paddle.nn.Layer, values: dict[str, Any]) -> Iterator[None]:
+    """The layer has these attributes for one block. They also hide buffers of the same names."""
+    attributes = vars(layer)
+    replaced = {name: attributes[name] for name in values if name in attributes}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del attributes[name]
+        attributes.update(replaced)
 
 
 def before_forward(layer: paddle.nn.Layer, hook: Callable[..., None]) -> None:
@@ -69,22 +85,51 @@ def tap(
     method: str,
     *,
     before: Callable[[Arguments], None] | None = None,
-    after: Callable[[Arguments, Any], None] | None = None,
+    after: Callable[[Arguments, Any], Any] | None = None,
     at_exit: Callable[[], None] | None = None,
+    around: Callable[..., Any] | None = None,
 ) -> None:
-    """Show each call of a method to listeners, and change nothing.
+    """Show each call of a method to listeners.
 
-    `after` also gets the result. `at_exit` runs last, even if the call raises.
+    Args:
+        after: also gets the result, and replaces it by returning anything but None.
+        at_exit: runs last, even if the call raises.
+        around: makes the call itself. It gets the method, and then the arguments.
     """
-    tapped = _Tap(getattr(layer, method), _Listeners(before, after, at_exit))
+    tapped = _Tap(getattr(layer, method), _Listeners(before, after, at_exit, around))
     patch(layer, method, tapped)
     vars(layer).setdefault(_TAPS, []).append((method, tapped))
 
 
+def is_tapped(layer: paddle.nn.Layer, method: str) -> bool:
+    return method in dict(vars(layer).get(_TAPS, []))
+
+
+def mentions(method: Callable[..., Any], *names: str) -> bool:
+    """Whether it is a plain method, whose own body uses all these globals and attributes."""
+    code = getattr(method.__func__, "__code__", None) if inspect.ismethod(method) else None
+    return code is not None and set(names) <= set(code.co_names)
+
+
+def with_globals(method: Any, **replacements: Any) -> Callable[..., Any]:
+    """A copy of a plain method that sees other values under these global names.
+
+    It reaches a call in the middle of a host's method, and leaves the module and the class alone.
+    """
+    function = method.__func__
+    names = function.__globals__ | replacements
+    copy = types.FunctionType(
+        function.__code__, names, function.__name__, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return types.MethodType(copy, method.__self__)
+
+
 class _Listeners(NamedTuple):
     before: Callable[[Arguments], None] | None = None
-    after: Callable[[Arguments, Any], None] | None = None
+    after: Callable[[Arguments, Any], Any] | None = None
     at_exit: Callable[[], None] | None = None
+    around: Callable[..., Any] | None = None
 
 
 class _Tap:
@@ -104,16 +149,16 @@ class _Tap:
         return inspect.signature(self.__wrapped__)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        before, after, at_exit = self.listeners
+        before, after, at_exit, around = self.listeners
         # Recompute turns keyword arguments into positional ones.
         arguments = dict(zip(self._names, args, strict=False)) | kwargs
         try:
             if before:
                 before(arguments)
-            result = self.__wrapped__(*args, **kwargs)
-            if after:
-                after(arguments, result)
-            return result
+            method = self.__wrapped__
+            result = around(method, *args, **kwargs) if around else method(*args, **kwargs)
+            replacement = after(arguments, result) if after else None
+            return result if replacement is None else replacement
         finally:
             if at_exit:
                 at_exit()

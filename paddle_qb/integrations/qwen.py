@@ -6,13 +6,13 @@ import paddle
 
 from paddle_qb._compat import sublayers_of
 from paddle_qb.integrations.adapter import Ancestors, Options
-from paddle_qb.integrations.formers import FormersAdapter
+from paddle_qb.integrations.inline_top_k import InlineTopKAdapter
 from paddle_qb.integrations.patches import Arguments, tap
 
 _BLOCK = ("experts", "num_experts", "top_k", "norm_topk_prob")
 
 
-class QwenAdapter(FormersAdapter):
+class QwenAdapter(InlineTopKAdapter):
     @staticmethod
     def recognizes(layer: paddle.nn.Layer, ancestors: Ancestors) -> bool:
         """LoRA and quantization put other classes in the Linear's place."""
@@ -29,11 +29,12 @@ class QwenAdapter(FormersAdapter):
 
     def _observe(self, ancestors: Ancestors) -> None:
         tap(self.gate, "forward", after=self._see_logits)
+        self._reach_top_k_in(ancestors[0])
 
     def _see_logits(self, _arguments: Arguments, logits: paddle.Tensor) -> None:
         """The block keeps its indices to itself, and its softmax keeps the logits' order.
 
         Paddle's own top-k breaks ties as the block does, and 16-bit logits have many.
         """
-        if self._is_counting():
+        if not self._has_top_k and self._is_counting():
             self._count(logits.detach().topk(self.layer.routing.top_k)[1])

@@ -185,6 +185,32 @@ def tiny_model(family="deepseek", **changes):
     return build(config)
 
 
+def in_sub_batches(model):
+    """Each MoE block runs on 8 tokens of every sequence at a time, and is recomputed by itself.
+
+    In that mode PaddleFormers 1.2.0 gives `post_process` one argument too many, and fails there.
+    """
+    for layer in model.sublayers():
+        if hasattr(layer, "subbatch_recompute_forward"):
+            layer.config.moe_subbatch_token_num_before_dispatch = 8
+            layer.config.recompute_granularity, layer.config.recompute_modules = (
+                "selective",
+                ["mlp"],
+            )
+            layer.post_process = lambda hidden, residual, *_: hidden + residual
+    return model
+
+
+def tiny_pipeline(family, **changes):
+    """This rank's stage of the family's pipeline class. It needs `fleet.init`."""
+    whole = model_class(family)
+    name = whole.__name__.replace("ForCausalLM", "ForCausalLMPipe")
+    paddle.seed(0)
+    config = whole.config_class(**TINY[family].settings)
+    config.update({"tie_word_embeddings": False} | changes)
+    return getattr(sys.modules[whole.__module__], name)(config)
+
+
 @contextmanager
 def watching_choices(family):
     """Yields a list that gets each `[tokens, top_k]` by which the host sends tokens to experts."""
@@ -224,6 +250,16 @@ def tiny_batch(family, samples=16, **options):
     """A model's keyword arguments."""
     rows = tiny_data(family, samples, **options)
     return {name: paddle.to_tensor(np.stack([row[name] for row in rows])) for name in rows[0]}
+
+
+def expert_parallel_block():
+    """The block that Qwen3 builds under EP. On one rank it computes all its experts itself."""
+    config = tiny_model("qwen3").config
+    from paddleformers.transformers.qwen3_moe import modeling
+
+    return modeling.QuickAccessMoEFactory.create_from_model_name(
+        config, modeling.Qwen3MoeMLP, "softmax", "silu", "greedy", "greedy", False
+    )
 
 
 def expert_parallel_gate(kind, topk_method="noaux_tc"):

@@ -72,9 +72,13 @@ class StandInRouter(paddle.nn.Layer):
         self.is_hash_layer = number < self.config.moe_n_hash_layers
         if self.is_hash_layer:
             del self.e_score_correction_bias, self.expert_usage
+            ids, places = paddle.arange(self.config.actual_vocab_size), self.num_experts_per_tok
+            table = (ids.unsqueeze(1) + paddle.arange(places)) % self.num_experts
+            self.register_buffer("tid2eid", table)
 
     def forward(self, hidden, input_ids=None):
-        gates = self.gate_score_func(hidden.reshape([-1, hidden.shape[-1]]) @ self.weight.T)
+        logits = hidden.reshape([-1, hidden.shape[-1]]) @ self.weight.T
+        gates = self.gate_score_func(logits)
         valid = None
         if input_ids is not None:
             valid = (input_ids != self.config.pad_token_id).reshape([-1, 1])
@@ -83,8 +87,8 @@ class StandInRouter(paddle.nn.Layer):
         is_fused = self.config.moe_topk_fusion and not self.is_hash_layer
         is_normalized = self.norm_topk_prob and is_fused and self.topk_method == "noaux_tc"
         if self.is_hash_layer:
-            indices = (input_ids.reshape([-1, 1]) + paddle.arange(sizes[0])) % self.num_experts
-            weights = gates.take_along_axis(indices, 1)
+            weights, indices = self._hash_routing(logits, input_ids.flatten())
+            weights = weights * valid.astype("float32")
         elif is_fused:
             bias = self.e_score_correction_bias
             biased = gates + (bias if bias.ndim == 2 else bias.unsqueeze(0))
@@ -104,6 +108,10 @@ class StandInRouter(paddle.nn.Layer):
 
     def gate_score_func(self, logits):
         return _SCORES[self.scoring_func](logits)
+
+    def _hash_routing(self, logits, flat_ids):
+        indices = self.tid2eid.gather(flat_ids)
+        return _SCORES[self.scoring_func](logits).take_along_axis(indices, 1), indices
 
     def _choose_eagerly(self, gates, sizes, valid):
         return self._call_topk_method(self.topk_method, gates, *sizes, valid_mask=valid)

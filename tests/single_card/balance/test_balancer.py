@@ -122,12 +122,9 @@ def test_a_copy_counts_for_itself_even_if_made_in_a_pause():
     assert (counted(balancer), counted(twin)) == (0, 5)
 
 
-def test_sixteen_bit_scores_warn_once(our_warnings):
-    balancer = qb.Balancer(8, 2)
-    for _ in range(2):
-        balancer(paddle.rand([4, 8]).astype("bfloat16"))
-    (warning,) = our_warnings()
-    assert "16-bit" in warning
+def test_sixteen_bit_scores_alone_are_no_cause_for_a_warning(our_warnings):
+    qb.Balancer(8, 2)(paddle.rand([4, 8]).astype("bfloat16"))
+    assert not our_warnings()
 
 
 def test_jitter_is_for_training_and_changes_with_the_step():

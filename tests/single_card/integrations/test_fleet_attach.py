@@ -275,6 +275,18 @@ def test_a_frozen_bias_that_the_host_misroutes_with_is_served_as_trained(cause):
     np.testing.assert_array_equal(bias_of(ours), bias_of(theirs))
 
 
+def test_a_frozen_router_keeps_the_stock_routes_after_any_load():
+    ours, theirs = make_router(**GROUPED), make_router(**GROUPED)
+    ours.weight.stop_gradient = True
+    qb.attach(ours)
+    hidden, callback = hidden_states(), qb.QuantileBalancingCallback()
+    for middle in 0.5, -0.7, 0.5:
+        set_bias(theirs, np.linspace(middle - 0.2, middle + 0.2, EXPERTS))
+        ours.set_state_dict(theirs.state_dict())
+        np.testing.assert_array_equal(ours(hidden)[2], theirs(hidden)[2])
+        assert callback.step(ours).tokens.tolist() == [256]
+
+
 @pytest.mark.parametrize("attached", [False, True])
 def test_a_step_reads_nothing_from_the_device(attached):
     model = paddle.nn.LayerList([make_router(), make_router(**GROUPED)])
@@ -354,6 +366,7 @@ def test_a_fused_branch_that_stays_on_still_normalizes():
 
     router = make_router(stand_in=AlwaysFused, topk_method="noaux_tc", moe_topk_fusion=True)
     qb.attach(router)
+    router.eval()  # Training on that branch is refused.
     np.testing.assert_allclose(router(hidden_states())[1].sum(-1), 1, rtol=1e-6)
 
 
@@ -365,26 +378,26 @@ def test_fusion_reads_as_off_however_the_config_is_asked():
     assert (config.get("n_group"), config.get("no such setting", 7)) == (1, 7)
 
 
-@pytest.mark.parametrize(
-    ("score", "sizes"), [("tanh", GROUPED), ("tanh", {}), ("sigmoid", GROUPED)]
-)
-def test_grouped_scores_that_can_be_negative_are_a_warning(score, sizes, our_warnings):
-    qb.attach(make_router(scoring_func=score, **sizes))
-    is_risky = score == "tanh" and sizes == GROUPED
-    assert ["tanh scores can be negative" in each for each in our_warnings()] == [True] * is_risky
+def test_grouped_scores_that_can_be_negative_are_observed_but_not_balanced():
+    router = make_router(scoring_func="tanh", **GROUPED)
+    with pytest.raises(ValueError, match=r"tanh scores can be negative.*observe=True"):
+        qb.attach(router)
+    assert qb.attach(router, observe=True) == qb.attach(make_router(scoring_func="tanh"))
 
 
 @pytest.mark.parametrize("observe", [False, True])
-@pytest.mark.parametrize("dispatcher", ["deepep", "allgather", "moonep"])
-def test_ranks_that_share_experts_get_a_note_and_no_rank_peak(dispatcher, observe):
+@pytest.mark.parametrize(
+    "dispatcher", ["alltoall", "deepep", "hybridep", "allgather", "moonep", "ringmoe", "new", None]
+)
+def test_only_a_dispatcher_that_we_know_gives_a_rank_peak(dispatcher, observe):
     router = make_router(moe_token_dispatcher_type=dispatcher)
     qb.attach(router, observe=observe)
     router(hidden_states())
     stats = qb.QuantileBalancingCallback(expert_parallel=4, log_every=1).step(router)
-    if dispatcher == "deepep":
+    if dispatcher in ("alltoall", "deepep", "hybridep"):
         assert stats.rank_peak[0] > 1 and stats.rank_peak_note is None
     else:
-        assert np.isnan(stats.rank_peak[0]) and dispatcher in stats.rank_peak_note
+        assert np.isnan(stats.rank_peak[0]) and (dispatcher or "names no") in stats.rank_peak_note
 
 
 def test_the_warning_of_ties_names_only_options_that_attach_has(our_warnings):

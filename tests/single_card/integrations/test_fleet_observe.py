@@ -88,13 +88,6 @@ def test_install_balances_a_model_that_was_observed_and_the_other_way_round():
         assert trainer.callback_handler.callbacks == [callback]
 
 
-def test_routes_cannot_be_replayed_through_an_observer():
-    router = make_router()
-    qb.attach(router, observe=True)
-    with pytest.raises(ValueError, match="only observed"), qb.record_routes(router):
-        router(hidden_states())
-
-
 def test_a_wrapper_added_after_attach_outlasts_it():
     router = make_router()
     qb.attach(router, observe=True)

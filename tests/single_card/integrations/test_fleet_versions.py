@@ -1,5 +1,7 @@
 """PaddleFleet routers of other versions, which lack methods and attributes that today's has."""
 
+import contextlib
+
 import numpy as np
 import paddle
 import pytest
@@ -104,13 +106,50 @@ def test_a_router_may_change_between_eager_and_fused_routing():
     assert step(router).tokens.tolist() == [30]
 
 
-def test_a_path_that_bypasses_the_counting_is_a_warning(our_warnings):
-    model = paddle.nn.LayerDict({"idle": SignRuleRouter(), "gate": SignRuleRouter(fused=True)})
-    qb.attach(model)
-    model["gate"](uneven_scores())
-    assert not step(model).updated.any()
-    (warning,) = our_warnings()
-    assert warning.startswith("gate chose its experts by a path")
+def test_a_path_that_bypasses_the_counting_is_refused_in_its_first_training_pass():
+    router = SignRuleRouter(fused=True)
+    qb.attach(router)
+    with paddle.no_grad():
+        router(uneven_scores())
+    with pytest.raises(ValueError, match=r"path that paddle_qb does not know.*only observed"):
+        router(uneven_scores())
+    qb.attach(router, observe=True)
+    router(uneven_scores(10))
+    assert step(router).tokens.tolist() == [10]
+
+
+@pytest.mark.parametrize("observe", [False, True])
+def test_a_path_that_bypasses_a_replay_is_refused_before_the_experts_run(observe):
+    router = RouterWithTopK(fused=True)
+    qb.attach(router, observe=observe)
+    refusal = pytest.raises(ValueError, match=r"path that paddle_qb does not know.*replayed")
+    with refusal, qb.replay_routes(router, np.array([[[0, 1]]] * 4)):
+        router(uneven_scores(4))
+
+
+@pytest.mark.parametrize("paused_pass", ["forward", "backward"])
+def test_a_router_that_counts_in_backward_is_paused_as_its_forward_pass_was(paused_pass):
+    router = BareRouter()
+    qb.attach(router)
+
+    def pause_in(name):
+        return qb.paused(router) if name == paused_pass else contextlib.nullcontext()
+
+    with pause_in("forward"):
+        weights = recompute(lambda x: router(x)[1], uneven_scores(64), use_reentrant=True)
+    with pause_in("backward"):
+        weights.sum().backward()
+    assert step(router).tokens.tolist() == [0 if paused_pass == "forward" else 64]
+
+
+def test_an_observed_router_without_a_top_k_method_is_recorded_but_not_replayed():
+    router = BareRouter()
+    qb.attach(router, observe=True)
+    with qb.record_routes(router) as recording:
+        indices = router(uneven_scores(6))[2]
+    assert recording.routes[:, 0].tolist() == indices.tolist()
+    with pytest.raises(ValueError, match=r"recorded, but not replayed.*no _call_topk_method"):
+        qb.replay_routes(router, recording.routes).__enter__()
 
 
 def test_a_fusion_flag_on_the_router_itself_is_turned_off_until_detach():

@@ -129,18 +129,6 @@ def test_padding_is_found_when_only_the_attention_is_recomputed(family):
     assert step(model).tokens.tolist() == [LENGTHS.sum()] * 2
 
 
-def test_a_mask_that_does_not_fit_the_gates_rows_is_a_warning(our_warnings):
-    model = tiny_model()
-    qb.attach(model)
-    block = model.model.layers[0].mlp
-    block.forward = lambda hidden: paddle.concat(
-        [type(block).forward(block, part) for part in hidden.split(2)]
-    )
-    model(**padded_inputs("2-D mask"))
-    assert step(model).tokens.tolist() == [4 * 32, LENGTHS.sum()]
-    assert "padding is counted" in our_warnings()[0]
-
-
 def test_a_copy_of_the_model_leaves_out_its_own_padding():
     model = tiny_model()
     qb.attach(model)

@@ -38,9 +38,9 @@ def test_a_paddleformers_model_replays_another_ones_routes(family):
 
     for policy in policies:
         qb.attach(policy)
-        with qb.paused(policy), qb.replay_routes(policy, recording.routes):
+        with qb.paused(policy), qb.replay_routes(policy, recording.routes, allow_unrelated=True):
             np.testing.assert_array_equal(chosen_experts(policy, input_ids=ids), expected)
-        with qb.replay_routes(policy, recording.routes) as replay:
+        with qb.replay_routes(policy, recording.routes, allow_unrelated=True) as replay:
             output = policy(input_ids=ids, return_dict=False)
         (output[0] if isinstance(output, tuple) else output).square().sum().backward()
         assert (replay.changed > 0.3).all()

@@ -225,12 +225,73 @@ def test_a_micro_batch_of_only_padding_needs_no_telling_of_dense_layers():
     assert not step(model).tokens.any()
 
 
-@pytest.mark.parametrize("renumbered", [False, True])
-def test_routes_of_another_numbering_are_warned_of(renumbered, our_warnings):
+@pytest.mark.parametrize("earlier_replays", [0, 1])
+def test_routes_of_another_numbering_are_refused_before_backward(earlier_replays):
     model, hidden = Moe(experts=64), tokens(100)
-    routes = chosen_afresh(model, hidden)
-    chosen_under(63 - routes.numpy() if renumbered else routes, model, hidden)
-    assert sum("hardly match" in each for each in our_warnings()) == renumbered
+    routes = chosen_afresh(model, hidden).numpy()
+    for _ in range(earlier_replays):
+        chosen_under(routes, model, hidden)
+    refusal = pytest.raises(ValueError, match=r"hardly match.*translate.*allow_unrelated=True")
+    with refusal, qb.replay_routes(model, [routes, routes, routes, 63 - routes]):
+        for _ in range(4):
+            model(hidden)
+        pytest.fail("the last forward pass ended")
+    chosen = chosen_under(63 - routes, model, hidden, allow_unrelated=True)
+    np.testing.assert_array_equal(chosen, 63 - routes)
+
+
+def test_unrelated_routes_are_noticed_over_several_small_micro_batches():
+    model, hidden = Moe(experts=64), tokens(40)
+    routes = 63 - chosen_afresh(model, hidden).numpy()
+    with pytest.raises(ValueError, match="hardly match"), qb.replay_routes(model, [routes] * 2):
+        model(hidden), model(hidden)
+
+
+def decode(model, hidden, prefill):
+    with qb.record_routes(model) as recording:
+        for piece in hidden.split([prefill] + [1] * (hidden.shape[1] - prefill), axis=1):
+            model(piece)
+    return recording
+
+
+@pytest.mark.parametrize("prefill", [1, 4, 5])
+def test_decoding_a_batch_gives_each_sequence_its_own_routes(prefill):
+    model, hidden = Moe(), tokens(32).reshape([4, 8, HIDDEN])
+    routes = decode(model, hidden[:, :7], prefill).routes
+    whole = chosen_afresh(model, hidden).numpy()
+    np.testing.assert_array_equal(routes, whole.reshape(4, 8, 2, 3)[:, :7])
+    with qb.replay_routes(model, routes) as replay:  # The last token was only sampled.
+        model(hidden)
+    assert replay.tokens.tolist() == [28, 28] and not replay.changed.any()
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [[[12], [4], [4]], [[4, 3], [4, 3]], [[4, 3], [4, 1], [3, 1]], [[4, 3], [4]], [[3, 4], [1, 4]]],
+    ids=["flat", "two micro-batches", "a sequence ends", "partly flat", "time first"],
+)
+def test_passes_whose_sequences_are_not_known_are_not_joined(shapes):
+    model = Moe()
+    with qb.record_routes(model) as recording:
+        for shape in shapes:
+            model(paddle.randn([*shape, HIDDEN]))
+    with pytest.raises(ValueError, match=r"passes of 12, .*which sequence.*micro_batches"):
+        _ = recording.routes
+    assert [len(each) for each in recording.micro_batches] == [np.prod(each) for each in shapes]
+
+
+def test_pieces_of_one_sequence_are_joined_end_to_end():
+    model, hidden = Moe(), tokens(9).unsqueeze(0)
+    with qb.record_routes(model) as recording:
+        for piece in hidden.split([4, 3, 2], axis=1):
+            model(piece)
+    np.testing.assert_array_equal(recording.routes, chosen_afresh(model, hidden))
+
+
+def test_routes_with_the_batch_first_are_refused_for_tokens_with_the_time_first():
+    routes = random_routes(6).reshape([2, 3, 2, 3])
+    with pytest.raises(ValueError, match="swap the first two axes"):
+        chosen_under(routes, Moe(), tokens(6).reshape([3, 2, HIDDEN]))
 
 
 def test_a_stage_reads_its_own_layers():

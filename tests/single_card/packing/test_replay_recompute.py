@@ -40,7 +40,7 @@ def assert_gradients_as_without_recompute(model, all_routes):
 
 
 def assert_backward_is_refused(loss):
-    refusal = pytest.raises((ValueError, OSError), match="set preserve_rng_state=True")
+    refusal = pytest.raises((ValueError, OSError), match="nothing shows which forward pass")
     with paddle.set_grad_enabled(True), refusal:  # an error in there leaves Paddle with grad off
         loss.backward()
 
@@ -106,7 +106,8 @@ def test_nested_recompute(outer_preserves, inner_preserves):
 
 
 @both_kinds
-def test_one_router_used_twice_in_a_recomputed_layer(reentrant):
+@pytest.mark.parametrize("preserve", [True, False])
+def test_one_router_used_twice_in_a_recomputed_layer(reentrant, preserve):
     def gradient(run):
         block = Block()
         with qb.replay_routes(block, ROUTES[:2], layers=[0]):
@@ -114,7 +115,8 @@ def test_one_router_used_twice_in_a_recomputed_layer(reentrant):
         loss.backward()
         return block.router.gate.weight.grad.numpy()
 
-    recomputed = gradient(lambda layer, hidden: recompute(layer, hidden, use_reentrant=reentrant))
+    options = {"use_reentrant": reentrant, "preserve_rng_state": preserve}
+    recomputed = gradient(lambda layer, hidden: recompute(layer, hidden, **options))
     np.testing.assert_allclose(recomputed, gradient(lambda layer, x: layer(x)), rtol=1e-5)
 
 
@@ -145,14 +147,6 @@ def test_a_paused_pass_without_the_random_state_keeps_its_routes(reentrant, firs
     assert_gradients_as_without_recompute(model, [first, ROUTES[1]])
 
 
-@both_kinds
-def test_a_router_used_twice_in_a_layer_without_the_random_state_is_refused(reentrant):
-    block, options = Block(), {"use_reentrant": reentrant, "preserve_rng_state": False}
-    with qb.replay_routes(block, ROUTES[:2], layers=[0]):
-        loss = recompute(lambda hidden: block(block(hidden)), tokens(6), **options).sum()
-    assert_backward_is_refused(loss)
-
-
 class OwnRecompute(paddle.autograd.PyLayer):
     """It saves no random state."""
 
@@ -169,25 +163,33 @@ class OwnRecompute(paddle.autograd.PyLayer):
         return ctx.hidden.grad
 
 
-def test_under_another_recompute_one_micro_batch_in_flight_works_and_two_are_refused():
-    model, all_routes = Moe(), [ROUTES[0], None, ROUTES[1]]
+@pytest.mark.parametrize("order", [[0, 1, 2, 3], [2, 3, 1, 0]])
+def test_under_another_recompute_each_pass_in_flight_keeps_its_routes(order):
+    model, losses, all_routes = Moe(), [], [ROUTES[0], None, ROUTES[1], ROUTES[2]]
     for n, routes in enumerate(all_routes):
         with replaying(model, routes):
-            loss = OwnRecompute.apply(model, tokens(6)).square().sum() * (n + 1)
-        loss.backward()
+            own = OwnRecompute.apply(model, tokens(6)).square().sum() if n < 3 else None
+            losses.append((forward(model, use_reentrant=True) if own is None else own) * (n + 1))
+    for n in order:
+        losses[n].backward()
     assert_gradients_as_without_recompute(model, all_routes)
 
-    with qb.replay_routes(model, ROUTES[:2]):
-        losses = [OwnRecompute.apply(model, tokens(6)).sum() for _ in range(2)]
-    assert_backward_is_refused(losses[0])
 
-
-def test_a_pass_under_another_recompute_is_refused_after_one_under_paddles():
+def test_a_pass_under_another_recompute_from_before_the_first_replay_gets_no_other_routes():
     model = Moe()
-    with qb.replay_routes(model, ROUTES[:2]):
-        own, paddles = OwnRecompute.apply(model, tokens(6)), forward(model, use_reentrant=True)
-    paddles.backward()
-    assert_backward_is_refused(own.sum())
+    first = OwnRecompute.apply(model, tokens(6))
+    with qb.replay_routes(model, ROUTES[0]):
+        second = OwnRecompute.apply(model, tokens(6))
+    assert_backward_is_refused(first.sum())
+    del second
+
+
+def test_a_recompute_that_shares_nothing_with_its_first_pass_is_refused():
+    model = Moe()
+    with qb.replay_routes(model, ROUTES[0]):
+        output = model(tokens(6))
+    output.register_hook(lambda gradient: gradient + 0 * model(tokens(6)))
+    assert_backward_is_refused(output.sum())
 
 
 @both_kinds
