@@ -96,7 +96,7 @@ def test_replayed_routes_are_cut_as_the_tokens_are(batch):
         router(sequence_parallel=False),
         pack(hidden_states(batch), lengths=LENGTHS[batch]),
     )
-    with qb.replay_routes(layer, packed.plan.pack(all_routes[batch]).values):
+    with qb.replay_routes(layer, packed.plan.pack(all_routes[batch]).values, allow_unrelated=True):
         _, indices = layer(packed.values, packed.mask)
     assert unpack(indices, packed.plan, flat=True).tolist() == all_routes[batch].squeeze(1).tolist()
     stats = step(layer)
