@@ -5,17 +5,14 @@ GPT-OSS has a `bias`, but it is trained and enters the experts' weights, so it c
 
 from __future__ import annotations
 
-import inspect
-
 import paddle
 
 from paddle_qb.integrations.adapter import Ancestors, Options
+from paddle_qb.integrations.host_faults import mixes_up_weights_in_eval
 from paddle_qb.integrations.inline_top_k import InlineTopKAdapter
 from paddle_qb.integrations.patches import Arguments, tap
 
 _ROUTERS = {"GptOssTopKRouter", "Qwen3VLMoeTextTopKRouter"}
-# Torch swaps the two axes here, and Paddle leaves them. So tokens get each other's weights.
-_FAULTY_LINE = "routing_weights.transpose([0, 1])"
 _MIXED_UP = (
     "ran in eval() mode, in which this release of PaddleFormers gives GPT-OSS's tokens each "
     "other's routing weights. Its experts and later layers then compute something else than in "
@@ -31,7 +28,7 @@ class GptOssAdapter(InlineTopKAdapter):
     def __init__(self, gate: paddle.nn.Layer, ancestors: Ancestors, options: Options) -> None:
         super().__init__(gate, ancestors, options)
         self._add_gate(ancestors, gate.num_experts, gate.top_k)
-        self._fails_in_eval = any(map(_mixes_up_weights, ancestors[:1]))
+        self._fails_in_eval = any(map(mixes_up_weights_in_eval, ancestors[:1]))
         self._has_counted_wrongly = False
 
     def begin_training(self) -> None:
@@ -59,10 +56,3 @@ class GptOssAdapter(InlineTopKAdapter):
     def _see_result(self, _arguments: Arguments, result: tuple[paddle.Tensor, ...]) -> None:
         if not self._has_top_k:
             self._count(result[-1])
-
-
-def _mixes_up_weights(block: paddle.nn.Layer) -> bool:
-    try:
-        return _FAULTY_LINE in inspect.getsource(type(block.experts).forward)
-    except (AttributeError, OSError, TypeError):
-        return False

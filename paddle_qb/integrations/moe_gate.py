@@ -7,6 +7,8 @@ import paddle
 from paddle_qb.integrations.adapter import Ancestors, Options, weighed
 from paddle_qb.integrations.formers import FormersAdapter, top_k_of
 from paddle_qb.integrations.host_bias import BIAS, holds_bias
+from paddle_qb.integrations.host_faults import misroutes_batches
+from paddle_qb.integrations.padding import Rows
 from paddle_qb.integrations.patches import Arguments, parameter_names, patch, tap
 
 _BIASED = "_topk_noaux_tc"
@@ -32,6 +34,17 @@ class MoEGateAdapter(FormersAdapter):
             raise ValueError(f"it has no method for topk_method={gate.topk_method!r}")
         experts = getattr(gate, BIAS).shape[-1] if holds_bias(gate) else gate.num_experts
         self._add_gate(ancestors, experts, top_k_of(gate))
+        self._takes_one_sequence = any(map(misroutes_batches, ancestors[:1]))
+
+    def _rows(self, count: int) -> Rows:
+        rows = super()._rows(count)
+        if self._takes_one_sequence and (rows.layout.sequences or 1) > 1 and self._is_steered():
+            raise ValueError(
+                "cannot record or replay routes: given several sequences, the alltoall layer of "
+                "this PaddleFormers release sends tokens to other experts than its gate chose. Use "
+                "the deepep dispatcher, or micro-batches of one sequence"
+            )
+        return rows
 
     def _observe(self, ancestors: Ancestors) -> None:
         tap(self.gate, self._method, after=self._see_choice)
