@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
+import types
+from typing import Any
+
 import paddle
 
+from paddle_qb._compat import put_along_rows
 from paddle_qb.integrations.adapter import Ancestors, Options
 from paddle_qb.integrations.formers import FormersAdapter, top_k_of
 from paddle_qb.integrations.host_bias import BIAS, holds_bias
-from paddle_qb.integrations.patches import Arguments, patch, tap
+from paddle_qb.integrations.patches import Arguments, PaddleWith, patch, tap, with_globals
 
 _CHOOSE = "get_topk_indices"
 
@@ -43,7 +48,18 @@ class DeepseekAdapter(FormersAdapter):
         return self.layer.select(scores, real, self.gate.training, self._chooser(), layout)
 
     def _hosts_choice(self, scores: paddle.Tensor) -> paddle.Tensor:
-        return getattr(type(self.gate), _CHOOSE)(self.gate, scores)
+        """The host's own code, but for one check of indices, which would wait for the device."""
+        method = types.MethodType(inspect.unwrap(getattr(type(self.gate), _CHOOSE)), self.gate)
+        with paddle.no_grad():
+            return with_globals(method, paddle=PaddleWith(put_along_axis=_put_unchecked))(scores)
 
     def _as_rows(self, scores: paddle.Tensor) -> paddle.Tensor:
         return scores if scores.ndim == 2 else scores.reshape([-1, self.layer.routing.num_experts])
+
+
+def _put_unchecked(rows: paddle.Tensor, columns: paddle.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The hosts mark their chosen groups with 1. Any other use goes to Paddle's own function."""
+    puts_ones = len(args) == 1 and isinstance(args[0], int) and args[0] == 1
+    if not (puts_ones and rows.ndim == 2 and kwargs == {"axis": 1, "broadcast": False}):
+        return paddle.put_along_axis(rows, columns, *args, **kwargs)
+    return put_along_rows(rows, columns, paddle.ones(columns.shape, rows.dtype))

@@ -9,7 +9,7 @@ import paddle
 
 from paddle_qb.integrations.adapter import Ancestors, Options, weighed
 from paddle_qb.integrations.formers import FormersAdapter
-from paddle_qb.integrations.patches import mentions, tap, with_globals
+from paddle_qb.integrations.patches import PaddleWith, mentions, tap, with_globals
 
 
 class InlineTopKAdapter(FormersAdapter):
@@ -39,7 +39,7 @@ class InlineTopKAdapter(FormersAdapter):
     def _run(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._has_top_k = self.layer.is_steered()
         if self._has_top_k:
-            forward = with_globals(forward, paddle=_PaddleWith(self._top_k))
+            forward = with_globals(forward, paddle=PaddleWith(topk=self._top_k))
         return forward(*args, **kwargs)
 
     def _top_k(self, scores: paddle.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -47,13 +47,3 @@ class InlineTopKAdapter(FormersAdapter):
         if (scores.shape[1:], own[1].shape[1:]) != ([routing.num_experts], [routing.top_k]):
             return own
         return weighed(scores, self._see(own[1])) or own
-
-
-class _PaddleWith:
-    """The `paddle` module, with another `topk`."""
-
-    def __init__(self, topk: Callable[..., Any]) -> None:
-        self.topk = topk
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(paddle, name)

@@ -125,6 +125,16 @@ def with_globals(method: Any, **replacements: Any) -> Callable[..., Any]:
     return types.MethodType(copy, method.__self__)
 
 
+class PaddleWith:
+    """The `paddle` module with other functions under some names, for `with_globals`."""
+
+    def __init__(self, **functions: Callable[..., Any]) -> None:
+        vars(self).update(functions)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(paddle, name)
+
+
 class _Listeners(NamedTuple):
     before: Callable[[Arguments], None] | None = None
     after: Callable[[Arguments, Any], Any] | None = None

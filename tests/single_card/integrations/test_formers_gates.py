@@ -1,6 +1,7 @@
 """Our kernel behind the gates of real PaddleFormers models."""
 
 import copy
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -136,6 +137,31 @@ def test_a_copy_of_the_model_leaves_out_its_own_padding():
     twin(paddle.to_tensor([[3, 4, PAD]]))
     assert (step(twin).tokens.tolist(), step(model).tokens.tolist()) == ([2, 2], [0, 0])
     assert biases(twin).any() and not biases(model).any()
+
+
+@pytest.mark.parametrize("kind", [*FAMILIES, "glm-v", "MoEGate", "StandardMoEGate"])
+def test_a_frozen_gate_keeps_the_stock_routes_after_a_load_and_reads_nothing(kind):
+    is_expert_parallel = kind.endswith("Gate")
+    build = expert_parallel_gate if is_expert_parallel else lambda x: gates(tiny_model(x))[0]
+    ours, stock = build(kind), build(kind)
+    scores = paddle.to_tensor(np.random.default_rng(0).random((256, 8), np.float32))
+
+    def choose(gate):
+        if is_expert_parallel:
+            return gate._topk_noaux_tc(scores, 2, 4, 2)[1]
+        return gate.get_topk_indices(scores)
+
+    ours.weight.stop_gradient = True
+    qb.attach(ours)
+    choose(ours)  # The first call checks the kernels.
+    step(ours)
+    reads = dict.fromkeys(("numpy", "item", "tolist", "__bool__"), lambda *_: pytest.fail("a read"))
+    for middle in 0.5, -0.7:
+        set_bias(stock, np.linspace(middle - 0.2, middle + 0.2, 8))
+        ours.set_state_dict(stock.state_dict())
+        with mock.patch.multiple(paddle.Tensor, **reads):
+            chosen = choose(ours)
+        np.testing.assert_array_equal(chosen, choose(stock))
 
 
 def test_a_cast_to_bfloat16_leaves_the_bias():
