@@ -3,7 +3,9 @@
 import json
 import subprocess
 import threading
+import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -18,7 +20,8 @@ from paddle_qb.stragglers.probes import sdc
 from paddle_qb.stragglers.remedies import evict
 from paddle_qb.stragglers.remedies.eviction import runner
 from paddle_qb.stragglers.remedies.eviction.blame import Answer, judge
-from paddle_qb.stragglers.remedies.eviction.triggers import SlowRanks, Trigger
+from paddle_qb.stragglers.remedies.eviction.rendezvous import FileRendezvous
+from paddle_qb.stragglers.remedies.eviction.triggers import SlowRanks, Trigger, Watchdog
 from tests.support.sleeping_model import SleepingModel, train
 
 LAYOUT = RankLayout(np.arange(8), np.zeros(8, int), tuple("aabbccdd"))
@@ -198,6 +201,38 @@ def test_a_wrong_product_ends_one_process_and_earlier_verdicts_are_kept(tmp_path
     verdict = json.loads((tmp_path / "verdict.json").read_text())
     assert (verdict["reason"], verdict["exclude_ranks"]) == ("corruption", [0])
     assert verdict["ranks"][0]["answer"]["self_test"]["passed"] is False
+
+
+class Slow(paddle.nn.Layer):
+    def forward(self, seconds):
+        time.sleep(seconds)
+
+
+def write(file, size):
+    file.write_bytes(bytes(size))
+    time.sleep(0.01)
+
+
+@pytest.mark.parametrize(
+    ("work", "is_hang"),
+    [
+        (lambda file, hung: write(file, 1 << 18), False),
+        (lambda file, hung: Slow()(0.01), False),
+        (lambda file, hung: write(file, 10), True),
+        (lambda file, hung: type("Stuck", (Slow,), {"forward": lambda _: hung.wait(60)})()(), True),
+    ],
+    ids=["a save", "another model's passes", "a log's lines", "a pass that is stuck"],
+)
+def test_only_work_that_makes_no_progress_is_a_hang(tmp_path, monkeypatch, work, is_hang):
+    monkeypatch.setattr("paddle_qb.stragglers.remedies.eviction.triggers._force_exit_after", id)
+    hung, timeout = threading.Event(), 0.5
+    watchdog = Watchdog(SimpleNamespace(ticks=0), FileRendezvous(tmp_path), timeout, hung.set)
+    watchdog.start()
+    deadline = time.monotonic() + (60 if is_hang else 3 * timeout)
+    while time.monotonic() < deadline and not hung.is_set():
+        work(tmp_path / "file", hung)
+    watchdog.stop()
+    assert hung.is_set() == is_hang
 
 
 def test_closing_the_callback_waits_for_the_watchdog_to_end(tmp_path):

@@ -15,6 +15,7 @@ from paddle_qb.stragglers.detect.findings import Cause, Diagnosis
 from paddle_qb.stragglers.detect.timings import RankLayout
 from paddle_qb.stragglers.probes.layout import LOCKSTEP_AXES, members_on
 from paddle_qb.stragglers.probes.stopwatch import Stopwatch
+from paddle_qb.stragglers.remedies.eviction.progress import SideWork
 from paddle_qb.stragglers.remedies.eviction.rendezvous import FileRendezvous
 
 SLOWDOWN, CORRUPTION, HEARTBEAT = "slowdown", "corruption", "heartbeat"
@@ -121,6 +122,7 @@ class Watchdog(threading.Thread):
         super().__init__(name="paddle_qb watchdog", daemon=True)
         self.stopping = threading.Event()
         self._stopwatch = stopwatch
+        self._side_work = SideWork(threading.get_ident())  # The training thread makes the watchdog.
         self._rendezvous = rendezvous
         self._timeout = timeout
         self._on_hang = on_hang
@@ -151,10 +153,11 @@ class Watchdog(threading.Thread):
                 return False
             last_ticks, ticks = ticks, self._stopwatch.ticks
             last_beat, beat = beat, self._rendezvous.read("heartbeat")
-            # Any rank's beat will do: the others may rightly wait while one evaluates.
-            if ticks != last_ticks and beat == last_beat:
+            has_moved = self._side_work.has_moved() or ticks != last_ticks
+            # Any rank's beat will do: the others may rightly wait while one evaluates or saves.
+            if has_moved and beat == last_beat:
                 self._rendezvous.post("heartbeat", beat := uuid.uuid4().hex)
-            silence = silence + poll if (ticks, beat) == (last_ticks, last_beat) else 0.0
+            silence = 0.0 if has_moved or beat != last_beat else silence + poll
             if silence >= self._timeout or self._rendezvous.read("alarm"):
                 return True
 
