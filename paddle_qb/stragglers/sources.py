@@ -39,7 +39,10 @@ def diagnose(path: str | os.PathLike[str]) -> Diagnosis:
         return diagnosis
     if profiles := [*filter(_is_profile, _files(path, "*.json"))]:
         return analyse(read_profiles(path, _with_progress(profiles)))
-    if timings := timings_of(map(_steps_in, _with_progress(_files(path, "workerlog.*[0-9]")))):
+    logs = {file: _steps_in(file) for file in _with_progress(_files(path, "workerlog.*[0-9]"))}
+    if timings := timings_of(logs.values()):
+        longest = max(logs, key=lambda file: max(logs[file].steps, default=-1))
+        _refuse_hidden_slowdown(logs[longest], f"in {longest}, ")
         return analyse(timings)
     raise ValueError(f"{path} holds no timings. {_KINDS}")
 
@@ -71,12 +74,28 @@ def _timings_in(lines: Iterator[str]) -> Timings:
     header = find_header(first)
     if header and not header.lacking:
         return read_table(header, chain(first[header.line :], lines))
-    if timings := timings_of([read_steps(chain(first, lines))]):
+    log = read_steps(chain(first, lines))
+    if timings := timings_of([log]):
+        _refuse_hidden_slowdown(log)
         return timings
     cause = "it holds no timings"
     if header:
         cause = f"line {header.line}: a CSV's header lacks {' and '.join(header.lacking)}"
     raise ValueError(f"{cause}. {_KINDS}")
+
+
+def _refuse_hidden_slowdown(log: StepLog, where: str = "") -> None:
+    """A restart replaces the steps that it repeats, and a verdict must not miss what they held."""
+    for restart, steps in log.replaced:
+        timings = timings_of([StepLog(steps, [], [])])
+        assert timings is not None
+        episodes = [each for finding in analyse(timings).findings for each in finding.episodes]
+        if hidden := [first for first, _ in episodes if first >= restart]:
+            raise ValueError(
+                f"{where}a restart goes back from step {max(steps)} to step {restart}, and would "
+                f"hide a slowdown from step {min(hidden)}: split the log at that restart, and give "
+                "each part by itself"
+            )
 
 
 def _files(folder: Path, name: str) -> list[Path]:

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterable
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
+from paddle_qb.stragglers.detect.episodes import LONGEST_TRANSIENT
 from paddle_qb.stragglers.detect.timings import RankLayout, Timings
 
 _STEP, _NUMBER = r"(?P<step>\d{1,15})", r"\d{1,15}(?:\.\d+)?(?:e-\d+)?"
@@ -27,15 +29,22 @@ _STEP_LINES = {
 }
 
 
+_LINES_TO_COMPARE_WITH = 128
+
+_Steps = dict[int, tuple[float, float]]  # in order: a step's seconds, and its batch size or NaN
+
+
 class StepLog(NamedTuple):
-    steps: dict[int, tuple[float, float]]
-    """In order: a step's seconds, and its batch size or NaN."""
+    steps: _Steps
     restarts: list[int]
+    replaced: list[tuple[int, _Steps]]
+    """For each restart that dropped enough lines to hold a slowdown: its step, and those lines
+    after some that came before them."""
 
 
 def read_steps(lines: Iterable[str]) -> StepLog:
     """After a restart, the new attempt replaces the old from its own first step on."""
-    log = StepLog({}, [])
+    log = StepLog({}, [], [])
     for line in lines:
         for word, pattern in _STEP_LINES.items():
             if word in line and (match := pattern.search(_plain(line))):
@@ -51,8 +60,12 @@ def _add(log: StepLog, fields: dict[str, float]) -> None:
     step, seconds = int(fields["step"]), fields.get("seconds", fields.get("ms", 0) / 1000)
     if step < next(reversed(log.steps), 0):
         log.restarts.append(step)
+        dropped = []
         while next(reversed(log.steps), -1) >= step:
-            log.steps.popitem()
+            dropped.append(log.steps.popitem())
+        if len(dropped) > LONGEST_TRANSIENT:
+            before = islice(reversed(log.steps.items()), _LINES_TO_COMPARE_WITH)
+            log.replaced.append((step, dict(reversed([*dropped, *before]))))
     # The rate has too few digits to give a long step's time, but enough to count the steps.
     count = max(round(seconds * fields.get("rate", 0)), 1)
     log.steps[step] = (seconds / count or np.nan, fields.get("batch", np.nan))
@@ -60,7 +73,7 @@ def _add(log: StepLog, fields: dict[str, float]) -> None:
 
 def timings_of(logs: Iterable[StepLog]) -> Timings | None:
     """Where several ranks logged a step, the log that reaches the highest step wins."""
-    steps: dict[int, tuple[float, float]] = {}
+    steps: _Steps = {}
     for log in sorted(logs, key=lambda log: max(log.steps, default=0)):
         steps |= log.steps
         restarts = ", ".join(map(str, log.restarts[-8:]))

@@ -127,6 +127,24 @@ def test_a_restart_replaces_the_steps_that_it_repeats(tmp_path):
     assert "restarted at step 310" in diagnosis.notes[0] and "10 steps" in diagnosis.notes[1]
 
 
+@pytest.mark.parametrize("restart", [1, 50])
+@pytest.mark.parametrize("name", ["", "workerlog.0"], ids=["folder", "file"])
+def test_a_restart_cannot_hide_a_slowdown(tmp_path, restart, name):
+    first = [trainer_line(step, 2.0 if 60 <= step < 70 else 1.0) for step in range(1, 80)]
+    again = [trainer_line(step, 1.0) for step in range(restart, 100)]
+    write_log(tmp_path / "workerlog.0", first + again)
+    with pytest.raises(ValueError, match=rf"workerlog.0.* 79 to step {restart},.* from step 60"):
+        diagnose(tmp_path / name)
+    write_log(tmp_path / "workerlog.0", first)
+    assert diagnose(tmp_path / name).change_points == (60, 70)
+
+
+def test_a_restart_within_a_slowdown_keeps_its_start(tmp_path):
+    first = [trainer_line(step, 2.0 if step >= 40 else 1.0) for step in range(1, 80)]
+    write_log(tmp_path / "workerlog.0", first + [trainer_line(n, 1.0) for n in range(60, 100)])
+    assert diagnose(tmp_path).change_points == (40, 60)
+
+
 def test_step_times_alone_get_no_remedy(tmp_path, capsys):
     write_log(
         tmp_path / "workerlog.0", (trainer_line(step, 1.0 + step // 40) for step in range(80))
