@@ -125,5 +125,6 @@ def _write(result: "Forecast", arguments: argparse.Namespace) -> str:
     )
     with write_whole(arguments.output) as draft:
         draft.write_text(text, encoding="utf-8")
-    copies = placement.spare * placement.ranks
-    return SERVERS[arguments.format].usage.format(ranks=placement.ranks, copies=copies, file=file)
+    copies, server = placement.spare * placement.ranks, SERVERS[arguments.format]
+    usage = server.usage + (server.usage_of_copies if copies else "")
+    return usage.format(ranks=placement.ranks, copies=copies, file=file)

@@ -27,6 +27,7 @@ class _Layers(NamedTuple):
 class Server(NamedTuple):
     text: Callable[[_Layers, Placement], str]
     usage: str  # with {ranks}, {copies} and {file}
+    usage_of_copies: str = ""  # what makes the server share tokens evenly, as the fit assumes
 
 
 def export(
@@ -143,6 +144,8 @@ SERVERS = {
         _sglang,
         "Start SGLang on {ranks} EP ranks with --ep-num-redundant-experts {copies} "
         "--init-expert-location {file}",
+        # By default it sends all of a rank's tokens to one copy, which can be worse than no copies.
+        " --ep-dispatch-algorithm dynamic",
     ),
     "vllm-ascend": Server(
         _vllm_ascend,

@@ -57,6 +57,12 @@ def test_with_nothing_to_gain_it_says_so_and_advises_no_renumbering(place, tmp_p
     assert (code, "nothing to gain" in text, "renumber" in text) == (0, True, False)
 
 
+@pytest.mark.parametrize("spare", [0, 1])
+def test_sglang_is_told_to_share_tokens_among_copies_as_the_forecast_does(place, spare):
+    _, text = place("--spare", str(spare), "--format", "sglang", "-o", "map.json")
+    assert ("--ep-dispatch-algorithm dynamic" in text) == bool(spare)
+
+
 @pytest.mark.parametrize("server", SERVERS)
 def test_it_writes_each_servers_map_and_says_how_to_use_it(place, tmp_path, server):
     code, text = place("--spare", "1", "--format", server, "--layers", "4", "-o", "map.json")
