@@ -71,6 +71,7 @@ def main():
         random_placement(source).save(scratch / "placement.json")
         copying, _ = measured("cp", "-rL", "--reflink=never", source, scratch / "copy")
         command = sys.executable, "-m", "paddle_qb", "renumber", source
+        command += "--num-groups", config_of(source).num_groups
         seconds, memory = measured(
             *command, "--placement", scratch / "placement.json", "--out", scratch / "placed"
         )

@@ -35,8 +35,13 @@ def inspect_checkpoint(
     if not blocks:
         return ["no routing bias and no MoE gate found"], False
     if not config.has_bias and not any(block.members[Role.BIAS] for block in blocks):
-        why = "needs none, by its config" if config else "may need none: --config would tell"
-        return [f"{len(blocks)} MoE gates without a routing bias; the model {why}"], True
+        found = f"{len(blocks)} MoE gates without a routing bias"
+        if not config:
+            raise ValueError(
+                f"{path} has {found}, and no config.json to say whether the model needs one: "
+                "give the model's as --config FILE"
+            )
+        return [f"{found}; the model needs none, by its config"], True
     verdicts = [verdict for block in blocks for verdict in _verdicts(block, config)]
     lines = [f"{name}: {'; '.join(faults)}" for name, faults in verdicts if faults]
     summary = f"{len(verdicts) - len(lines)} of {len(verdicts)} routing biases are fit to serve"

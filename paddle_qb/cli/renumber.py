@@ -41,6 +41,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--gate-axis", type=int, choices=(0, 1), help="the experts' axis in a square gate"
     )
+    parser.add_argument(
+        "--num-groups",
+        type=int,
+        metavar="N",
+        help="for a model without a config.json: its expert groups, or 1 if routing has none",
+    )
+    parser.add_argument(
+        "--refitted",
+        action="store_true",
+        help="CHECKPOINT was renumbered before, and the placement comes from a run since then",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -64,6 +75,8 @@ def run(arguments: argparse.Namespace) -> None:
             keep=arguments.keep,
             leave_out=arguments.leave_out,
             gate_axis=arguments.gate_axis,
+            num_groups=arguments.num_groups,
+            refitted=arguments.refitted,
         )
     finally:
         signal.signal(signal.SIGTERM, handler)

@@ -42,6 +42,8 @@ def renumber(
     keep: Sequence[str] = (),
     leave_out: Sequence[str] = (),
     gate_axis: int | None = None,
+    num_groups: int | None = None,
+    refitted: bool = False,
 ) -> Renumbered:
     """Write the new folder `out`, whole or not at all.
 
@@ -53,6 +55,8 @@ def renumber(
         keep: patterns of tensors' names in MoE blocks that do not go by expert.
         leave_out: patterns of files and folders not to copy.
         gate_axis: the axis of experts in a square gate, for where the checkpoint does not tell.
+        num_groups: the groups of group-limited routing, for a model that has no `config.json`.
+        refitted: confirms that the placement was fitted on this checkpoint's present numbers.
     """
     source, out = Path(checkpoint), Path(out)
     before, root = Numbering.load(source), folders.folder_of(source)
@@ -78,7 +82,22 @@ def renumber(
         tuple(dict.fromkeys([*before.keep, *keep])),
         before.gate_axis if gate_axis is None else gate_axis,
     )
-    changes = [change for block in blocks for change in _changes(block, orders, model, after)]
+    groups = _expert_groups(model, num_groups)
+    changes = [each for block in blocks for each in _changes(block, orders, model, groups, after)]
+    if isinstance(placement, Placement):
+        # An adapter only follows its base, whose own renumbering checks the groups.
+        if not (model or num_groups or is_adapter):
+            raise ValueError(
+                f"{source} has no config.json to say whether its routing is limited to expert "
+                "groups, which a placement must keep whole. Give the model's as --config FILE, "
+                "or give --num-groups N: 1 if a token may choose any experts"
+            )
+        if before and not refitted:
+            raise ValueError(
+                f"{source} was renumbered before, so a placement from a run in the old numbers "
+                "would lose its gain. If this one comes from a run since then, give --refitted; "
+                "if not, apply it to the checkpoint that was observed"
+            )
     texts = {numbering.FILE_NAME: after.to_json()} if after else {}
     if root / _STATE_FILE in files:
         texts[_STATE_FILE] = _estimator_state(root / _STATE_FILE, layers, orders)
@@ -86,7 +105,7 @@ def renumber(
 
     moved = sum(int((order != np.arange(len(order))).sum()) for order in orders.values())
     unplaced = [name for name in present if name not in orders]
-    notes = list(_notes(placement, before, model, unplaced))
+    notes = list(_notes(placement, unplaced))
     if is_adapter and isinstance(placement, Placement):
         notes.append("This is an adapter: renumber its base model with the same placement.")
     return Renumbered(after, moved, notes)
@@ -145,19 +164,28 @@ def _require_same_experts(orders: Orders, present: Orders) -> None:
             raise ValueError(f"{name} has {len(present[name])} experts, not {len(order)}")
 
 
+def _expert_groups(model: ModelConfig, given: int | None) -> int:
+    if given is not None and given < 1:
+        raise ValueError(f"--num-groups must be at least 1, not {given}")
+    if given and model.num_groups not in (1, given):
+        raise ValueError(f"{model.file} has {model.num_groups} expert groups, not {given}")
+    return given or model.num_groups
+
+
 def _changes(
-    block: Block, orders: Orders, model: ModelConfig, options: Numbering
+    block: Block, orders: Orders, model: ModelConfig, groups: int, options: Numbering
 ) -> Iterator[copying.Change]:
     unchanged = np.arange(block.num_experts or 0)
     rows = np.array([orders.get(layer.name, unchanged) for layer in layers_of([block])])
     if (rows == unchanged).all():
         return
-    group_of = rows * model.num_groups // len(unchanged)
-    if any(np.ptp(group, axis=1).any() for group in np.array_split(group_of, model.num_groups, 1)):
+    if len(unchanged) % groups:
+        raise ValueError(f"the {len(unchanged)} experts of {block.name} are not {groups} groups")
+    group_of = rows * groups // len(unchanged)
+    if any(np.ptp(group, axis=1).any() for group in np.array_split(group_of, groups, 1)):
         raise ValueError(
-            f"the placement splits the {model.num_groups} expert groups of {block.name}, which "
-            f"would change its routes: place with --num-groups {model.num_groups}, or fit with "
-            f"num_groups={model.num_groups}"
+            f"the placement splits the {groups} expert groups of {block.name}, which would change "
+            f"its routes: place with --num-groups {groups}, or fit with num_groups={groups}"
         )
     yield from BlockRenumbering(block, rows, model, options.keep, options.gate_axis).changes()
 
@@ -186,17 +214,6 @@ def _estimator_state(file: Path, layers: list[StoredLayer], orders: Orders) -> s
     return json.dumps(saved) + "\n"
 
 
-def _notes(
-    placement: Placement | Numbering, before: Numbering, model: ModelConfig, unplaced: list[str]
-) -> Iterator[str]:
-    if not isinstance(placement, Placement):
-        return
-    if unplaced:
+def _notes(placement: Placement | Numbering, unplaced: list[str]) -> Iterator[str]:
+    if isinstance(placement, Placement) and unplaced:
         yield f"Not in the placement, so numbered as before: {', '.join(unplaced)}."
-    if before:
-        yield "The checkpoint was renumbered before: the placement must come from a run since then."
-    if not model:
-        yield (
-            f"Without config.json, the placement's num_groups={placement.num_groups} was taken "
-            "on trust; --config checks it."
-        )

@@ -118,22 +118,28 @@ class BlockRenumbering:
 
     def _axis_of_square_gate(self, gate: StoredTensor) -> int:
         is_ours = any(".balancer." in f".{bias.name}" for bias in self._block.members[Role.BIAS])
-        is_for_hub = bool(self._config) and self._has_hub_layout(gate)
+        is_for_hub = self._has_hub_layout(gate) if self._config else False
         if self._gate_axis is not None and not is_for_hub:
             return self._gate_axis
         if is_ours or self._kinds > 1:  # ERNIE-VL's gates are not transposed for the hub
             return 1
         if is_for_hub:
             return 0
-        if self._config.model_type in _AXIS_IN_MEMORY:
-            return _AXIS_IN_MEMORY[self._config.model_type]
+        in_memory = _AXIS_IN_MEMORY.get(self._config.model_type)
+        # Where the layout is unknown, the hub's axis and that in memory must agree.
+        if in_memory is not None and (is_for_hub is not None or in_memory == 0):
+            return in_memory
         raise ValueError(
-            f"{gate} is square, so either axis could be the experts'. Give --gate-axis 0 if the "
-            "model holds it as [experts, hidden], and --gate-axis 1 if as [hidden, experts]"
+            f"{gate} is square, so either axis could be the experts'. Give --gate-axis 0 if it "
+            "is stored as [experts, hidden], as on model hubs, and --gate-axis 1 if as "
+            "[hidden, experts]"
         )
 
-    def _has_hub_layout(self, square_gate: StoredTensor) -> bool:
-        """Files without metadata come in both layouts, so there the experts' shapes decide."""
+    def _has_hub_layout(self, square_gate: StoredTensor) -> bool | None:
+        """Files without metadata come in both layouts, so there the experts' shapes decide.
+
+        None if they are square too.
+        """
         if square_gate.has_hub_layout is not None:
             return square_gate.has_hub_layout
         hidden = self._experts
@@ -141,7 +147,7 @@ class BlockRenumbering:
             is_evidence = each.has_hub_layout is None and each.name.endswith(_DOWN_PROJECTIONS)
             if is_evidence and each.shape.count(hidden) == 1:
                 return each.shape[0] == hidden
-        return self._gate_axis is None
+        return None
 
 
 def _form(tensor: StoredTensor) -> tuple[str, tuple[int, ...]]:

@@ -141,7 +141,17 @@ def test_a_job_that_goes_on_from_a_renumbered_checkpoint_measures_what_was_predi
         paddle.save(model.state_dict(), str(saved / "model.pdparams"))
         codes = [
             main(["place", str(run), "-o", str(file)]),
-            main(["renumber", str(saved), "--placement", str(file), "--out", str(placed)]),
+            main(
+                [
+                    "renumber",
+                    str(saved),
+                    "--placement",
+                    str(file),
+                    "-o",
+                    str(placed),
+                    "--num-groups=1",
+                ]
+            ),
         ]
         result = codes, forecast(run).overall_placed
     codes, predicted = from_every_rank(result)[0]

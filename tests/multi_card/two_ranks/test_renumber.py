@@ -48,7 +48,7 @@ def test_it_becomes_what_the_ranks_would_have_saved(save_replicas, shared_folder
             dist.save_state_dict(state, str(folder / name), save_replicas=save_replicas)
     dist.barrier()
     if dist.get_rank() == 0:
-        renumber(source, placed, PLACEMENT)
+        renumber(source, placed, PLACEMENT, num_groups=1)
         renumber(placed, back, Numbering())
         assert contents(back) == contents(source)
         files = [file.relative_to(expected) for file in expected.rglob("*.distcp")]

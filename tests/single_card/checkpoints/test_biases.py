@@ -127,8 +127,8 @@ def test_a_dense_layers_gate_is_no_router(tmp_path):
 )
 def test_only_the_config_makes_a_model_without_biases_a_fault(tensors, tmp_path):
     saved(tmp_path, tensors)
-    (line,), is_well = inspect_checkpoint(tmp_path)
-    assert "3 MoE gates" in line and "--config" in line and is_well
+    with pytest.raises(ValueError, match=r"3 MoE gates.*--config"):
+        inspect_checkpoint(tmp_path)
     configured(tmp_path, num_local_experts=8)
     (line,), is_well = inspect_checkpoint(tmp_path)
     assert "3 MoE gates" in line and "needs none" in line and is_well

@@ -63,7 +63,7 @@ def test_a_loop_of_ones_own_goes_on_with_the_same_losses(in_one_file, tmp_path):
         paddle.save(part, str(tmp_path / "source" / name))
     expected, bias = losses(model, optimizer, range(4, 8)), model.moe.router.balancer.bias.numpy()
 
-    renumber(tmp_path / "source", tmp_path / "placed", PLACEMENT)
+    renumber(tmp_path / "source", tmp_path / "placed", PLACEMENT, num_groups=1)
     parts = {file.name: paddle.load(str(file)) for file in (tmp_path / "placed").glob("*.pd*")}
     parts = parts.get("all.pdparams", parts)
     model, optimizer = new_job()
@@ -91,7 +91,7 @@ def test_each_ranks_optimizer_goes_by_that_ranks_tensor_names(tmp_path):
         weights["StructuredToParameterName@@"] = names
         (source / f"model_state.moe0{rank}.pdparams").write_bytes(pickle.dumps(weights, 4))
         (source / f"optimizer.moe0{rank}.pdopt").write_bytes(pickle.dumps(state, 4))
-    renumber(source, tmp_path / "placed", PLACEMENT)
+    renumber(source, tmp_path / "placed", PLACEMENT, num_groups=1)
     for rank in range(2):
         state = pickle.loads((tmp_path / "placed" / f"optimizer.moe0{rank}.pdopt").read_bytes())
         np.testing.assert_equal(state["gate_0.w_0_fp32_master_0_moment1_0"], 2 * gate[ORDER])
@@ -106,11 +106,11 @@ def test_an_optimizer_needs_a_table_of_its_tensor_names(tmp_path):
     paddle.save(optimizer.state_dict(), str(source / "optimizer.shard00.pdopt"))
     save_file({key: value.numpy() for key, value in state.items()}, source / "model.safetensors")
     with pytest.raises(ValueError, match=r"does not say which parameter .* --leave-out"):
-        renumber(source, tmp_path / "placed", PLACEMENT)
+        renumber(source, tmp_path / "placed", PLACEMENT, num_groups=1)
 
     table = {"structure_name_mapping": {key: value.name for key, value in state.items()}}
     (source / "model_meta.json").write_text(json.dumps({"sharding_metas": {"tp00_pp00": table}}))
-    renumber(source, tmp_path / "placed", PLACEMENT)
+    renumber(source, tmp_path / "placed", PLACEMENT, num_groups=1)
     found = paddle.load(str(tmp_path / "placed" / "optimizer.shard00.pdopt"))
     new, old = (f"{model.moe.experts[int(n)].weight.name}_moment1_0" for n in (0, ORDER[0]))
     np.testing.assert_equal(found[new].numpy(), optimizer.state_dict()[old].numpy())
@@ -127,7 +127,7 @@ def test_state_under_other_names_does_not_stay_behind(form, tmp_path):
     else:
         save_file({"state.0.exp_avg": tagged(0)}, source / "optimizer.safetensors")
     with pytest.raises(ValueError, match="does not say which parameter"):
-        renumber(source, tmp_path / "placed", PLACEMENT)
+        renumber(source, tmp_path / "placed", PLACEMENT, num_groups=1)
 
 
 def test_a_unified_checkpoints_master_weights_follow_in_their_own_layout(tmp_path):
@@ -137,7 +137,7 @@ def test_a_unified_checkpoints_master_weights_follow_in_their_own_layout(tmp_pat
     save_file(experts | {"mlp.gate.weight": gate}, source / "model-00001.safetensors")
     masters = experts | {"mlp.gate.weight": gate.T.copy()}
     save_file(masters, source / "master_weights-00001.safetensors")
-    renumber(source, tmp_path / "placed", PLACEMENT)
+    renumber(source, tmp_path / "placed", PLACEMENT, num_groups=1)
     found = load_file(tmp_path / "placed" / "master_weights-00001.safetensors")
     np.testing.assert_equal(found["mlp.gate.weight"], gate[ORDER].T)
     np.testing.assert_equal(found["mlp.experts.0.weight"], tagged(ORDER[0]))
@@ -159,7 +159,7 @@ def test_a_tensor_is_read_as_paddle_saved_it(dtype, shape, tmp_path):
 def test_transposed_tensors_are_renumbered(tmp_path):
     stack, gate = paddle.randn([3, 2, 8]).transpose([2, 1, 0]), paddle.randn([3, 8]).t()
     paddle.save({"experts.w": stack, "gate.weight": gate}, str(tmp_path / "model.pdparams"))
-    renumber(tmp_path / "model.pdparams", tmp_path / "placed", PLACEMENT)
+    renumber(tmp_path / "model.pdparams", tmp_path / "placed", PLACEMENT, num_groups=1)
     found = paddle.load(str(tmp_path / "placed" / "model.pdparams"), return_numpy=True)
     assert found["experts.w"].flags.f_contiguous
     expected = {"experts.w": stack.numpy()[ORDER], "gate.weight": gate.numpy()[ORDER]}
@@ -174,7 +174,7 @@ def test_a_pdparams_file_may_be_a_pickle_or_safetensors(safetensors, dtype, tmp_
     file = tmp_path / "model.pdparams"
     paddle.save(state, str(file), safetensors=safetensors)
     assert inspect_checkpoint(file) == (["1 of 1 routing biases are fit to serve"], True)
-    renumber(file, tmp_path / "placed", PLACEMENT)
+    renumber(file, tmp_path / "placed", PLACEMENT, num_groups=1)
     found = {each.name: each.read() for each in saved_in(tmp_path / "placed" / file.name).tensors}
     assert found["experts.w"].tobytes() == stack.numpy()[ORDER].tobytes()
     np.testing.assert_equal(found["gate.expert_bias"], bias.numpy()[ORDER])
@@ -217,7 +217,13 @@ def test_a_file_that_cannot_be_read_is_refused_with_the_cause(content, cause, tm
 def test_a_flex_checkpoint_needs_each_ranks_file(tmp_path):
     dist.save_state_dict(new_job()[0].state_dict(), str(tmp_path / "source" / "model_state"))
     with pytest.raises(ValueError, match="cannot be left out"):
-        renumber(tmp_path / "source", tmp_path / "placed", PLACEMENT, leave_out=["*.distcp"])
+        renumber(
+            tmp_path / "source",
+            tmp_path / "placed",
+            PLACEMENT,
+            num_groups=1,
+            leave_out=["*.distcp"],
+        )
     (tmp_path / "source" / "model_state" / "0_0.distcp").unlink()
     with pytest.raises(ValueError, match=r"0_0\.distcp does not exist"):
-        renumber(tmp_path / "source", tmp_path / "placed", PLACEMENT)
+        renumber(tmp_path / "source", tmp_path / "placed", PLACEMENT, num_groups=1)

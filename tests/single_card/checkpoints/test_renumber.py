@@ -47,16 +47,18 @@ def renumbered(tmp_path, tensors, placement=ONE_LAYER, config=None, **options):
     """The copy's tensors. It must turn back into the source, which must stay as it was."""
     source = saved(tmp_path / "source", tensors, config)
     before = contents(source)
+    options = {"num_groups": 1 if config is None else None} | options
     renumber(source, tmp_path / "placed", placement, **options)
     renumber(tmp_path / "placed", tmp_path / "back", Numbering())
     assert contents(source) == before == contents(tmp_path / "back")
     return load_file(tmp_path / "placed" / "model.safetensors")
 
 
-def refusal(tmp_path, tensors, placement=ONE_LAYER, config=None):
+def refusal(tmp_path, tensors, placement=ONE_LAYER, config=None, **options):
+    options = {"num_groups": 1 if config is None else None} | options
     source = saved(tmp_path / "source", tensors, config)
     with pytest.raises(ValueError) as caught:
-        renumber(source, tmp_path / "placed", placement)
+        renumber(source, tmp_path / "placed", placement, **options)
     assert list(tmp_path.iterdir()) == [source]
     return str(caught.value)
 
@@ -142,7 +144,7 @@ def test_fp8_experts_move_between_shards_bit_for_bit(tmp_path):
         weight_map |= dict.fromkeys(part, f"model-{shard}.safetensors")
     index = source / "model.safetensors.index.json"
     index.write_text(json.dumps({"weight_map": weight_map}))
-    renumber(index, tmp_path / "placed", ONE_LAYER)
+    renumber(index, tmp_path / "placed", ONE_LAYER, num_groups=1)
     for new, old in enumerate(ORDER):
         name = f"{BLOCK}.experts.{new}.w1.weight"
         found = dict(deserialize((tmp_path / "placed" / weight_map[name]).read_bytes()))[name]
@@ -150,7 +152,7 @@ def test_fp8_experts_move_between_shards_bit_for_bit(tmp_path):
         assert found["data"] == tensors[f"{BLOCK}.experts.{old}.w1.weight"].tobytes()
     (source / "model-1.safetensors").unlink()
     with pytest.raises(ValueError, match=r"model-1\.safetensors does not exist"):
-        renumber(source, tmp_path / "other", ONE_LAYER)
+        renumber(source, tmp_path / "other", ONE_LAYER, num_groups=1)
 
 
 def test_packed_fp4_stacks_are_permuted(tmp_path):
@@ -161,7 +163,7 @@ def test_packed_fp4_stacks_are_permuted(tmp_path):
     }
     head = len(text := json.dumps(header).encode()).to_bytes(8, "little") + text
     (tmp_path / "model.safetensors").write_bytes(head + stack.tobytes() + gate.tobytes())
-    renumber(tmp_path / "model.safetensors", tmp_path / "placed", ONE_LAYER)
+    renumber(tmp_path / "model.safetensors", tmp_path / "placed", ONE_LAYER, num_groups=1)
     expected = head + stack[ORDER].tobytes() + gate[ORDER].tobytes()
     assert (tmp_path / "placed" / "model.safetensors").read_bytes() == expected
 
@@ -176,17 +178,29 @@ def test_a_hash_layer_sends_each_token_to_the_same_experts(tmp_path):
 @pytest.mark.parametrize(
     ("config", "options", "axis"),
     [
-        ({}, {}, 0),
+        ({"model_type": "glm4_moe"}, {}, 0),
+        ({}, {"gate_axis": 0}, 0),
         (None, {"gate_axis": 0}, 0),
         (None, {"gate_axis": 1}, 1),
         ({}, {"gate_axis": 1}, 1),
     ],
-    ids=["a hub's model", "told 0", "told 1", "told 1 beside a config"],
+    ids=[
+        "the same on the hub and in memory",
+        "told 0 beside a config",
+        "told 0",
+        "told 1",
+        "told 1 beside a config",
+    ],
 )
 def test_a_square_gate_is_permuted_along_its_experts(config, options, axis, tmp_path):
     tensors, gate = block(gate=(8, 8)), f"{BLOCK}.gate.weight"
     found = renumbered(tmp_path, tensors, config=config, **options)
     np.testing.assert_equal(found[gate], tensors[gate].take(ORDER, axis))
+
+
+@pytest.mark.parametrize("config", [{}, {"model_type": "deepseek_v3"}], ids=str)
+def test_a_square_gate_is_refused_if_nothing_shows_its_layout(config, tmp_path):
+    assert "--gate-axis" in refusal(tmp_path, block(gate=(8, 8)), config=config)
 
 
 @pytest.mark.parametrize("options", [{}, {"gate_axis": 1}], ids=["not told", "told as in memory"])
@@ -260,6 +274,21 @@ def test_a_placement_that_does_not_fit_is_refused(placement, config, cause, tmp_
 
 
 @pytest.mark.parametrize(
+    ("config", "num_groups", "cause"),
+    [
+        (None, None, "--config FILE, or give --num-groups"),
+        (None, 4, "splits the 4 expert groups"),
+        ({}, 4, "splits the 4 expert groups"),
+        ({"n_group": 4, "topk_group": 2}, 1, "has 4 expert groups, not 1"),
+        (None, 3, "are not 3 groups"),
+        (None, 0, "at least 1"),
+    ],
+)
+def test_a_placements_groups_are_never_taken_on_trust(config, num_groups, cause, tmp_path):
+    assert cause in refusal(tmp_path, block(), config=config, num_groups=num_groups)
+
+
+@pytest.mark.parametrize(
     ("names", "layers"),
     [
         (["model.layers.10.mlp.gate", "model.layers.2.mlp.gate"], [10, 2]),
@@ -284,13 +313,14 @@ def test_a_runs_routers_find_their_blocks(names, layers, tmp_path):
 
 
 def test_two_renumberings_are_undone_at_once_and_a_repeat_is_refused(tmp_path):
-    source = saved(tmp_path / "0", block())
-    renumber(source, tmp_path / "1", ONE_LAYER)
+    source = saved(tmp_path / "0", block(), {})
+    renumber(source, tmp_path / "1", ONE_LAYER, num_groups=1)
     with pytest.raises(ValueError, match="has this placement already"):
         renumber(tmp_path / "1", tmp_path / "2", ONE_LAYER)
-    result = renumber(tmp_path / "1", tmp_path / "2", shuffled(1))
+    with pytest.raises(ValueError, match="--refitted"):
+        renumber(tmp_path / "1", tmp_path / "2", shuffled(1))
+    result = renumber(tmp_path / "1", tmp_path / "2", shuffled(1), refitted=True)
     assert result.numbering.layers == {BLOCK: ORDER[shuffled(1).slots[0]].tolist()}
-    assert "renumbered before" in result.notes[0]
     renumber(tmp_path / "2", tmp_path / "3", Numbering())
     assert contents(tmp_path / "3") == contents(source)
     with pytest.raises(ValueError, match="its numbers are the original"):
@@ -298,7 +328,8 @@ def test_two_renumberings_are_undone_at_once_and_a_repeat_is_refused(tmp_path):
 
 
 def test_an_adapter_is_flagged_until_it_follows_its_base(tmp_path, capsys):
-    base, placed, adapter = saved(tmp_path / "base", block()), tmp_path / "placed", tmp_path / "a b"
+    base = saved(tmp_path / "base", block(), {})
+    placed, adapter = tmp_path / "placed", tmp_path / "a b"
     prefix = f"base_model.model.{BLOCK}"
     lora = {f"{prefix}.experts.{n}.w1.lora_A.weight": values(8, HIDDEN) for n in range(8)}
     lora |= {f"{prefix}.gate.lora_A.weight": values(8, HIDDEN)}
@@ -365,8 +396,10 @@ def test_weights_that_would_keep_the_old_numbers_must_be_left_out(other, tmp_pat
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text("anything")
     with pytest.raises(ValueError, match=f"--leave-out '{other.partition('/')[0]}'"):
-        renumber(source, tmp_path / "placed", ONE_LAYER)
-    renumber(source, tmp_path / "placed", ONE_LAYER, leave_out=["*.bin", "checkpoint-*"])
+        renumber(source, tmp_path / "placed", ONE_LAYER, num_groups=1)
+    renumber(
+        source, tmp_path / "placed", ONE_LAYER, num_groups=1, leave_out=["*.bin", "checkpoint-*"]
+    )
     copied = {"model.safetensors", "._model.safetensors", "notes/README.md", FILE_NAME}
     assert set(contents(tmp_path / "placed")) == copied
 
@@ -378,8 +411,8 @@ def test_nothing_that_exists_is_written_to(tmp_path):
     before = contents(blobs)
     for out, cause in [(source, "exists"), (blobs, "exists"), (source / "placed", "is inside")]:
         with pytest.raises(ValueError, match=cause):
-            renumber(source, out, ONE_LAYER)
-    renumber(source, tmp_path / "new" / "placed", ONE_LAYER)
+            renumber(source, out, ONE_LAYER, num_groups=1)
+    renumber(source, tmp_path / "new" / "placed", ONE_LAYER, num_groups=1)
     assert contents(blobs) == before != contents(tmp_path / "new" / "placed")
 
 
@@ -390,7 +423,7 @@ def test_an_interrupted_copy_leaves_nothing(tmp_path, monkeypatch):
     source = saved(tmp_path / "source", block())
     monkeypatch.setattr(StoredTensor, "read", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        renumber(source, tmp_path / "placed", ONE_LAYER)
+        renumber(source, tmp_path / "placed", ONE_LAYER, num_groups=1)
     assert list(tmp_path.iterdir()) == [source]
 
 
@@ -405,6 +438,7 @@ def test_a_command_that_is_terminated_leaves_nothing(tmp_path):
         sys.exit(main(sys.argv[1:]))
     """
     arguments = [source, "--placement", source / "placement.json", "--out", tmp_path / "placed"]
+    arguments.append("--num-groups=1")
     ended = subprocess.run([sys.executable, "-c", code, "renumber", *arguments], timeout=120)
     assert (ended.returncode, list(tmp_path.iterdir())) == (130, [source])
 
@@ -413,7 +447,7 @@ def test_a_stack_of_experts_is_never_held_whole(tmp_path):
     stack = np.zeros((EXPERTS, 1024, 8192), "u1")
     source = saved(tmp_path / "source", {"experts.w": stack, "gate.weight": values(8, HIDDEN)})
     tracemalloc.start()
-    renumber(source, tmp_path / "placed", ONE_LAYER)
+    renumber(source, tmp_path / "placed", ONE_LAYER, num_groups=1)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < stack.nbytes / 2

@@ -47,7 +47,8 @@ def logits(model, family):
 
 
 def round_trip(source, placement, folder):
-    renumber(source, folder / "placed", placement)
+    groups = None if (source / "config.json").exists() else placement.num_groups
+    renumber(source, folder / "placed", placement, num_groups=groups)
     renumber(folder / "placed", folder / "back", Numbering())
     assert contents(folder / "back") == contents(source) != contents(folder / "placed")
     return folder / "placed"
