@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import paddle
 
 from paddle_qb.balance.ep_loads import MicroBatchLoads, rank_peak
 from paddle_qb.balance.routed_layer import RoutedLayer
@@ -71,6 +72,12 @@ class StepStats:
         self._layers = list(layers.values())
         self._record = record
         self._micro_batches = micro_batches
+        # The record has no bias that an observed job has cast to 16 bits.
+        self._cast_biases = {
+            layer: layer.bias.read().detach().astype("float32").flatten()
+            for layer in self._layers
+            if not layer.estimator and layer.bias and layer.bias.tensor().dtype != paddle.float32
+        }
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle holds the values, and not the layers that they are read through."""
@@ -149,7 +156,8 @@ class StepStats:
     @cached_property
     def bias(self) -> list[np.ndarray]:
         """The bias that the update gave; an observed layer's own, or zeros if it has none."""
-        return [self._record.of(layer, "bias") for layer in self._layers]
+        cast = {layer: bias.numpy() for layer, bias in self._cast_biases.items()}
+        return [cast[x] if x in cast else self._record.of(x, "bias") for x in self._layers]
 
     @cached_property
     def bias_change(self) -> np.ndarray:

@@ -43,6 +43,8 @@ def _why_not_balance(layer: LoggedLayer) -> str:
 def _despite_balancing(run: Run, layers: list[LoggedLayer]) -> Statement:
     changes = [onset for onset in map(since, layers) if onset > run.steps[0]]
     fails = f"The bias is being updated, but does not even out {counted(len(layers), 'layer')}."
+    if all(layer.is_trained for layer in layers):
+        fails += " Without balance=True, install moves a trained model's bias only slowly."
     # A placement that is fitted across a recent change would not last.
     is_recent = bool(changes) and max(changes) >= run.steps[is_late(run.steps)][0]
     if not is_recent and (advice := _place(run)).code:

@@ -10,7 +10,15 @@ import numpy as np
 from paddle_qb.report.now import current_rows, is_late
 
 # The per-layer fields of a `balance` record, and its `step` and `steps`. NaN is unknown.
-OPTIONAL_FIELDS = ("rank_peak", "rerouted", "shadow_max_vio", "observed", "has_bias", "trained")
+OPTIONAL_FIELDS = (
+    "rank_peak",
+    "rerouted",
+    "shadow_max_vio",
+    "observed",
+    "has_bias",
+    "trained",
+    "bias_moves",
+)
 SERIES = np.dtype(
     [
         ("step", "i8"),
@@ -80,6 +88,15 @@ class LoggedLayer:
         """Logs that do not say come from a release that took only layers with a bias."""
         said = self.series["has_bias"][-1]
         return not self.is_observed if np.isnan(said) else bool(said)
+
+    @property
+    def bias_still_since(self) -> int | None:
+        """The step since which the job has not moved this observed bias, if not lately either."""
+        moves, steps = self.series["bias_moves"], self.series["step"]
+        if np.isnan(moves[-1]) or not self.now.size or np.nansum(self.now["bias_moves"]):
+            return None
+        earlier = np.flatnonzero(moves != 0)  # with a move, or where the log does not say
+        return int(steps[earlier[-1] if earlier.size else 0])
 
     @property
     def routine(self) -> list[Snapshot]:

@@ -10,6 +10,7 @@ from paddle_qb.report.next_step import next_step
 from paddle_qb.report.ranks import waiting
 from paddle_qb.report.run import DEAD_AFTER_STEPS, LoggedLayer, Run
 from paddle_qb.report.statements import (
+    Level,
     Link,
     Statement,
     Text,
@@ -120,6 +121,12 @@ def _updates(run: Run) -> Iterator[Statement]:
     if observed := [layer for layer in run.layers if layer.is_observed]:
         text = f"Only observed: the model chose its own experts in {where(observed, 'all layers')}."
         yield Statement("note", text)
+    if unmoved := {x: step for x in observed if (step := x.bias_still_since) is not None}:
+        # A trained model's bias is often meant to stay. Elsewhere it is all that would balance.
+        level: Level = "note" if all(layer.is_trained for layer in unmoved) else "warn"
+        layers, since = where(list(unmoved), "any layer"), max(unmoved.values())
+        text = f"The job's own bias does not move in {layers}: it is the same since step {since:,}."
+        yield Statement(level, text)
     balanced = [layer for layer in run.layers if layer.now.size and not layer.is_observed]
     if still := [layer for layer in balanced if not layer.now["updates"].any()]:
         text = f"Quantile balancing has not updated the bias lately in {where(still, 'any layer')}."

@@ -57,6 +57,8 @@ class BalanceStream:
 
         self._idle.update(step, stats.load, stats.idle_experts > 0, has_tokens)
         self._window.add(stats, max_vio)
+        if self._last:
+            self._window.compare_biases(self._last[1], stats)
         self._window.spikes += [
             [self.names[layer], step, round(max_vio[layer], 4), round(usual, 4)]
             for layer, usual, _ in spikes
@@ -106,6 +108,7 @@ class BalanceStream:
             trained=stats.trained,
             expert_parallel_assumed=stats.expert_parallel_assumed,
             **{name: values.round(4) for name, values in window.last_measured.items()},
+            **({} if np.isnan(window.bias_moves).all() else {"bias_moves": window.bias_moves}),
             **({"rank_peak_note": window.note} if window.note else {}),
         )
 
@@ -162,6 +165,7 @@ class _Window:
         self.bad_rows = np.zeros(layers, np.int64)
         self.updates = np.zeros(layers, np.int64)
         self.skipped = np.zeros(layers, np.int64)
+        self.bias_moves = np.full(layers, np.nan)  # steps in which the job moved an observed bias
         self.spikes: list[list[Any]] = []
         self.last_measured = {name: np.full(layers, np.nan) for name in _MEASURED_AT_SOME_STEPS}
         self.note: str | None = None
@@ -176,6 +180,11 @@ class _Window:
             values = getattr(stats, name)
             np.copyto(known, values, where=~np.isnan(values))
         self.note = stats.rank_peak_note or self.note
+
+    def compare_biases(self, before: "StepStats", after: "StepStats") -> None:
+        for layer in np.flatnonzero(after.observed & after.has_bias):
+            has_moved = before.bias[layer].tobytes() != after.bias[layer].tobytes()
+            self.bias_moves[layer] = np.nansum([self.bias_moves[layer], has_moved])
 
 
 def _limiting_groups(stats: "StepStats") -> list[int]:

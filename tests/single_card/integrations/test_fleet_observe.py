@@ -97,3 +97,12 @@ def test_a_wrapper_added_after_attach_outlasts_it():
     assert step(router).tokens.tolist() == [10] and wrapper.call_count == 1
     qb.detach(router)
     assert router.forward is wrapper
+
+
+def test_an_observed_bias_of_16_bits_is_reported_as_it_was_in_that_step():
+    router = make_router()
+    qb.attach(router, observe=True)
+    router.e_score_correction_bias = paddle.full([EXPERTS], 0.5).astype("float16")
+    stats = step(router)
+    router.e_score_correction_bias.zero_()
+    assert stats.bias[0].tolist() == [0.5] * EXPERTS

@@ -229,3 +229,16 @@ def test_a_long_run_is_read_in_bounded_memory_and_keeps_its_ends(tmp_path):
     steps = [snapshot.step for snapshot in read_run(tmp_path, "run").layers[0].snapshots]
     assert (steps[0], steps[-1]) == (1, 1000)
     assert 200 <= len(steps) <= 401
+
+
+@pytest.mark.parametrize(("last_move", "since"), [(0, 1), (45, 50), (100, None)])
+def test_an_observed_bias_that_does_not_move_is_named(last_move, since, tmp_path):
+    def stats_at(step):
+        bias = np.arange(8) * (1 + min(step, last_move) * 1e-6)  # less than `loads` records show
+        return stats_of({"a": EVEN}, bias=bias, updated=False, observed=np.array([True]))
+
+    text = (
+        f"warn: The job's own bias does not move in any layer: it is the same since step {since}."
+    )
+    found = [each for each in said(write_run(tmp_path, stats_at)) if "own bias" in each]
+    assert found == ([text] if since else [])
