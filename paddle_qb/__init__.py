@@ -11,7 +11,7 @@ __version__ = "0.2.0"
 _HOMES = {
     "Balancer": ".balance.balancer",
     "QuantileRouter": ".balance.router",
-    "paused": ".balance.discovery",
+    "paused": ".integrations.pausing",
     "record_routes": ".balance.replay_recording",
     "replay_routes": ".balance.replay",
     "QuantileBalancingCallback": ".callbacks.balancing",

@@ -8,11 +8,11 @@ import paddle
 from paddle import Tensor
 
 from paddle_qb.balance.balancer import Balancer
-from paddle_qb.balance.discovery import paused
 from paddle_qb.demo.config import Config
 from paddle_qb.demo.corpus import Corpus
 from paddle_qb.demo.summary import mean_max_vio
 from paddle_qb.demo.training import Training
+from paddle_qb.integrations.pausing import paused
 
 
 @dataclass(frozen=True)

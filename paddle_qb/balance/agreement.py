@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,37 @@ from paddle_qb.balance.estimator import STATE
 from paddle_qb.balance.routed_layer import RoutedLayer
 from paddle_qb.balance.stats import StepRecord
 from paddle_qb.kernels.update_abi import Column
-from paddle_qb.parallel.objects import require_same
+from paddle_qb.parallel.objects import from_each_stage, require_same
+
+# Where fleet's `PipelineLayer` keeps the layer of a `SharedLayerDesc`, under its key.
+_IN_SHARED_LAYER = re.compile(r"(^|\.)shared_layers\.")
+
+
+@contextmanager
+def raising_on_every_stage() -> Iterator[None]:
+    """A ValueError of any pipeline stage in this block is raised on all. Every rank must enter."""
+    try:
+        yield
+    except ValueError as error:
+        from_each_stage(str(error))
+        raise
+    if message := next(filter(None, from_each_stage("")), None):
+        raise ValueError(message)
+
+
+def require_routers_of_one_stage(stages: Sequence[Mapping[str, bool]]) -> None:
+    """For each stage, `stages` tells of each router whether it is balanced."""
+    first_stage_of: dict[str, int] = {}
+    for stage, routers in enumerate(stages):
+        for name, is_balanced in routers.items():
+            is_shared = is_balanced and _IN_SHARED_LAYER.search(name)
+            if is_shared and first_stage_of.setdefault(name, stage) != stage:
+                raise ValueError(
+                    f"cannot balance {name}: pipeline stages {first_stage_of[name]} and {stage} "
+                    "share it, so each would move its own copy of the bias, and a checkpoint keeps "
+                    "only one. Build it with a LayerDesc in each stage, put its uses in one stage, "
+                    "or only observe it"
+                )
 
 
 def require_agreement(

@@ -30,6 +30,7 @@ class BiasRef:
     """
 
     is_hosts = False  # whether it belongs to a host, whose own rule might write it too
+    host_uses_quantiles = False  # whether that rule balances at full pace, as ours does
 
     def __init__(
         self,

@@ -1,7 +1,6 @@
-"""Finding a model's routed layers, and pausing them."""
+"""Finding a model's routed layers."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import TypeAlias
 
 import paddle
@@ -68,16 +67,3 @@ class ModelWatch:
 
     def has_changed(self) -> bool:
         return (TokenCounter.changes, self._sublayers) != self._seen
-
-
-@contextmanager
-def paused(model: Model) -> Iterator[None]:
-    """Route as usual but count nothing: for log-probabilities in RL, or a teacher's pass."""
-    counters = [layer.counter for layer in routed_layers(model).values()]
-    for counter in counters:
-        counter.pauses += 1
-    try:
-        yield
-    finally:
-        for counter in counters:
-            counter.pauses -= 1

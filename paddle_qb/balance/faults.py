@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -14,6 +15,8 @@ from paddle_qb.log import warn_once
 
 # Loading a checkpoint moves a bias too, but not this often.
 _OUTSIDE_MOVES_ALLOWED = 2
+# A job may survive a few steps of NaN by skipping them, but not this many in a row.
+_BAD_STEPS_IN_A_ROW = 10
 _REROUTED_WITHOUT_HARM = 0.1
 _WHY_UNBALANCED = {
     Status.TIED: "many tokens tie or nearly tie for the same experts, so a bias can do little, "
@@ -41,10 +44,10 @@ def check_start(name: str, layer: RoutedLayer) -> None:
         if wrong := np.count_nonzero(~(bias < np.inf)):
             raise ValueError(
                 f"{wrong} of the {bias.size} values in the bias of {name} are NaN or +inf, so no "
-                "token can be routed by its scores: load a sound checkpoint, or zero the bias"
+                "token can be routed by its scores: load a valid checkpoint, or zero the bias"
             )
         if spoilt := [key for key in STATE if not np.isfinite(state[key].numpy()).all()]:
-            raise ValueError(f"the {spoilt[0]} of {name} is not finite: load a sound checkpoint")
+            raise ValueError(f"the {spoilt[0]} of {name} is not finite: load a valid checkpoint")
         if state["steps"].item():
             layer.came_trained = False  # We have balanced it all along.
         elif layer.was_loaded or bias.any():
@@ -52,18 +55,68 @@ def check_start(name: str, layer: RoutedLayer) -> None:
     layer.needs_check = layer.was_loaded = False
 
 
+class FaultWatch:
+    """Finds the faults under which training must not go on, in the steps that are reviewed."""
+
+    def __init__(self, layers: Mapping[str, RoutedLayer]) -> None:
+        self._layers = layers
+        self._unreviewed_steps = 0
+        self._job_is_frozen = False
+        self._bad_steps = dict.fromkeys(layers, 0)
+        self._bad_steps_in_a_row = dict.fromkeys(layers, 0)
+
+    def note_step(self, *, frozen: bool) -> None:
+        self._unreviewed_steps += 1
+        self._job_is_frozen = frozen
+
+    def review(self, record: StepRecord) -> str | None:
+        """The first fault as of `record`, the last step's. It reads from the device."""
+        steps, self._unreviewed_steps = self._unreviewed_steps, 0
+        faults = [self._fault_of(name, record, steps) for name in self._layers] if steps else []
+        return next(filter(None, faults), None)
+
+    def _fault_of(self, name: str, record: StepRecord, steps: int) -> str | None:
+        layer = self._layers[name]
+        if layer.bias is None or layer.estimator is None:
+            return None
+        summary, bias = record.of(layer, "summary"), record.of(layer, "bias")
+        is_frozen = self._job_is_frozen or layer.bias.stays()
+        if not (bias < np.inf).all():
+            return (
+                f"the bias of {name} has become NaN or +inf, so no token can be routed by its "
+                "scores: load a valid checkpoint, or zero the bias"
+            )
+        if np.isinf(bias).any() and not is_frozen:
+            return (
+                f"the bias of {name} holds -inf, so it cannot be updated. To shut an expert out, "
+                "give it a score of -inf instead, or freeze this router"
+            )
+        moves = summary[Column.OUTSIDE_MOVES]
+        if moves > _OUTSIDE_MOVES_ALLOWED and layer.bias.is_hosts and not is_frozen:
+            return (
+                f"something else has changed the bias of {name} between {moves:.0f} of paddle_qb's "
+                "updates, and two rules would fight each other. Remove the other one, or pass "
+                "observe=True. If the job loads checkpoints, call load_state after each"
+            )
+        before, self._bad_steps[name] = self._bad_steps[name], int(summary[Column.STEPS_MOSTLY_BAD])
+        were_all_bad = self._bad_steps[name] - before == steps
+        in_a_row = self._bad_steps_in_a_row[name] + steps if were_all_bad else 0
+        self._bad_steps_in_a_row[name] = in_a_row
+        if in_a_row >= _BAD_STEPS_IN_A_ROW:
+            return (
+                f"for {in_a_row} steps, most tokens of {name} had NaN, +inf or fewer than top_k + "
+                "1 finite scores, so they could not be routed: load a checkpoint from before the "
+                "job diverged, or leave each token more experts to choose from"
+            )
+        return None
+
+
 def warn_of_faults(layers: Mapping[str, RoutedLayer], record: StepRecord) -> None:
     for name, layer in layers.items():
         if layer.bias is None or layer.estimator is None:
             continue
         summary = record.of(layer, "summary")
-        if not np.isfinite(record.of(layer, "bias")).all():
-            warn_once(
-                "bias not finite",
-                f"The bias of {name} is not finite, so it is not updated. With NaN or +inf in it, "
-                "tokens go round-robin: load a sound checkpoint, or zero the bias.",
-            )
-        elif summary[Column.STEPS_MOSTLY_BAD]:
+        if summary[Column.STEPS_MOSTLY_BAD] and (record.of(layer, "bias") < np.inf).all():
             warn_once(
                 "mostly bad rows",
                 f"Most tokens of {name} had NaN, +inf or too few finite scores in a step, and went "
@@ -75,18 +128,13 @@ def warn_of_faults(layers: Mapping[str, RoutedLayer], record: StepRecord) -> Non
                 remedy = _REMEDY_FOR_A_HOSTS_TIES if layer.bias.is_hosts else _REMEDY_FOR_TIES
                 message += f" {remedy}"
             warn_once(status.name, message)
-        if summary[Column.OUTSIDE_MOVES] > _OUTSIDE_MOVES_ALLOWED and layer.bias.is_hosts:
-            warn_once(
-                "second writer",
-                f"Something else has changed the bias of {name} between "
-                f"{summary[Column.OUTSIDE_MOVES]:.0f} of paddle_qb's updates. Two rules fight each "
-                "other: remove the other one.",
-            )
+        # Only a request to balance, by `attach` or `balance=True`, outruns the job's own rule.
+        outruns_job = layer.estimator.max_change == math.inf and not layer.bias.host_uses_quantiles
         rerouted = summary[Column.MOST_REROUTED]
-        if layer.came_trained and rerouted > _REROUTED_WITHOUT_HARM:
+        if layer.came_trained and outruns_job and rerouted > _REROUTED_WITHOUT_HARM:
             warn_once(
                 "rerouted",
                 f"One update changed about {rerouted:.0%} of the choices of {name}, which came "
-                "with trained weights. That can raise the loss. To fine-tune, pass observe=True "
-                "and place the experts, or limit each update with max_rerouted=0.01.",
+                "with trained weights. That can raise the loss. To fine-tune, observe and place "
+                "the experts instead, or let paddle_qb.install(trainer) choose the pace.",
             )

@@ -6,20 +6,27 @@ import gc
 import numbers
 import weakref
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import paddle.distributed as dist
 from paddle.distributed.communication.group import Group
 
 from paddle_qb._arguments import as_switch, is_integer
 from paddle_qb._compat import found_overflow, untraced
+from paddle_qb.balance.agreement import raising_on_every_stage, require_routers_of_one_stage
 from paddle_qb.balance.discovery import Model, roots_of
 from paddle_qb.balance.stats import StepStats
 from paddle_qb.callbacks.hooks import TrainerHooks
 from paddle_qb.callbacks.model_run import ModelRun, Progress, Settings
 from paddle_qb.checkpoints.numbering import Numbering
 from paddle_qb.integrations import estimator_state, inherited_numbering, trainer
+from paddle_qb.integrations.checkpoint_files import CheckpointFiles, write_files
+from paddle_qb.integrations.export import keep_routes_in_exports
 from paddle_qb.integrations.reported_metrics import ReportedMetrics
+from paddle_qb.parallel.groups import hybrid_group
+from paddle_qb.parallel.objects import from_each_stage
 from paddle_qb.telemetry.balance_log import BalanceLog
 
 # Faults show only when a step is read from the device. So even without a run log, one log step is
@@ -75,6 +82,10 @@ class QuantileBalancingCallback(TrainerHooks):
         self._reported = ReportedMetrics(each_layer, read_every=_STEPS_BETWEEN_REVIEWS)
         self._runs: weakref.WeakKeyDictionary[Any, ModelRun] = weakref.WeakKeyDictionary()
         self._latest: Progress | None = None
+        self._files = CheckpointFiles()
+        self._has_begun = False
+        self._calls = self._calls_at_meeting = 0
+        self._fault: str | None = None  # of this pipeline stage, until the others have heard of it
 
     def step(
         self,
@@ -96,13 +107,14 @@ class QuantileBalancingCallback(TrainerHooks):
 
     def save_state(self, model: Model, folder: str | Path) -> None:
         """Save what attached routers keep besides their bias. A Trainer does this by itself."""
-        estimator_state.save(self._run_of(model).routers.unsaved_estimators(), Path(folder))
+        write_files(Path(folder), self._state_files(model))
 
     def load_state(self, model: Model, folder: str | Path) -> None:
         """Load what `save_state` saved, if anything, after the model's own checkpoint."""
         run = self._run_of(model)
         estimator_state.load(run.routers.unsaved_estimators(), Path(folder))
         run.routers.begin_training()
+        self._fault = None
         for progress in self._every_progress():  # `step` may be given a wrapper of this model
             if progress.shares_layers_with(run.progress):
                 progress.note_load()
@@ -110,7 +122,9 @@ class QuantileBalancingCallback(TrainerHooks):
     def close(self) -> None:
         """Write what the run log still holds. A Trainer does this when training ends."""
         self._close_log()
+        self._files.write_waiting()
         self._review()
+        self._raise_fault()
 
     def flush(self) -> None:
         """Write what the run log holds, and keep it open: call it when you save a checkpoint."""
@@ -130,14 +144,16 @@ class QuantileBalancingCallback(TrainerHooks):
         run.routers.follow_optimizer(kwargs.get("optimizer"))
         run.routers.begin_training()
         run.routers.follow_job(is_frozen=is_frozen)
-        resumed = None
-        if finished > 0 and args is not None:
-            resumed = trainer.resumed_folder(caller, args, state)
-            estimator_state.load(run.routers.unsaved_estimators(), resumed)
-        self._numbering = inherited_numbering.at_start(kwargs["model"], resumed)
+        run.progress.note_load()
+        loaded = None
+        if args is not None and (finished > 0 or (caller and caller.resume_from_checkpoint)):
+            loaded = trainer.resumed_folder(caller, args, state)
+        if loaded and finished > 0:  # Otherwise a new job begins, from those weights.
+            estimator_state.load(run.routers.unsaved_estimators(), loaded)
+        self._numbering = inherited_numbering.at_start(kwargs["model"], loaded)
         for layer in run.routers.layers.values():
             layer.counts_evaluation = False
-        run.check_start(finished + 1)  # to fail before the first step
+        self._begin(kwargs["model"], run, finished + 1)  # to fail before the first step
 
     def on_optimizer_end(
         self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
@@ -157,6 +173,7 @@ class QuantileBalancingCallback(TrainerHooks):
         )
         if step is not None:
             self._reported.add(step, stats)
+        self._files.write_waiting()
 
     def on_log(
         self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
@@ -167,18 +184,21 @@ class QuantileBalancingCallback(TrainerHooks):
         if "loss" in logs and self.stats is not None:
             logs.update(self._reported.take(self.stats))
             self._review()
+            self._raise_fault_on_every_stage()
 
     def on_save(
         self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
     ) -> None:
-        folder = trainer.checkpoint_folder(args, state)
-        self.save_state(kwargs["model"], folder)
-        inherited_numbering.save(self._numbering, folder)
+        texts = self._state_files(kwargs["model"]) | inherited_numbering.files(self._numbering)
+        self._files.add(trainer.checkpoint_folder(args, state), texts)
         self.flush()
 
     def on_train_end(
         self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
     ) -> None:
+        self._close_log()
+        self._review()
+        self._raise_fault_on_every_stage()
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -205,7 +225,7 @@ class QuantileBalancingCallback(TrainerHooks):
             step = run.next_step(is_needed=(self._freeze_at_step, self._log_dir) != (None, None))
         if optimizer is not None:
             run.routers.follow_optimizer(optimizer)
-        is_first = run.check_start(step)
+        is_first = run.check_start(step) if self._has_begun else self._begin(model, run, step)
         progress = run.progress
         log = self._log_for(progress, step)
         last = progress.last_step
@@ -224,8 +244,64 @@ class QuantileBalancingCallback(TrainerHooks):
             log.record(step, self.stats)
         is_due = step // _STEPS_BETWEEN_REVIEWS != progress.reviewed_step // _STEPS_BETWEEN_REVIEWS
         if is_first or (is_log_step and (log or is_due)):
-            progress.review()
+            self._note_fault(progress.review())
+        if self._is_meeting_of_stages() or (self._fault and not self._spans_stages()):
+            self._raise_fault_on_every_stage()
         return self.stats
+
+    def _begin(self, model: Model, run: ModelRun, step: int) -> bool:
+        """As `run.check_start`, for a whole job. Every rank must call this."""
+        with self._raising_together():  # First, since the rest needs a stage's ranks to agree.
+            is_first = run.check_start(step)
+        layers = run.routers.layers
+        here = {name: layer.estimator is not None for name, layer in layers.items()}
+        stages = from_each_stage(here) if self._spans_stages() else [here]
+        if not any(stages) and self._sees_every_rank():
+            raise ValueError(
+                "QuantileBalancingCallback found nothing to balance. Use a QuantileRouter or a "
+                "Balancer in the model, or call paddle_qb.attach(model) on a host's"
+            )
+        require_routers_of_one_stage(stages)
+        if any(each.estimator and each.bias and each.bias.is_hosts for each in layers.values()):
+            keep_routes_in_exports(model)
+        self._has_begun = True
+        return is_first
+
+    def _is_meeting_of_stages(self) -> bool:
+        """Stages may disagree on the step number, so they meet by the number of their calls."""
+        self._calls, every = self._calls + 1, self._settings.log_every
+        is_log_call = self._calls // every > (self._calls - 1) // every
+        if is_log_call and self._calls - self._calls_at_meeting >= _STEPS_BETWEEN_REVIEWS:
+            self._calls_at_meeting = self._calls
+        return self._calls in (1, self._calls_at_meeting)
+
+    def _spans_stages(self) -> bool:
+        """Whether this is one stage of fleet's pipeline. `group` overrides fleet's layout."""
+        hybrid = None if self._settings.group else hybrid_group()
+        return hybrid is not None and hybrid.get_pipe_parallel_world_size() > 1
+
+    def _sees_every_rank(self) -> bool:
+        """Ranks outside a given group may hold the routers, as stages of the job's own making."""
+        group = self._settings.group
+        return group is None or group.nranks == dist.get_world_size()
+
+    def _raising_together(self) -> AbstractContextManager[None]:
+        return raising_on_every_stage() if self._spans_stages() else nullcontext()
+
+    def _note_fault(self, fault: str | None) -> None:
+        self._fault = self._fault or fault
+
+    def _raise_fault(self) -> None:
+        fault, self._fault = self._fault, None
+        if fault:
+            raise ValueError(fault)
+
+    def _raise_fault_on_every_stage(self) -> None:
+        with self._raising_together():
+            self._raise_fault()
+
+    def _state_files(self, model: Model) -> dict[str, str]:
+        return estimator_state.files(self._run_of(model).routers.unsaved_estimators())
 
     def _run_of(self, model: Model) -> ModelRun:
         """Each model has its own step number: one callback may step an actor and a critic."""
@@ -262,7 +338,7 @@ class QuantileBalancingCallback(TrainerHooks):
 
     def _review(self) -> None:
         for progress in self._every_progress():
-            progress.review()
+            self._note_fault(progress.review())
 
     def _every_progress(self) -> list[Progress]:
         return list(filter(None, (self._latest, *(run.progress for run in self._runs.values()))))

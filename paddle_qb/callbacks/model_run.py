@@ -17,8 +17,7 @@ from paddle_qb.balance.routed_layer import RoutedLayer
 from paddle_qb.balance.stats import ExpertParallel, StepRecord, StepStats
 from paddle_qb.balance.update.step import Updater
 from paddle_qb.integrations.routers import Routers
-from paddle_qb.log import warn_once
-from paddle_qb.parallel.groups import expert_parallel_group, hybrid_group, token_groups
+from paddle_qb.parallel.groups import expert_parallel_group, token_groups
 
 
 class Settings(NamedTuple):
@@ -40,6 +39,7 @@ class Progress:
         self.reviewed_step = 0
         self.record: StepRecord | None = None
         self.ranks_agree = False
+        self.watch = faults.FaultWatch(layers)
 
     def is_of(self, layers: Mapping[str, RoutedLayer]) -> bool:
         return list(self.layers.items()) == list(layers.items())
@@ -47,17 +47,20 @@ class Progress:
     def shares_layers_with(self, other: Progress) -> bool:
         return self is other or not set(self.layers.values()).isdisjoint(other.layers.values())
 
-    def review(self) -> None:
-        """Read the last step from the device, which warns of whatever has gone wrong so far."""
+    def review(self) -> str | None:
+        """Read the last step from the device. Returns a fault that must stop the job, if any."""
         self.reviewed_step = self.last_step or 0
-        if self.record:
-            agreement.require_one_bias(self.layers, self.record)
+        if not self.record:
+            return None
+        agreement.require_one_bias(self.layers, self.record)
+        return self.watch.review(self.record)
 
     def note_load(self) -> None:
         """Warn now of any fault from before the load, and start the fault counts anew."""
         if self.record:
             self.record.read("summary")
         self.updater.forget()
+        self.watch = faults.FaultWatch(self.layers)
         self.last_step = self.record = None
 
 
@@ -116,6 +119,8 @@ class ModelRun:
         unchecked = {name: each for name, each in self.routers.layers.items() if each.needs_check}
         for name, layer in unchecked.items():
             faults.check_start(name, layer)
+        if unchecked:
+            self.routers.require_saved_biases()
         return bool(unchecked)
 
     def update(
@@ -133,10 +138,11 @@ class ModelRun:
         warn = functools.partial(faults.warn_of_faults, layers)
         record = StepRecord(outputs, progress.updater.places, warn)
         progress.last_step, progress.record = step, record
+        progress.watch.note_step(frozen=frozen)
         if micro_batches and group is not None:
             # A rank that alone has loaded a checkpoint has other log steps. This raises on every
             # rank that would otherwise wait for it.
-            progress.review()
+            agreement.require_one_bias(layers, record)
             micro_batches.sum_over(group)
         return StepStats(layers, record, micro_batches, expert_parallel)
 
@@ -150,13 +156,6 @@ class ModelRun:
         for layer in self.routers.layers.values():
             for each in filter(None, (layer, layer.shadow)):
                 each.counter.has_callback = True
-        hybrid = hybrid_group()
-        if not self.routers.layers and not (hybrid and hybrid.get_pipe_parallel_world_size() > 1):
-            warn_once(
-                "no balancer",
-                "QuantileBalancingCallback found nothing to balance. Use a QuantileRouter or a "
-                "Balancer in the model, or call paddle_qb.attach(model) on a host's.",
-            )
 
     def _require_agreement(self, step: int) -> None:
         settings: dict[str, Any] = {"max_rerouted": self._settings.max_rerouted}

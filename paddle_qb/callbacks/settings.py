@@ -8,7 +8,7 @@ from paddle_qb._reading import number_in, read_settings
 
 FORMAT = 1
 _METHODS = ("margin", "k3")
-_SWITCHES = ("observe", "shadow", "report_layers", "stragglers")
+_SWITCHES = ("observe", "balance", "shadow", "report_layers", "stragglers")
 _LEAST = {"format": 1, "num_bins": 1, "freeze_at_step": 0, "log_every": 1, "expert_parallel": 1}
 _NAMES = ("method", "log_dir", "max_rerouted", *_SWITCHES, *_LEAST)
 
@@ -26,6 +26,8 @@ def read_install_settings(path: str | Path) -> dict[str, Any]:
             raise ValueError("num_bins needs `method: k3`")
         if settings.get("shadow") and not settings.get("observe"):
             raise ValueError("shadow needs `observe: true`")
+        if settings.get("balance") and settings.get("observe"):
+            raise ValueError("balance and observe cannot both be true")
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     settings.pop("format", None)

@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import paddle
 
 from paddle_qb._arguments import as_switch
 from paddle_qb.balance.counter import TokenCounter
-from paddle_qb.balance.discovery import ATTACHED, Model, named_layers, paths_above
-from paddle_qb.integrations import fleet
+from paddle_qb.balance.discovery import ATTACHED, Model, named_layers, paths_above, routed_layers_of
+from paddle_qb.balance.routed_layer import RoutedLayer
 from paddle_qb.integrations.adapter import Adapter, Ancestors, Options
+from paddle_qb.integrations.export import keep_routes_in_exports
 from paddle_qb.integrations.families import FAMILIES, Family, family_of
 from paddle_qb.integrations.fleet_histogram import fit_bin_ranges
-from paddle_qb.integrations.host_bias import BIAS
 from paddle_qb.integrations.patches import patch, unpatch
+from paddle_qb.integrations.trained_weights import note_whether_trained
 from paddle_qb.log import warn_once
 from paddle_qb.parallel.objects import from_each_stage
 
-_EXPORT_RULES = "_gen_inv_aoa_config"
-_ROUNDED_BIAS = re.compile(rf"{BIAS}.*\b(?:dst_)?dtype='(b?float16)'")
+# In the `__dict__` of a gate that `install` attached, and so may attach otherwise for another job.
+_INSTALLED = "_qb_installed"
 
 
-class _Gate(NamedTuple):
+class Gate(NamedTuple):
     name: str
     layer: paddle.nn.Layer
     ancestors: Ancestors
@@ -59,14 +60,27 @@ def attach(
         shadow: while observing, also balance a private copy of each bias, for
             `stats.shadow_max_vio`.
     """
+    options = checked_options(method, num_bins, observe, shadow)
+    names = attach_gates(model, options, by_hand=True)
+    if not options.observe:
+        keep_routes_in_exports(model)
+    return names
+
+
+def checked_options(method: str, num_bins: int | None, observe: bool, shadow: bool) -> Options:
     observe, shadow = as_switch("observe", observe), as_switch("shadow", shadow)
     if shadow and not observe:
         raise ValueError("shadow=True needs observe=True")
+    return Options(method, num_bins, observe, shadow)
+
+
+def attach_gates(model: Model, options: Options, *, by_hand: bool) -> list[str]:
+    """`by_hand` tells a user's request to balance from the choice that `install` makes."""
     layers = dict(named_layers(model))
     found = _gates_among(layers)
-    gates = [gate for gate in found if observe or gate.has_bias]
+    gates = [gate for gate in found if options.observe or gate.has_bias]
     # All are built before any is hooked, so that a refusal leaves the model as it was.
-    adapters = _adapters_for(gates, Options(method, num_bins, observe, shadow))
+    adapters = _adapters_for(gates, lambda gate: _adapter_for(gate, options))
     _require_some(gates, found)
     for gate, adapter in zip(gates, adapters, strict=True):
         if adapter is not gate.adapter:
@@ -74,11 +88,13 @@ def attach(
     _unpatch_all(layers.values(), found)
     for gate, adapter in zip(gates, adapters, strict=True):
         patch(gate.layer, ATTACHED, adapter)
+        patch(gate.layer, _INSTALLED, not by_hand)
         adapter.hook(gate.ancestors)
+        note_whether_trained(adapter, gate.ancestors)
+        for estimator in filter(None, (layer.estimator for layer in adapter.layers.values())):
+            estimator.max_change = math.inf  # An earlier job may have limited it.
     fit_bin_ranges(adapters)
-    if not observe:
-        _warn_of_rounded_export(layers.values())
-    elif shadow and gates and not any(gate.has_bias for gate in gates):
+    if options.shadow and gates and not any(gate.has_bias for gate in gates):
         warn_once("no shadow", f"shadow=True does nothing: {gates[0].name} has no routing bias.")
     return [gate.name for gate in gates]
 
@@ -98,31 +114,40 @@ def has_unbalanced_routers(model: Model) -> bool:
     return any(gate.has_bias and (gate.adapter is None or gate.adapter.observes) for gate in gates)
 
 
-def freeze_unless_asked_for(model: Model) -> bool:
-    """Freeze each attached bias whose method is not `quantile_balancing`. True if there was one."""
-    gates = _gates_among(dict(named_layers(model)))
-    adapters = [gate.adapter for gate in gates if fleet.topk_method(gate.layer) != fleet.QUANTILE]
-    biases = [bias for adapter in filter(None, adapters) for bias in adapter.biases]
-    for bias in biases:
-        bias.frozen = True
-    return bool(biases)
+def balanced_by_hand(model: Model) -> bool:
+    """Whether the model has a `Balancer`, or a gate that the user attached in order to balance."""
+    return any(
+        routed.estimator
+        for path, layer in named_layers(model)
+        if not vars(layer).get(_INSTALLED)
+        for routed in routed_layers_of(path, layer).values()
+    )
 
 
-def _gates_among(layers: dict[str, paddle.nn.Layer]) -> list[_Gate]:
+def survey(model: Model) -> dict[Gate, list[RoutedLayer]]:
+    """Each gate, and if it has a bias the layers that would observe it. Nothing is attached."""
+    gates, options = _gates_among(dict(named_layers(model))), Options(observe=True)
+    biased = [gate for gate in gates if gate.has_bias]
+    adapters = _adapters_for(biased, lambda x: x.family.adapter(x.layer, x.ancestors, options))
+    layers = {x: list(each.layers.values()) for x, each in zip(biased, adapters, strict=True)}
+    return {gate: layers.get(gate, []) for gate in gates}
+
+
+def _gates_among(layers: dict[str, paddle.nn.Layer]) -> list[Gate]:
     gates = []
     for path, layer in layers.items():
-        ancestors = [layers[above] for above in paths_above(path) if above in layers]
+        ancestors = tuple(layers[above] for above in paths_above(path) if above in layers)
         if family := family_of(layer, ancestors):
-            gates.append(_Gate(path or type(layer).__name__, layer, ancestors, family))
+            gates.append(Gate(path or type(layer).__name__, layer, ancestors, family))
     return gates
 
 
-def _adapters_for(gates: list[_Gate], options: Options) -> list[Adapter]:
+def _adapters_for(gates: list[Gate], build: Callable[[Gate], Adapter]) -> list[Adapter]:
     """If one pipeline stage refuses a gate, all raise its error, so that none waits for it."""
     adapters, refusal = [], None
     try:
         for gate in gates:
-            adapters.append(_adapter_for(gate, options))
+            adapters.append(build(gate))
     except ValueError as error:
         refusal = f"cannot attach to {gate.name}: {error}"
     if first := next(filter(None, from_each_stage(refusal)), None):
@@ -130,7 +155,7 @@ def _adapters_for(gates: list[_Gate], options: Options) -> list[Adapter]:
     return adapters
 
 
-def _adapter_for(gate: _Gate, options: Options) -> Adapter:
+def _adapter_for(gate: Gate, options: Options) -> Adapter:
     adapter = gate.family.adapter(gate.layer, gate.ancestors, options)
     earlier = gate.adapter
     if earlier is None:
@@ -140,7 +165,7 @@ def _adapter_for(gate: _Gate, options: Options) -> Adapter:
     return earlier if earlier.counts_like(adapter) else adapter
 
 
-def _require_some(taken: list[_Gate], found: list[_Gate]) -> None:
+def _require_some(taken: list[Gate], found: list[Gate]) -> None:
     """Every pipeline stage raises the same error, or none."""
     refusal = _no_bias(found[0]) if found and not taken else None
     counts, refusals = zip(*from_each_stage((len(taken), refusal)), strict=True)
@@ -152,7 +177,7 @@ def _require_some(taken: list[_Gate], found: list[_Gate]) -> None:
         )
 
 
-def _no_bias(gate: _Gate) -> str:
+def _no_bias(gate: Gate) -> str:
     model = type(gate.ancestors[-1] if gate.ancestors else gate.layer).__name__
     return (
         f"cannot balance {model} ({gate.family.name}): {gate.name} has no routing bias, and the "
@@ -162,29 +187,10 @@ def _no_bias(gate: _Gate) -> str:
     )
 
 
-def _unpatch_all(layers: Iterable[paddle.nn.Layer], gates: Iterable[_Gate]) -> None:
+def _unpatch_all(layers: Iterable[paddle.nn.Layer], gates: Iterable[Gate]) -> None:
     for gate in gates:
         if gate.adapter:
             gate.adapter.unhook(gate.ancestors)
     for layer in layers:
         unpatch(layer)
     TokenCounter.changes += 1
-
-
-def _warn_of_rounded_export(layers: Iterable[paddle.nn.Layer]) -> None:
-    """Ask the model for the rules by which `save_pretrained` converts its tensors."""
-    model = next((layer for layer in layers if _EXPORT_RULES in dir(layer)), None)
-    if model is None:
-        return
-    try:
-        config = getattr(model, "config_to_save", None) or model.config
-        rules = "\n".join(getattr(model, _EXPORT_RULES)(config)["aoa_statements"])
-    except Exception:  # The host's code may fail in any way, and a warning must not stop a job.
-        return
-    if rounded := _ROUNDED_BIAS.search(rules):
-        warn_once(
-            "rounded export",
-            f"{type(model).__name__} exports {BIAS} as {rounded[1]}, which will reroute tokens "
-            "when it is served. Copy the float32 bias from a training checkpoint, and check the "
-            "result with `paddle-qb doctor`.",
-        )

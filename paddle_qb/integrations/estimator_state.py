@@ -13,9 +13,9 @@ import paddle
 import paddle.distributed as dist
 
 from paddle_qb._reading import read_bytes
-from paddle_qb._writing import write_whole
+from paddle_qb.balance.agreement import raising_on_every_stage
 from paddle_qb.balance.estimator import Estimator
-from paddle_qb.log import warn_once
+from paddle_qb.log import get_logger
 from paddle_qb.parallel.groups import stage
 from paddle_qb.parallel.objects import from_each_stage, from_rank_0
 
@@ -27,47 +27,58 @@ _FIELDS = {"gain": np.float32, "last_error": np.float32, "drift": np.float32, "s
 _Layers = dict[str, dict[str, np.ndarray]]
 
 
-def save(estimators: Mapping[str, Estimator], folder: Path) -> None:
-    """Every rank must call this."""
+def files(estimators: Mapping[str, Estimator]) -> dict[str, str]:
+    """What this rank adds to a checkpoint. Every rank must call this."""
     layers = {
         name: {field: estimator.state[field].tolist() for field in _FIELDS}
         for name, estimator in estimators.items()
     }
     stages = from_each_stage(layers)
     if dist.get_rank() != 0 or not any(stages):
-        return
-    if not folder.is_dir():
-        # A Trainer would take a folder that we made for a finished checkpoint.
-        warn_once("no checkpoint", f"{folder} does not exist, so {FILE_NAME} was not saved in it.")
-        return
-    with write_whole(folder / FILE_NAME) as draft:
-        draft.write_text(json.dumps({"format": FORMAT, "stages": stages}) + "\n")
+        return {}
+    return {FILE_NAME: json.dumps({"format": FORMAT, "stages": stages}) + "\n"}
+
+
+def is_saved_in(folder: Path) -> bool:
+    """Every rank must call this."""
+    return from_rank_0(dist.get_rank() == 0 and (folder / FILE_NAME).exists())
 
 
 def load(estimators: Mapping[str, Estimator], folder: Path) -> None:
-    """Every rank must call this. A layer without saved state starts afresh from its bias."""
-    stages = from_rank_0(_read_or_explain(folder / FILE_NAME) if dist.get_rank() == 0 else [])
+    """Every rank must call this. A layer that the file lacks starts afresh from its bias."""
+    file = folder / FILE_NAME
+    stages = from_rank_0(_read_or_explain(file) if dist.get_rank() == 0 else [])
     if isinstance(stages, str):
         raise ValueError(stages)
-    layers = stages[stage()] if stage() < len(stages) else {}
-    for name, estimator in estimators.items():
-        saved = layers.get(name)
-        if saved and saved["last_error"].size == estimator.state["last_error"].shape[0]:
-            for field, values in saved.items():
-                paddle.assign(paddle.to_tensor(values), estimator.state[field])
-        elif stages:
-            warn_once(
-                "state misfit",
-                f"{folder / FILE_NAME} holds nothing that fits {name}, as after a change of "
-                "pipeline stages. Its bias is kept, and its gain starts afresh.",
-            )
+    found = {name: saved for name in estimators if (saved := _saved_layer(name, stages))}
+    with raising_on_every_stage():
+        for name, saved in found.items():
+            sizes = saved["last_error"].size, estimators[name].state["last_error"].shape[0]
+            if sizes[0] != sizes[1]:
+                why = f"it has {sizes[0]} experts for {name}, and the model has {sizes[1]}"
+                raise ValueError(_cannot_use(file, why))
+    for name, saved in found.items():
+        for field, values in saved.items():
+            paddle.assign(paddle.to_tensor(values), estimators[name].state[field])
+    if stages and (new := [name for name in estimators if name not in found]):
+        get_logger().info("%s is not in %s, so it goes on from its bias alone.", new[0], file)
+
+
+def _saved_layer(name: str, stages: list[_Layers]) -> dict[str, np.ndarray] | None:
+    """A resume may split the pipeline anew. But stages may also name their layers alike."""
+    holders = {number: layers[name] for number, layers in enumerate(stages) if name in layers}
+    return next(iter(holders.values())) if len(holders) == 1 else holders.get(stage())
+
+
+def _cannot_use(file: Path, why: object) -> str:
+    return f"cannot use {file}: {why}. Without the file, training resumes from the bias alone"
 
 
 def _read_or_explain(file: Path) -> list[_Layers] | str:
     try:
         return _parse(json.loads(read_bytes(file, limit=MAX_BYTES))) if file.exists() else []
     except (OSError, ValueError, OverflowError, RecursionError) as error:
-        return f"cannot use {file}: {error}. Without the file, training resumes from the bias alone"
+        return _cannot_use(file, error)
 
 
 def _parse(saved: Any) -> list[_Layers]:

@@ -3,20 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import paddle
 
+from paddle_qb._compat import untraced
+from paddle_qb.balance.backward import in_backward, in_non_reentrant_recompute, recompute_contexts
+from paddle_qb.balance.discovery import ATTACHED
 from paddle_qb.integrations.adapter import Adapter, Options, groups_of
 from paddle_qb.integrations.fleet import is_sequence_parallel, keeps_histogram
 from paddle_qb.integrations.host_bias import HostBias
+from paddle_qb.integrations.patches import after_forward, before_forward, patch
 
 # PaddleFleet takes a range below the first to be as wide as the second.
 _EMPTY_RANGE = 1e-8
 _FALLBACK_WIDTH = 2.0
+_HOSTS_COUNTS = ("qb_histogram", "expert_usage")
+# Not under ATTACHED: a reader does not choose the experts, so replay must not find it.
+_READER = "_qb_reader"
+# An attribute of a context of reentrant recompute: for each reader, whether its first pass paused.
+_PAUSES = "_qb_pauses"
 
 
 class HistogramReader(Adapter):
-    """For a router that is not attached: the end of a step uses the histogram that it fills."""
+    """For a router that is not attached: the end of a step uses the histogram that it fills.
+
+    The router counts whenever grad is enabled. Two hooks take back each pass that must not count.
+    """
 
     def __init__(self, router: paddle.nn.Layer) -> None:
         experts, bins = router.qb_histogram.shape
@@ -31,6 +44,10 @@ class HistogramReader(Adapter):
         self.layer.why_no_rank_peak = (
             "routers that are not attached count whole steps only: call paddle_qb.attach(model)"
         )
+        self._counts_before_pass: dict[str, paddle.Tensor] = {}
+        self._drop_if_doubled()
+        before_forward(router, self._begin_pass)
+        after_forward(router, self._end_pass)
 
     def fits_router(self) -> bool:
         routing = self.layer.routing
@@ -55,6 +72,55 @@ class HistogramReader(Adapter):
         counter.counts = counter.counts._replace(histogram=histogram)
         if (usage := getattr(router, "expert_usage", None)) is not None:
             paddle.assign(usage.astype("int32"), counter.counts.load)
+
+    def _hosts_counts(self) -> dict[str, paddle.Tensor]:
+        return {
+            name: getattr(self.gate, name) for name in _HOSTS_COUNTS if hasattr(self.gate, name)
+        }
+
+    def _drop_if_doubled(self) -> None:
+        """The passes so far went unseen. If recompute has repeated them, every count is even."""
+        has_odd = (self.gate.qb_histogram % 2).astype("bool").any()
+        for counts in self._hosts_counts().values():
+            counts.multiply_(has_odd.astype(counts.dtype))
+
+    @untraced
+    def _begin_pass(self, *_: Any) -> None:
+        counts = {} if self._counts_pass() or not paddle.is_grad_enabled() else self._hosts_counts()
+        self._counts_before_pass = {name: each.clone() for name, each in counts.items()}
+
+    @untraced
+    def _end_pass(self, *_: Any) -> None:
+        for name, counts in self._counts_before_pass.items():
+            paddle.assign(counts, getattr(self.gate, name))
+        self._counts_before_pass = {}
+
+    def _counts_pass(self) -> bool:
+        """Reentrant recompute has grad only in its second pass, which counts for the first."""
+        is_paused = bool(self.layer.counter.pauses)
+        if not in_backward():
+            if not paddle.is_grad_enabled():
+                for context in recompute_contexts(second_pass=False):
+                    vars(context).setdefault(_PAUSES, {})[self] = is_paused
+        elif in_non_reentrant_recompute():
+            return False
+        else:
+            notes = (getattr(each, _PAUSES, {}) for each in recompute_contexts(second_pass=True))
+            is_paused = next((each[self] for each in notes if self in each), is_paused)
+        return self.gate.training and not is_paused
+
+
+def reader_of(path: str, router: paddle.nn.Layer) -> HistogramReader | None:
+    """None unless the layer fills a histogram, and is not attached."""
+    attributes = vars(router)
+    if attributes.get(ATTACHED) or not keeps_histogram(router):
+        return None
+    if _READER not in attributes or not attributes[_READER].fits_router():
+        try:
+            patch(router, _READER, HistogramReader(router))
+        except ValueError as error:
+            raise ValueError(f"cannot balance {path or type(router).__name__}: {error}") from None
+    return attributes[_READER]
 
 
 def fit_bin_ranges(adapters: Iterable[Adapter]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import paddle
 
@@ -15,6 +16,10 @@ BIAS = "e_score_correction_bias"
 def holds_bias(layer: paddle.nn.Layer) -> bool:
     """PaddleFleet's hash layers have none."""
     return isinstance(getattr(layer, BIAS, None), paddle.Tensor)
+
+
+def is_lora_model(layer: paddle.nn.Layer) -> bool:
+    return hasattr(type(layer), "get_trainable_state_dict")
 
 
 class HostBias(BiasRef):
@@ -40,7 +45,8 @@ class HostBias(BiasRef):
         look_up = functools.partial(attribute_of, self.holder, BIAS)
         super().__init__(look_up, row=row, masks_with_zero=True)
         self.under_lora = False  # which saves only what trains
-        self.gate_has_no_rate = False
+        self.host_uses_quantiles = keeps_bin_range
+        self._gate_has_no_rate = False
         self._gate = gate
         self._weight_name = weight_name
         self._keeps_bin_range = keeps_bin_range
@@ -54,13 +60,18 @@ class HostBias(BiasRef):
         return next((each for name, each in self._gate.named_parameters() if name != BIAS), None)
 
     @property
-    def gate_trains(self) -> bool:
+    def gate_is_fixed(self) -> bool:
         weight = self.gate_weight
-        return weight is None or not weight.stop_gradient
+        return self._gate_has_no_rate or (weight is not None and weight.stop_gradient)
 
     @property
     def left_out_of_checkpoints(self) -> bool:
         return self.under_lora and self.tensor().stop_gradient
+
+    def follow_lr_ratio(self, ratio: Callable[[paddle.Tensor], float] | None) -> None:
+        """A gate whose `lr_ratio` is zero counts as fixed, as in the hosts' callbacks."""
+        weight = None if ratio is None else self.gate_weight
+        self._gate_has_no_rate = bool(ratio and weight is not None and not float(ratio(weight)))
 
     def require_float32(self) -> None:
         if (dtype := self.tensor().dtype) != paddle.float32:
@@ -70,8 +81,7 @@ class HostBias(BiasRef):
             )
 
     def stays(self) -> bool:
-        gate_is_fixed = self.gate_has_no_rate or not self.gate_trains
-        return self.frozen or gate_is_fixed or self.left_out_of_checkpoints
+        return self.frozen or self.gate_is_fixed or self.left_out_of_checkpoints
 
     def mirrors(self) -> Mirrors:
         usage = attribute_of(self.holder, "expert_usage") if self._has_usage else None

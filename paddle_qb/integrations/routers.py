@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
-
-import paddle
 
 from paddle_qb._compat import lr_ratio_of
 from paddle_qb.balance.discovery import (
@@ -17,18 +16,15 @@ from paddle_qb.balance.discovery import (
 )
 from paddle_qb.balance.estimator import Estimator
 from paddle_qb.balance.routed_layer import RoutedLayer
-from paddle_qb.integrations import fleet
 from paddle_qb.integrations.adapter import Adapter
 from paddle_qb.integrations.fleet_histogram import (
     HistogramReader,
     fit_bin_ranges,
     keeps_range_in_floats,
+    reader_of,
 )
-from paddle_qb.integrations.host_bias import BIAS
-from paddle_qb.log import warn_once
-
-# Not under ATTACHED: a reader sees no forward pass, so `paused` and replay must not find it.
-_READER = "_qb_reader"
+from paddle_qb.integrations.host_bias import BIAS, is_lora_model
+from paddle_qb.integrations.trained_weights import note_whether_trained
 
 
 class Routers:
@@ -37,21 +33,23 @@ class Routers:
     def __init__(self, model: Model) -> None:
         self.layers: dict[str, RoutedLayer] = {}
         self._adapters: dict[str, Adapter] = {}
+        self._ancestors: dict[str, list[weakref.ref[Any]]] = {}
         self._readers: list[HistogramReader] = []
         walked, holders = dict(named_layers(model)), {""}
-        lora_models = {path for path, layer in walked.items() if _is_lora_model(layer)}
+        lora_models = {path for path, layer in walked.items() if is_lora_model(layer)}
         for path, layer in walked.items():
             name = path or type(layer).__name__
             found = routed_layers_of(path, layer)
             adapter = vars(layer).get(ATTACHED)
-            if not found and fleet.keeps_histogram(layer):
-                adapter = _reader_of(name, layer)
-                self._readers.append(adapter)
-                found = {name: adapter.layer}
+            if reader := reader_of(path, layer):
+                self._readers.append(reader)
+                adapter, found = reader, {name: reader.layer}
             if adapter:
                 for bias in adapter.biases:
                     bias.under_lora = not lora_models.isdisjoint(paths_above(path))
                 self._adapters[name] = adapter
+                above = (walked[each] for each in paths_above(path) if each in walked)
+                self._ancestors[name] = list(map(weakref.ref, above))
             if found:
                 self.layers |= found
                 holders.update(paths_above(path))
@@ -76,13 +74,18 @@ class Routers:
         """A checkpoint may just have been loaded, so fit the counts and bin ranges to its bias."""
         for name, adapter in self._adapters.items():
             adapter.begin_training()
-            if any(bias.left_out_of_checkpoints and bias.gate_trains for bias in adapter.biases):
-                warn_once(
-                    "bias not in adapter",
-                    f"{name} trains, but its bias stays frozen, since the adapter would not save "
-                    f"it. To balance it, add '.*{BIAS}' to LoRA's trainable_modules.",
-                )
+            note_whether_trained(adapter, [layer for x in self._ancestors[name] if (layer := x())])
         fit_bin_ranges(self._adapters.values())
+
+    def require_saved_biases(self) -> None:
+        for name, adapter in self._adapters.items():
+            for bias in adapter.biases:
+                is_frozen = adapter.job_is_frozen or bias.frozen or bias.gate_is_fixed
+                if bias.left_out_of_checkpoints and not is_frozen:
+                    raise ValueError(
+                        f"cannot balance {name}, since the LoRA adapter would not save its bias: "
+                        f"add '.*{BIAS}' to LoRA's trainable_modules, or pass observe=True"
+                    )
 
     def before_update(self) -> None:
         for name, adapter in self._adapters.items():
@@ -99,19 +102,4 @@ class Routers:
         """Freeze the gates whose `lr_ratio` is zero, as the hosts' callbacks do."""
         ratio = lr_ratio_of(optimizer)
         for bias in (each for adapter in self._adapters.values() for each in adapter.biases):
-            weight = None if ratio is None else bias.gate_weight
-            bias.gate_has_no_rate = weight is not None and not float(ratio(weight))
-
-
-def _is_lora_model(layer: paddle.nn.Layer) -> bool:
-    return hasattr(type(layer), "get_trainable_state_dict")
-
-
-def _reader_of(name: str, router: paddle.nn.Layer) -> HistogramReader:
-    attributes = vars(router)
-    if _READER not in attributes or not attributes[_READER].fits_router():
-        try:
-            attributes[_READER] = HistogramReader(router)
-        except ValueError as error:
-            raise ValueError(f"cannot balance {name}: {error}") from None
-    return attributes[_READER]
+            bias.follow_lr_ratio(ratio)

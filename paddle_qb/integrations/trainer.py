@@ -7,8 +7,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from paddle_qb.parallel.groups import hybrid_group
+
 _HOSTS = ("paddleformers", "paddlefleet")
 _SIGN_RULE = "MoECorrectionBiasAdjustCallback"
+# A sign rule moves the bias only inside layers of these classes, as its own module imports them.
+_SIGN_RULE_REACHES = ("PretrainedMoEGate", "StandardMoERouter", "ErnieDecoderLayer")
 _YAML_ARGUMENTS = "FinetuningArguments"
 _BIAS_WRITERS = {_SIGN_RULE, "MoEQuantileBalancingCallback", "QuantileBalancingCallback"}
 
@@ -43,12 +47,31 @@ def put_first(trainer: Any, callback: Any, *, without: Iterable[Any] = ()) -> No
     """Reporters see only the keys that earlier callbacks have added to a log."""
     dropped = {id(each) for each in (callback, *without)}
     kept = [each for each in callbacks_of(trainer) if id(each) not in dropped]
+    set_callbacks(trainer, [callback, *kept])
+
+
+def set_callbacks(trainer: Any, callbacks: Iterable[Any]) -> None:
     # A new list, since the handler may be in the middle of the old one.
-    trainer.callback_handler.callbacks = [callback, *kept]
+    trainer.callback_handler.callbacks = list(callbacks)
 
 
-def bias_writers(trainer: Any) -> list[Any]:
-    return [each for each in callbacks_of(trainer) if _class_names(each) & _BIAS_WRITERS]
+def writes_bias(callback: Any) -> bool:
+    return bool(_class_names(callback) & _BIAS_WRITERS)
+
+
+def rate_of(writer: Any, layers: Iterable[Any]) -> float:
+    """How far a host's callback moves a gate's bias in a step, given the gate and all around it.
+
+    Being registered is not enough. The sign rule passes over other gates, such as DeepSeek's
+    without expert parallelism, and does nothing before `fleet.init`.
+    """
+    rule = next((each for each in type(writer).__mro__ if each.__name__ == _SIGN_RULE), None)
+    if rule is None or hybrid_group() is None:
+        return 0.0
+    imported = vars(sys.modules[rule.__module__])
+    reached = tuple(imported[name] for name in _SIGN_RULE_REACHES if name in imported)
+    is_reached = any(isinstance(layer, reached) for layer in layers)
+    return max(float(writer.update_lr), 0.0) if is_reached else 0.0
 
 
 def has_rate_zero(writer: Any) -> bool:
@@ -63,7 +86,7 @@ def is_yaml_job_at_rate_zero(args: Any) -> bool:
 
 
 def refuse_other_writers(trainer: Any, callback: Any) -> None:
-    for writer in bias_writers(trainer):
+    for writer in filter(writes_bias, callbacks_of(trainer)):
         if writer is not callback:
             raise ValueError(
                 f"{type(writer).__module__}.{type(writer).__name__} is also registered, and "

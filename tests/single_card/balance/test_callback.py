@@ -198,10 +198,9 @@ def test_a_list_of_ranks_is_no_group():
         qb.QuantileBalancingCallback(group=[0]).step(qb.Balancer(8, 2))
 
 
-def test_a_model_without_a_balancer_warns(our_warnings):
-    assert step(paddle.nn.Linear(2, 2)).names == []
-    (warning,) = our_warnings()
-    assert "nothing to balance" in warning
+def test_a_model_without_a_balancer_is_refused():
+    with pytest.raises(ValueError, match="nothing to balance"):
+        step(paddle.nn.Linear(2, 2))
 
 
 @pytest.mark.slow

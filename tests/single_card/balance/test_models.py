@@ -144,14 +144,30 @@ def test_a_loaded_state_that_is_not_finite_names_its_layer_at_once(steps_before,
         callback.step(model)
 
 
-def test_a_bias_that_is_spoilt_later_is_named_when_the_stats_are_used(our_warnings):
+@pytest.mark.parametrize(("value", "cause"), [(np.nan, "has become NaN"), (-np.inf, "holds -inf")])
+def test_a_bias_that_is_spoilt_later_stops_the_job_although_nobody_reads_the_stats(value, cause):
     model, callback = blocks(), qb.QuantileBalancingCallback()
     callback.step(model)
-    model[1]["moe"].bias[3] = np.nan
-    model[1]["moe"](SCORES)
-    assert callback.step(model).bad_rows.tolist() == [0, 64]
-    (warning,) = our_warnings()
-    assert "bias of 1.moe is not finite" in warning
+    model[1]["moe"].bias[3] = value
+    callback.step(model, step=99)
+    with pytest.raises(ValueError, match=rf"bias of 1\.moe {cause}"):
+        callback.step(model)
+
+
+def test_a_frozen_bias_may_shut_an_expert_out():
+    balancer = qb.Balancer(8, 2)
+    balancer.bias[3], balancer.frozen = -np.inf, True
+    balancer(SCORES)
+    assert qb.QuantileBalancingCallback().step(balancer).load[0][3] == 0
+
+
+def test_tokens_that_cannot_be_routed_in_step_after_step_stop_the_job(tmp_path):
+    model, callback = blocks(), qb.QuantileBalancingCallback(log_dir=tmp_path)
+    with pytest.raises(ValueError, match=r"for 10 steps, most tokens of 1\.moe"):
+        for _ in range(10):
+            model[1]["moe"](SCORES * np.nan)
+            callback.step(model)
+    callback.close()
 
 
 def test_one_step_of_mostly_bad_rows_is_reported_although_nobody_reads_the_stats(our_warnings):

@@ -1,5 +1,7 @@
 """Renumbered checkpoints in PaddleFormers' stock model classes and in its Trainer."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import paddle
 import pytest
@@ -114,7 +116,7 @@ def test_a_job_goes_on_with_the_same_losses(family, form, changes, tmp_path, fle
     )
 
 
-def test_a_stock_adapter_follows_its_base(tmp_path, caplog):
+def test_a_stock_adapter_follows_its_base(tmp_path):
     base = as_if_trained(tiny_model())
     from paddleformers.peft import LoRAConfig, LoRAModel
 
@@ -135,5 +137,16 @@ def test_a_stock_adapter_follows_its_base(tmp_path, caplog):
         assert inspect_numbering(tmp_path / "placed", tmp_path / adapter)[1] == fits
         model.lora_config.base_model_name_or_path = str(tmp_path / "placed")
         assert inherited_numbering.at_start(model, resumed=None) == result.numbering
-        inherited_numbering.at_start(model, resumed=tmp_path / adapter)
-        assert ("number their experts differently" in caplog.text) != fits
+        model.mark_only_lora_as_trainable()
+        qb.attach(model, observe=True)
+        with nullcontext() if fits else pytest.raises(ValueError, match="experts differently"):
+            inherited_numbering.at_start(model, resumed=tmp_path / adapter)
+    for name, weight in model.named_parameters():  # An adapter of attention fits any numbering.
+        weight.stop_gradient = "self_attn" not in name
+    assert inherited_numbering.at_start(model, resumed=tmp_path / adapter) == result.numbering
+
+
+def test_a_numbering_that_cannot_be_read_stops_the_job(tmp_path):
+    (tmp_path / "paddle_qb_numbering.json").write_text("{")
+    with pytest.raises(ValueError, match="would lose the numbering"):
+        inherited_numbering.at_start(paddle.nn.Layer(), resumed=tmp_path)

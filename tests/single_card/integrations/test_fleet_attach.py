@@ -44,10 +44,13 @@ class SavesOnlyWhatTrains(paddle.nn.Sequential):
         return {name: each for name, each in self.state_dict().items() if not each.stop_gradient}
 
 
-def test_lora_freezes_only_the_biases_inside_it():
+def test_only_a_bias_inside_lora_is_refused_and_only_if_its_gate_trains():
     before, inside, after = routers = [make_router() for _ in range(3)]
     model = paddle.nn.LayerList([before, SavesOnlyWhatTrains(inside), after])
     qb.attach(model)
+    with pytest.raises(ValueError, match=r"cannot balance 1\.0, since the LoRA adapter"):
+        step(model)
+    inside.weight.stop_gradient = True
     for router in routers:
         router(hidden_states(64))
     assert step(model).updated.tolist() == [True, False, True]

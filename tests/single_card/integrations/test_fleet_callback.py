@@ -1,10 +1,12 @@
 """Our callback on PaddleFleet routers that are left as they are."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
 import paddle
 import pytest
+from paddle.distributed.fleet.utils import recompute
 
 import paddle_qb as qb
 from tests.support.fleet_router import (
@@ -132,8 +134,8 @@ def test_what_the_host_would_freeze_stays_frozen(attached, cause):
     assert not router.qb_histogram.numpy().any() and not router.expert_usage.numpy().any()
 
 
-@pytest.mark.parametrize(("moves", "warnings"), [(1, 0), (4, 1)])
-def test_a_bias_that_keeps_moving_is_a_warning(moves, warnings, our_warnings):
+@pytest.mark.parametrize("moves", [1, 4])
+def test_a_bias_that_something_else_keeps_moving_is_refused(moves):
     model = paddle.nn.LayerDict({"calm": make_router(), "restless": make_router()})
     callback = qb.QuantileBalancingCallback()
     for step in range(6):
@@ -142,5 +144,50 @@ def test_a_bias_that_keeps_moving_is_a_warning(moves, warnings, our_warnings):
         callback.step(model)
         if step < moves:
             set_bias(model["restless"], bias_of(model["restless"]) + np.eye(EXPERTS)[0] / 1000)
-    callback.close()
-    assert ["bias of restless" in warning for warning in our_warnings()] == [True] * warnings
+    with pytest.raises(ValueError, match="bias of restless") if moves > 2 else nullcontext():
+        callback.close()
+
+
+def recomputed(router, reentrant, tokens=256):
+    return recompute(lambda x: router(x)[1], hidden_states(tokens), use_reentrant=reentrant).sum()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recompute_counts_once(reentrant):
+    router, plain, callback = make_router(), make_router(), qb.QuantileBalancingCallback()
+    callback.on_train_begin(model=router)
+    recomputed(router, reentrant).backward()
+    plain(hidden_states())
+    assert callback.step(router).tokens.tolist() == callback.step(plain).tokens.tolist() == [256]
+    np.testing.assert_array_equal(bias_of(router), bias_of(plain))
+
+
+def test_what_recompute_doubled_before_the_callback_saw_the_router_is_dropped():
+    router, callback = make_router(), qb.QuantileBalancingCallback()
+    for tokens in 0, 256:
+        recomputed(router, reentrant=False).backward()
+        assert callback.step(router).tokens.tolist() == [tokens]
+
+
+def test_neither_a_paused_pass_nor_an_evaluation_counts():
+    router = make_router()
+    router(hidden_states())
+    histogram = router.qb_histogram.numpy()
+    with qb.paused(router):
+        router(hidden_states(100))
+    router.eval()
+    router(hidden_states(10))
+    np.testing.assert_array_equal(router.qb_histogram, histogram)
+    assert qb.QuantileBalancingCallback().step(router).tokens.tolist() == [256]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputed_pass_counts_if_its_first_pass_was_not_paused(reentrant):
+    router = make_router()
+    with qb.paused(router):
+        paused_loss = recomputed(router, reentrant, tokens=100)
+    counted_loss = recomputed(router, reentrant)
+    paused_loss.backward()
+    with qb.paused(router):
+        counted_loss.backward()
+    assert qb.QuantileBalancingCallback().step(router).tokens.tolist() == [256]

@@ -41,7 +41,8 @@ def test_attach_starts_from_the_checkpoints_bias_and_routes(family):
     assert state_bytes(model) == state
     np.testing.assert_array_equal(chosen_experts(model), routes)
     qb.detach(model)
-    assert [set(vars(layer)) for layer in model.sublayers()] == attributes
+    export_rules = {"_gen_inv_aoa_config"}  # which go on keeping the bias in float32
+    assert [set(vars(layer)) - export_rules for layer in model.sublayers()] == attributes
 
 
 @each_family
@@ -217,26 +218,6 @@ def test_the_paddlefleet_stand_in_masks_groups_as_paddleformers_real_gate_does()
         chosen.append(np.where(is_allowed, indices, -1))
     np.testing.assert_array_equal(*chosen)
     assert 0.1 < np.mean(chosen[0] == -1) < 0.9
-
-
-@pytest.mark.parametrize(
-    ("family", "is_rounded"), [("glm-v", True), ("glm", False), ("ernie", False)]
-)
-def test_a_model_that_exports_its_bias_in_16_bits_is_a_warning(family, is_rounded, our_warnings):
-    qb.attach(tiny_model(family), observe=True)
-    assert not our_warnings()
-    qb.attach(tiny_model(family))
-    assert ["as bfloat16" in each for each in our_warnings()] == [True] * is_rounded
-
-
-def test_kimi_k2s_export_rule_is_a_warning_too(our_warnings):
-    model = tiny_model()
-    from paddleformers.transformers.kimi_k2 import KimiK2Config, modeling
-
-    model.config_to_save = KimiK2Config(num_hidden_layers=2, n_routed_experts=2)
-    model._gen_inv_aoa_config = modeling.KimiK2ForCausalLM._gen_inv_aoa_config
-    qb.attach(model)
-    assert "as bfloat16" in our_warnings()[0]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

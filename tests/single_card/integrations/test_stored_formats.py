@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -45,6 +46,7 @@ def test_settings_of_format_1_open():
         ("log_every: '2.5'", "log_every must be a whole number"),
         ("observe: maybe", "observe must be true or false"),
         ("shadow: true", "shadow needs `observe: true`"),
+        ("observe: true\nbalance: true", "balance and observe cannot both be true"),
         ("max_rerouted: 5", "max_rerouted must be a share"),
         ("expert_parallel: 0", "expert_parallel must be a whole number from 1"),
         ("log_dir: 3", "log_dir must be a folder's path"),
@@ -117,10 +119,38 @@ def test_a_broken_state_is_refused_with_a_way_out(text, cause, tmp_path):
         qb.QuantileBalancingCallback().load_state(attached_model(), tmp_path)
 
 
-def test_a_state_of_another_shape_is_a_warning(tmp_path, our_warnings):
-    state = state_with(gain=[0.5], last_error=[0.0], drift=[0.0])
-    (tmp_path / "paddle_qb_state.json").write_text(state)
-    model = attached_model()
+def test_a_state_with_other_experts_is_refused(tmp_path):
+    (tmp_path / "paddle_qb_state.json").write_text(state_with(last_error=[0.0], drift=[0.0]))
+    with pytest.raises(ValueError, match="1 experts for gate, and the model has 8"):
+        qb.QuantileBalancingCallback().load_state(attached_model(), tmp_path)
+
+
+def test_a_layer_finds_its_state_after_the_pipeline_was_split_anew(tmp_path):
+    saved, model = json.loads(state_with(gain=[0.5])), attached_model()
+    saved["stages"].insert(0, {})
+    (tmp_path / "paddle_qb_state.json").write_text(json.dumps(saved))
     qb.QuantileBalancingCallback().load_state(model, tmp_path)
-    assert routed_layers(model)["gate"].estimator.state["gain"].item() == 1
-    assert "holds nothing that fits gate" in our_warnings()[0]
+    assert routed_layers(model)["gate"].estimator.state["gain"].item() == 0.5
+
+
+def test_save_state_makes_its_folder(tmp_path):
+    qb.QuantileBalancingCallback().save_state(attached_model(), tmp_path / "new")
+    assert (tmp_path / "new" / "paddle_qb_state.json").exists()
+
+
+def test_the_state_waits_for_a_checkpoint_that_is_written_in_the_background(tmp_path):
+    model, callback, folder = (
+        attached_model(),
+        qb.QuantileBalancingCallback(),
+        tmp_path / "checkpoint-1",
+    )
+    callback.step(model)
+    callback.on_save(
+        SimpleNamespace(output_dir=tmp_path), SimpleNamespace(global_step=1), model=model
+    )
+    assert not folder.exists()
+    folder.mkdir()
+    callback.on_optimizer_end(model=model)
+    assert json.loads((folder / "paddle_qb_state.json").read_text())["stages"][0]["gate"][
+        "steps"
+    ] == [1]

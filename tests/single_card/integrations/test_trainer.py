@@ -16,6 +16,7 @@ from paddle_qb.balance.discovery import routed_layers
 from paddle_qb.callbacks.hooks import TrainerHooks
 from paddle_qb.stragglers import diagnose
 from paddle_qb.telemetry import read_records
+from tests.single_card.report.contents import said
 from tests.support.balancing import state_bytes
 from tests.support.families import model_class, tiny_model
 from tests.support.fleet_router import make_router
@@ -98,7 +99,7 @@ def test_a_checkpoint_passes_from_the_host_to_us_and_back(tmp_path, fleet_for_re
             model, tmp_path, callbacks=[sign_rule(0.001)], max_steps=steps, **SAVING
         )
         if is_ours:
-            qb.install(trainer)
+            qb.install(trainer, balance=True)
         trainer.train(checkpoint)
         checkpoint = str(tmp_path / f"checkpoint-{steps}")
         keys.append(list(model.state_dict()))
@@ -112,7 +113,7 @@ def test_a_checkpoint_passes_from_the_host_to_us_and_back(tmp_path, fleet_for_re
     ("trainable", "bias_moves"),
     [(None, False), ([".*gate.weight"], False), ([".*gate.weight", ".*correction_bias"], True)],
 )
-def test_a_reloaded_adapter_picks_the_same_experts(trainable, bias_moves, tmp_path, our_warnings):
+def test_a_reloaded_adapter_picks_the_same_experts(trainable, bias_moves, tmp_path):
     base = unbalance(tiny_model())
     from paddleformers.peft import LoRAConfig, LoRAModel
 
@@ -125,7 +126,12 @@ def test_a_reloaded_adapter_picks_the_same_experts(trainable, bias_moves, tmp_pa
     )
     model.mark_only_lora_as_trainable()
     trainer = make_trainer(model, tmp_path, max_steps=3)
-    qb.install(trainer)
+    qb.install(trainer, balance=True)
+    if trainable and not bias_moves:
+        with pytest.raises(ValueError, match=r"would not save its bias.*trainable_modules"):
+            trainer.train()
+        trainer = make_trainer(model, tmp_path, max_steps=3)
+        qb.install(trainer)
     trainer.train()
     model.save_pretrained(str(tmp_path / "adapter"), save_checkpoint_format="unified_checkpoint")
 
@@ -137,9 +143,6 @@ def test_a_reloaded_adapter_picks_the_same_experts(trainable, bias_moves, tmp_pa
     np.testing.assert_array_equal(biases(reloaded.model), biases(base))
     qb.detach(base)  # The host rounds differently, which decides scores one float32 step apart.
     np.testing.assert_array_equal(chosen_experts(reloaded.model), chosen_experts(base))
-    assert any("adapter would not save" in each for each in our_warnings()) == (
-        trainable is not None and not bias_moves
-    )
 
 
 def test_training_only_the_mtp_head_moves_only_its_bias(tmp_path):
@@ -153,22 +156,12 @@ def test_training_only_the_mtp_head_moves_only_its_bias(tmp_path):
     assert callback.stats.tokens.tolist() == [8 * 31] * 3
 
 
-@pytest.mark.parametrize("cause", ["rate 0", "freeze_training"])
-def test_a_job_that_froze_the_bias_still_does(cause, tmp_path, our_warnings):
+def test_freeze_training_freezes_the_bias_too(tmp_path):
     model = unbalance(tiny_model())
-    trainer = make_trainer(
-        model,
-        tmp_path,
-        callbacks=[sign_rule(0 if cause == "rate 0" else 0.001)],
-        freeze_training=cause == "freeze_training",
-        max_steps=2,
-    )
+    trainer = make_trainer(model, tmp_path, freeze_training=True, max_steps=2)
     qb.install(trainer)
     trainer.train()
     assert not biases(model).any() and trainer.history["moe_max_vio"][-1] > 1
-    assert any("moe_router_bias_update_rate" in each for each in our_warnings()) == (
-        cause == "rate 0"
-    )
 
 
 def test_the_peak_of_an_interval_is_logged_beside_its_last_step(tmp_path):
@@ -186,36 +179,31 @@ def test_the_peak_of_an_interval_is_logged_beside_its_last_step(tmp_path):
     assert not any("/" in key for key in trainer.history.logs[0])
 
 
-@pytest.mark.parametrize("is_trained", [False, True])
-def test_rerouting_a_trained_model_is_a_warning(is_trained, tmp_path, our_warnings):
-    model = unbalance(tiny_model())
-    if is_trained:
-        make_trainer(model, tmp_path, max_steps=1).train()
-    trainer = make_trainer(model, tmp_path, max_steps=1)
-    qb.install(trainer)
-    trainer.train()
-    assert trainer.history["moe_rerouted_peak"][0] > 0.1
-    assert ["came with trained weights" in x for x in our_warnings()] == [True] * is_trained
-
-
 def test_a_known_second_writer_stops_the_job_by_name(tmp_path):
-    trainer = make_trainer(tiny_model(), tmp_path)
-    qb.install(trainer)
-    trainer.add_callback(sign_rule(0.001))
+    trainer = make_trainer(tiny_model(), tmp_path, callbacks=[sign_rule(0.001)])
+    qb.attach(trainer.model)
+    trainer.add_callback(qb.QuantileBalancingCallback())
     with pytest.raises(ValueError, match="MoECorrectionBiasAdjustCallback is also registered"):
         trainer.train()
 
 
-def test_an_unknown_second_writer_is_a_warning(tmp_path, our_warnings):
+def test_install_also_replaces_a_bias_callback_that_is_added_later(tmp_path):
+    trainer, rule = make_trainer(tiny_model(), tmp_path, max_steps=1), sign_rule(0.001)
+    qb.install(trainer)
+    trainer.add_callback(rule)
+    trainer.train()
+    assert rule not in trainer.callback_handler.callbacks
+
+
+def test_an_unknown_second_writer_stops_the_job(tmp_path):
     class Meddler(TrainerHooks):
         def on_step_end(self, *_, model, **__):
             gates(model)[1].e_score_correction_bias.add_(paddle.full([8], 1e-3))
 
     trainer = make_trainer(tiny_model(), tmp_path, callbacks=[Meddler()], max_steps=5)
     qb.install(trainer)
-    trainer.train()
-    (warning,) = our_warnings()
-    assert "model.layers.1.mlp.gate" in warning
+    with pytest.raises(ValueError, match=r"changed the bias of model\.layers\.1\.mlp\.gate"):
+        trainer.train()
 
 
 def test_a_callback_added_by_hand_reaches_the_reporters_too(tmp_path):
@@ -273,23 +261,16 @@ def test_one_line_of_yaml_balances_a_job(parse_job, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["deepseek", "glm-v", "ernie"])
-@pytest.mark.parametrize("rate", [0.0, 0.001])
-def test_a_yaml_job_without_a_bias_callback_goes_by_its_rate(
-    family, rate, parse_job, tmp_path, our_warnings
-):
-    arguments = parse_job(moe_router_bias_update_rate=rate, max_steps=1)
-    trainer = make_trainer(unbalance(tiny_model(family)), tmp_path, arguments=arguments)
-    trainer.train()
-    moved = [x.numpy().any() for key, x in trainer.model.state_dict().items() if "corr" in key]
-    assert moved == [rate > 0] * 2
-    assert any("rate is 0" in each for each in our_warnings()) == (rate == 0)
-
-
-def test_arguments_made_by_hand_need_no_rate(parse_job, tmp_path):
-    parse_job()
-    trainer = make_trainer(unbalance(tiny_model()), tmp_path, max_steps=1)
-    trainer.train()
-    assert biases(trainer.model).any()
+@pytest.mark.parametrize("job", ["fresh", "trained", "trained, with balance"])
+def test_a_yaml_job_at_the_default_rate_goes_by_its_weights(family, job, parse_job, tmp_path):
+    arguments = parse_job(f"balance: {'balance' in job}", max_steps=1)
+    model = unbalance(tiny_model(family))
+    for name, weight in model.named_parameters():
+        if "layernorm" in name and job != "fresh":
+            weight.set_value(paddle.linspace(0.9, 1.1, weight.shape[0]))
+    make_trainer(model, tmp_path, arguments=arguments).train()
+    moved = [x.numpy().any() for key, x in model.state_dict().items() if "corr" in key]
+    assert moved == [job != "trained"] * 2
 
 
 def test_quantile_balancing_in_a_yaml_job_needs_no_rate(parse_job, tmp_path):
@@ -353,3 +334,12 @@ def test_the_example_of_a_loaded_model(tmp_path, monkeypatch, capsys):
     runpy.run_path(str(EXAMPLES / "observe_loaded_model.py"), run_name="__main__")
     assert "mean rank, by layer: [1." in capsys.readouterr().out
     assert len(list(read_records(tmp_path / "runs/observed", ["balance"]))) == 16
+
+
+def test_the_report_says_that_the_hosts_rule_does_not_move_deepseeks_bias(
+    tmp_path, fleet_for_resuming
+):
+    trainer = make_trainer(tiny_model(), tmp_path, callbacks=[sign_rule(0.001)], max_steps=3)
+    qb.install(trainer, observe=True, log_dir=tmp_path / "log", log_every=1)
+    trainer.train()
+    assert any("The job's own bias does not move" in each for each in said(tmp_path / "log"))
