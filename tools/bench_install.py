@@ -32,6 +32,8 @@ FINE_TUNING_RATE = 3e-4
 NARROW_MODULE = "html.entities"
 EARLY_STEPS, RESUMED_AT = 60, 10
 ARMS = {"without paddle_qb": None, "default": {}, "balance=True": {"balance": True}}
+STEPS_TO_DOUBLE = 10
+GROWING = f"a limit that doubles every {STEPS_TO_DOUBLE} steps"
 
 
 def reference_text() -> str:
@@ -40,7 +42,20 @@ def reference_text() -> str:
     return "\n".join(dict.fromkeys(" ".join(each.split()) for each in paragraphs))
 
 
-def train(model, rows, folder, options, *, rate=RATE, resume=None, **settings):
+def growing_limit():
+    """A callback for what `install` does not do: it lets a trained model's bias speed up."""
+    from paddle_qb.balance.discovery import routed_layers
+    from paddle_qb.callbacks.hooks import TrainerHooks
+
+    class GrowingLimit(TrainerHooks):
+        def on_step_begin(self, args, state, control, model, **_):
+            for layer in routed_layers(model).values():
+                layer.estimator.max_change = RATE * 2 ** (state.global_step / STEPS_TO_DOUBLE)
+
+    return GrowingLimit()
+
+
+def train(model, rows, folder, options, *, rate=RATE, resume=None, grows=False, **settings):
     """`options` are those of `install`, or None for the stock job."""
     import paddle_qb as qb
 
@@ -48,6 +63,8 @@ def train(model, rows, folder, options, *, rate=RATE, resume=None, **settings):
         trainer = trial.new_trainer(model, rows, folder, rate=rate, **settings)
         if options is not None:
             qb.install(trainer, **options)
+        if grows:
+            trainer.add_callback(growing_limit())
         trainer.train(resume and str(resume))
     return model
 
@@ -60,11 +77,11 @@ def fine_tune(seed: int, steps: int, folder: Path) -> dict[tuple[float, str], li
     weights = {name: tensor.numpy() for name, tensor in base.state_dict().items()}
     results = {}
     for rate in 0.0, RATE:
-        for arm, options in ARMS.items():
+        for arm, options in (ARMS | ({GROWING: {}} if rate else {})).items():
             model, served = trial.new_model(seed), trial.new_model(seed)
             model.set_state_dict(weights)
             settings = {"max_steps": steps, "learning_rate": FINE_TUNING_RATE, "seed": seed}
-            train(model, narrow, folder, options, rate=rate, **settings)
+            train(model, narrow, folder, options, rate=rate, grows=arm == GROWING, **settings)
             served.set_state_dict({name: x.numpy() for name, x in model.state_dict().items()})
             moved = trial.biases(model) - trial.biases(base)
             results[rate, arm] = [
@@ -115,28 +132,33 @@ def report_pretraining(folder: Path, release: Path | None) -> bool:
     runs = {arm: pretrain_early(folder / arm, options) for arm, options in ARMS.items()}
     checkpoint = f"checkpoint-{RESUMED_AT}"
     runs["default, resumed"] = pretrain_early(folder, {}, folder / "default" / checkpoint)
+    pairs = [("default", "balance=True"), ("default, resumed", "balance=True")]
     if release:
         command = [sys.executable, __file__, "--release", release, "--as-release", folder / "old"]
         subprocess.run(command, check=True, timeout=600)
         runs["the release"] = np.load(folder / "old" / "max_vios.npy")
-        runs["default, from its checkpoint"] = pretrain_early(
-            folder, {}, folder / "old" / checkpoint
-        )
+        pairs.append(("default, from its checkpoint", "balance=True, from its checkpoint"))
+        for arm, options in zip(pairs[-1], ({}, {"balance": True}), strict=True):
+            runs[arm] = pretrain_early(folder, options, folder / "old" / checkpoint)
     late = {arm: each[RESUMED_AT - EARLY_STEPS :] for arm, each in runs.items()}
     print(f"\nPretraining from fresh weights; resumes begin after step {RESUMED_AT}\n")
     print(f"| Arm | Mean MaxVio, steps 1 to {RESUMED_AT} | Steps to {EARLY_STEPS} |\n|---|---|---|")
     for arm, each in runs.items():
         early = f"{each[:RESUMED_AT].mean():.3f}" if len(each) == EARLY_STEPS else ""
         print(f"| {arm} | {early} | {late[arm].mean():.3f} |")
-    return all((late[x] == late["balance=True"]).all() for x in ("default", "default, resumed"))
+    return all((late[default] == late[full_pace]).all() for default, full_pace in pairs)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seeds", type=int, default=4)
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=40, help="of fine-tuning")
     parser.add_argument("--only", choices=["fine-tuning", "pretraining"])
-    parser.add_argument("--release", type=Path, help="a built checkout of an earlier paddle_qb")
+    parser.add_argument(
+        "--release",
+        type=lambda x: Path(x).resolve(),
+        help="a built checkout of an earlier paddle_qb",
+    )
     parser.add_argument("--as-release", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.seeds < 2:
@@ -146,6 +168,8 @@ def main() -> int:
     fleet.init(is_collective=True)  # Without it the host's rule does nothing, and cannot resume.
     if args.as_release:
         sys.path.insert(0, str(args.release))
+        if not Path(importlib.import_module("paddle_qb").__file__).is_relative_to(args.release):
+            parser.error(f"{args.release} holds no paddle_qb")
         np.save(args.as_release / "max_vios.npy", pretrain_early(args.as_release, {}))
         return 0
     passed = True

@@ -84,8 +84,8 @@ class InstalledCallback(QuantileBalancingCallback):
         if is_due and (caller := host.calling_trainer()):
             self._arrange_callbacks(caller.trainer, keep_rules=False)
 
-    def _suit(self, caller: host.Caller, args: Any, state: Any) -> bool:
-        """Choose for good, and alike on all ranks. Returns whether the model came trained."""
+    def _suit(self, caller: host.Caller, args: Any, state: Any) -> bool | None:
+        """Choose for good, alike on all ranks. Returns whether the model came trained, if known."""
         trainer, history = caller.trainer, None
         job = self._job_of(trainer, from_every_rank, is_loaded=bool(caller.resume_from_checkpoint))
         if state.global_step > 0:
@@ -103,6 +103,8 @@ class InstalledCallback(QuantileBalancingCallback):
         had_full_pace = history is not None and history.pace is Pace.FULL
         if had_full_pace:
             keep_routes_in_exports(trainer.model)
+        elif job.is_balanced_by_hand and choice.balances:
+            return None  # A `Balancer` keeps its own count of steps, which tells.
         return job.is_trained and not (had_full_pace and choice.balances)
 
     def _job_of(

@@ -187,3 +187,10 @@ def test_only_a_router_that_masks_groups_with_zero_needs_a_lift(fused, is_attach
     if is_attached:
         qb.attach(router)
     assert describe(router, []).needs_lift == (not fused)
+
+
+def test_a_balancer_that_has_taken_steps_did_not_come_trained(train):
+    model = trained(tiny_model(first_k_dense_replace=2))
+    model.balancer = qb.Balancer(8, 2)
+    model.balancer.bias.fill_(0.5), model.balancer.steps.fill_(50)
+    assert not train(model, None, max_steps=1).ours.stats.trained.any()
