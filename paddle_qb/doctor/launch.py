@@ -8,7 +8,7 @@ import paddle.distributed as dist
 from paddle.distributed import fleet
 
 from paddle_qb.parallel.collectives import sum_over
-from paddle_qb.parallel.groups import TokenGroup, hybrid_group, token_groups
+from paddle_qb.parallel.groups import TokenGroup, axis_group, hybrid_group, token_groups
 
 _WORLD_AXES = ("dp", "sharding", "mp", "pp", "sep")
 _NESTED_AXES = ("cp", "ep", "moe_sharding")
@@ -16,10 +16,11 @@ _NESTED_AXES = ("cp", "ep", "moe_sharding")
 _EXPERT_ORDER = ["sharding", "moe_sharding", "pp", "sep", "cp", "dp", "ep", "mp"]
 
 _NEVER_SUMMED = {
-    "mp": ("model", "its ranks route the same tokens, unless the input is sequence-parallel"),
-    "cp": ("context", "it lies inside sharding, so each token would count twice or more"),
-    "ep": ("expert", "it regroups ranks whose tokens are counted already"),
-    "pp": ("pipe", "stages hold different layers"),
+    "mp": "its ranks route the same tokens, unless the input is sequence-parallel",
+    "cp": "it lies inside sharding, so each token would count twice or more",
+    "ep": "it regroups ranks whose tokens are counted already",
+    "moe_sharding": "it lies inside sharding, and its ranks hold the same experts",
+    "pp": "stages hold different layers",
 }
 _TRIAL_COUNT = 2**40 + 1  # exact in neither float32 nor int32
 
@@ -27,12 +28,15 @@ _TRIAL_COUNT = 2**40 + 1  # exact in neither float32 nor int32
 def read_layout(text: str) -> dict[str, int]:
     """`mp=2,sharding=4` as fleet's degrees, checked against the size of the launch."""
     axes = (*_WORLD_AXES, *_NESTED_AXES)
-    layout = dict.fromkeys(axes, 1)
+    given = {}
     for part in text.split(","):
         found = re.fullmatch(r"\s*(\w+?)(?:_degree)?\s*=\s*([1-9][0-9]{0,6})\s*", part)
         if not found or found[1] not in axes:
             raise ValueError(f"--layout takes AXIS=SIZE for {', '.join(axes)}, not {part!r}")
-        layout[found[1]] = int(found[2])
+        given[found[1]] = int(found[2])
+    layout = dict.fromkeys(axes, 1) | given
+    if layout["ep"] > 1 and "moe_sharding" not in given:  # The Trainers work it out like this.
+        layout["moe_sharding"] = max(layout["sharding"] * layout["mp"] // layout["ep"], 1)
     ranks = math.prod(layout[axis] for axis in _WORLD_AXES)
     if ranks != dist.get_world_size():
         raise ValueError(
@@ -76,10 +80,9 @@ def summed_groups(*, sequence_parallel: bool) -> tuple[list[str], bool]:
 
 def _other_groups(summed: list[TokenGroup]) -> list[str]:
     lines = []
-    for name, (axis, reason) in _NEVER_SUMMED.items():
-        getter = getattr(hybrid_group(), f"get_{axis}_parallel_group", None)
-        group = getter() if getter else None
-        if group and group.nranks > 1 and all(each.name != name for each in summed):
+    for name, reason in _NEVER_SUMMED.items():
+        group = axis_group(name)
+        if group and all(each.name != name for each in summed):
             lines.append(f"  not summed: {name} {list(group.ranks)}: {reason}")
     return lines
 

@@ -3,21 +3,19 @@
 from paddle.distributed.communication.group import Group
 
 from paddle_qb._arguments import is_integer
-from paddle_qb.parallel.groups import hybrid_group
+from paddle_qb.parallel.groups import axis_group
 
 
 def cp_group() -> Group | None:
-    """Only fleet's expert-parallel topology has one."""
-    hybrid = hybrid_group()
-    has_cp = hasattr(hybrid, "get_context_parallel_group")
-    return hybrid.get_context_parallel_group() if has_cp else None
+    """Only fleet's expert-parallel topology has one, and only at a CP degree above 1."""
+    return axis_group("cp")
 
 
 def cp_size_and_rank(size: int | None, rank: int | None) -> tuple[int, int]:
     """What was given, and fleet's for the rest."""
-    hybrid, group = hybrid_group(), cp_group()
+    group = cp_group()
     if size is None:
-        if hybrid and hybrid.get_sep_parallel_world_size() > 1:
+        if axis_group("sep"):
             raise ValueError(
                 "fleet's sep axis splits sequences in a way of the model's choosing: "
                 "pass cp_size, cp_rank and layout"

@@ -6,6 +6,18 @@ import paddle.distributed as dist
 from paddle.distributed import fleet
 from paddle.distributed.communication.group import Group
 
+# The name of each axis in fleet's degrees, and in the names of its methods.
+AXES = {
+    "dp": "data",
+    "sharding": "sharding",
+    "mp": "model",
+    "pp": "pipe",
+    "sep": "sep",
+    "cp": "context",
+    "ep": "expert",
+    "moe_sharding": "moe_sharding",
+}
+
 
 class TokenGroup(NamedTuple):
     name: str
@@ -38,12 +50,19 @@ def model_parallel_size() -> int:
     return hybrid.get_model_parallel_world_size() if hybrid else 1
 
 
+def axis_group(axis: str) -> Group | None:
+    """This rank's group on one of fleet's `AXES`. None unless the axis has several ranks."""
+    getter = getattr(hybrid_group(), f"get_{AXES[axis]}_parallel_group", None)
+    try:
+        group = getter() if getter else None
+    except AssertionError:  # Fleet asserts that the degree is above 1, for cp and sep.
+        return None
+    return group if group is not None and group.nranks > 1 else None
+
+
 def expert_parallel_group() -> Group | None:
     """None unless fleet has more than one EP rank."""
-    hybrid = hybrid_group()
-    has_ep = hasattr(hybrid, "get_expert_parallel_group")
-    group = hybrid.get_expert_parallel_group() if has_ep else None
-    return group if group is not None and group.nranks > 1 else None
+    return axis_group("ep")
 
 
 def stage() -> int:
