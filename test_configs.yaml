@@ -1,8 +1,14 @@
-# What `python tools/run_tests.py` runs. Each entry is one launch; a file belongs to the first
-# entry with a glob that matches it (`*` also crosses folders).
+# What `python tools/run_tests.py` runs. A file belongs to the first entry with a glob that matches
+# it (`*` also crosses folders).
 #   num_gpus  ranks: on NCCL where there are that many GPUs, else on gloo
-#   timeout   seconds for the whole launch
-#   layout    fleet's hybrid_configs; without it, fleet.init is not called
+#   timeout   seconds
+#   launch    entries that name the same launch share its processes, and add up their timeouts;
+#             any other entry is a launch of its own
+#   layout    fleet's hybrid_configs
+#   trainer   PaddleFormers' TrainingArguments, which start fleet themselves; with neither this
+#             nor a layout, fleet.init is not called
+# Launches of one or two ranks run two at a time, in this order. Keep the short ones last, so that
+# no core waits long for the other.
 tests:
   # PaddleFormers changes Paddle as it is imported, so these get a process of their own.
   - name: integrations
@@ -20,19 +26,24 @@ tests:
     products: [{num_gpus: 1}]
     timeout: 900
 
+  - name: balance
+    test_case: [tests/single_card/balance/*, tests/single_card/packing/*]
+    products: [{num_gpus: 1}]
+    timeout: 900
+
+  - name: report
+    test_case: [tests/single_card/report/*, tests/single_card/placement/*]
+    products: [{num_gpus: 1}]
+    timeout: 900
+
   - name: single_card
     test_case: [tests/single_card/*]
     products: [{num_gpus: 1}]
-    timeout: 1200
+    timeout: 900
 
   - name: two_ranks
     test_case: [tests/multi_card/two_ranks/*]
     products: [{num_gpus: 2}]
-    timeout: 600
-
-  - name: four_ranks
-    test_case: [tests/multi_card/four_ranks/*]
-    products: [{num_gpus: 4}]
     timeout: 600
 
   - name: pipeline
@@ -41,10 +52,17 @@ tests:
     timeout: 600
     layout: {pp_degree: 2}
 
+  - name: four_ranks
+    test_case: [tests/multi_card/four_ranks/*]
+    products: [{num_gpus: 4}]
+    timeout: 600
+    launch: four
+
   - name: expert_parallel
     test_case: [tests/multi_card/expert_parallel/*]
     products: [{num_gpus: 8}]
-    timeout: 600
+    timeout: 300
+    launch: eight
     layout:
       # Under the default order fleet ignores ep_degree, and hangs on cp_degree.
       order: [sharding, moe_sharding, pp, sep, cp, dp, ep, mp]
@@ -57,11 +75,68 @@ tests:
   - name: hybrid
     test_case: [tests/multi_card/hybrid/*]
     products: [{num_gpus: 8}]
-    timeout: 600
+    timeout: 300
+    launch: eight
     layout: {dp_degree: 2, sharding_degree: 2, mp_degree: 2}
 
   - name: pipeline_sep
     test_case: [tests/multi_card/pipeline_sep/*]
     products: [{num_gpus: 8}]
-    timeout: 600
+    timeout: 300
+    launch: eight
     layout: {dp_degree: 2, pp_degree: 2, sep_degree: 2}
+
+  # PaddleFormers' own expert-parallel layers in its Trainer: see tests/support/real_ep.py. They
+  # follow the entries above, since importing PaddleFormers changes Paddle.
+  - name: ep_moe_sharding
+    test_case: [tests/multi_card/real_ep/test_moe_sharding.py]
+    products: [{num_gpus: 4}]
+    timeout: 400
+    launch: four
+    trainer: {expert_model_parallel_size: 2}  # and so moe_sharding is 2
+
+  - name: ep_pipeline
+    test_case: [tests/multi_card/real_ep/test_pipeline.py]
+    products: [{num_gpus: 4}]
+    timeout: 200
+    launch: four
+    trainer: {expert_model_parallel_size: 2, pipeline_model_parallel_size: 2}
+
+  - name: ep_tensor_parallel
+    test_case: [tests/multi_card/real_ep/test_tensor_parallel.py]
+    products: [{num_gpus: 4}]
+    timeout: 200
+    launch: four
+    trainer: {expert_model_parallel_size: 4, tensor_model_parallel_size: 2, sequence_parallel: true}
+
+  - name: ep_context_parallel
+    test_case: [tests/multi_card/real_ep/test_context_parallel.py]
+    products: [{num_gpus: 4}]
+    timeout: 200
+    launch: four
+    trainer: {expert_model_parallel_size: 4, context_parallel_size: 2}
+
+  - name: ep_eight_ranks
+    test_case: [tests/multi_card/real_ep/test_eight_ranks.py]
+    products: [{num_gpus: 8}]
+    timeout: 200
+    launch: eight
+    trainer: {expert_model_parallel_size: 8}
+
+  - name: ep_all_axes
+    test_case: [tests/multi_card/real_ep/test_all_axes.py]
+    products: [{num_gpus: 8}]
+    timeout: 200
+    launch: eight
+    trainer:  # and so sharding and moe_sharding are 2
+      expert_model_parallel_size: 2
+      pipeline_model_parallel_size: 2
+      tensor_model_parallel_size: 2
+      sequence_parallel: true
+
+  # Its tests start layouts themselves. Every gloo group polls until the end, so these come last.
+  - name: doctor
+    test_case: [tests/multi_card/doctor/*]
+    products: [{num_gpus: 4}]
+    timeout: 100
+    launch: four

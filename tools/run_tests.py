@@ -13,13 +13,25 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
+from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from tests.support.configs import CONFIG, entry_of, read_entries
+from tests.support.configs import CONFIG, by_launch, entry_of, read_entries
 from tests.support.launch import launch
 from tests.support.rank_events import read_events
 from tests.support.verdict import Verdict, judge
+
+FEW_RANKS = 2  # Many single-card tests launch as many themselves.
+
+
+class Batch(NamedTuple):
+    """The tests that one launch runs."""
+
+    name: str
+    ranks: int
+    timeout: float
+    tests: list[str]
 
 
 def parse_arguments(argv):
@@ -31,7 +43,7 @@ def parse_arguments(argv):
     )
     parser.add_argument("paths", nargs="*", metavar="PATH")
     parser.add_argument("--config", type=Path, default=CONFIG)
-    parser.add_argument("--jobs", type=int, default=2, help="single-card entries run at a time")
+    parser.add_argument("--jobs", type=int, default=2, help="small launches run at a time")
     parser.add_argument("--verbose", "-v", action="store_true", help="show what rank 0 printed")
     return parser.parse_args(ours, argparse.Namespace(pytest_args=pytest_args))
 
@@ -49,48 +61,55 @@ def find_tests(paths):
 
 
 def assign(paths, config):
-    """Each entry's tests, in the config's order, and the files that have no entry."""
+    """Each launch's tests, in the config's order, and the files that have no entry."""
     root, entries = config.resolve().parent, read_entries(config)
     tests = {entry: [] for entry in [*entries, None]}
     for file, test in dict.fromkeys(find_tests(paths or [root / "tests"])):
         tests[entry_of(file, entries, root)].append(test)
-    return {entry: tests[entry] for entry in entries if tests[entry]}, tests[None]
+    batches = [
+        Batch(
+            name=", ".join(entry.name for entry in shared),
+            ranks=shared[0].ranks,
+            timeout=sum(entry.timeout for entry in shared),
+            tests=[test for entry in shared for test in tests[entry]],
+        )
+        for shared in by_launch(entry for entry in entries if tests[entry])
+    ]
+    return batches, tests[None]
 
 
-def run_entry(entry, tests, options, stop):
+def run_batch(batch, options, stop):
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="qb-") as folder:
         result = launch(
             *["-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "tests.support.rank_events"],
             *["--tb=short", f"--events-folder={folder}"],
-            f"--override-ini=faulthandler_timeout={entry.timeout / 2}",  # shows where it hangs
-            *(["--exitfirst"] if entry.ranks > 1 else []),  # after a failure, ranks are out of step
+            f"--override-ini=faulthandler_timeout={batch.timeout / 2}",  # shows where it hangs
+            *(["--exitfirst"] if batch.ranks > 1 else []),  # after a failure, ranks are out of step
             *options.pytest_args,
-            *tests,
-            ranks=entry.ranks,
-            timeout=entry.timeout,
+            *batch.tests,
+            ranks=batch.ranks,
+            timeout=batch.timeout,
             cwd=options.config.resolve().parent,
             check=False,
             stop=stop,
         )
-        verdict = judge(result, [read_events(Path(folder), rank) for rank in range(entry.ranks)])
-    where = f"{entry.ranks} ranks on {result.backend}" if result.backend else "one process"
-    heading = f"{entry.name} ({where}, {time.monotonic() - started:.0f} s): {tally([verdict])}"
+        verdict = judge(result, [read_events(Path(folder), rank) for rank in range(batch.ranks)])
+    where = f"{batch.ranks} ranks on {result.backend}" if result.backend else "one process"
+    heading = f"{batch.name} ({where}, {time.monotonic() - started:.0f} s): {tally([verdict])}"
     shown = [heading, *(result.logs[:1] if options.verbose else []), *verdict.failures]
     return verdict, "\n".join(shown)
 
 
-def run_entries(tests_by_entry, options):
-    """Yield the verdicts. Several ranks fill the machine, so those launches run one at a time."""
+def run_batches(batches, options):
+    """Yield the verdicts. A launch of many ranks fills the machine, so those run one at a time."""
     stop = threading.Event()
-    singles = [entry for entry in tests_by_entry if entry.ranks == 1]
-    launches = [entry for entry in tests_by_entry if entry.ranks > 1]
-    for entries, jobs in [(singles, options.jobs), (launches, 1)]:
+    small = [batch for batch in batches if batch.ranks <= FEW_RANKS]
+    large = [batch for batch in batches if batch.ranks > FEW_RANKS]
+    for queue, jobs in [(small, options.jobs), (large, 1)]:
         with ThreadPoolExecutor(jobs) as pool:
             try:
-                runs = [
-                    pool.submit(run_entry, e, tests_by_entry[e], options, stop) for e in entries
-                ]
+                runs = [pool.submit(run_batch, batch, options, stop) for batch in queue]
                 for run in as_completed(runs):
                     verdict, report = run.result()
                     print(report, flush=True)
@@ -110,9 +129,9 @@ def tally(verdicts):
 
 def main(argv):
     options = parse_arguments(argv)
-    tests_by_entry, orphans = assign(options.paths, options.config)
+    batches, orphans = assign(options.paths, options.config)
     problems = [f"FAILED: {file} has no entry in {options.config.name}" for file in orphans]
-    verdicts = list(run_entries(tests_by_entry, options))
+    verdicts = list(run_batches(batches, options))
     if not problems and not any(verdict.passed or verdict.failures for verdict in verdicts):
         problems.append("FAILED: no test ran")
     verdicts.append(Verdict(passed=0, skipped=0, failures=problems))

@@ -9,7 +9,7 @@ import yaml
 ROOT = Path(__file__).resolve().parents[2]
 CONFIG = ROOT / "test_configs.yaml"
 
-_KEYS = {"name", "test_case", "products", "timeout", "layout"}
+_KEYS = {"name", "test_case", "products", "timeout", "launch", "layout", "trainer"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +18,9 @@ class Entry:
     globs: list[str]
     ranks: int
     timeout: float
+    launch: str | None  # entries that name the same launch run in the same processes
     layout: dict | None
+    trainer: dict | None
 
 
 def read_entries(config=CONFIG):
@@ -28,7 +30,20 @@ def read_entries(config=CONFIG):
         raise ValueError(f"{config} is not YAML: {error}") from None
     if not isinstance(settings, dict) or not isinstance(settings.get("tests"), list):
         raise ValueError(f"{config} must hold a list named `tests`")
-    return [_entry(fields, f"{config}, entry {n}") for n, fields in enumerate(settings["tests"], 1)]
+    listed = enumerate(settings["tests"], 1)
+    entries = [_entry(fields, f"{config}, entry {n}") for n, fields in listed]
+    for first, *others in by_launch(entries):
+        if any(entry.ranks != first.ranks for entry in others):
+            raise ValueError(f"{config}: the entries of launch {first.launch!r} differ in num_gpus")
+    return entries
+
+
+def by_launch(entries):
+    """The entries of each launch, in their order."""
+    launches = {}
+    for entry in entries:
+        launches.setdefault(entry.launch or entry, []).append(entry)
+    return list(launches.values())
 
 
 def entry_of(file, entries, root=ROOT):
@@ -48,8 +63,12 @@ def _entry(fields, where):
         } if ranks > 0 and timeout > 0:
             if unknown := fields.keys() - _KEYS:
                 raise ValueError(f"{where}: unknown key {unknown.pop()!r}")
-            name = str(fields.get("name", first))
-            return Entry(name, [str(glob) for glob in globs], ranks, timeout, fields.get("layout"))
+            if "layout" in fields and "trainer" in fields:
+                raise ValueError(f"{where}: give `layout` or `trainer`, since each starts fleet")
+            name, options = fields.get("name", first), ("launch", "layout", "trainer")
+            return Entry(
+                str(name), list(map(str, globs)), ranks, timeout, *map(fields.get, options)
+            )
     raise ValueError(
         f"{where}: needs `test_case: [globs]`, `products: [{{num_gpus: N}}]` and `timeout: seconds`"
     )

@@ -1,29 +1,10 @@
-"""What fleet needs to run on gloo. Every group and collective stays real.
+"""`python -m tests.support.gloo SCRIPT...` (or `-m MODULE...`) runs it with the gloo patches."""
 
-`python -m tests.support.gloo SCRIPT...` (or `-m MODULE...`) runs a program with these patches.
-"""
-
-import functools
 import runpy
-import socket
 import sys
 from pathlib import Path
 
-import paddle
-from paddle.base import core
-from paddle.distributed import collective
-
-_STORE_TIMEOUT_S = 300
-_stores = []  # a group's store must outlive it
-
-
-@functools.cache
-def patch():
-    collective._new_process_group_impl = _with_own_store(collective._new_process_group_impl)
-    # Pipeline and tensor parallelism take these three for granted, but a CPU build lacks them.
-    paddle.distributed.ParallelEnv._device_id = 0
-    core.ProcessGroupGloo.all_reduce_on_calc_stream = _all_reduce_now
-    paddle._C_ops.c_identity = lambda tensor, *_: tensor.clone()
+from examples.stand_ins.gloo import patch
 
 
 def avoid_missing_collectives(strategy):
@@ -33,44 +14,8 @@ def avoid_missing_collectives(strategy):
     strategy.pipeline_configs = {"enable_partial_send_recv": False}
 
 
-def _all_reduce_now(process_group, tensor, op):
-    process_group.all_reduce(tensor, op, True).wait()
-
-
-def _with_own_store(new_process_group):
-    """Gloo groups publish their addresses under the same keys, so each needs its own store."""
-
-    def create(backend, store, rank, world_size, group_name, *args, **kwargs):
-        if backend == "gloo":
-            key = f"store_port/{group_name}"
-            if rank == 0:
-                port, own = _serve_store()
-                store.set(key, str(port))
-            else:
-                own = core.TCPStore("127.0.0.1", int(store.get(key)), False, 0, _STORE_TIMEOUT_S)
-            _stores.append(own)
-            store = own
-        return new_process_group(backend, store, rank, world_size, group_name, *args, **kwargs)
-
-    return create
-
-
-def _serve_store(attempts=20):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    try:
-        return port, core.TCPStore("127.0.0.1", port, True, 0, _STORE_TIMEOUT_S)
-    except Exception:  # another process took the port in between
-        if attempts == 1:
-            raise
-        return _serve_store(attempts - 1)
-
-
 if __name__ == "__main__":
-    from tests.support import gloo  # patch once, even if the program imports this module
-
-    gloo.patch()
+    patch()
     if sys.argv[1] == "-m":
         sys.argv = sys.argv[2:]
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

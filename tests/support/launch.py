@@ -1,11 +1,7 @@
 """Run a Python program on real ranks, under paddle.distributed.launch on 127.0.0.1."""
 
 import contextlib
-import functools
-import importlib.metadata
-import os
 import random
-import re
 import socket
 import subprocess
 import sys
@@ -13,6 +9,8 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+
+from examples.one_machine import gpu_count, launcher, rank_environment
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -22,8 +20,6 @@ _PORTS = range(20000, 32000, 100)
 _NOTE_EXIT = (
     'exits=$1; shift; "$@"; code=$?; echo ${PADDLE_TRAINER_ID:-0} $code >>"$exits"; exit $code'
 )
-# A cluster's settings would override our arguments, and send the ranks to other machines.
-_CLUSTER_SETTINGS = re.compile("PADDLE_(?!QB_)|POD_|MASTER_|DISTRIBUTED_|FLAGS_FIXED_PORT")
 
 
 @dataclass(frozen=True)
@@ -62,14 +58,14 @@ def launch(
     fleet's subgroups), and setting the threading.Event `stop` ends the launch early.
     """
     python = [sys.executable, "-u", *(["-m", "tests.support.gloo"] if gloo_patches else [])]
-    backend = None if ranks == 1 else "nccl" if _gpu_count() >= ranks else "gloo"
+    backend = None if ranks == 1 else "nccl" if gpu_count() >= ranks else "gloo"
     # The launcher writes the whole environment into its log folder, so that must not last.
     with tempfile.TemporaryDirectory(prefix="qb-launch-") as scratch, _own_ports() as ports:
         folder = Path(scratch)
         command = ["sh", "-c", _NOTE_EXIT, "sh", folder / "exits", *python, *arguments]
         if backend:
-            command = [*_launcher(ranks, folder), *command]
-        environment = _environment(backend, ranks, ports) | (env or {})
+            command = [*launcher(ranks, folder), *command]
+        environment = rank_environment(backend, ranks, ports) | (env or {})
         output = folder / ("launcher.log" if backend else "workerlog.0")
         timed_out = _supervise(command, output, timeout, stop, cwd=cwd or folder, env=environment)
         result = Launch(
@@ -82,26 +78,6 @@ def launch(
     if check and not result.ok:
         raise AssertionError(result.explain())
     return result
-
-
-def _launcher(ranks, folder):
-    options = {"host": "127.0.0.1", "nnodes": 1, "nproc_per_node": ranks, "log_dir": folder}
-    flags = [f"--{name}={value}" for name, value in options.items()]
-    return [sys.executable, "-m", "paddle.distributed.launch", *flags]
-
-
-def _environment(backend, ranks, ports):
-    env = {key: value for key, value in os.environ.items() if not _CLUSTER_SETTINGS.match(key)}
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
-    env |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    if backend:
-        loopback = socket.if_indextoname(1)
-        env |= {"PADDLE_DISTRI_BACKEND": backend, "PORT_RANGE": f"{ports[0]}:{ports[-1]}"}
-        env |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    if backend == "gloo" and _gpu_count():
-        # Hide the GPUs, which are too few; the launcher still wants a label for each rank.
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(["-1"] * ranks)
-    return env
 
 
 def _supervise(command, output, timeout, stop, **options):
@@ -140,14 +116,6 @@ def _own_ports():
             yield range(first + 1, first + _PORTS.step)
             return
     raise OSError(f"no free range of ports from {_PORTS.start} to {_PORTS.stop}")
-
-
-@functools.cache
-def _gpu_count():
-    if not any(importlib.metadata.distributions(name="paddlepaddle-gpu")):
-        return 0
-    ask = "import paddle; print(paddle.device.cuda.device_count())"
-    return int(subprocess.check_output([sys.executable, "-c", ask]).split()[-1])
 
 
 def _read(path):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -12,7 +13,9 @@ import yaml
 
 from tests.support.configs import ROOT, entry_of, read_entries
 from tests.support.launch import launch
+from tools.run_tests import assign
 
+ENTRY = "test_case: [a], timeout: 1"
 PASSES = "def test_passes(): pass"
 # It leaves an orphan in a session of its own, which no signal to a group or tree would reach.
 LEAVES_A_PROCESS = """
@@ -80,12 +83,36 @@ def test_every_test_file_of_this_project_has_the_right_kind_of_entry():
         ("", "a list named `tests`"),
         ("tests: [{test_case: [a], products: [{num_gpus: 2}]}]", "entry 1: needs"),
         ("tests: [{test_case: [a], products: [{num_gpus: 2}], timeout: 1, layuot: {}}]", "layuot"),
+        (
+            f"tests: [{{{ENTRY}, products: [{{num_gpus: 2}}], layout: a, trainer: b}}]",
+            "or `trainer`",
+        ),
+        (
+            f"tests: [{{{ENTRY}, products: [{{num_gpus: 2}}], launch: x}},"
+            f" {{{ENTRY}, products: [{{num_gpus: 4}}], launch: x}}]",
+            "launch 'x' differ in num_gpus",
+        ),
     ],
 )
 def test_a_wrong_config_is_refused_by_name(tmp_path, text, message):
     (tmp_path / "configs.yaml").write_text(text)
     with pytest.raises(ValueError, match=message):
         read_entries(tmp_path / "configs.yaml")
+
+
+def test_entries_that_name_one_launch_share_it_in_the_configs_order(tmp_path):
+    common = {"products": [{"num_gpus": 2}], "timeout": 10}
+    entries = [
+        common | {"name": name, "test_case": [f"tests/test_{name}.py"], "launch": shared}
+        for name, shared in [("c", "x"), ("b", None), ("unused", "x"), ("a", "x")]
+    ]
+    (tmp_path / "configs.yaml").write_text(yaml.safe_dump({"tests": entries}))
+    (tmp_path / "tests").mkdir()
+    for name in "abc":
+        (tmp_path / f"tests/test_{name}.py").touch()
+    batches, _ = assign([], tmp_path / "configs.yaml")
+    assert [(batch.name, batch.timeout) for batch in batches] == [("c, a", 20), ("b", 10)]
+    assert [Path(test).name for test in batches[0].tests] == ["test_c.py", "test_a.py"]
 
 
 @pytest.mark.slow

@@ -1,0 +1,33 @@
+"""One EP group of four ranks, in which pairs of ranks share their samples by TP."""
+
+import numpy as np
+import pytest
+
+from tests.support.real_ep import MICRO_BATCHES, padded_data
+from tests.support.real_ep_checks import (
+    assert_counts_what_the_experts_computed,
+    assert_every_rank_has_one_bias,
+    assert_observes_and_balances,
+)
+
+
+@pytest.mark.parametrize("host", ["deepseek-deepep", "glm-unified-deepep", "qwen3-alltoall"])
+def test_sequence_parallel_ranks_each_count_their_slice(train, host):
+    assert_observes_and_balances(train, host)
+
+
+def test_ranks_that_route_the_same_tokens_count_them_once(train):
+    run = train("glm-deepep", {"log_every": 1}, sequence_parallel=False)
+    assert_counts_what_the_experts_computed(run, passes=2)
+    assert_every_rank_has_one_bias(run)
+
+
+def test_padding_is_left_out_of_each_ranks_slice(train):
+    """The real tokens end within a slice, and what fills the rest must not matter."""
+    options = {"max_steps": 1, "per_device_train_batch_size": 3}
+    one, other = (
+        train("deepseek-deepep", {}, data=padded_data(40, filler), **options) for filler in (0, 7)
+    )
+    assert (one.rows != other.rows).any()
+    np.testing.assert_array_equal(one.stats[0].load, other.stats[0].load)
+    assert one.stats[0].tokens.tolist() == [2 * MICRO_BATCHES * 3 * 40] * 2
