@@ -7,7 +7,7 @@ num_bins:             # for k3; by default the router's own number, or 1000
 max_rerouted:         # the share of choices that one update may change, such as 0.01
 freeze_at_step:       # leave the biases alone after this step
 expert_parallel:      # in a job without EP, measure the busiest rank as if on this many ranks
-log_dir: runs/from_yaml/balance  # a run log for `paddle-qb report` and `place`
+log_dir: "{output_dir}/paddle_qb"  # a run log for `paddle-qb report` and `place`
 log_every: 5
 report_layers: false  # true: the Trainer logs each layer's values too
 stragglers: false     # true: also look for slow ranks

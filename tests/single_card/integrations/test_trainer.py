@@ -305,7 +305,7 @@ def test_the_whole_job_in_from_yaml(tmp_path, monkeypatch):
     runpy.run_module("examples.from_yaml", run_name="__main__")
     assert history["loss"][-1] < history["loss"][0] - 0.5
     assert history["moe_max_vio"][-1] < history["moe_max_vio"][0] / 2
-    assert list(read_records(tmp_path / "runs/from_yaml/balance", ["balance"]))
+    assert list(read_records(tmp_path / "runs/from_yaml/paddle_qb", ["balance"]))
 
 
 def test_a_failed_install_stops_the_job(parse_job, tmp_path):
