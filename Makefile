@@ -5,13 +5,16 @@ BIN := .venv/bin
 KERNELS := $(shell find paddle_qb/kernels/csrc -type f)
 CXX_FILES = $(shell find paddle_qb tests -name '*.h' -o -name '*.cpp' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test quick lint format clean
+.PHONY: demo expert-parallel test quick lint format clean
 
 demo: .venv/with-report
 	rm -rf runs/demo
 	$(BIN)/paddle-qb train --out runs/demo/unbalanced --balance none
 	$(BIN)/paddle-qb train --out runs/demo/balanced --compare runs/demo/unbalanced
 	$(BIN)/paddle-qb report runs/demo/balanced runs/demo/unbalanced -o runs/demo/report.html
+
+expert-parallel: .venv/with-example
+	$(BIN)/python -m examples.expert_parallel
 
 test: .venv/with-test
 	$(BIN)/python tools/run_tests.py
