@@ -21,6 +21,7 @@ from tests.support.real_ep_checks import (
     assert_every_rank_has_one_bias,
     assert_observes_and_balances,
 )
+from tests.support.real_ep_replay import assert_the_experts_compute_the_replayed_routes
 
 
 @pytest.mark.parametrize("host", HOSTS)
@@ -64,3 +65,10 @@ def test_the_experts_compute_the_routes_that_an_observed_model_replays(trainer_a
     for number, routes in enumerate([recorded, others]):
         chosen = np.array(from_this_stage(routes))[..., None] == np.arange(EXPERTS)
         np.testing.assert_array_equal(computed[:, number], chosen.sum((0, 1, 3)))
+
+
+def test_routes_are_refused_where_the_alltoall_layer_would_misroute(train):
+    with pytest.raises(ValueError, match="given several sequences"):
+        assert_the_experts_compute_the_replayed_routes(
+            train, "qwen3-alltoall", per_device_train_batch_size=2
+        )

@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 
+from tests.support.families import in_sub_batches
 from tests.support.real_ep import MICRO_BATCHES, padded_data
 from tests.support.real_ep_checks import (
     assert_counts_what_the_experts_computed,
     assert_every_rank_has_one_bias,
     assert_observes_and_balances,
 )
+from tests.support.real_ep_replay import assert_the_experts_compute_the_replayed_routes
 
 
 @pytest.mark.parametrize("host", ["deepseek-deepep", "glm-unified-deepep", "qwen3-alltoall"])
@@ -31,3 +33,15 @@ def test_padding_is_left_out_of_each_ranks_slice(train):
     assert (one.rows != other.rows).any()
     np.testing.assert_array_equal(one.stats[0].load, other.stats[0].load)
     assert one.stats[0].tokens.tolist() == [2 * MICRO_BATCHES * 3 * 40] * 2
+
+
+def test_the_experts_compute_the_replayed_routes_of_each_ranks_slice(train):
+    assert_the_experts_compute_the_replayed_routes(train, "glm-deepep")
+
+
+def test_padding_is_left_out_of_each_ranks_sub_batches(train):
+    options = {"max_steps": 1, "per_device_train_batch_size": 3, "data": padded_data(40)}
+    whole = train("deepseek-deepep", {}, **options)
+    cut = train("deepseek-deepep", {}, before=lambda job: in_sub_batches(job.model), **options)
+    assert cut.rows.shape[4] > whole.rows.shape[4]
+    np.testing.assert_array_equal(cut.stats[0].load, whole.stats[0].load)
