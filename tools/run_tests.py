@@ -91,6 +91,8 @@ def run_batch(batch, options, stop):
             ranks=batch.ranks,
             timeout=batch.timeout,
             cwd=options.config.resolve().parent,
+            # No test on ranks needs a plugin, and each rank would import them all.
+            env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"} if batch.ranks > 1 else None,
             check=False,
             stop=stop,
         )
