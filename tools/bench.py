@@ -31,11 +31,12 @@ from paddle_qb.kernels.abi import INSTRUCTION_SETS, Library
 from paddle_qb.kernels.counts import Counts
 from paddle_qb.kernels.dispatch import describe
 from paddle_qb.kernels.plain import PlainRouter
-from paddle_qb.kernels.routing import Routing, Weighting
+from paddle_qb.kernels.routing import CONTROL_PERIOD, Routing, Weighting
 from tests.support.cases import BENCHMARK_SHAPES, METHODS, Case, label_of, routing_of
 from tests.support.host_library import Call
 
 SPEEDUP_OVER_BARE = 8
+MOST_PERCENT_FOR_CONTROL = 10
 MOST_ADDITIONS = {"`Balancer`": 8, "`QuantileRouter`": 20}
 SPEEDUP_OVER_PLAIN = {64: 20, 256: 30, 896: 50}  # for `margin`; `k3` needs half
 SPEEDUP_OVER_TOPK = 7
@@ -90,6 +91,16 @@ def balancer_of(routing: Routing, bias: paddle.Tensor | None = None) -> qb.Balan
     return balancer
 
 
+def in_control_step(balancer: qb.Balancer) -> qb.Balancer:
+    """The benchmarks never end a step, so a balancer stays in the step that it is set to."""
+    balancer.steps.fill_(CONTROL_PERIOD - 1)
+    return balancer
+
+
+def over_all_steps(usual: float, in_control_step: float) -> float:
+    return ((CONTROL_PERIOD - 1) * usual + in_control_step) / CONTROL_PERIOD
+
+
 def best_seconds(
     calls: Calls, rounds: int, clock: Callable[[], float] = time.process_time
 ) -> dict[str, float]:
@@ -139,9 +150,10 @@ def router_row(shape: tuple[int, ...], weighting: Weighting, tokens: int, rounds
     routing = routing_of(shape)
     logits, upstream = paddle.randn([tokens, routing.num_experts]), paddle.randn([tokens, shape[1]])
     logits.stop_gradient = False
-    layer = balancer_of(routing).routed_layer
+    usual, controlled = balancer_of(routing), in_control_step(balancer_of(routing))
     forward = {
-        "ours": lambda: layer.route(logits, weighting)[0],
+        "usual": lambda: usual.routed_layer.route(logits, weighting)[0],
+        "controlled": lambda: controlled.routed_layer.route(logits, weighting)[0],
         "bare": lambda: bare_router(logits, routing.top_k, weighting),
     }
     both = {
@@ -150,9 +162,13 @@ def router_row(shape: tuple[int, ...], weighting: Weighting, tokens: int, rounds
     }
     cells = [label_of(routing), weighting.score + ", renormalised" * weighting.renormalize]
     for calls, least in ((forward, 0), (both, SPEEDUP_OVER_BARE)):
-        ours, bare = best_seconds(calls, rounds).values()
+        without_control, with_control, bare = best_seconds(calls, rounds).values()
+        ours = over_all_steps(without_control, with_control)
         cells += [f"{ours * 1e3:.2f}", f"{bare * 1e3:.1f}", figure(bare / ours, least)]
-    return cells + [f"{extra_megabytes(call):.1f}" for call in forward.values()]
+    cells.append(
+        figure(100 * (ours / without_control - 1), -math.inf, MOST_PERCENT_FOR_CONTROL, "%")
+    )
+    return cells + [f"{extra_megabytes(forward[name]):.1f}" for name in ("controlled", "bare")]
 
 
 def whole_router(tokens: int, rounds: int) -> None:
@@ -171,7 +187,9 @@ def whole_router(tokens: int, rounds: int) -> None:
         for weighting in (SIGMOID, SOFTMAX)
         for shape in BENCHMARK_SHAPES
     )
-    print_table("The whole router, one thread", [*header, "Forward MB", "Bare"], rows)
+    print_table(
+        "The whole router, one thread", [*header, "The control adds", "Forward MB", "Bare"], rows
+    )
 
 
 def small_calls() -> tuple[Calls, Callable[[], None]]:
@@ -247,7 +265,7 @@ def assert_same_integers(routing: Routing, bias: paddle.Tensor, scores: paddle.T
     one, two = balancer_of(routing, bias), balancer_of(routing, bias)
     indices = on_threads(2, two, scores)(), on_threads(1, one, scores)()
     for first, second in (indices, *zip(one.counts, two.counts, strict=True)):
-        assert (first.numpy() == second.numpy()).all()
+        assert first is None or (first.numpy() == second.numpy()).all()
     assert int(one.counts.load.sum()) == len(scores) * routing.top_k
 
 
@@ -260,12 +278,15 @@ def choosing_row(shape: tuple[int, ...], kind: str, tokens: int, rounds: int) ->
         "plain": lambda: plain_ops(scores, bias, routing, histogram),
         "topk": lambda: paddle.topk(scores, routing.top_k),
         "two threads": on_threads(2, balancer_of(routing, bias), scores),
+        "controlled": on_threads(1, in_control_step(balancer_of(routing, bias)), scores),
         "ten times": on_threads(1, balancer_of(routing, bias), scores.tile([10, 1])),
     }
     for method in METHODS:
         assert_same_integers(routing_of(shape, method), bias, scores)
         calls[method] = on_threads(1, balancer_of(routing_of(shape, method), bias), scores)
     seconds = best_seconds(calls, rounds, time.perf_counter)
+    usual = seconds["margin"]
+    seconds["margin"] = over_all_steps(usual, seconds["controlled"])
     ours, target = seconds["margin"], SPEEDUP_OVER_PLAIN[routing.num_experts]
     return [
         label_of(routing),
@@ -274,8 +295,8 @@ def choosing_row(shape: tuple[int, ...], kind: str, tokens: int, rounds: int) ->
         figure(seconds["plain"] / ours, target),
         figure(seconds["plain"] / seconds["k3"], target / 2),
         figure(seconds["topk"] / ours, SPEEDUP_OVER_TOPK),
-        figure(ours / seconds["two threads"], SPEEDUP_OF_TWO_THREADS),
-        figure(seconds["ten times"] / ours, most=SLOWDOWN_AT_TEN_TIMES),
+        figure(usual / seconds["two threads"], SPEEDUP_OF_TWO_THREADS),
+        figure(seconds["ten times"] / usual, most=SLOWDOWN_AT_TEN_TIMES),
     ]
 
 

@@ -115,7 +115,8 @@ class Contender:
         for balancer in self.balancers:
             balancer.bias.zero_()
             for source, target in zip(self.sample.counts, balancer.counts, strict=True):
-                paddle.assign(source, target)
+                if source is not None:
+                    paddle.assign(source, target)
         self.messages.clear()
         all_reduce = dist.all_reduce
 

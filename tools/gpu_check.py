@@ -29,7 +29,7 @@ from gpu_frameworks import FRAMEWORKS, Framework, Tensor, first_with_a_gpu
 
 from paddle_qb.kernels import toolchain
 from paddle_qb.kernels.abi import KernelError, Library
-from paddle_qb.kernels.routing import SCORES, Weighting
+from paddle_qb.kernels.routing import CONTROL_PERIOD, SCORES, Weighting
 from tests.support import cases
 from tests.support.cases import BENCHMARK_SHAPES, METHODS, Case, routing_of
 from tests.support.host_library import Call, check_case, check_count
@@ -50,8 +50,10 @@ def all_cases() -> Iterable[Case]:
     for shape, method in itertools.product(BENCHMARK_SHAPES, METHODS):
         yield Case(routing_of(shape, method), "skewed", tokens=8192)
     for shape, score in itertools.product(BENCHMARK_SHAPES, SCORES):
-        yield Case(routing_of(shape), "logits", 8192, masked=True, weighting=Weighting(score))
-    yield Case(routing_of((16, 2, 4, 2)), "not_finite", 300_000, masked=True, jitter_step=1)
+        case = Case(routing_of(shape), "logits", 8192, masked=True, weighting=Weighting(score))
+        yield replace(case, control=(CONTROL_PERIOD - 1, 1))
+    long = Case(routing_of((16, 2, 4, 2)), "not_finite", 300_000, masked=True, jitter_step=1)
+    yield replace(long, control=(0, -1))
 
 
 def few_cases() -> Iterable[Case]:
@@ -135,9 +137,13 @@ def microseconds(framework: Framework, call: Callable[[], object], calls: int) -
 def time_kernels(framework: Framework, library: Library, case: Case) -> dict[str, float]:
     """From a CUDA graph, so without any Python."""
     k3 = replace(case.routing, method="k3", num_bins=1000)
-    ours = Call(library, case, framework).forward()
+    ours, controlled = (
+        Call(library, replace(case, control=(steps, 1)), framework).forward()
+        for steps in (0, CONTROL_PERIOD - 1)
+    )
     calls = {
         "forward": ours.forward,
+        f"forward, in the control's one step of {CONTROL_PERIOD}": controlled.forward,
         "forward, `k3`": Call(library, replace(case, routing=k3), framework).forward().forward,
         "backward": ours.backward().backward,
         "counting only": ours.count().count,

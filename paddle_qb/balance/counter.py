@@ -78,11 +78,8 @@ class TokenCounter:
             )
 
     def move_to(self, place: Place) -> None:
-        histogram, *others = self.counts
-        self.counts = Counts(
-            None if histogram is None else to_device(histogram, place),
-            *(to_device(each, place) for each in others),
-        )
+        moved = (None if each is None else to_device(each, place) for each in self.counts)
+        self.counts = Counts(*moved)
 
     def _grow(self) -> None:
         rows = self.counts.micro_batches

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 
 import paddle
 
+from paddle_qb.kernels.counts import ControlState
+
 STATE = ("gain", "last_error", "drift", "steps")
 
 
@@ -35,3 +37,7 @@ class Estimator:
         self.bin_range: paddle.Tensor | None = None
         # The most that one update moves any expert's bias. Every rank must have the same value.
         self.max_change = math.inf
+
+    def control_state(self) -> ControlState:
+        state = self.state
+        return ControlState(state["steps"], state["gain"], state["drift"])

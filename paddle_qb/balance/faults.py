@@ -23,8 +23,6 @@ _WHY_UNBALANCED = {
     "and it is kept small.",
     Status.OUT_OF_RANGE: "its scores differ by more than 1e7, which is beyond the histogram's "
     "range (1e-12 to 1e7), so it balances slowly or not at all. Scale the scores down.",
-    Status.FEW_TOKENS: "a step has fewer than 8 tokens for each expert, so the bias follows noise. "
-    "Accumulate more tokens a step, or freeze the balancer.",
 }
 _REMEDY_FOR_TIES = (
     'For a peaked softmax or a saturated sigmoid, use QuantileRouter(select_on="logits"); '

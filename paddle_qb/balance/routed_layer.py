@@ -20,7 +20,6 @@ from paddle_qb.balance.token_layout import FLAT, TokenLayout
 from paddle_qb.kernels.counts import Counts
 from paddle_qb.kernels.dispatch import RouterKernel
 from paddle_qb.kernels.routing import Routing, Weighting
-from paddle_qb.kernels.tensor_checks import as_mask
 
 
 class Call(NamedTuple):
@@ -249,14 +248,23 @@ class RoutedLayer:
         counted: bool,
         training: bool,
     ) -> tuple[Tensor, Tensor]:
-        counts = row = step = None
+        counts = row = step = control = None
         if self.jitter and training and self.estimator:
             step = self.estimator.state["steps"]
         with self._lock:
             if counted and isinstance(logits, Tensor):  # If not, the kernel says what is wrong.
                 counts, row = self.counter.admit(math.prod(logits.shape[:-1]))
+                control = self.estimator.control_state() if self.estimator else None
             return self._kernel.route(
-                logits, self._bias(), weighting, mask, counts, row, step, self.spread_masked
+                logits,
+                self._bias(),
+                weighting,
+                mask,
+                counts,
+                row,
+                step,
+                self.spread_masked,
+                control=control,
             )
 
     def _follow(
@@ -281,7 +289,7 @@ class RoutedLayer:
         leading = scores.shape[:-1]
         rows = scores.detach().reshape([math.prod(leading), experts])
         if mask is not None:
-            mask = as_mask(mask, leading).reshape([len(rows)])
+            mask = self._kernel.masks.as_booleans(mask, leading).reshape([len(rows)])
         if layout is None:
             layout = TokenLayout(math.prod(leading[:-1])) if len(leading) > 1 else FLAT
         call = Call(len(rows), mask, training, functools.partial(pick, rows), layout)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from paddle_qb.kernels.routing import Routing, Weighting
 
-ABI_VERSION = 3
+ABI_VERSION = 4
 METHODS = {"margin": 0, "k3": 1}
 DTYPES = {"float32": 0, "bfloat16": 1, "float16": 2}
 SCORES = {None: 0, "sigmoid": 1, "softmax": 2, "sqrt-softplus": 3}
@@ -41,7 +41,7 @@ class RouteArgs(ctypes.Structure):
     _fields_ = (
         *_fields(
             "scores bias mask jitter_step indices weights saved "
-            "load bad_rows histogram micro_batch workspace stream",
+            "load bad_rows histogram micro_batch control steps gain drift workspace stream",
             "experts top_k groups top_groups bins method dtype score "
             "select_on_logits renormalize routes_masked is_given device threads instruction_set",
         ),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import paddle
@@ -16,16 +17,29 @@ class Counts(NamedTuple):
     load: paddle.Tensor  # [experts], how often each was chosen
     bad_rows: paddle.Tensor  # [1]
     micro_batches: paddle.Tensor  # [rows, experts]; a call with `row` adds its load there too
+    control: paddle.Tensor | None = None  # [experts], the load under the control's bias
 
     @classmethod
     def zeros(cls, routing: Routing, *, rows: int = 1, histogram: bool = True) -> Counts:
         experts = routing.num_experts
+        zeros = functools.partial(paddle.zeros, dtype="int32")
         return cls(
-            paddle.zeros([experts, routing.num_bins], "int32") if histogram else None,
-            *(paddle.zeros(shape, "int32") for shape in ([experts], [1], [rows, experts])),
+            zeros([experts, routing.num_bins]) if histogram else None,
+            zeros([experts]),
+            zeros([1]),
+            zeros([rows, experts]),
+            zeros([experts]) if histogram and routing.method == "margin" else None,
         )
 
     def clear(self) -> None:
         for tensor in self:
             if tensor is not None:
                 tensor.zero_()
+
+
+class ControlState(NamedTuple):
+    """What tells a kernel whether to count `margin`'s control, and under which bias."""
+
+    steps: paddle.Tensor  # int64 [1]
+    gain: paddle.Tensor  # float32 [1]
+    drift: paddle.Tensor  # float32 [experts]

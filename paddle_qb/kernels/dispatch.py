@@ -10,7 +10,7 @@ import paddle
 
 from paddle_qb._compat import Place, empty, is_capturing_cuda_graph, same_place
 from paddle_qb.kernels import fallback, proof
-from paddle_qb.kernels.counts import Counts
+from paddle_qb.kernels.counts import ControlState, Counts
 from paddle_qb.kernels.native import DTYPE_NAMES, NativeRouter, library_for, thread_count
 from paddle_qb.kernels.plain import PlainRouter
 from paddle_qb.kernels.routing import Routing, Weighting
@@ -54,7 +54,7 @@ class RouterKernel:
         self._routing = routing
         self._bias_shapes = [routing.num_experts], [1, routing.num_experts]
         self._paths: dict[Callable[..., None], _Path] = {}  # the last one taken, for each proof
-        self._bias = self._counts = _Checked(object())
+        self._bias = self._counts = self._control = _Checked(object())
         self.masks = MaskReader()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -75,6 +75,7 @@ class RouterKernel:
         jitter_step: paddle.Tensor | None = None,  # int64 [1]
         spread_masked: bool = True,  # if false, masked tokens choose too, and are only not counted
         given: paddle.Tensor | None = None,  # [..., k], to weigh instead of choosing and counting
+        control: ControlState | None = None,  # to count `counts.control` too
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
         """Differentiable float32 weights and int64 indices, both `[..., k]`."""
         routing, shape = self._routing, shape_of("scores", logits)
@@ -113,8 +114,9 @@ class RouterKernel:
             given = readable(given, place)
         if counts is not None:
             self._check_counts(counts, row, path)
+            control = control and self._readable_control(control, path)
         return path.router.route(
-            contiguous(logits), bias, mask, counts, row, jitter_step, spread_masked, given
+            contiguous(logits), bias, mask, counts, row, jitter_step, spread_masked, given, control
         )
 
     def count(
@@ -159,6 +161,20 @@ class RouterKernel:
         bias = readable(bias, path.place)  # If this copies, the next call checks again.
         self._bias = _Checked(bias, bias.data_ptr(), path)
         return bias
+
+    def _readable_control(self, control: ControlState, path: _Path) -> ControlState:
+        steps, gain, drift = control
+        known = self._control
+        addresses = steps.data_ptr(), gain.data_ptr(), drift.data_ptr()
+        if known.addresses == addresses and known.path is path:
+            return known.tensors
+        check("steps", steps, paddle.int64, [1])
+        check("gain", gain, paddle.float32, [1])
+        check("drift", drift, paddle.float32, [self._routing.num_experts])
+        control = ControlState(*(readable(each, path.place) for each in control))
+        # If that made a copy, the next call checks again.
+        self._control = _Checked(control, tuple(each.data_ptr() for each in control), path)
+        return control
 
     def _check_counts(self, counts: Counts, row: int | None, path: _Path) -> None:
         addresses, known = [each.data_ptr() for each in counts if each is not None], self._counts

@@ -25,7 +25,7 @@ from paddle_qb.kernels.abi import (
     RouteArgs,
     saved_words,
 )
-from paddle_qb.kernels.counts import Counts
+from paddle_qb.kernels.counts import ControlState, Counts
 from paddle_qb.kernels.routing import Routing, Weighting
 from paddle_qb.kernels.tensor_checks import check, readable
 
@@ -68,6 +68,7 @@ class NativeRouter:
         jitter_step: paddle.Tensor | None = None,
         spread_masked: bool = True,
         given: paddle.Tensor | None = None,
+        control: ControlState | None = None,
         saved: paddle.Tensor | None = None,  # from `empty_saved`, to call `backward` by hand
     ) -> tuple[paddle.Tensor | None, paddle.Tensor]:
         """As `RouterKernel.route`; no weights without a weighting."""
@@ -97,6 +98,9 @@ class NativeRouter:
             args.bad_rows = counts.bad_rows.data_ptr()
             if counts.histogram is not None:
                 args.histogram = counts.histogram.data_ptr()
+            if control is not None and counts.control is not None:
+                args.control, args.steps = counts.control.data_ptr(), control.steps.data_ptr()
+                args.gain, args.drift = control.gain.data_ptr(), control.drift.data_ptr()
             if self._gpu is not None:
                 # Paddle reuses memory in stream order, so this may be freed before the kernel runs.
                 workspace = empty([self._library.workspace_bytes(args)], paddle.uint8, place)

@@ -12,9 +12,10 @@ from collections.abc import Iterator
 import paddle
 
 from paddle_qb._compat import Place, amp_off, default_place, put_along_rows
-from paddle_qb.kernels.counts import Counts
+from paddle_qb.kernels.counts import ControlState, Counts
 from paddle_qb.kernels.plain_scores import exact_scores, fill, weigh
 from paddle_qb.kernels.routing import (
+    CONTROL_PERIOD,
     FLOAT32_MAX,
     MARGIN_BINS,
     MARGIN_FIRST_KEY,
@@ -57,6 +58,7 @@ class PlainRouter:
         jitter_step: paddle.Tensor | None = None,
         spread_masked: bool = True,
         given: paddle.Tensor | None = None,
+        control: ControlState | None = None,
     ) -> tuple[paddle.Tensor | None, paddle.Tensor]:
         routing, weighting = self._routing, self._weighting
         shape, has_grad = [*logits.shape[:-1], routing.top_k], paddle.is_grad_enabled()
@@ -67,7 +69,11 @@ class PlainRouter:
                 scores = logits.detach().reshape([-1, routing.num_experts]).astype("float32")
                 if weighting and weighting.select_on == "scores":
                     scores = exact_scores(scores, weighting.score)
-                indices = _select(scores, bias.flatten(), routing, mask, counts, row, jitter_step)
+                if jitter_step is not None:
+                    scores = _jittered(scores, jitter_step)
+                indices = _select(scores, bias.flatten(), routing, mask, counts, row)
+                if counts is not None and counts.control is not None and control is not None:
+                    _count_control(scores, routing, mask, counts.control, control)
                 if padding is not None:
                     in_turn = _round_robin(_masked_turns(padding), routing)
                     indices = paddle.where(padding.expand(indices.shape), indices, in_turn)
@@ -98,12 +104,8 @@ def _select(
     mask: paddle.Tensor | None,  # bool [T, 1]; it only keeps rows from being counted
     counts: Counts | None,
     row: int | None,
-    jitter_step: paddle.Tensor | None,  # int64 [1]
 ) -> paddle.Tensor:  # int64 [T, k]
     k = routing.top_k
-    if jitter_step is not None:
-        size = fill(scores.abs(), scores.isinf(), FLOAT32_MAX) + _JITTER_FLOOR
-        scores = scores + size * _jitter_noise(jitter_step, *scores.shape)
     # With no -0 in the bias there is none in the sum, which a radix sort would put below +0.
     # (On the CPU, `==` has a tolerance.)
     biased = scores + fill(bias, bias.abs() <= 0, 0)
@@ -131,6 +133,25 @@ def _select(
             )
     in_turn = _round_robin(paddle.arange(len(scores), dtype="int64"), routing)
     return paddle.where(good.expand(indices.shape), indices, in_turn)
+
+
+def _count_control(
+    scores: paddle.Tensor,
+    routing: Routing,
+    mask: paddle.Tensor | None,
+    load: paddle.Tensor,
+    state: ControlState,
+) -> None:
+    on_probation = state.gain < 0
+    phase = state.steps & paddle.full([1], CONTROL_PERIOD - 1, "int64")
+    is_due = (on_probation & (phase == 0)) | (~on_probation & (phase == CONTROL_PERIOD - 1))
+    # Reading this would wait for any other device, so there every step does the work.
+    if scores.place.is_cpu_place() and not is_due:
+        return
+    bias = fill(state.drift, ~on_probation.expand(state.drift.shape), 0)
+    counted = is_due.expand([len(scores), 1]) if mask is None else mask & is_due
+    only_load = Counts(None, load, paddle.zeros([1], "int32"), load.unsqueeze(0))
+    _select(scores, bias, routing, counted, only_load, None)
 
 
 def _round_robin(turns: paddle.Tensor, routing: Routing) -> paddle.Tensor:
@@ -184,6 +205,11 @@ def _k3_bins(needed_bias: paddle.Tensor, bias: paddle.Tensor, num_bins: int) -> 
     low, high = bias.min() - 1, bias.max() + 1
     place = (needed_bias - low) / (high - low) * num_bins
     return fill(place, place.isnan(), 0).clip(0, num_bins - 1).astype("int32")
+
+
+def _jittered(scores: paddle.Tensor, step: paddle.Tensor) -> paddle.Tensor:
+    size = fill(scores.abs(), scores.isinf(), FLOAT32_MAX) + _JITTER_FLOOR
+    return scores + size * _jitter_noise(step, *scores.shape)
 
 
 def _jitter_noise(step: paddle.Tensor, tokens: int, experts: int) -> paddle.Tensor:

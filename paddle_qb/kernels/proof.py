@@ -12,11 +12,11 @@ import paddle
 
 from paddle_qb._compat import Place, same_place
 from paddle_qb.kernels.abi import KernelError
-from paddle_qb.kernels.counts import Counts
+from paddle_qb.kernels.counts import ControlState, Counts
 from paddle_qb.kernels.native import DTYPE_NAMES, NativeRouter
 from paddle_qb.kernels.plain import PlainRouter, exactly_on
 from paddle_qb.kernels.plain_scores import weigh
-from paddle_qb.kernels.routing import Routing, Weighting
+from paddle_qb.kernels.routing import CONTROL_PERIOD, Routing, Weighting
 
 _TOKENS = 139  # more than the CPU's tile, and a prime, so that every kernel has a remainder
 _ROWS, _ROW = 3, 1
@@ -49,13 +49,20 @@ def _routed(
     with exactly_on(place):
         scores, bias, mask, step = (paddle.to_tensor(x, place=place) for x in _batch(routing))
         scores, counts = scores.astype(dtype), _zeros_beside(scores, routing)
+        # The control counts under no bias in the first call, and under a candidate in the second.
+        usual, on_probation = (
+            ControlState(paddle.full([1], steps, "int64"), paddle.full([1], gain, "float32"), -bias)
+            for steps, gain in ((CONTROL_PERIOD - 1, 1), (CONTROL_PERIOD, -1))
+        )
         answers = {
-            "indices": router.route(scores, bias, mask, counts, _ROW)[1],
-            "jittered indices": router.route(scores, bias, mask, counts, None, step, False)[1],
+            "indices": router.route(scores, bias, mask, counts, _ROW, control=usual)[1],
+            "jittered indices": router.route(
+                scores, bias, mask, counts, None, step, False, control=on_probation
+            )[1],
             "uncounted indices": router.route(scores, bias)[1],
             **counts._asdict(),
         }
-        return {name: tensor.numpy() for name, tensor in answers.items()}
+        return _as_arrays(answers)
 
 
 def _counted(router: NativeRouter | PlainRouter, routing: Routing, place: Place) -> _Answers:
@@ -66,7 +73,11 @@ def _counted(router: NativeRouter | PlainRouter, routing: Routing, place: Place)
         counts = _zeros_beside(mask, routing)
         router.count(paddle.to_tensor(indices, place=place), mask, counts, _ROW)
         router.count(paddle.to_tensor(indices.astype(np.int32), place=place), None, counts, None)
-        return {name: tensor.numpy() for name, tensor in counts._asdict().items()}
+        return _as_arrays(counts._asdict())
+
+
+def _as_arrays(tensors: dict[str, paddle.Tensor | None]) -> _Answers:
+    return {name: tensor.numpy() for name, tensor in tensors.items() if tensor is not None}
 
 
 def _prove_weights(native: NativeRouter, weighting: Weighting) -> None:

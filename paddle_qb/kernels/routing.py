@@ -13,6 +13,7 @@ MARGIN_BINS = 256
 # A margin bin's key is a float's exponent and first mantissa bit: two bins an octave, from 2^-40.
 MARGIN_KEY_SHIFT = 22
 MARGIN_FIRST_KEY = (127 - 40) << 1
+CONTROL_PERIOD = 8  # `margin` checks its bias in one step of this many
 DEFAULT_BINS = {"margin": MARGIN_BINS, "k3": 1000}
 SCORES = ("sigmoid", "softmax", "sqrt-softplus")
 FLOAT32_MAX = math.ldexp(2 - 2**-23, 127)
@@ -52,11 +53,6 @@ class Routing:
     @property
     def group_size(self) -> int:
         return self.num_experts // self.num_groups
-
-    @property
-    def in_one_group(self) -> bool:
-        """Whether each token is limited to one of several groups."""
-        return self.top_groups == 1 < self.num_groups
 
     def _require_within(self, name: str, least: int, most: int) -> None:
         value = getattr(self, name)

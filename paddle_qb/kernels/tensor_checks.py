@@ -110,10 +110,10 @@ def _refuse_additive(values: np.ndarray, *, is_float: bool) -> None:
 def check_counts(counts: Counts, routing: Routing, place: Place) -> None:
     experts = routing.num_experts
     rows = shape_of("micro_batches", counts.micro_batches)[:1]
-    shapes = [experts, routing.num_bins], [experts], [1], [*rows, experts]
+    shapes = [experts, routing.num_bins], [experts], [1], [*rows, experts], [experts]
     for name, tensor, shape in zip(Counts._fields, counts, shapes, strict=True):
         if tensor is None:
-            assert name == "histogram", "the kernels need all the others"
+            assert name in ("histogram", "control"), "the kernels need all the others"
             continue
         check(name, tensor, paddle.int32, shape)
         if not tensor.is_contiguous():

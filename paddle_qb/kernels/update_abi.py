@@ -6,14 +6,14 @@ import enum
 import math
 from collections.abc import Iterable, Sequence
 
-from paddle_qb.kernels.abi import routing_fields
+from paddle_qb.kernels.abi import METHODS, routing_fields
 from paddle_qb.kernels.routing import Routing
 
 TALLIES = 4  # bad rows, frozen, skipped, and the bias's checksum
 VECTORS = 9  # of workspace
 # QbLayer, whose fields all have 64 bits. Zero is a null pointer.
 LAYER_FIELDS = (
-    *("histogram", "load", "bad_rows", "micro_batches"),
+    *("histogram", "load", "bad_rows", "micro_batches", "control"),
     *("bias", "gain", "last_error", "drift", "steps", "bin_range", "host_low", "host_high"),
     *("host_counts", "host_count_words", "micro_batch_rows", "frozen", "silent", "max_change"),
 )
@@ -50,7 +50,6 @@ class Status(enum.IntEnum):
     FINE = 0
     TIED = 1
     OUT_OF_RANGE = 2
-    FEW_TOKENS = 3
 
 
 class UpdateArgs(ctypes.Structure):
@@ -84,7 +83,8 @@ class UpdateArgs(ctypes.Structure):
     def coarse_width(self) -> int:
         """Of a layer's row in the first message."""
         coarse_bins = self.bins // self.fine_bins if self.has_estimator else 0
-        return self.experts * (coarse_bins + 1) + TALLIES
+        has_control = self.has_estimator and self.method == METHODS["margin"]
+        return self.experts * (coarse_bins + has_control + 1) + TALLIES
 
 
 def fine_bins(num_bins: int) -> int:

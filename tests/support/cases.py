@@ -12,6 +12,8 @@ from tests.support import reference
 F32 = np.float32
 METHODS = ("margin", "k3")
 DTYPES = ("float32", "bfloat16", "float16")
+# (steps, gain): two control steps, with no bias and with a candidate, and two steps without.
+CONTROLS = (None, (7, 0.5), (2**40, -0.5), (8, 1.0), (15, -1.0))
 
 # (experts, top_k, groups, top_groups)
 BENCHMARK_SHAPES = [(64, 8, 1, 1), (256, 8, 1, 1), (256, 8, 8, 4), (896, 16, 1, 1)]
@@ -140,6 +142,9 @@ class Inputs:
     bias: np.ndarray  # float32 [experts]
     mask: np.ndarray | None  # bool [tokens]
     jitter_step: np.ndarray | None  # int64 [1]
+    steps: np.ndarray | None = None  # int64 [1]; these three are for the control
+    gain: np.ndarray | None = None  # float32 [1]
+    drift: np.ndarray | None = None  # float32 [experts]
 
 
 @dataclass(frozen=True)
@@ -156,6 +161,7 @@ class Case:
     weighting: Weighting | None = None
     spread_masked: bool = True
     is_given: bool = False
+    control: tuple[int, float] | None = None  # the estimator's steps and gain
 
     def __str__(self):
         r = self.routing
@@ -166,22 +172,34 @@ class Case:
     def inputs(self):
         rng = np.random.default_rng([self.seed, zlib.crc32(str(self).encode())])
         scores, bias = KINDS[self.kind](rng, (self.tokens, self.routing.num_experts))
-        return Inputs(
+        inputs = Inputs(
             narrow(scores, self.dtype),
             bias.astype(F32),
             rng.random(self.tokens) < 0.7 if self.masked else None,
             None if self.jitter_step is None else np.array([self.jitter_step], np.int64),
         )
+        if self.control is None:
+            return inputs
+        steps, gain = np.array(self.control[:1], np.int64), np.array(self.control[1:], F32)
+        return replace(inputs, steps=steps, gain=gain, drift=rng.permutation(bias).astype(F32))
 
     def expected(self):
         given = self.inputs()
-        options = {
-            name: getattr(self, name) for name in ("jitter_step", "weighting", "spread_masked")
-        }
-        routed = reference.route(given.scores, given.bias, self.routing, mask=given.mask, **options)
+        routed = self._routed(given, given.bias)
         if self.is_given:
             return reference.Routed(self.given(), *(0 * counts for counts in routed[1:]))
         return routed
+
+    def expected_control(self):
+        given = self.inputs()
+        bias = reference.control_bias(*self.control, given.drift)
+        return np.zeros(len(given.bias), int) if bias is None else self._routed(given, bias).load
+
+    def _routed(self, given, bias):
+        options = {
+            name: getattr(self, name) for name in ("jitter_step", "weighting", "spread_masked")
+        }
+        return reference.route(given.scores, bias, self.routing, mask=given.mask, **options)
 
     def given(self):
         """Indices to weigh: some come twice, and some name no expert."""
@@ -268,6 +286,8 @@ def _draw(rng, shape, kind, method, max_scores):
         seed=int(rng.integers(2**31)),
         spread_masked=bool(rng.random() < 0.7),
     )
+    if method == "margin":
+        case = replace(case, control=CONTROLS[case.seed % len(CONTROLS)])
     if kind != "logits" and rng.random() < 0.5:
         return case
     weighting = Weighting(
@@ -276,4 +296,6 @@ def _draw(rng, shape, kind, method, max_scores):
         scale=float(rng.choice([1, 2.5])),
         select_on="logits" if rng.random() < 0.2 else "scores",
     )
-    return replace(case, weighting=weighting, is_given=bool(rng.random() < 0.15))
+    if rng.random() < 0.15:
+        case = replace(case, is_given=True, control=None)
+    return replace(case, weighting=weighting)

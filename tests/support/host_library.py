@@ -31,6 +31,8 @@ class Call:
             "micro_batch": np.zeros(r.num_experts, np.int32),
             "bad_rows": np.zeros(1, np.int32),
         }
+        if case.control:
+            arrays["control"] = np.zeros(r.num_experts, np.int32)
         if case.weighting:
             arrays["weights"] = np.full((tokens, r.top_k), 7, np.float32)
             arrays["saved"] = np.full((tokens, saved_words(r.top_k)), 7, np.int32)
@@ -97,6 +99,8 @@ def check_case(library, case, memory=HostMemory, *, wanted=None, **fields):
     try:
         reference.assert_same(call.routed(), wanted or case.expected())
         np.testing.assert_array_equal(call.read("micro_batch"), call.read("load"))
+        if case.control:
+            np.testing.assert_array_equal(call.read("control"), case.expected_control(), "control")
         if case.weighting:
             call.backward()
             case.assert_weighed(*map(call.read, ("indices", "weights", "logits_grad")))

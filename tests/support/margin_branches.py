@@ -18,12 +18,15 @@ class Branch(NamedTuple):
     gain: float
     new_gain: float
     status: Status = Status.FINE
-    drifts: bool = False  # whether this step adds to the drift
+    drifts: bool = False  # whether it leaves a drift, or on probation a candidate
     last_error: float = 1  # as a multiple of this step's
     loads: tuple = (1200, 1100, 1050, 950, 900, 800)
     changes: tuple = _CHANGES  # that would balance each expert; -1e-20 is a tie
     busiest_bias: float = -0.1  # the highest of the others is 0.1
     busiest_in_one_bin: bool = False
+    control_lead: int | None = None  # how many fewer tokens the control gives the busiest expert
+    candidate: float = 1  # on probation, as a multiple of the smooth layer's changes
+    steps: int = 100
 
     def arrays(self):
         histogram = np.stack(list(map(_histogram, self.loads, self.changes)))
@@ -35,31 +38,51 @@ class Branch(NamedTuple):
             "bias": [self.busiest_bias, -0.06, -0.02, 0.02, 0.06, 0.1],
             "gain": [self.gain],
             "last_error": self.last_error * error,
-            "drift": np.zeros(EXPERTS),
+            "drift": np.array(_CHANGES) * self.candidate * (self.gain < 0),
         }
         floats = {name: np.array(values, np.float32) for name, values in state.items()}
-        return floats | {"histogram": histogram, "steps": np.array([100])}
+        control = np.zeros(EXPERTS, np.int32)
+        if self.control_lead is not None:
+            control[:] = self.loads
+            control[[0, -1]] += -self.control_lead, self.control_lead
+        return floats | {
+            "histogram": histogram,
+            "control": control,
+            "steps": np.array([self.steps]),
+        }
 
 
 BRANCHES = {
     "a router that keeps moving": Branch(1, 1, drifts=True),
     "a step cut to the limit": Branch(1, 1, changes=tuple(1000 * each for each in _CHANGES)),
     "noise": Branch(1 / 32, 1 / 32, last_error=-1),
-    "noise after a retreat": Branch(1 / 256, 1.25 / 256, last_error=-1),
+    "noise after a retreat": Branch(1 / 256, 1 / 32, last_error=-1),
     "a jump": Branch(1 / 256, 2, last_error=0),
-    "noise larger than the bias": Branch(
-        1 / 512, 1 / 512, last_error=-1, changes=tuple(30 * each for each in _CHANGES)
+    "a retreat from the highest bias": Branch(
+        0.5, 0.25, changes=_SMALL_FOR_THE_BUSIEST, busiest_bias=0.1
     ),
-    "just above the gain that warns": Branch(2**-12, 1.25 * 2**-12, last_error=-1),
-    "just below it": Branch(2**-13, 1.25 * 2**-13, Status.TIED, last_error=-1),
-    "a retreat from near the highest bias": Branch(
-        0.5, 0.25, changes=_SMALL_FOR_THE_BUSIEST, busiest_bias=0.09998
-    ),
-    "no retreat from further below it": Branch(
+    "no retreat from below it": Branch(
         1, 1, drifts=True, changes=_SMALL_FOR_THE_BUSIEST, busiest_bias=0.0998
     ),
+    "a bias that beats the control": Branch(1, 1, drifts=True, control_lead=-1),
+    "a draw with the control": Branch(1, 0.5, control_lead=0),
+    "a little harm": Branch(1, 0.5, control_lead=49),
+    "much harm": Branch(1, -1, drifts=True, control_lead=50),
+    "a little harm in a retreat": Branch(1 / 64, -1, drifts=True, control_lead=1),
+    "probation": Branch(-0.25, -0.25, drifts=True),
+    "probation far from balance": Branch(
+        -0.25, -0.25, Status.TIED, True, loads=(1600, 1100, 1050, 850, 750, 650)
+    ),
+    "a jump on probation": Branch(-0.25, 2, last_error=0),
+    "a small candidate that wins": Branch(-0.25, -0.5, drifts=True, control_lead=33),
+    "a whole candidate that wins": Branch(-1, 1 / 32, control_lead=33),
+    "no bias as the next candidate": Branch(-0.25, -0.25, steps=111),
+    "no bias as a candidate that draws": Branch(-1, -1, drifts=True, control_lead=0, candidate=0),
+    "no bias as a candidate that loses": Branch(-1, -1, drifts=True, control_lead=-99, candidate=0),
+    "a candidate within the noise": Branch(-0.25, -0.5, drifts=True, control_lead=32),
+    "a candidate that loses": Branch(-0.25, -0.125, drifts=True, control_lead=-32),
     "a tie at the least gain": Branch(
-        LEAST_GAIN, LEAST_GAIN, Status.TIED, changes=(-1e-20, *_CHANGES[1:]), busiest_bias=0.2
+        LEAST_GAIN, LEAST_GAIN, changes=(-1e-20, *_CHANGES[1:]), busiest_bias=0.2
     ),
     "rounded scores": Branch(1, 0.25, drifts=True, changes=(-1e-20,) * 3 + _CHANGES[3:]),
     "many tokens in one bin": Branch(

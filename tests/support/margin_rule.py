@@ -2,6 +2,7 @@
 
 An expert's histogram holds how far each token is from flipping: below zero the tokens that chose
 it, above zero the others. Its quantile is the change of bias that would balance that expert alone.
+paddle_qb/balance/update/margin/ gives the reasons for each step.
 """
 
 import enum
@@ -13,128 +14,111 @@ _UPPER_EDGES = np.array([2.0 ** (i // 2 - 40) * (1 + i % 2 / 2) for i in range(1
 EDGES = np.concatenate([-_UPPER_EDGES[::-1], [0], _UPPER_EDGES])
 CHOSEN_BY_A_TIE, PASSED_OVER_BY_A_TIE, LAST_BIN = 127, 128, 255
 
-GAIN_RATE = 0.25
-DISAGREEMENT_WEIGHT = 2.0
-NOISE_GAIN = 1 / 32  # as low as noise takes the gain
-SMALL_BIAS_GAIN = 2.0**-9  # the same in one group, while the typical change exceeds the whole bias
-JUMP = 3.0  # an error this many times the recent ones is no noise
-GAIN_AFTER_JUMP = 2.0  # acts as 1, and leaves the next step whole too, which undoes an outlier
-ERROR_MEMORY = 0.9
-DRIFT_MEMORY = 0.85  # a little shorter than that of the optimizer's momentum, which makes drift
-SMALL_CHANGE = 0.25  # of the typical one
-NEAR_TOP = 1 / 16  # of an expert's own change
-LEAST_RECOVERY = 1.25  # of the gain, in a step after a retreat
-LEAST_GAIN = 2.0**-20
-TIED_GAIN = 2.0**-12  # only retreats take the gain this low
-ROUNDED_GAIN = 0.25  # the most, while rounded scores tie
-FEW_TOKENS = 8  # for each expert in a step
-SETTLING_STEPS = 50
-TINY = 1e-30
+GAIN_RATE, DISAGREEMENT_WEIGHT, NOISE_GAIN, LEAST_GAIN = 0.25, 2.0, 1 / 32, 2.0**-12
+JUMP, GAIN_AFTER_JUMP, ERROR_MEMORY, DRIFT_MEMORY, TINY = 3.0, 2.0, 0.9, 0.85, 1e-30
+SMALL_CHANGE, ROUNDED_GAIN, SETTLING_STEPS, BY_CHANCE = 0.25, 0.25, 50, 8
+MOST_HARM = 0.25
 
 
 class Status(enum.IntEnum):
     FINE = 0
     TIED = 1
     OUT_OF_RANGE = 2
-    FEW_TOKENS = 3
 
 
 class State(NamedTuple):
     """float32, as stored."""
 
     bias: np.ndarray  # [experts]
-    gain: np.ndarray  # [1]
+    gain: np.ndarray  # [1]; negative on probation
     last_error: np.ndarray  # [experts]: load / fair share - 1, stretched to its recent peak length
-    drift: np.ndarray  # [experts]: the change that the next step is expected to need
-
-    @classmethod
-    def new(cls, experts):
-        bias, last_error, drift = np.zeros([3, experts], np.float32)
-        return cls(bias, np.ones(1, np.float32), last_error, drift)
+    drift: np.ndarray  # [experts]: the change that the next step will need, or a candidate bias
 
 
-def update(state, histogram, top_k, steps, in_one_group=False):
+def update(state, histogram, control_load, top_k, steps):
     """The new state and status, from a step's global `histogram [experts, 256]`.
 
     `steps` is the number of steps before this one. The load is the histogram's lower half, which
-    leaves out replayed tokens. `in_one_group` says that a token may use one of several groups.
+    leaves out replayed tokens. `control_load` is zero unless this is a control step.
     """
     bias, (gain,), last_error, drift = (array.astype(np.float64) for array in state)
     experts, tokens = len(bias), int(histogram[0].sum())
-    fair_share = max(tokens, 1) * top_k / experts
-    error = histogram[:, : CHOSEN_BY_A_TIE + 1].sum(1) / fair_share - 1
-    bins, before, inside = locate(histogram, tokens * top_k // experts)
-
-    fraction = np.clip((fair_share - before) / np.maximum(inside, 1), 0, 1)
-    change = EDGES[bins] + fraction * (EDGES[bins + 1] - EDGES[bins])
-    change = change * (1 - 1 / experts)  # the other experts move the opposite way
-    # One wild batch must not throw the bias further than the next can bring it back.
-    spread = bias.max() - bias.min()
-    change = np.clip(change, -(1 + spread), 1 + spread)
-    # No bias helps an expert that scores -inf, and a tie does not say how far to move.
-    reachable, by_a_tie = bins < LAST_BIN, bins == CHOSEN_BY_A_TIE
-    change = np.where(reachable & ~by_a_tie & (bins != PASSED_OVER_BY_A_TIE), change, 0)
-    typical, is_limited = np.abs(change).mean(), np.abs(change).max() >= 1 + spread
-
-    # One tie that many tokens share overloads at most k experts. Ties that overload more come of
-    # rounded scores, and a bias can part them.
-    is_rounded = by_a_tie.sum() > top_k
-
-    # Tokens whose lower scores are nearly equal all go to the highest bias, and lowering any other
-    # expert sends it more. It is then the busiest, although it needs only a small change.
+    fair_share, zeros = max(tokens, 1) * top_k / experts, np.zeros(experts)
+    load = histogram[:, : CHOSEN_BY_A_TIE + 1].sum(1)
+    error = load / fair_share - 1
     worst, busiest = error.max(), error == error.max()
+
+    # The core: the change that each expert needs.
+    bins, before, inside = locate(histogram, tokens * top_k // experts)
+    fraction = np.clip((fair_share - before) / np.maximum(inside, 1), 0, 1)
+    change = (EDGES[bins] + fraction * (EDGES[bins + 1] - EDGES[bins])) * (1 - 1 / experts)
+    limit = 1 + np.ptp(bias)
+    reachable, by_a_tie = bins < LAST_BIN, bins == CHOSEN_BY_A_TIE
+    is_known = reachable & ~by_a_tie & (bins != PASSED_OVER_BY_A_TIE)
+    change = np.where(is_known, np.clip(change, -limit, limit), 0)
+    typical, is_limited = np.abs(change).mean(), np.abs(change).max() >= limit
+
+    # The tie guard: whether ties overload the highest bias, and a change that parts rounded ones.
+    are_rounded = by_a_tie.sum() > top_k
     is_small = -change < min(SMALL_CHANGE * typical, bias.max() - bias.mean())
-    is_cause = (bias - NEAR_TOP * change >= bias.max()) & (is_small | (by_a_tie & ~is_rounded))
+    is_cause = (bias == bias.max()) & (is_small | (by_a_tie & ~are_rounded))
     retreats = worst > 0 and (busiest & is_cause).any()
+    change = np.where(are_rounded & by_a_tie, (fraction - 1) * typical, change)
 
-    change = np.where(is_rounded & by_a_tie, (fraction - 1) * typical, change)
-    # Beside an unreachable expert the others are all overloaded, and would sink away from it for
-    # ever if their common change were kept.
-    centred = np.where(reachable, change - change.sum() / max(reachable.sum(), 1), 0)
-
-    # Errors no longer than sampling noise alone would make them say little, so it is added to both.
-    noise, now, recent = experts / fair_share, dot(error, error), dot(last_error, last_error)
+    # The core again: how this step compares with the recent ones.
+    change = np.where(reachable, change - change.sum() / max(reachable.sum(), 1), 0)
+    noise, now, recent = experts / fair_share, error @ error, last_error @ last_error
     length, recent_length = np.sqrt(now + noise), np.sqrt(recent + noise)
-    # The cosine between this change and one against the last error. It takes the change, since an
-    # error that no change can mend must not count as agreement.
-    agreement = -dot(centred, last_error) / (np.sqrt(dot(centred, centred)) * recent_length + TINY)
+    agreement = -(change @ last_error) / (np.sqrt(change @ change) * recent_length + TINY)
+    jumps = length > JUMP * recent_length
 
-    if retreats:
-        gain = max(min(gain, 1) / 2, LEAST_GAIN)
-        drift = np.zeros(experts)
+    # The control: by how many tokens its bias relieves the busiest expert.
+    was_counted, lead = control_load.sum() == load.sum(), load.max() - control_load.max()
+    halved = np.clip(abs(gain) / 2, LEAST_GAIN, 1 / 2)
+
+    if gain < 0 and not jumps:  # On probation, the control has counted the candidate in `drift`.
+        share, is_zero, bar = -gain, not drift.any(), np.sqrt(fair_share)
+        wins = was_counted and (lead >= 0 if is_zero else lead > bar + 1)
+        tries_zero = steps % 16 == 15 and np.ptp(bias) > 0
+        bias = drift if wins else bias
+        if wins and not is_zero and share >= 1:
+            gain, drift = NOISE_GAIN, zeros
+        else:
+            if was_counted and not is_zero:
+                share = halved if lead < -bar else min(2 * share, 1)
+            kept = bias if was_counted else drift
+            drift = DRIFT_MEMORY * kept + (1 - DRIFT_MEMORY) * (bias + share * change)
+            gain, drift = -share, zeros if tries_zero else drift
+    elif gain >= 0 and was_counted and lead >= 0:
+        harm = (lead + 0.5) / max(load.max() - fair_share, 1)
+        if harm >= MOST_HARM or gain < NOISE_GAIN:
+            bias, gain, drift = zeros, -1, bias
+        else:
+            bias, gain, drift = bias * (1 - harm / MOST_HARM), halved, zeros
+    elif gain >= 0 and retreats:
         bias = bias + np.minimum((bias.max() - bias) * (min(worst, 1) / 2), typical)
-    elif length > JUMP * recent_length:
-        gain = GAIN_AFTER_JUMP
-        drift = np.zeros(experts)
-        bias = bias + centred
+        gain, drift = halved, zeros
+    elif jumps:
+        bias, gain, drift = bias + change, GAIN_AFTER_JUMP, zeros
     else:
-        # The gain rises while successive errors agree, and falls when they are noise. Chance
-        # agreement is the larger the fewer experts there are, or the fewer domains move them
-        # together. Chance disagrees as strongly and as often, so disagreement measures it.
         chance = 1 / experts + DISAGREEMENT_WEIGHT * min(agreement, 0) ** 2
         rise = GAIN_RATE * (agreement - chance)
-        floor = SMALL_BIAS_GAIN if in_one_group and typical > spread else NOISE_GAIN
-        gain = max(gain * (1 + rise) / (1 - rise), min(floor, LEAST_RECOVERY * gain))
-        gain = min(gain, ROUNDED_GAIN if is_rounded else 1)
-        # An error that agrees with the last although the gain is whole, and that neither shrinks
-        # nor grows, comes of a router that keeps moving one way, or else of the limit.
+        most = ROUNDED_GAIN if are_rounded else 1
+        gain = np.clip(gain * (1 + rise) / (1 - rise), NOISE_GAIN, most)
         steadiness = min(length, recent_length) / max(length, recent_length)
-        lag = max(agreement, 0) * (gain * gain * gain) * (steadiness * steadiness)
-        drift = DRIFT_MEMORY * drift + (0 if is_limited else lag) * centred
-        bias = bias + gain * centred + drift
+        lag = 0 if is_limited else max(agreement, 0) * gain**3 * steadiness**2
+        drift = DRIFT_MEMORY * drift + lag * change
+        bias = bias + gain * change + drift
 
-    # Keeping the recent peak's length stops one calm step from making the next look like a jump.
     error = error * max(ERROR_MEMORY * np.sqrt(recent) / (np.sqrt(now) + TINY), 1)
-    new = (bias - bias.sum() / experts, [gain], error, drift)
+    new = (bias - bias.mean(), [gain], error, drift)
 
     is_unbalanced = worst > min(1, (experts / top_k - 1) / 4)
-    is_lump = (busiest & (inside > min(worst, 1) * fair_share + 8)).any()
-    settled = steps >= SETTLING_STEPS
+    in_one_bin = (busiest & (inside > min(worst, 1) * fair_share + BY_CHANCE)).any()
+    does_harm = -1 < gain < 0 and min(worst, 1) * fair_share > BY_CHANCE
     if (busiest & (bins == 0)).any():
         status = Status.OUT_OF_RANGE
-    elif settled and fair_share < FEW_TOKENS:
-        status = Status.FEW_TOKENS
-    elif gain < TIED_GAIN or (settled and is_lump and is_unbalanced and gain <= 1):
+    elif steps >= SETTLING_STEPS and (in_one_bin or does_harm) and is_unbalanced and gain <= 1:
         status = Status.TIED
     else:
         status = Status.FINE
@@ -147,7 +131,3 @@ def locate(histogram, target):
     bins = np.minimum((running <= target).sum(1), LAST_BIN)
     rows = np.arange(len(histogram))
     return bins, running[rows, bins] - histogram[rows, bins], histogram[rows, bins]
-
-
-def dot(left, right):
-    return (left * right).sum()

@@ -72,6 +72,13 @@ def route(
     )
 
 
+def control_bias(steps, gain, drift):
+    """The bias under which the control counts the same rows again; None if it does not."""
+    if gain < 0:
+        return drift if steps % 8 == 0 else None
+    return np.zeros_like(drift) if steps % 8 == 7 else None
+
+
 def masked_turns(real, span=2**14):
     spans = np.split(~real, range(span, len(real), span))
     return np.concatenate([i + masked.cumsum() - masked for i, masked in enumerate(spans)])

@@ -12,6 +12,7 @@ from tests.support.host_library import HostMemory, address_of
 
 STAGES = ("qb_round_one", "qb_round_two", "qb_finish")
 _GARBAGE = 0xA5
+_MOVE = np.array([-1, 1], np.int32)
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,13 @@ class UpdateCase:
             "drift": rng.normal(0, scale / 100, experts).astype(np.float32),
             "steps": np.array([rng.choice([0, 7, 5000])]),
         }
+        if self.routing.method == "margin":
+            load = layer["histogram"][:, : bins // 2].sum(1, dtype=np.int32)
+            # The control's loads are more even, less even, or not counted in this step.
+            layer["control"] = rng.permutation(load) * np.int32(rng.random() < 0.6)
+            if layer["control"].any():
+                layer["control"][[layer["control"].argmax(), 0]] += rng.integers(-40, 40) * _MOVE
+            layer["gain"] *= rng.choice([1, 1, -0.5])
         if number % 2:
             layer |= {name: np.zeros(1, np.float32) for name in ("host_low", "host_high")}
             layer |= {"host_counts": np.ones(experts, np.int64), "host_count_words": 2 * experts}
@@ -72,11 +80,9 @@ class UpdateCase:
 class MarginBranches(UpdateCase):
     """Has a layer for each of `margin_branches.BRANCHES`."""
 
-    lifts = False  # the reference has the rule alone
-
-    def __init__(self, groups=2):
-        routing = routing_of(margin_branches.EXPERTS, margin_branches.TOP_K, groups=groups)
-        super().__init__(routing, len(margin_branches.BRANCHES))
+    def __init__(self, **limits):
+        routing = routing_of(margin_branches.EXPERTS, margin_branches.TOP_K)
+        super().__init__(routing, len(margin_branches.BRANCHES), **limits)
 
     def inputs(self):
         pairs = zip(super().inputs(), margin_branches.BRANCHES.values(), strict=True)
@@ -100,7 +106,7 @@ def small_cases():
 
 def all_cases():
     yield from small_cases()
-    yield MarginBranches(groups=1)
+    yield MarginBranches(max_change=0.001)
     for seed, method in enumerate(["margin", "k3"] * 2):
         yield UpdateCase(routing_of(256, 8, method, groups=8, top_groups=4), seed=seed)
     yield UpdateCase(routing_of(896, 16), layers=2, max_rerouted=0.1)

@@ -19,6 +19,10 @@ def total(values: paddle.Tensor) -> paddle.Tensor:
     return values
 
 
+def most(values: paddle.Tensor) -> paddle.Tensor:
+    return values.max(-1, keepdim=True)
+
+
 def centred(values: paddle.Tensor) -> paddle.Tensor:
     return values - total(values) / number(values.shape[-1])
 

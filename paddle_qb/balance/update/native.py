@@ -145,6 +145,7 @@ class NativePath:
             "load": (paddle.int32, experts),
             "count of bad rows": (paddle.int32, 1),
             "micro-batches' loads": (paddle.int32, experts * len(layer.counts.micro_batches)),
+            "control's load": (paddle.int32, experts),
             "bias": (paddle.float32, experts * bias_rows),
             "gain": (paddle.float32, 1),
             "last_error": (paddle.float32, experts),

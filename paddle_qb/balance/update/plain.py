@@ -15,7 +15,7 @@ from paddle_qb.balance.update.batch import Batch, LayerInputs, Outputs
 from paddle_qb.balance.update.exact import centred, choose, clip, number, total
 from paddle_qb.balance.update.rule import Evidence, Proposal, Rule, State
 from paddle_qb.kernels.plain import exactly_on
-from paddle_qb.kernels.update_abi import TALLIES, Column
+from paddle_qb.kernels.update_abi import TALLIES, Column, fine_bins
 
 _RULES: dict[str, Rule] = {"margin": margin, "k3": k3}
 _STATE = State._fields[1:]
@@ -47,6 +47,8 @@ class PlainPath:
         counts = [load, paddle.stack([each.counts.bad_rows for each in layers]).astype("int64")]
         if batch.kind.has_estimator:
             self._histograms = [each.counts.histogram for each in layers]
+            if batch.kind.routing.method == "margin":
+                counts.insert(0, paddle.stack([x.counts.control for x in layers]).astype("int64"))
             counts.insert(0, quantile.coarse_counts(self._histograms).flatten(1))
             self._steps = paddle.stack([each.state["steps"] for each in layers])
             self._checksum = _checksum(self._bias, self._steps)
@@ -71,7 +73,9 @@ class PlainPath:
         self._load = summed[:, -TALLIES - experts : -TALLIES].clone()
         if not self._batch.kind.has_estimator:
             return None
-        self._coarse = summed[:, : -TALLIES - experts].reshape([len(summed), experts, -1])
+        cells = experts * (routing.num_bins // fine_bins(routing.num_bins))
+        self._coarse = summed[:, :cells].reshape([len(summed), experts, -1])
+        self._control_load = summed[:, cells : cells + experts]
         self._tokens = self._coarse.sum(-1)
         choices = self._tokens * number(routing.top_k, "int64")
         fair_share = paddle.floor_divide(choices, number(experts, "int64"))
@@ -147,8 +151,10 @@ class PlainPath:
         if any(each.bin_range is not None for each in layers):
             pairs = zip(layers, ours.unbind(), strict=True)
             ours = paddle.stack([a.bin_range if a.bin_range is not None else b for a, b in pairs])
-        load = load.astype("float64")
-        return Evidence(position, self._target, self._steps, load, fair_share, ours, routing)
+        load, control_load = load.astype("float64"), self._control_load.astype("float64")
+        return Evidence(
+            position, self._target, self._steps, load, fair_share, control_load, ours, routing
+        )
 
     def _summary(self, columns: dict[Column, paddle.Tensor]) -> paddle.Tensor:
         zeros = paddle.zeros([len(self._bias), 1], "float64")
@@ -192,7 +198,8 @@ def _capped(
     factor = choose(is_over, number(most) / share, 1)
     # Centring the bias is a change too, so under a limit its mean stays where it is.
     bias = choose(is_over | (max_change < math.inf), old.bias + factor * change, new.bias)
-    drift = choose(is_cut, 0, factor * new.drift)
+    # On `margin`'s probation the drift holds a candidate, which moves no token.
+    drift = choose(new.gain < 0, new.drift, choose(is_cut, 0, factor * new.drift))
     return new._replace(bias=bias, drift=drift), choose(is_over, most, share)
 
 

@@ -52,11 +52,13 @@ def _answers(path: UpdatePath, batch: Batch) -> dict[str, np.ndarray]:
 
 
 def _batch(kind: LayerKind, place: Place) -> Batch:
-    """A layer far from balance, one close to it, and a frozen one that sends nothing."""
+    """Layers far from balance and close to it, two whose control acts, and one that is frozen."""
     rng, experts = np.random.default_rng(0), kind.routing.num_experts
     layers = [
         _layer(kind, rng, place, spread=0.3),
         _layer(kind, rng, place, spread=0.01)._replace(max_change=1e-4),
+        _layer(kind, rng, place, spread=0.3, control_spread=0.9),
+        _layer(kind, rng, place, spread=0.3, control_spread=1.1, gain=-0.5),
         _layer(kind, rng, place, spread=0.3)._replace(frozen=True, silent=True),
     ]
     shapes = [(len(layers), experts), (len(layers), len(Column))]
@@ -66,7 +68,15 @@ def _batch(kind: LayerKind, place: Place) -> Batch:
     return Batch(kind, layers, overflow, 1, _MAX_REROUTED, previous)
 
 
-def _layer(kind: LayerKind, rng: np.random.Generator, place: Place, spread: float) -> LayerInputs:
+def _layer(
+    kind: LayerKind,
+    rng: np.random.Generator,
+    place: Place,
+    spread: float,
+    control_spread: float | None = None,
+    gain: float = 0.7,
+) -> LayerInputs:
+    """`control_spread` is how uneven the control's load is, as a multiple of the layer's own."""
     routing = kind.routing
     experts, bins = routing.num_experts, routing.num_bins
 
@@ -80,15 +90,23 @@ def _layer(kind: LayerKind, rng: np.random.Generator, place: Place, spread: floa
     histogram = np.zeros((experts, bins), np.int32)
     np.add.at(histogram, (np.arange(experts)[:, None], cells), 1)
     load = histogram[:, : bins // 2].sum(1)
+    control = 0 * load
+    if control_spread is not None:
+        moved = int((1 - control_spread) * (load.max() - load.mean()))
+        control += load
+        control[[load.argmax(), load.argmin()]] += -moved, moved
     counts = Counts(
         tensor(histogram, "int32") if kind.has_estimator else None,
-        *(tensor(each, "int32") for each in (load, [3], np.stack([load, 0 * load]))),
+        tensor(load, "int32"),
+        tensor([3], "int32"),
+        tensor([load, 0 * load], "int32"),
+        tensor(control, "int32") if kind.has_estimator and routing.method == "margin" else None,
     )
     state = {"bias": tensor(rng.normal(0, 0.05, experts).round(2), "float32")}
     if not kind.has_estimator:
         return LayerInputs(counts, 1, BiasRef.to_item(state), {}, None, Mirrors(), False, False)
     state |= {
-        "gain": tensor([0.7], "float32"),
+        "gain": tensor([gain], "float32"),
         "last_error": tensor(load / max(load.mean(), 1) - rng.normal(1, 0.1, experts), "float32"),
         "drift": tensor(rng.normal(0, 0.001, experts), "float32"),
         "steps": tensor([5], "int64"),

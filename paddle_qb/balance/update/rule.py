@@ -23,6 +23,7 @@ class Evidence(NamedTuple):
     steps: paddle.Tensor  # int64 [layers, 1]: how many came before this one
     load: paddle.Tensor  # [layers, experts]
     fair_share: paddle.Tensor  # [layers, experts]
+    control_load: paddle.Tensor  # [layers, experts]; only `margin` has one, and not in every step
     bin_range: paddle.Tensor  # [layers, 2]: the ends of a `k3` histogram
     routing: Routing
 

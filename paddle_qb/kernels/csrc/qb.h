@@ -43,6 +43,12 @@
 // number of masked rows before it in its span of 16,384, plus the span's number, so that padding of
 // any pattern is spread evenly. Under `routes_masked` a masked row chooses like any other.
 //
+// The control, with which `margin` checks its bias. In one step of 8, the same rows choose once
+// more under another bias, and those choices are only counted, in `control`:
+//
+//   gain < 0   the layer is on probation. If steps % 8 == 0, the other bias is `drift`, the
+//   candidate. otherwise  if steps % 8 == 7, the other bias is zero.
+//
 // Weights agree between the paths to rounding, not to the bit. Each is `scale` times its expert's
 // score, without bias or jitter; with `renormalize`, over the sum of the row's, unless that is 0.
 // Before that sum, logits are moved up together until the largest is -20 at least (for softmax, to
@@ -57,7 +63,7 @@ extern "C" {
 
 #define QB_EXPORT __attribute__((visibility("default")))
 
-enum { QB_ABI_VERSION = 3, QB_MAX_EXPERTS = 4096, QB_MAX_TOP_K = 64, QB_MAX_BINS = 65536 };
+enum { QB_ABI_VERSION = 4, QB_MAX_EXPERTS = 4096, QB_MAX_TOP_K = 64, QB_MAX_BINS = 65536 };
 enum QbMethod { QB_MARGIN, QB_K3 };
 enum QbDtype { QB_FLOAT32, QB_BFLOAT16, QB_FLOAT16 };
 enum QbScore { QB_IDENTITY, QB_SIGMOID, QB_SOFTMAX, QB_SQRT_SOFTPLUS };
@@ -88,6 +94,10 @@ typedef struct {
   int32_t* bad_rows;           // [1], added to; null if `load` is
   int32_t* histogram;          // [experts, bins], added to; or null
   int32_t* micro_batch;        // [experts], added to like `load`; or null
+  int32_t* control;            // [experts], added to; or null. It needs `histogram` and these:
+  const int64_t* steps;        // [1]
+  const float* gain;           // [1]
+  const float* drift;          // [experts]
   void* workspace;             // qb_workspace_bytes() of scratch, holding anything
   void* stream;                // CUDA only
   int64_t tokens;

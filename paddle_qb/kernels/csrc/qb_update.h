@@ -2,7 +2,8 @@
 // message over the ranks, in place, and then calls the next stage:
 //
 //   qb_round_one   writes `coarse`. A layer's row holds, with an estimator, each expert's histogram
-//                  in coarse bins of `fine_bins`; then the load; then the values of QbTally.
+//                  in coarse bins of `fine_bins`, and under margin the control's load; then the
+//                  load; then the values of QbTally.
 //   qb_round_two   writes `fine`: the bins inside the coarse bin that holds each expert's quantile.
 //   qb_finish      sets the bias and the estimator's state, clears the counts, and writes `load`,
 //                  `bias` and `summary`.
@@ -44,7 +45,7 @@ enum QbColumn {
 };
 
 // Why margin cannot balance a layer.
-enum QbStatus { QB_FINE, QB_TIED, QB_OUT_OF_RANGE, QB_FEW_TOKENS };
+enum QbStatus { QB_FINE, QB_TIED, QB_OUT_OF_RANGE };
 
 // One layer's tensors, which are contiguous and on the library's device. Every field has 64 bits.
 typedef struct {
@@ -52,6 +53,7 @@ typedef struct {
   int32_t* load;            // [experts]
   int32_t* bad_rows;        // [1]
   int32_t* micro_batches;   // [micro_batch_rows or more, experts], only cleared
+  int32_t* control;         // [experts] under margin, else null
   float* bias;              // [experts]; without an estimator it is only read, and may be null
   float* gain;              // [1]; these four are null without an estimator
   float* last_error;        // [experts]
@@ -69,7 +71,7 @@ typedef struct {
 
 typedef struct {
   const QbLayer* layers;           // [num_layers], in host memory
-  int64_t* coarse;                 // [num_layers, experts * (coarse bins + 1) + QB_TALLIES]
+  int64_t* coarse;                 // [num_layers, the width of a row]
   int64_t* fine;                   // [num_layers, experts, fine_bins]; only with an estimator
   int64_t* load;                   // [num_layers, experts]
   float* bias;                     // [num_layers, experts]

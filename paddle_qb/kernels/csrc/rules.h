@@ -39,6 +39,8 @@ constexpr int kPartialSums = 32;
 
 constexpr int kMaskSpan = 1 << 14;  // bounds what a row must read to find its turn
 
+constexpr int kControlPeriod = 8;
+
 QB_RULE uint32_t bits_of(float value) {
   uint32_t bits;
   memcpy(&bits, &value, sizeof bits);
@@ -138,6 +140,14 @@ QB_RULE bool takes_masked_turn(const QbRouteArgs& a, int64_t token) {
   return a.mask && !a.routes_masked && !a.mask[token];
 }
 
+// These two read the estimator's state, so on CUDA only a kernel may call them.
+QB_RULE bool is_control_step(const QbRouteArgs& a) {
+  return a.control && (*a.steps & (kControlPeriod - 1)) == (*a.gain < 0 ? 0 : kControlPeriod - 1);
+}
+
+// Null for a bias of zero.
+QB_RULE const float* control_bias(const QbRouteArgs& a) { return *a.gain < 0 ? a.drift : nullptr; }
+
 // One token's part of `saved`.
 struct SavedRow {
   QbSoftmax* softmax;
@@ -183,6 +193,7 @@ static inline Error validate(const QbRouteArgs& a) {
   if (a.load ? !a.bad_rows || a.is_given : a.bad_rows || a.histogram || a.micro_batch) {
     return kBadPointers;
   }
+  if (a.control && !(a.histogram && a.steps && a.gain && a.drift)) return kBadPointers;
   if (a.tokens == 0) return kOk;
   if (!a.weights && (a.saved || a.is_given)) return kBadPointers;
   return a.scores && a.bias && a.indices ? kOk : kBadPointers;

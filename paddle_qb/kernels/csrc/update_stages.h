@@ -4,7 +4,7 @@
 // scalars. `team.each(n, f)` shares f(0) ... f(n - 1) out among them, and `team.reduce` combines
 // such values in the order that qb_update.h lays down. Both end with a barrier.
 #pragma once
-#include "update_rules.h"
+#include "update_margin.h"
 
 namespace qb {
 
@@ -23,13 +23,17 @@ static inline Error validate(const QbUpdateArgs& a) {
 struct LayerRows {
   QB_METHOD LayerRows(const QbUpdateArgs& args, int64_t index)
       : coarse_bins(args.has_estimator ? args.bins / args.fine_bins : 0),
-        coarse(args.coarse + index * (int64_t{args.experts} * (coarse_bins + 1) + QB_TALLIES)),
-        load(coarse + args.experts * coarse_bins),
+        has_control(args.has_estimator && args.method == QB_MARGIN),
+        coarse(args.coarse +
+               index * (int64_t{args.experts} * (coarse_bins + has_control + 1) + QB_TALLIES)),
+        control(coarse + args.experts * coarse_bins),
+        load(control + args.experts * has_control),
         tallies(load + args.experts),
         fine(args.fine ? args.fine + index * args.experts * args.fine_bins : nullptr) {}
 
   int coarse_bins;
-  int64_t *coarse, *load, *tallies, *fine;
+  bool has_control;
+  int64_t *coarse, *control, *load, *tallies, *fine;
 };
 
 // Where a running count first passes its target.
@@ -82,7 +86,10 @@ struct RoundOne {
       for (int bin = 0; bin < fine_bins; ++bin) total += bins[bin];
       rows.coarse[cell] = total * sent;
     });
-    team.each(args.experts, [&](int e) { rows.load[e] = layer.load[e] * sent; });
+    team.each(args.experts, [&](int e) {
+      if (rows.has_control) rows.control[e] = layer.control[e] * sent;
+      rows.load[e] = layer.load[e] * sent;
+    });
     team.each(1, [&](int) {
       rows.tallies[QB_TALLY_BAD_ROWS] = *layer.bad_rows * sent;
       rows.tallies[QB_TALLY_FROZEN] = layer.frozen != 0;
@@ -134,7 +141,8 @@ QB_TEAM void weigh_evidence(Team& team, const QbUpdateArgs& args, const LayerRow
 // most `max_rerouted` of the choices. Returns the share that it moves.
 // The needed change takes an expert to its fair share, and a part of it that part of the way.
 template <class Team>
-QB_TEAM double cap(Team& team, const QbUpdateArgs& args, const QbLayer& layer, const Vectors& v) {
+QB_TEAM double cap(Team& team, const QbUpdateArgs& args, const QbLayer& layer, const Vectors& v,
+                   bool is_on_probation) {
   constexpr double kMostOvershoot = 2;  // beyond it the loads tell nothing
   const int experts = args.experts;
   const double common = mean(team, experts, [&](int e) { return v.bias[e] - layer.bias[e]; });
@@ -155,7 +163,8 @@ QB_TEAM double cap(Team& team, const QbUpdateArgs& args, const QbLayer& layer, c
   const double factor = is_over ? args.max_rerouted / share : 1;
   team.each(experts, [&](int e) {
     v.bias[e] = layer.bias[e] + factor * change(e);
-    v.drift[e] = is_cut ? 0 : factor * v.drift[e];
+    if (!is_on_probation)
+      v.drift[e] = is_cut ? 0 : factor * v.drift[e];  // else it is the candidate
   });
   return is_over ? args.max_rerouted : share;
 }
@@ -233,6 +242,7 @@ struct Finish {
       args.load[first + e] = rows.load[e];
       args.bias[first + e] = layer.bias ? layer.bias[e] : 0;
       layer.load[e] = 0;
+      if (rows.has_control) layer.control[e] = 0;
     });
     team.each(layer.micro_batch_rows * experts, [&](int cell) { layer.micro_batches[cell] = 0; });
     team.each(layer.host_count_words, [&](int word) { layer.host_counts[word] = 0; });
@@ -248,10 +258,12 @@ struct Finish {
     constexpr float kClearance = 0x1p-16f;  // keeps a score of zero from tying with the host's mask
     const int experts = args.experts;
     const Vectors v(args.workspace + int64_t{index} * QB_UPDATE_VECTORS * experts, experts);
-    weigh_evidence(team, args, LayerRows(args, index), v);
-    const Proposal proposal = args.method == QB_K3 ? propose_k3(team, args, layer, v)
-                                                   : propose_margin(team, args, layer, v);
-    summary[QB_REROUTED] = cap(team, args, layer, v);
+    const LayerRows rows(args, index);
+    weigh_evidence(team, args, rows, v);
+    const Proposal proposal = args.method == QB_K3
+                                  ? propose_k3(team, args, layer, v)
+                                  : margin::propose(team, args, layer, v, rows.control);
+    summary[QB_REROUTED] = cap(team, args, layer, v, proposal.gain < 0);
 
     double* const old_bias = v.needed;  // which has served
     team.each(experts, [&](int e) {

@@ -161,7 +161,8 @@ def test_state_and_counts_change_in_place(method):
     held = balancer.state_dict()
 
     def addresses():
-        return [each.data_ptr() for each in (*balancer.buffers(), *balancer.counts)]
+        tensors = *balancer.buffers(), *balancer.counts
+        return [each.data_ptr() for each in tensors if each is not None]
 
     before = addresses()
     (stats,) = train_on(balancer, [SCORES.numpy()])

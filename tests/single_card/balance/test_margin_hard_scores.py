@@ -1,4 +1,4 @@
-"""`margin` ends no worse than no balancing, or says why; and it suits a trained router."""
+"""`margin` ends no worse than no balancing, and it suits a trained router."""
 
 import os
 from pathlib import Path
@@ -36,8 +36,8 @@ def final_max_vio(router, batches, steps=80, mask=None):
     return np.mean(history[-30:])
 
 
-def unbalanced(batches, top_k, steps=80, mask=None, **groups):
-    balancer = qb.Balancer(batches[0].shape[-1], top_k, **groups)
+def unbalanced(batches, top_k, steps=80, mask=None, **options):
+    balancer = qb.Balancer(batches[0].shape[-1], top_k, **options)
     balancer.frozen = True
     return final_max_vio(balancer, batches, steps, mask)
 
@@ -63,6 +63,29 @@ def test_a_saturated_sigmoid_in_one_group_ends_no_worse_than_without_balancing()
     assert ours <= unbalanced(batches, 4, **groups)
 
 
+@pytest.mark.parametrize("skew", [0, 0.2])
+@pytest.mark.parametrize(
+    ("score", "scale", "top_k", "groups"),
+    [("softmax", 40, 2, {}), ("sigmoid", 12, 4, {"num_groups": 4, "top_groups": 1})],
+    ids=["a softmax that is nearly one-hot", "a sigmoid that is nearly 0 or 1, in one group"],
+)
+def test_scores_that_any_bias_would_overload_end_no_worse_than_without_one(
+    score, scale, top_k, groups, skew
+):
+    batches = list(map(SCORES[score], logit_batches(1024, 32, scale, skew)))
+    ours = final_max_vio(qb.Balancer(32, top_k, **groups), batches)
+    assert ours <= unbalanced(batches, top_k, **groups)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_bias_that_the_core_would_set_swinging_changes_only_where_it_wins(seed):
+    """In one group, the histograms overstate the needed change a hundredfold."""
+    batches = list(map(SCORES["sigmoid"], logit_batches(1024, 32, 7 + 2 * seed, 0, seed)))
+    groups = {"num_groups": 4, "top_groups": 1}
+    ours = final_max_vio(qb.Balancer(32, 7, **groups), batches)
+    assert ours <= 1.05 * unbalanced(batches, 7, **groups) + 0.01
+
+
 def test_a_router_that_needed_no_bias_follows_a_mild_skew_within_a_few_steps():
     rng = np.random.default_rng(0)
     offset = 0.1 * rng.standard_normal(32)
@@ -82,12 +105,11 @@ def test_selecting_on_logits_balances_a_softmax_that_ties(our_warnings):
     assert run("scores") > 1 and 'select_on="logits"' in our_warnings()[0]
 
 
-def test_relu_scores_hold_the_bias_still_and_the_remedy_that_is_named_works(our_warnings):
+def test_relu_scores_are_warned_of_and_the_remedy_that_is_named_works(our_warnings):
     batches = list(map(SCORES["relu"], logit_batches(3072, 128, 1)))
     assert final_max_vio(qb.Balancer(128, 4, jitter=True), batches) < 0.6 and not our_warnings()
-    balancer = qb.Balancer(128, 4)
-    assert final_max_vio(balancer, batches) <= unbalanced(batches, 4)
-    assert np.ptp(balancer.bias.numpy()) < 1e-9 and "jitter=True" in our_warnings()[0]
+    assert final_max_vio(qb.Balancer(128, 4), batches) <= unbalanced(batches, 4)
+    assert "jitter=True" in our_warnings()[0]
 
 
 @pytest.mark.parametrize(
@@ -102,13 +124,14 @@ def test_tied_bfloat16_scores_are_balanced_without_jitter(experts, top_k, scale,
     assert ours < 0.4 * unbalanced(tied, top_k)
 
 
-def test_bfloat16_scores_that_nearly_all_tie_are_warned_of_and_both_remedies_work(our_warnings):
+def test_bfloat16_scores_that_nearly_all_tie_are_balanced_in_part_and_fully_by_either_remedy(
+    our_warnings,
+):
     exact = list(map(SCORES["sigmoid"], logit_batches(2048, 128, 0.005)))
     tied = [each.astype("bfloat16") for each in exact]
     assert final_max_vio(qb.Balancer(128, 4), exact) < 0.5 and not our_warnings()
     assert final_max_vio(qb.Balancer(128, 4, jitter=True), tied) < 0.5 and not our_warnings()
-    assert final_max_vio(qb.Balancer(128, 4), tied) <= unbalanced(tied, 4)
-    assert "jitter=True" in our_warnings()[0]
+    assert final_max_vio(qb.Balancer(128, 4), tied) < unbalanced(tied, 4) / 3
 
 
 def test_scores_too_close_for_the_bins_leave_the_bias_still():
@@ -125,7 +148,7 @@ def test_huge_logits_are_balanced_and_beyond_the_bins_the_range_is_named(our_war
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_any_scores_end_no_worse_than_without_balancing_or_with_a_warning(seed, our_warnings):
+def test_any_scores_end_no_worse_than_without_balancing(seed):
     rng = np.random.default_rng(seed)
     experts, tokens = (int(rng.choice(sizes)) for sizes in ([4, 16, 64], [16, 256, 1024, 2048]))
     top_k, score = int(rng.integers(1, min(experts, 9))), rng.choice(list(SCORES))
@@ -133,16 +156,15 @@ def test_any_scores_end_no_worse_than_without_balancing_or_with_a_warning(seed, 
     logits = logit_batches(tokens, experts, scale, float(rng.choice([0, 0.05, 0.3, 1, 3])), seed)
     batches = list(map(SCORES[score], logits))
     mask = paddle.to_tensor(rng.random(tokens) < rng.choice([0.5, 0.9, 1]))
-    jitter, groups = bool(rng.random() < 0.2), {}
+    options = {"jitter": bool(rng.random() < 0.2)}
     if top_k < experts // 4 and rng.random() < 0.4:
-        groups = {"num_groups": 4, "top_groups": int(rng.integers(1, 4))}
+        options |= {"num_groups": 4, "top_groups": int(rng.integers(1, 4))}
 
-    balancer = qb.Balancer(experts, top_k, jitter=jitter, **groups)
+    balancer = qb.Balancer(experts, top_k, **options)
     ours = final_max_vio(balancer, batches, mask=mask)
-    was_warned = bool(our_warnings())
     assert np.isfinite(balancer.bias.numpy()).all()
-    # Where there is nothing to mend, any estimate adds a little of its own noise.
-    assert was_warned or ours <= 1.05 * unbalanced(batches, top_k, mask=mask, **groups) + 0.01
+    # Other routes give other sampling noise, even where they are just as even.
+    assert ours <= 1.05 * unbalanced(batches, top_k, mask=mask, **options) + 0.01
 
 
 def test_experts_that_follow_a_few_domains_stay_within_a_twentieth_of_the_best_fixed_bias():

@@ -79,8 +79,8 @@ def checked_against_reference(case):
     for number, layer in enumerate(case.inputs()):
         before = margin_rule.State(*(layer[name] for name in margin_rule.State._fields))
         top_k, steps = case.routing.top_k, layer["steps"][0]
-        in_one_group = case.routing.in_one_group
-        after, status = margin_rule.update(before, layer["histogram"], top_k, steps, in_one_group)
+        counts = layer["histogram"], layer["control"]
+        after, status = margin_rule.update(before, *counts, top_k, steps)
         for name, wanted in after._asdict().items():
             close = 1e-6 * np.abs(wanted).max()
             np.testing.assert_allclose(got[f"{name} of layer {number}"], wanted, atol=close)
@@ -95,10 +95,13 @@ def test_margin_follows_its_reference_through_every_branch():
         assert found == (branch.new_gain, branch.status, branch.drifts), name
 
 
-def test_without_groups_the_gain_does_not_stay_low_for_a_small_bias():
-    steps = dict(zip(BRANCHES, checked_against_reference(MarginBranches(groups=1)), strict=True))
-    before, after, _ = steps["noise larger than the bias"]
-    assert after.gain == 1.25 * before.gain
+def test_a_limit_on_the_change_leaves_the_candidate_of_a_dropped_bias_alone():
+    free, limited = (results(MarginBranches(max_change=x), True) for x in (np.inf, 0.001))
+    number = list(BRANCHES).index("much harm")
+    before = MarginBranches().inputs()[number]["bias"]
+    assert not free[f"bias of layer {number}"].any()
+    assert np.abs(limited[f"bias of layer {number}"] - before).max() == pytest.approx(0.001, 1e-4)
+    np.testing.assert_array_equal(limited[f"drift of layer {number}"], before)
 
 
 def test_margin_follows_its_reference_on_random_layers():

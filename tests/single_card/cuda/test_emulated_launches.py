@@ -87,6 +87,7 @@ def test_no_tokens_launch_nothing(library, gpu):
         ({"bins": 65537}, "65536"),
         ({"dtype": 3}, "dtype"),
         ({"load": None}, "without another"),
+        ({"control": 64}, "without another"),
     ],
 )
 def test_bad_arguments_are_refused_before_any_launch(library, gpu, fields, cause):
@@ -95,11 +96,11 @@ def test_bad_arguments_are_refused_before_any_launch(library, gpu, fields, cause
     assert gpu.launches == 0
 
 
-@pytest.mark.parametrize("workspace", [None, 0x1001])
+@pytest.mark.parametrize("workspace", [None, 0x1002])
 def test_a_missing_or_misaligned_workspace_is_refused(library, gpu, workspace):
     never_read = dict.fromkeys(["scores", "bias", "indices", "histogram", "load", "bad_rows"], 64)
     args = RouteArgs.of(CASE.routing, "float32", tokens=1, workspace=workspace, **never_read)
-    with pytest.raises(KernelError, match="aligned to 2 bytes"):
+    with pytest.raises(KernelError, match="aligned to 4 bytes"):
         library.call("qb_route", args)
     assert gpu.launches == 0
 
@@ -108,5 +109,7 @@ def test_a_missing_or_misaligned_workspace_is_refused(library, gpu, workspace):
 @pytest.mark.parametrize("method", ["margin", "k3"])
 def test_the_workspace_is_bounded(library, shape, method):
     never_read = dict.fromkeys(["scores", "bias", "indices", "histogram", "load", "bad_rows"], 64)
+    if method == "margin":
+        never_read |= dict.fromkeys(["control", "steps", "gain", "drift"], 64)
     args = RouteArgs.of(routing_of(shape, method), "float32", tokens=2**40, **never_read)
     assert 0 < library.workspace_bytes(args) <= 16 << 20

@@ -7,7 +7,7 @@ import paddle
 
 from paddle_qb.kernels import toolchain
 from paddle_qb.kernels.abi import Library
-from paddle_qb.kernels.counts import Counts
+from paddle_qb.kernels.counts import ControlState, Counts
 from paddle_qb.kernels.dispatch import RouterKernel
 from tests.support.reference import Routed, assert_same
 
@@ -35,11 +35,14 @@ def check_case(case):
         *(logits, tensor(given.bias), case.weighting, tensor(given.mask), counts, 1),
         *(tensor(given.jitter_step), case.spread_masked),
         given=tensor(case.given()) if case.is_given else None,
+        control=case.control and ControlState(*map(tensor, (given.steps, given.gain, given.drift))),
     )
     print(repr(case))
     wanted = case.expected()
     assert_same(as_routed(indices, counts), wanted)
     np.testing.assert_array_equal(counts.micro_batches, np.outer([0, 1, 0], wanted.load))
+    if case.control:
+        np.testing.assert_array_equal(counts.control, case.expected_control())
     if case.weighting:
         gradient = None
         if not logits.stop_gradient:

@@ -1,8 +1,10 @@
 """Checks a CPU library in a process without Paddle: run_cases.py SUITE LIBRARY."""
 
+import ctypes
 import itertools
 import os
 import sys
+import time
 from pathlib import Path
 
 from paddle_qb.kernels.abi import INSTRUCTION_SETS, Library
@@ -17,6 +19,7 @@ THREADED = [
         1100,
         masked=True,
         weighting=weighting,
+        control=(7, 1) if method == "margin" else None,
     )
     for method, weighting in zip(cases.METHODS, [Weighting("softmax"), None], strict=True)
 ]
@@ -50,8 +53,23 @@ def fork(library):
     if child := os.fork():
         sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     check(library, THREADED)
-    assert len(list(Path("/proc/self/task").iterdir())) >= 3
+    assert count_threads() >= 3
+
+
+def leave(library):
+    """Runs the C library's exit handlers early, to see what they leave."""
+    before = count_threads()
+    check(library, THREADED)
+    assert count_threads() > before
+    ctypes.CDLL(None).__cxa_finalize(None)
+    time.sleep(0.2)  # A thread that has been joined is listed a little longer.
+    os._exit(count_threads() > before)
+
+
+def count_threads():
+    return len(list(Path("/proc/self/task").iterdir()))
 
 
 if __name__ == "__main__":
-    {"addresses": addresses, "races": races, "fork": fork}[sys.argv[1]](Library(sys.argv[2]))
+    suites = {"addresses": addresses, "races": races, "fork": fork, "leave": leave}
+    suites[sys.argv[1]](Library(sys.argv[2]))

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import platform
 import subprocess
 import sys
@@ -124,10 +125,12 @@ def test_several_callers_share_the_threads(library):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
-def test_a_forked_child_gets_threads_of_its_own(request):
-    command = [sys.executable, "-m", "tests.single_card.kernels.run_cases", "fork"]
+@pytest.mark.parametrize("suite", ["fork", "leave"], ids=["a forked child's own", "none at exit"])
+def test_the_threads_belong_to_one_running_process(suite, request):
+    command = [sys.executable, "-m", "tests.single_card.kernels.run_cases", suite]
     command.append(toolchain.library_path("cpu"))
-    subprocess.run(command, cwd=request.config.rootpath, check=True, timeout=300)
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # whose threads would be counted too
+    subprocess.run(command, cwd=request.config.rootpath, env=environment, check=True, timeout=300)
 
 
 @pytest.mark.skipif(
@@ -182,5 +185,5 @@ def test_a_library_of_another_version_or_none_at_all_is_refused(tmp_path, monkey
     with pytest.raises(KernelError, match=r"cannot load .*cut\.so"):
         Library(tmp_path / "cut.so")
     monkeypatch.setattr("paddle_qb.kernels.abi.ABI_VERSION", 1)
-    with pytest.raises(KernelError, match="ABI version 3, not 1"):
+    with pytest.raises(KernelError, match="ABI version 4, not 1"):
         Library(toolchain.library_path("cpu"))

@@ -8,7 +8,7 @@ import paddle
 import pytest
 
 from paddle_qb._compat import divide
-from paddle_qb.kernels.counts import Counts
+from paddle_qb.kernels.counts import ControlState, Counts
 from paddle_qb.kernels.dispatch import RouterKernel
 from paddle_qb.kernels.plain_scores import exact_scores
 from paddle_qb.kernels.routing import Routing, Weighting
@@ -230,6 +230,16 @@ def test_counts_that_were_changed_in_place_are_checked_again(name, spoil):
     spoil(getattr(counts, name))
     with pytest.raises(ValueError, match=name):
         kernel.route(tensor(GIVEN.scores), tensor(GIVEN.bias), None, counts=counts)
+
+
+@pytest.mark.parametrize("name", ControlState._fields)
+def test_a_control_state_that_was_released_is_refused(name):
+    kernel, counts = RouterKernel(ROUTING), Counts.zeros(ROUTING)
+    state = ControlState(paddle.zeros([1], "int64"), paddle.ones([1]), tensor(GIVEN.bias))
+    kernel.route(tensor(GIVEN.scores), tensor(GIVEN.bias), None, counts=counts, control=state)
+    getattr(state, name)._clear_data()
+    with pytest.raises(ValueError, match=f"{name} holds no memory"):
+        kernel.route(tensor(GIVEN.scores), tensor(GIVEN.bias), None, counts=counts, control=state)
 
 
 def test_a_bias_of_another_dtype_at_the_same_address_is_refused():

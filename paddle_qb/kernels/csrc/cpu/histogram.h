@@ -8,7 +8,7 @@ class TileHistogram {
         bins_(args.bins),
         stride_(round_up(args.experts, kWidth)),
         tile_(args.histogram ? std::min<int64_t>(kTileTokens, args.tokens) * stride_ : 0) {
-    if (args.method != QB_K3) return;
+    if (!args.histogram || args.method != QB_K3) return;
     const auto [least, most] = std::minmax_element(args.bias, args.bias + args.experts);
     low_ = *least - 1;
     span_ = (*most + 1) - low_;

@@ -50,7 +50,8 @@ class Tiles {
 
 // One instruction set's code. Each function takes tiles until none is left.
 struct Kernels {
-  // If it throws std::bad_alloc, it has claimed none.
+  // If it throws std::bad_alloc, it has claimed none. For the control, `bias` may be null, which
+  // means zero, and so may `indices`.
   void (*route)(const QbRouteArgs& args, Tiles& tiles, Counters counters);
   void (*backward)(const QbBackwardArgs& args, Tiles& tiles);
 };

@@ -97,7 +97,7 @@ class OwnCounts {
   bool has_counted_ = false;
 };
 
-void run(const QbRouteArgs& args, const Kernels& kernels) {
+void route(const QbRouteArgs& args, const Kernels& kernels) {
   Tiles tiles;
   OwnCounts mine(args, false);
   std::list<OwnCounts> others;
@@ -113,6 +113,21 @@ void run(const QbRouteArgs& args, const Kernels& kernels) {
                [&] { mine.route(kernels, tiles); });
   mine.hand_in();
   for (const OwnCounts& counts : others) counts.hand_in();
+}
+
+// The same rows under the control's bias, of which nothing is kept but the load.
+QbRouteArgs control_of(QbRouteArgs args) {
+  args.bias = control_bias(args);
+  args.load = args.control;
+  args.bad_rows = args.histogram = args.micro_batch = nullptr;
+  args.indices = nullptr;
+  args.saved = args.weights = nullptr;
+  return args;
+}
+
+void run(const QbRouteArgs& args, const Kernels& kernels) {
+  route(args, kernels);
+  if (is_control_step(args)) route(control_of(args), kernels);
 }
 
 void run(const QbBackwardArgs& args, const Kernels& kernels) {

@@ -44,7 +44,7 @@ class ScoreReader {
       : args_(args),
         bias_(round_up(args.experts, kWidth), -INFINITY),
         exponentials_(round_up(args.experts, kWidth)) {
-    std::copy_n(args.bias, args.experts, bias_.get());
+    for (int e = 0; e < args.experts; ++e) bias_[e] = args.bias ? args.bias[e] : 0;
   }
 
   InputRow row(int64_t token) const { return {args_.scores, args_.dtype, args_.experts, token}; }

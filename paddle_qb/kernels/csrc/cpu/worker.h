@@ -113,8 +113,10 @@ class Worker {
     const int32_t* best = row.top_k.best();
     if (!best) return reject(row.token);
     const int top_k = args_.top_k;
-    int64_t* indices = args_.indices + row.token * top_k;
-    for (int i = 0; i < top_k; ++i) indices[i] = best[i];
+    if (args_.indices) {
+      int64_t* indices = args_.indices + row.token * top_k;
+      for (int i = 0; i < top_k; ++i) indices[i] = best[i];
+    }
     if (!counts(row.token)) return;
     for (int i = 0; i < top_k; ++i) ++counters_.load[best[i]];
     if (!counters_.histogram) return;
@@ -138,6 +140,7 @@ class Worker {
   }
 
   void spread(int64_t token, int64_t turn) {
+    if (!args_.indices) return;
     int expert = round_robin(turn, 0, args_.top_k, args_.experts);
     for (int i = 0; i < args_.top_k; ++i) {
       args_.indices[token * args_.top_k + i] = expert;

@@ -13,6 +13,7 @@ struct Tally {
   const void* row_bins;  // [choices.tokens, experts]
   int32_t* histogram;    // null: only loads are counted
   int bins, window;
+  Chunk chunk;  // for its control; all zero without a histogram
 };
 
 // One lane counts one expert, so in this layout no two lanes of a warp ever meet in a bank.
@@ -129,12 +130,19 @@ QB_DEVICE void count_loads(const QbCountArgs& args) {
   }
 }
 
+QB_DEVICE void count_control(const Chunk& chunk) {
+  __syncthreads();  // the loads have been flushed
+  count_loads({chunk.control_choices, nullptr, chunk.control, nullptr, nullptr, chunk.rows,
+               chunk.experts, chunk.top_k, sizeof(int32_t), 0});
+}
+
 template <class Bin>
 __global__ void __launch_bounds__(kCountThreads) count_choices(const Tally tally) {
   if (blockIdx.y + 1 < gridDim.y) {
     count_bins<Bin>(tally);
   } else if (blockIdx.z == 0) {
     count_loads(tally.choices);
+    if (is_control_step(tally.chunk)) count_control(tally.chunk);
   }
 }
 

@@ -22,17 +22,24 @@ int row_bin_bytes(const Chunk& chunk) {
   return chunk.histogram ? chunk.experts * (chunk.has_wide_bins() ? 2 : 1) : 0;
 }
 
+int row_control_bytes(const Chunk& chunk) { return chunk.control ? chunk.top_k * kWordBytes : 0; }
+
+int row_workspace_bytes(const Chunk& chunk) {
+  return row_control_bytes(chunk) + row_bin_bytes(chunk) + 1;
+}
+
 Chunk chunk_at(const QbRouteArgs& args, int64_t first_token) {
   Chunk chunk{};
   static_cast<QbRouteArgs&>(chunk) = args;
-  const int most = std::min(kMostChunkRows, kMostChunkBytes / (row_bin_bytes(chunk) + 1));
+  const int most = std::min(kMostChunkRows, kMostChunkBytes / row_workspace_bytes(chunk));
   chunk.first_token = first_token;
   chunk.rows = static_cast<int>(std::min<int64_t>(most, args.tokens - first_token));
   chunk.group_size = args.experts / args.groups;
   chunk.group_multiplier = divide_up(1 << kGroupShift, chunk.group_size);
   if (args.load && args.workspace) {
-    chunk.row_bins = args.workspace;
-    chunk.counted = static_cast<uint8_t*>(args.workspace) + chunk.rows * row_bin_bytes(chunk);
+    chunk.control_choices = static_cast<int32_t*>(args.workspace);
+    chunk.row_bins = static_cast<uint8_t*>(args.workspace) + chunk.rows * row_control_bytes(chunk);
+    chunk.counted = static_cast<uint8_t*>(chunk.row_bins) + chunk.rows * row_bin_bytes(chunk);
   }
   return chunk;
 }
@@ -56,7 +63,7 @@ cudaError_t launch_loads(const QbCountArgs& choices, const Device& device) {
   const int64_t batches = (choices.tokens * choices.top_k - 1) / (threads * kBatch) + 1;
   const int slices = static_cast<int>(std::min<int64_t>(batches, 2 * device.multiprocessors));
   return launch(count_choices<uint8_t>, slices, threads, choices.experts * kWordBytes,
-                choices.stream, Tally{choices, nullptr, nullptr, 0, 0});
+                choices.stream, Tally{choices, nullptr, nullptr, 0, 0, {}});
 }
 
 cudaError_t launch_count(const Chunk& chunk, const Device& device) {
@@ -89,7 +96,7 @@ cudaError_t launch_count(const Chunk& chunk, const Device& device) {
   }
   const int threads = std::min(kCountThreads / blocks_each, device.thread_limit);
   return launch(kernel, dim3(slices, columns, windows), threads, shared_bytes, chunk.stream,
-                Tally{choices, chunk.row_bins, chunk.histogram, chunk.bins, window});
+                Tally{choices, chunk.row_bins, chunk.histogram, chunk.bins, window, chunk});
 }
 
 cudaError_t describe(int index, Device* device) {
@@ -133,7 +140,7 @@ int32_t check_and_enqueue(const Args& args) {
 
 bool lacks_workspace(const QbRouteArgs& args) {
   const auto address = reinterpret_cast<uintptr_t>(args.workspace);
-  return args.tokens > 0 && args.load && (!address || address % alignof(uint16_t));
+  return args.tokens > 0 && args.load && (!address || address % alignof(int32_t));
 }
 
 }  // namespace
@@ -144,7 +151,7 @@ int32_t qb_abi_version(void) { return QB_ABI_VERSION; }
 int64_t qb_workspace_bytes(const QbRouteArgs* args) {
   if (qb::validate(*args) || !args->load) return 0;
   const qb::Chunk first = qb::chunk_at(*args, 0);
-  return first.rows * (qb::row_bin_bytes(first) + 1);
+  return first.rows * qb::row_workspace_bytes(first);
 }
 
 int32_t qb_route(const QbRouteArgs* args) {
@@ -156,7 +163,7 @@ int32_t qb_route_backward(const QbBackwardArgs* args) { return qb::check_and_enq
 int32_t qb_count(const QbCountArgs* args) { return qb::check_and_enqueue(*args); }
 
 const char* qb_error_text(int32_t code) {
-  if (code == qb::kBadWorkspace) return "counting needs a workspace that is aligned to 2 bytes";
+  if (code == qb::kBadWorkspace) return "counting needs a workspace that is aligned to 4 bytes";
   if (code < qb::kFirstCudaError) return qb::error_text(code);
   return cudaGetErrorString(static_cast<cudaError_t>(code - qb::kFirstCudaError));
 }

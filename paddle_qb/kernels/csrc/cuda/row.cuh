@@ -19,8 +19,9 @@ struct Chunk : QbRouteArgs {
   int group_size;
   uint32_t group_multiplier;  // see group_of
   // What the first kernel leaves the second, in the workspace; null unless counting.
-  void* row_bins;    // [rows, experts] of uint8, or uint16 if has_wide_bins
-  uint8_t* counted;  // [rows]
+  void* row_bins;            // [rows, experts] of uint8, or uint16 if has_wide_bins
+  uint8_t* counted;          // [rows]
+  int32_t* control_choices;  // [rows, top_k], -1 if not counted; written in a control step
 };
 
 // Where a warp keeps what, in words from the start of its share of the block's memory.

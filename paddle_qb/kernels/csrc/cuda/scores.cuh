@@ -24,9 +24,9 @@ QB_DEVICE QbSoftmax measure_softmax(const Row& row) {
 }
 
 // One batch of the row, from expert `start`. Returns false if a biased score is NaN or +inf.
-template <bool kMayPassTheEnd>
+template <bool kMayPassTheEnd, class BiasOf>
 QB_DEVICE bool load_key_batch(const Chunk& chunk, const Row& row, int start, float reciprocal,
-                              uint32_t seed) {
+                              uint32_t seed, BiasOf bias_of) {
   const int first = start + lane(), score = selection_score(chunk);
   // The test is the same for all lanes, and spares a short row the work of a whole batch.
   const auto for_each = [&](auto use) {
@@ -37,7 +37,7 @@ QB_DEVICE bool load_key_batch(const Chunk& chunk, const Row& row, int start, flo
   };
   float scores[kBatch] = {}, bias[kBatch] = {};
   for_each([&](int i, int expert) {
-    bias[i] = __ldg(chunk.bias + (kMayPassTheEnd ? min(expert, chunk.experts - 1) : expert));
+    bias[i] = bias_of(kMayPassTheEnd ? min(expert, chunk.experts - 1) : expert);
   });
   if (score == QB_SOFTMAX) {
     for_each([&](int i, int expert) { scores[i] = float_of(row.keys[expert]) * reciprocal; });
@@ -66,7 +66,8 @@ QB_DEVICE bool load_key_batch(const Chunk& chunk, const Row& row, int start, flo
 }
 
 // Fills `keys` up to a multiple of 32. Choosing on softmax needs the row's `sum`.
-QB_DEVICE bool load_keys(const Chunk& chunk, const Row& row, float sum) {
+template <class BiasOf>
+QB_DEVICE bool load_keys(const Chunk& chunk, const Row& row, float sum, BiasOf bias_of) {
   constexpr int kWidth = kBatch * kLanes;
   const uint32_t seed = chunk.jitter_step ? jitter_seed(*chunk.jitter_step, row.token) : 0;
   const float reciprocal = selection_score(chunk) == QB_SOFTMAX ? 1 / sum : 0;
@@ -74,9 +75,11 @@ QB_DEVICE bool load_keys(const Chunk& chunk, const Row& row, float sum) {
   int start = 0;
 #pragma unroll 1
   for (; start + kWidth <= chunk.experts; start += kWidth) {
-    is_good &= load_key_batch<false>(chunk, row, start, reciprocal, seed);
+    is_good &= load_key_batch<false>(chunk, row, start, reciprocal, seed, bias_of);
   }
-  if (start < chunk.experts) is_good &= load_key_batch<true>(chunk, row, start, reciprocal, seed);
+  if (start < chunk.experts) {
+    is_good &= load_key_batch<true>(chunk, row, start, reciprocal, seed, bias_of);
+  }
   return !lanes_where(!is_good);
 }
 

@@ -9,9 +9,10 @@ namespace qb {
 constexpr int kSelectWarps = 4;
 
 // False if the row is bad.
-template <int kDepth>
-QB_DEVICE bool choose_experts(const Chunk& chunk, const Row& row, float sum, Choices& choices) {
-  if (!load_keys(chunk, row, sum)) return false;
+template <int kDepth, class BiasOf>
+QB_DEVICE bool choose_experts(const Chunk& chunk, const Row& row, float sum, BiasOf bias_of,
+                              Choices& choices) {
+  if (!load_keys(chunk, row, sum, bias_of)) return false;
   if (chunk.excludes_groups()) exclude_weak_groups<kDepth>(chunk, row);
 
   Tournament<kDepth> experts(row.keys, chunk.experts);
@@ -67,7 +68,8 @@ QB_DEVICE void take_turn(const Chunk& chunk, int64_t turn, int (&experts)[kChoic
 template <int kDepth>
 QB_DEVICE bool write_indices(const Chunk& chunk, const Row& row, bool is_padding, float sum,
                              Choices& choices) {
-  const bool has_chosen = !is_padding && choose_experts<kDepth>(chunk, row, sum, choices);
+  const auto bias_of = [&](int expert) { return __ldg(chunk.bias + expert); };
+  const bool has_chosen = !is_padding && choose_experts<kDepth>(chunk, row, sum, bias_of, choices);
   if (!has_chosen) {
     take_turn(chunk, is_padding ? masked_turn(chunk, row.token) : row.token, choices.experts);
   }
@@ -85,6 +87,23 @@ QB_DEVICE void read_indices(const Chunk& chunk, const Row& row, int (&experts)[k
     const int rank = i * kLanes + lane();
     const int64_t index = rank < chunk.top_k ? chunk.indices[row.token * chunk.top_k + rank] : -1;
     experts[i] = names_expert(index, chunk.experts) ? index : -1;
+  }
+}
+
+// The row chooses again, under the control's bias.
+template <int kDepth>
+QB_DEVICE void write_control_choices(const Chunk& chunk, const Row& row, bool is_real) {
+  const float* bias = control_bias(chunk);
+  const auto bias_of = [&](int expert) { return bias ? __ldg(bias + expert) : 0.0f; };
+  __syncwarp();  // other lanes read the row's shared memory for its own choices
+  const float sum = is_real && selection_score(chunk) == QB_SOFTMAX ? measure_softmax(row).sum : 0;
+  Choices choices{};
+  const bool is_counted = is_real && choose_experts<kDepth>(chunk, row, sum, bias_of, choices);
+  int32_t* experts = chunk.control_choices + row.index * chunk.top_k;
+#pragma unroll
+  for (int i = 0; i < kChoicesPerLane; ++i) {
+    const int rank = i * kLanes + lane();
+    if (rank < chunk.top_k) experts[rank] = is_counted ? choices.experts[i] : -1;
   }
 }
 
@@ -110,10 +129,12 @@ __global__ void __launch_bounds__(kSelectWarps* kLanes) select_experts(const Chu
     }
     if (chunk.histogram && is_real && has_chosen) write_bins(chunk, row, choices);
   }
-  if (!chunk.weights) return;
+  if (chunk.weights) {
 #pragma unroll
-  for (int& expert : choices.experts) expert = is_padding ? -1 : expert;
-  write_weights(chunk, row, choices.experts, softmax);
+    for (int& expert : choices.experts) expert = is_padding ? -1 : expert;
+    write_weights(chunk, row, choices.experts, softmax);
+  }
+  if (lanes_where(is_control_step(chunk))) write_control_choices<kDepth>(chunk, row, is_real);
 }
 
 }  // namespace qb

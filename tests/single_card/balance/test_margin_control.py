@@ -1,0 +1,71 @@
+"""The control: when it counts, and how a bias is dropped and comes back."""
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_qb as qb
+from tests.support.balancing import state_bytes, step, train_on
+from tests.support.scores import SCORE_FUNCTIONS, Gate, sigmoid
+
+EXPERTS, TOP_K = 32, 2
+
+
+def one_hot_batches(count, seed=0):
+    """Most second choices score almost 0, and would all go to the highest bias."""
+    logits = 40 * np.random.default_rng(seed).standard_normal((count, 1024, EXPERTS))
+    return [SCORE_FUNCTIONS["softmax"](each).astype("float32") for each in logits]
+
+
+def test_one_step_in_eight_counts_the_real_tokens_with_no_bias():
+    balancer, gate, counted = qb.Balancer(EXPERTS, TOP_K), Gate(EXPERTS), []
+    real = np.arange(512) % 4 > 0
+    for number in range(17):
+        scores = gate.scores(512)
+        balancer(paddle.to_tensor(scores), paddle.to_tensor(real))
+        if (control := balancer.counts.control.numpy()).any():
+            unbiased = np.argsort(-scores[real], axis=1)[:, :TOP_K]
+            assert control.tolist() == np.bincount(unbiased.ravel(), minlength=EXPERTS).tolist()
+            counted.append(number)
+        step(balancer)
+    assert counted == [7, 15]
+
+
+def test_a_harmful_bias_is_dropped_and_returns_once_the_scores_part():
+    balancer, gate = qb.Balancer(EXPERTS, TOP_K), Gate(EXPERTS)
+    dropped = train_on(balancer, one_hot_batches(120))[30:]
+    assert not any(stats.bias[0].any() or stats.gain[0] for stats in dropped)
+    smooth = [stats.max_vio[0] for stats in train_on(balancer, map(gate.scores, [2048] * 20))]
+    assert smooth[0] > 3 and smooth[-1] < 0.4
+
+
+def test_a_needed_bias_that_one_batch_drops_is_back_after_one_step():
+    balancer, gate = qb.Balancer(EXPERTS, TOP_K), Gate(EXPERTS)
+    needed = train_on(balancer, map(gate.scores, [2048] * 23))[-1].bias[0]
+    even = sigmoid(np.random.default_rng(0).standard_normal((2048, EXPERTS), "float32"))
+    outlier, after = train_on(balancer, [even, gate.scores(2048)])
+    assert not outlier.bias[0].any()
+    np.testing.assert_allclose(after.bias[0], needed, atol=1e-7)
+
+
+def test_the_bias_does_not_depend_on_how_a_step_is_split_into_micro_batches():
+    whole, split = (qb.Balancer(EXPERTS, TOP_K) for _ in range(2))
+    for scores in one_hot_batches(26):
+        train_on(whole, [scores])
+        for part in np.split(scores[::-1].copy(), [1, 300]):
+            split(paddle.to_tensor(part))
+        step(split)
+    assert whole.gain.item() < 0 and state_bytes(whole) == state_bytes(split)
+
+
+@pytest.mark.parametrize("kernel", ["native", "plain"])
+def test_a_run_that_is_resumed_on_probation_goes_on_bit_for_bit(kernel, monkeypatch):
+    batches = one_hot_batches(24) + [Gate(EXPERTS).scores(1024)] * 12
+    straight, resumed = (qb.Balancer(EXPERTS, TOP_K) for _ in range(2))
+    train_on(straight, batches[:24])
+    assert straight.gain.item() < 0
+    resumed.set_state_dict(straight.state_dict())
+    train_on(straight, batches[24:])
+    monkeypatch.setenv("PADDLE_QB_KERNEL", kernel)
+    train_on(resumed, batches[24:])
+    assert straight.gain.item() > 0 and state_bytes(straight) == state_bytes(resumed)
