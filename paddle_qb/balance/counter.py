@@ -30,6 +30,7 @@ class TokenCounter:
         self.counts = Counts.zeros(routing, rows=_FIRST_MICRO_BATCHES, histogram=histogram)
         self.tokens = 0
         self.micro_batches = 0  # the rows of `counts.micro_batches` that are in use
+        self.last_row: int | None = None  # of the last call that counted, if it got one
         self.pauses = 0
         self.has_callback = False
         self._capacity = _FIRST_MICRO_BATCHES
@@ -46,7 +47,7 @@ class TokenCounter:
 
     def admit(self, tokens: int) -> tuple[Counts | None, int | None]:
         """What a call that counts adds to: the counts, unless they are full, and its row."""
-        row = self.micro_batches
+        row, self.last_row = self.micro_batches, None
         if not self.has_callback:
             self._remind_of_callback(tokens)
         if self.tokens + tokens > MAX_TOKENS:
@@ -58,7 +59,7 @@ class TokenCounter:
             return self.counts, None
         if row == self._capacity:
             self._grow()
-        self.micro_batches = row + 1
+        self.micro_batches, self.last_row = row + 1, row
         return self.counts, row
 
     def clear(self) -> None:
@@ -69,6 +70,7 @@ class TokenCounter:
     def note_cleared(self) -> None:
         """For the end of a step, whose kernel clears the tensors. Refuses incomplete counts."""
         self.tokens = self.micro_batches = 0
+        self.last_row = None
         if self._has_left_out_tokens:
             self._has_left_out_tokens = False
             raise ValueError(

@@ -87,6 +87,7 @@ class RoutedLayer:
         self.why_no_replay: str | None = None
         self.why_no_rank_peak: str | None = None
         self._kernel = RouterKernel(routing)
+        self._padding_kernel = RouterKernel(routing)  # A kernel remembers the counts it checked.
         self._lock = threading.Lock()  # the CPU kernel adds to the counts without the GIL
 
     def __getstate__(self) -> dict[str, Any]:
@@ -215,6 +216,17 @@ class RoutedLayer:
             counts, row = self.counter.admit(math.prod(indices.shape[:-1]))
             if counts:
                 self._kernel.count(indices, mask, counts, row)
+
+    @untraced
+    def count_padding(self, indices: Tensor, mask: Tensor) -> None:
+        """Add the masked rows of the call that was just counted to its micro-batch alone.
+
+        Experts that compute padding make their rank wait, though it must not move the bias.
+        """
+        with self._lock:
+            if (row := self.counter.last_row) is not None:
+                only_row = self.counts._replace(load=self.counts.micro_batches[row])
+                self._padding_kernel.count(indices, mask.logical_not(), only_row, None)
 
     def count_scores(self, scores: Tensor, mask: Tensor | None) -> None:
         """Count as `select` would. The caller knows that this pass counts."""

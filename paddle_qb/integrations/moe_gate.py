@@ -35,6 +35,7 @@ class MoEGateAdapter(FormersAdapter):
         experts = getattr(gate, BIAS).shape[-1] if holds_bias(gate) else gate.num_experts
         self._add_gate(ancestors, experts, top_k_of(gate))
         self._takes_one_sequence = any(map(misroutes_batches, ancestors[:1]))
+        self._real: paddle.Tensor | None = None  # the mask of the call in progress
 
     def _rows(self, count: int) -> Rows:
         rows = super()._rows(count)
@@ -44,6 +45,7 @@ class MoEGateAdapter(FormersAdapter):
                 "this PaddleFormers release sends tokens to other experts than its gate chose. Use "
                 "the deepep dispatcher, or micro-batches of one sequence"
             )
+        self._real = rows.real
         return rows
 
     def _observe(self, ancestors: Ancestors) -> None:
@@ -53,7 +55,9 @@ class MoEGateAdapter(FormersAdapter):
         self, arguments: Arguments, result: tuple[paddle.Tensor, ...]
     ) -> tuple[paddle.Tensor, paddle.Tensor] | None:
         scores = arguments["scores"]
-        return weighed(scores, self._see(result[1], scores))
+        given = self._see(result[1], scores)
+        self._count_padding(result[1] if given is None else given)
+        return weighed(scores, given)
 
     def _balance(self, ancestors: Ancestors) -> None:
         patch(self.gate, _BIASED, self._choose_and_weigh)
@@ -67,7 +71,15 @@ class MoEGateAdapter(FormersAdapter):
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
         self._check_sizes(k, n_group, topk_group)
         real, layout = self._rows(scores.shape[0])
-        return self._weigh(scores, real, self._chooser(), layout)
+        weights, indices = self._weigh(scores, real, self._chooser(), layout)
+        self._count_padding(indices)
+        return weights, indices
+
+    def _count_padding(self, indices: paddle.Tensor) -> None:
+        """These gates' layers dispatch padding like any token, so it belongs in `rank_peak`."""
+        real, self._real = self._real, None
+        if real is not None and self._is_counting():
+            self.layer.count_padding(indices, real)
 
     def _hosts_choice(self, scores: paddle.Tensor) -> paddle.Tensor:
         return getattr(type(self.gate), _BIASED)(self.gate, scores, *self._sizes)[1]

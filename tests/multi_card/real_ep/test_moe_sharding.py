@@ -15,6 +15,7 @@ from tests.support.real_ep import (
     ComputedRows,
     build_model,
     from_this_stage,
+    padded_data,
 )
 from tests.support.real_ep_checks import (
     assert_counts_what_the_experts_computed,
@@ -34,6 +35,14 @@ def test_a_recomputed_layer_counts_once(train):
     run = train("deepseek-deepep", {"log_every": 1}, **options)
     assert_counts_what_the_experts_computed(run, passes=2)
     assert_every_rank_has_one_bias(run)
+
+
+@pytest.mark.parametrize("host", ["deepseek-deepep", "qwen3-alltoall"])
+def test_rank_peak_includes_the_padding_that_the_experts_compute(train, host):
+    options = {"log_every": 1, "observe": not HOSTS[host].has_bias}
+    run = train(host, options, data=padded_data(24))
+    np.testing.assert_allclose([stats.rank_peak for stats in run.stats], run.rank_peak, rtol=1e-12)
+    assert run.stats[-1].tokens.tolist() == [4 * 2 * 24] * 2
 
 
 def test_a_resumed_job_goes_on_bit_for_bit(train, shared_folder):
