@@ -19,8 +19,8 @@ _OUTSIDE_MOVES_ALLOWED = 2
 _BAD_STEPS_IN_A_ROW = 10
 _REROUTED_WITHOUT_HARM = 0.1
 _WHY_UNBALANCED = {
-    Status.TIED: "many tokens tie or nearly tie for the same experts, so a bias can do little, "
-    "and it is kept small.",
+    Status.TIED: "many tokens tie or nearly tie for the same experts, so a bias can do little. "
+    "It is kept only as far as it balances better than none.",
     Status.OUT_OF_RANGE: "its scores differ by more than 1e7, which is beyond the histogram's "
     "range (1e-12 to 1e7), so it balances slowly or not at all. Scale the scores down.",
 }

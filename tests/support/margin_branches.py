@@ -68,6 +68,7 @@ BRANCHES = {
     "a draw with the control": Branch(1, 0.5, control_lead=0),
     "a little harm": Branch(1, 0.5, control_lead=49),
     "much harm": Branch(1, -1, drifts=True, control_lead=50),
+    "harm in one odd batch": Branch(1, 1, drifts=True, control_lead=50, last_error=0.5),
     "a little harm in a retreat": Branch(1 / 64, -1, drifts=True, control_lead=1),
     "probation": Branch(-0.25, -0.25, drifts=True),
     "probation far from balance": Branch(
@@ -76,6 +77,7 @@ BRANCHES = {
     "a jump on probation": Branch(-0.25, 2, last_error=0),
     "a small candidate that wins": Branch(-0.25, -0.5, drifts=True, control_lead=33),
     "a whole candidate that wins": Branch(-1, 1 / 32, control_lead=33),
+    "a candidate that wins in a jump": Branch(-1, 1 / 32, control_lead=33, last_error=0),
     "no bias as the next candidate": Branch(-0.25, -0.25, steps=111),
     "no bias as a candidate that draws": Branch(-1, -1, drifts=True, control_lead=0, candidate=0),
     "no bias as a candidate that loses": Branch(-1, -1, drifts=True, control_lead=-99, candidate=0),

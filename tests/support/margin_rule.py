@@ -74,9 +74,10 @@ def update(state, histogram, control_load, top_k, steps):
 
     # The control: by how many tokens its bias relieves the busiest expert.
     was_counted, lead = control_load.sum() == load.sum(), load.max() - control_load.max()
+    matches_recent = (1 + last_error.max()) * fair_share + 0.5 >= control_load.max()
     halved = np.clip(abs(gain) / 2, LEAST_GAIN, 1 / 2)
 
-    if gain < 0 and not jumps:  # On probation, the control has counted the candidate in `drift`.
+    if gain < 0 and (was_counted or not jumps):  # On probation, `drift` holds a candidate.
         share, is_zero, bar = -gain, not drift.any(), np.sqrt(fair_share)
         wins = was_counted and (lead >= 0 if is_zero else lead > bar + 1)
         tries_zero = steps % 16 == 15 and np.ptp(bias) > 0
@@ -89,7 +90,7 @@ def update(state, histogram, control_load, top_k, steps):
             kept = bias if was_counted else drift
             drift = DRIFT_MEMORY * kept + (1 - DRIFT_MEMORY) * (bias + share * change)
             gain, drift = -share, zeros if tries_zero else drift
-    elif gain >= 0 and was_counted and lead >= 0:
+    elif gain >= 0 and was_counted and lead >= 0 and matches_recent:
         harm = (lead + 0.5) / max(load.max() - fair_share, 1)
         if harm >= MOST_HARM or gain < NOISE_GAIN:
             bias, gain, drift = zeros, -1, bias

@@ -182,7 +182,7 @@ QB_TEAM bool prevent_balance(const Layer<Team>& l, const core::Needs& needs, dou
 namespace control {
 
 struct Comparison {
-  bool was_made;
+  bool was_made, shows_no_benefit;
   double lead;    // how many fewer tokens the busiest expert has under the control's bias
   double excess;  // how many more than its fair share it has under the layer's own
 };
@@ -193,7 +193,12 @@ QB_TEAM Comparison compare(const Layer<Team>& l, const int64_t* control_load) {
   const auto other = [&](int e) { return static_cast<double>(control_load[e]); };
   const double missing = sum(l.team, l.n, [&](int e) { return ours(e) - other(e); });
   const double peak = most(l.team, l.n, ours);
-  return {missing == 0, peak - most(l.team, l.n, other), larger(peak - l.v.fair_share[0], 1)};
+  const double other_peak = most(l.team, l.n, other), fair_share = l.v.fair_share[0];
+  const double recent_error = most(l.team, l.n, [&](int e) { return l.old.last_error[e]; });
+  const bool is_no_better =
+      peak >= other_peak && (1 + recent_error) * fair_share + 0.5 >= other_peak;
+  return {missing == 0, missing == 0 && is_no_better, peak - other_peak,
+          larger(peak - fair_share, 1)};
 }
 
 template <class Team>
@@ -244,9 +249,9 @@ QB_TEAM Proposal propose(Team& team, const QbUpdateArgs& args, const QbLayer& ol
 
   const bool is_on_probation = l.gain < 0;
   double gain;
-  if (is_on_probation && !trend.jumps()) {
+  if (is_on_probation && (found.was_made || !trend.jumps())) {
     gain = control::step_on_probation(l, found);
-  } else if (!is_on_probation && found.was_made && found.lead >= 0) {
+  } else if (!is_on_probation && found.shows_no_benefit) {
     gain = control::shrink(l, found);
   } else if (!is_on_probation && ties.overload_highest_bias) {
     gain = tie_guard::retreat(l, needs, ties);

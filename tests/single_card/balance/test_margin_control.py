@@ -6,7 +6,7 @@ import pytest
 
 import paddle_qb as qb
 from tests.support.balancing import state_bytes, step, train_on
-from tests.support.scores import SCORE_FUNCTIONS, Gate, sigmoid
+from tests.support.scores import SCORE_FUNCTIONS, Gate
 
 EXPERTS, TOP_K = 32, 2
 
@@ -39,13 +39,14 @@ def test_a_harmful_bias_is_dropped_and_returns_once_the_scores_part():
     assert smooth[0] > 3 and smooth[-1] < 0.4
 
 
-def test_a_needed_bias_that_one_batch_drops_is_back_after_one_step():
+def test_a_needed_bias_that_was_dropped_by_chance_is_back_after_one_step():
     balancer, gate = qb.Balancer(EXPERTS, TOP_K), Gate(EXPERTS)
-    needed = train_on(balancer, map(gate.scores, [2048] * 23))[-1].bias[0]
-    even = sigmoid(np.random.default_rng(0).standard_normal((2048, EXPERTS), "float32"))
-    outlier, after = train_on(balancer, [even, gate.scores(2048)])
-    assert not outlier.bias[0].any()
+    needed = train_on(balancer, map(gate.scores, [2048] * 24))[-1].bias[0]
+    dropped = {"bias": 0 * needed, "drift": needed, "gain": -np.ones(1, "float32")}
+    balancer.set_state_dict(balancer.state_dict() | dropped)
+    (after,) = train_on(balancer, [gate.scores(2048)])
     np.testing.assert_allclose(after.bias[0], needed, atol=1e-7)
+    assert after.gain[0] > 0
 
 
 def test_the_bias_does_not_depend_on_how_a_step_is_split_into_micro_batches():

@@ -15,6 +15,9 @@ def every_branch():
     """A few small cases that between them reach every barrier, dtype and method."""
     yield Case(routing_of((40, 3, 4, 2)), "not_finite", tokens=261, masked=True)
     yield Case(
+        routing_of((70, 3, 7, 2)), "logits", 5, weighting=Weighting("softmax"), control=(7, 1)
+    )
+    yield Case(
         routing_of((300, 33, 1, 1), "k3", 700),
         "ties",
         5,

@@ -120,7 +120,7 @@ def test_it_checks_sanitizes_and_prints_the_table(tool, framework, sanitizer, gp
     ]
     table = [line for line in lines if line.startswith("|")]
     assert table[0] == "| E, k | 64, 8 | 64, 8, 4 of 8 groups |"
-    assert len(table) == 2 + 4 + 5 * 2 + 1 and "nan" not in "".join(table)
+    assert len(table) == 2 + 5 + 5 * 2 + 1 and "nan" not in "".join(table)
     assert lines[-1] == "End of a step"
     assert gpu.launch_stream == STREAM
 

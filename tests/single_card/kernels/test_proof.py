@@ -262,7 +262,7 @@ def test_amp_is_off_for_plain_ops_and_comes_back(monkeypatch):
     assert describe().startswith("native")
     monkeypatch.setenv("PADDLE_QB_KERNEL", "plain")
     assert_routes_rightly()
-    assert seen == [levels.O0] * 4
+    assert seen == [levels.O0] * 6  # the first-use check's five calls, and ours
     assert (tracer._amp_level, amp_global_state().amp_dtype) == (levels.O2, "bfloat16")
 
 

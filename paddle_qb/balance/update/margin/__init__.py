@@ -22,14 +22,14 @@ def propose(state: State, evidence: Evidence) -> Proposal:
     ties = tie_guard.find(state.bias, needs, evidence)
     change = core.without_common_change(tie_guard.parted(needs, ties, evidence), evidence)
     trend = core.trend_of(change, needs.error, state.last_error, evidence.fair_share)
-    found = control.compare(evidence)
+    found = control.compare(state.last_error, evidence)
 
     ordinary = core.step(state, change, needs, trend, tie_guard.most_gain(ties))
     guarded = ordinary.unless(ties.overload_highest_bias, tie_guard.retreat(state, needs))
     checked = guarded.unless(found.shows_no_benefit, control.shrink(state, found))
-    # A jump shows that the scores have changed, so it ends a probation.
+    # A jump shows that the scores have changed, so it ends a probation, unless a trial decides.
     cautious = control.step_on_probation(state, change, found, evidence.steps)
-    step = checked.unless(state.gain < 0, cautious.unless(trend.jumps, ordinary))
+    step = checked.unless(state.gain < 0, cautious.unless(trend.jumps & ~found.was_made, ordinary))
 
     status = choose(tie_guard.prevent_balance(needs, step.gain, evidence), Status.TIED, Status.FINE)
     status = choose(needs.of_busiest(evidence.position.bin == 0), Status.OUT_OF_RANGE, status)

@@ -30,20 +30,21 @@ class Comparison(NamedTuple):
     """Of the busiest experts under the two biases. Each is `[layers, 1]`, in tokens."""
 
     was_made: Tensor  # bool: whether the control counted this step's tokens
+    shows_no_benefit: Tensor  # bool: whether the layer's own bias did no better
     lead: Tensor  # how many fewer it has under the control's bias
     excess: Tensor  # how many more than its fair share it has under the layer's own
     noise: Tensor  # of one expert's load
 
-    @property
-    def shows_no_benefit(self) -> Tensor:
-        return self.was_made & (self.lead >= 0)
 
-
-def compare(evidence: Evidence) -> Comparison:
+def compare(last_error: Tensor, evidence: Evidence) -> Comparison:
     load, other, fair_share = evidence.load, evidence.control_load, evidence.fair_share[:, :1]
+    was_made, lead = total(load - other).abs() <= 0, most(load) - most(other)
+    # A batch of a single domain can suit no bias by chance. So the control must also match what
+    # the layer's bias did in the steps before, rounded to a whole token.
+    recent_peak = (1 + most(last_error)) * fair_share + 0.5
+    shows_no_benefit = was_made & (lead >= 0) & (recent_peak >= most(other))
     excess = clip(most(load) - fair_share, 1, math.inf)
-    was_made = total(load - other).abs() <= 0
-    return Comparison(was_made, most(load) - most(other), excess, fair_share.sqrt())
+    return Comparison(was_made, shows_no_benefit, lead, excess, fair_share.sqrt())
 
 
 def shrink(state: State, found: Comparison) -> Step:
@@ -65,7 +66,7 @@ def step_on_probation(state: State, change: Tensor, found: Comparison, steps: Te
     """
     candidate, share = state.drift, -state.gain
     is_zero = most(candidate.abs()) <= 0
-    wins = found.shows_no_benefit & (is_zero | (found.lead > found.noise + 1))
+    wins = found.was_made & ((is_zero & (found.lead >= 0)) | (found.lead > found.noise + 1))
     is_over = wins & ~is_zero & (share >= 1)
     bias = choose(wins, candidate, state.bias)
 

@@ -130,8 +130,8 @@ QB_DEVICE void count_loads(const QbCountArgs& args) {
   }
 }
 
+// It needs no barrier after the loads: a thread clears only the counters that it has flushed.
 QB_DEVICE void count_control(const Chunk& chunk) {
-  __syncthreads();  // the loads have been flushed
   count_loads({chunk.control_choices, nullptr, chunk.control, nullptr, nullptr, chunk.rows,
                chunk.experts, chunk.top_k, sizeof(int32_t), 0});
 }

@@ -90,12 +90,12 @@ QB_DEVICE void read_indices(const Chunk& chunk, const Row& row, int (&experts)[k
   }
 }
 
-// The row chooses again, under the control's bias.
+// The row chooses again, under the control's bias. A barrier has followed every read of another
+// lane's shared memory by now, so that may be overwritten.
 template <int kDepth>
 QB_DEVICE void write_control_choices(const Chunk& chunk, const Row& row, bool is_real) {
   const float* bias = control_bias(chunk);
   const auto bias_of = [&](int expert) { return bias ? __ldg(bias + expert) : 0.0f; };
-  __syncwarp();  // other lanes read the row's shared memory for its own choices
   const float sum = is_real && selection_score(chunk) == QB_SOFTMAX ? measure_softmax(row).sum : 0;
   Choices choices{};
   const bool is_counted = is_real && choose_experts<kDepth>(chunk, row, sum, bias_of, choices);
