@@ -225,8 +225,8 @@ class RoutedLayer:
         """
         with self._lock:
             if (row := self.counter.last_row) is not None:
-                only_row = self.counts._replace(load=self.counts.micro_batches[row])
-                self._padding_kernel.count(indices, mask.logical_not(), only_row, None)
+                only_row = self.counts._replace(load=paddle.zeros_like(self.counts.load))
+                self._padding_kernel.count(indices, mask.logical_not(), only_row, row)
 
     def count_scores(self, scores: Tensor, mask: Tensor | None) -> None:
         """Count as `select` would. The caller knows that this pass counts."""

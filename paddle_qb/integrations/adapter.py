@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
-import numpy as np
 import paddle
 
-from paddle_qb._compat import holds_memory, sublayers_of, to_device, without_casting
+from paddle_qb._compat import to_device, without_casting
 from paddle_qb.balance.balancer import routing_for
 from paddle_qb.balance.estimator import Estimator, initial_state
 from paddle_qb.balance.routed_layer import RoutedLayer
@@ -61,7 +60,6 @@ class Adapter:
         self.job_is_frozen = False  # the callback will not update in the coming step
         self._options = options
         self._weighting = Weighting(score=None)
-        self._norms = _norms_beside(ancestors)
 
     @property
     def layer(self) -> RoutedLayer:
@@ -82,7 +80,6 @@ class Adapter:
             holder = self.biases[0].holder
             patch(holder, *without_casting(holder, _NEVER_CAST, self._follow_move))
             self._balance(ancestors)
-        self._note_whether_trained()
 
     def unhook(self, ancestors: Ancestors) -> None:
         """Undo any change that `unpatch` on the model's sublayers would miss."""
@@ -96,7 +93,6 @@ class Adapter:
             if layer.bias and layer.shadow and layer.shadow.bias:
                 layer.shadow.counter.clear()
                 layer.shadow.bias.write(layer.bias.read().detach().astype("float32"))
-        self._note_whether_trained()
 
     def before_update(self, name: str) -> None:
         """It runs for each gate at every step, so for an attached one it must launch nothing."""
@@ -191,15 +187,6 @@ class Adapter:
                 state = cast(dict[str, paddle.Tensor], layer.estimator.state)
                 state.update({name: to_device(each, place) for name, each in state.items()})
 
-    def _note_whether_trained(self) -> None:
-        """Nothing records a load. But a norm's weights start equal, and differ once trained."""
-        weights = (getattr(norm, "weight", None) for norm in self._norms)
-        readable = (each for each in weights if each is not None and holds_memory(each))
-        if any(np.unique(each.numpy()).size > 1 for each in readable):
-            for layer in self.layers.values():
-                if layer.needs_check:  # Otherwise this job may have trained them.
-                    layer.came_trained = True
-
 
 def _refuse_signed_scores(gate: paddle.nn.Layer, routing: Routing) -> None:
     score = getattr(gate, "scoring_func", None)
@@ -228,9 +215,3 @@ def groups_of(gate: paddle.nn.Layer) -> tuple[int, int]:
 def _groups(n_group: int | None, topk_group: int | None) -> tuple[int, int]:
     """Without groups, the hosts ignore `topk_group`."""
     return (n_group, topk_group or 1) if n_group and n_group > 1 else _NO_GROUPS
-
-
-def _norms_beside(ancestors: Ancestors) -> list[paddle.nn.Layer]:
-    """Those of the MoE block and its decoder layer."""
-    around = (sublayers_of(layer).items() for layer in ancestors[:2])
-    return [child for children in around for name, child in children if "norm" in name]

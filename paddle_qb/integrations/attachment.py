@@ -17,6 +17,7 @@ from paddle_qb.integrations.export import keep_routes_in_exports
 from paddle_qb.integrations.families import FAMILIES, Family, family_of
 from paddle_qb.integrations.fleet_histogram import fit_bin_ranges
 from paddle_qb.integrations.patches import patch, unpatch
+from paddle_qb.integrations.pipeline_padding import carry_padding_between_stages
 from paddle_qb.integrations.trained_weights import note_whether_trained
 from paddle_qb.log import warn_once
 from paddle_qb.parallel.objects import from_each_stage
@@ -86,6 +87,7 @@ def attach_gates(model: Model, options: Options, *, by_hand: bool) -> list[str]:
         if adapter is not gate.adapter:
             adapter.discard()  # what the host has counted so far is in other bins
     _unpatch_all(layers.values(), found)
+    carry_padding_between_stages(layers.values())
     for gate, adapter in zip(gates, adapters, strict=True):
         patch(gate.layer, ATTACHED, adapter)
         patch(gate.layer, _INSTALLED, not by_hand)

@@ -11,19 +11,12 @@ from paddle.distributed import fleet
 
 import paddle_qb as qb
 from examples.tiny_paddleformers import PAD
-from paddle_qb.integrations.pipeline_padding import carry_padding_between_stages
 from tests.single_card.packing.moe import loads, random_routes
 from tests.support.balancing import step
 from tests.support.families import EXPERTS, TOP_K, in_sub_batches, tiny_pipeline
 from tests.support.formers import token_ids, unbalance
 
 REAL = np.arange(32) < np.array([[20], [9], [2], [1]])
-
-
-def attach(stage, **options):
-    names = qb.attach(stage, **options)
-    carry_padding_between_stages([stage])
-    return names
 
 
 def runner(stage, strategy):
@@ -57,7 +50,7 @@ def test_no_stage_counts_trailing_pad_ids_and_nothing_else_changes(family, chang
     stage = unbalance(tiny_pipeline(family, **changes))
     run = runner(in_sub_batches(stage) if cut else stage, strategy)
     stock = run()  # after which fleet has fixed the shapes that it sends
-    names = attach(stage, observe=True)
+    names = qb.attach(stage, observe=True)
     assert len(names) == (dist.get_rank() if changes else 1)
     assert run() == stock
     assert step(stage).tokens.tolist() == [32] * len(names)
@@ -67,14 +60,14 @@ def test_no_stage_counts_trailing_pad_ids_and_nothing_else_changes(family, chang
 
 def test_a_mask_over_the_keys_alone_goes_before_the_ids(strategy):
     stage = tiny_pipeline("qwen3")
-    attach(stage, observe=True)
+    qb.attach(stage, observe=True)
     runner(stage, strategy)((paddle.arange(32) < 25).astype("int64").tile([4, 1]))
     assert step(stage).tokens.tolist() == [100]
 
 
 def test_observed_stages_replay_their_layers(strategy):
     stage = tiny_pipeline("qwen3")
-    attach(stage, observe=True)
+    qb.attach(stage, observe=True)
     routes, layers = random_routes(128, 2, EXPERTS, TOP_K).numpy(), [dist.get_rank()]
     with qb.replay_routes(stage, np.split(routes, 2), layers=layers, allow_unrelated=True):
         runner(stage, strategy)()
@@ -86,7 +79,7 @@ def test_a_stage_that_cannot_be_told_of_the_padding_refuses_to_count():
     stage = tiny_pipeline("glm")
     decoder = next(each for each in stage.sublayers() if hasattr(each, "self_attn"))
     decoder.self_attn.forward = lambda hidden_states, **_: hidden_states
-    attach(stage, observe=True)
+    qb.attach(stage, observe=True)
     if dist.get_rank():
         with pytest.raises(ValueError, match="neither an attention mask nor position_ids"):
             stage.forward(paddle.randn([2, 32, 32]))

@@ -1,7 +1,9 @@
 """Two pipeline stages, each an EP group of two ranks."""
 
+import paddle
 import pytest
 
+from paddle_qb.parallel.groups import stage
 from tests.support.real_ep_checks import assert_observes_and_balances
 from tests.support.real_ep_replay import assert_the_experts_compute_the_replayed_routes
 
@@ -15,3 +17,19 @@ def test_it_observes_and_balances(train, host):
 
 def test_the_experts_compute_the_replayed_routes(train):
     assert_the_experts_compute_the_replayed_routes(train, "qwen3-alltoall")
+
+
+@pytest.mark.parametrize("host", ["deepseek-deepep", "glm-unified-alltoall"])
+def test_all_stages_suit_a_model_that_one_of_them_can_tell_is_trained(train, host):
+    def load_trained_norms(trainer):  # after `install`, as a Trainer loads a checkpoint
+        for name, weight in trainer.model.named_parameters():
+            if "layernorm" in name and stage() == 1:
+                weight.set_value(paddle.linspace(0.9, 1.1, weight.shape[0]))
+
+    stock, ours = (train(host, each, before=load_trained_norms) for each in (None, {}))
+    if host == "deepseek-deepep":
+        assert stock.biases.any() and all(each.updated.all() for each in ours.stats)
+        assert max(each.bias_change.max() for each in ours.stats) < 0.002
+    else:  # The host's rule passes over this layer's gate.
+        assert not stock.biases.any() and not ours.biases.any()
+        assert ours.losses == stock.losses and ours.stats[-1].observed.all()
