@@ -6,7 +6,7 @@ observes expert loads, places experts on expert-parallel (EP) ranks, and finds s
 
 from paddle_qb._lazy import lazy_exports
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "Balancer": ".balance.balancer",

@@ -1,8 +1,7 @@
 # A tiny DeepSeek-V3 learns to count. From the repository's root: python -m examples.from_yaml
 
-# All that paddle_qb adds to a job. A rate of 0 freezes the bias; any other rate means "balance".
+# All that paddle_qb adds to a job.
 custom_register_path: examples/from_yaml/register.py
-moe_router_bias_update_rate: 0.001
 
 stage: SFT
 fine_tuning: full

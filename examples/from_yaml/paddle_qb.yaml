@@ -1,6 +1,7 @@
 # Every setting may be left out.
 format: 1
 observe: false        # true: change nothing, and only measure
+balance: false        # true: balance even a trained model at full pace, at some cost in loss
 shadow: false         # while observing, also tell what balancing would give
 method: margin        # or k3, PaddleFleet's own rule
 num_bins:             # for k3; by default the router's own number, or 1000

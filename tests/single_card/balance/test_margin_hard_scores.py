@@ -4,42 +4,20 @@ import os
 from pathlib import Path
 
 import numpy as np
-import paddle
 import pytest
 
 import paddle_qb as qb
 from tests.support.balancing import train_on
+from tests.support.random_routers import (
+    SCORES,
+    any_router,
+    final_max_vio,
+    is_worse,
+    logit_batches,
+    unbalanced,
+)
 from tests.support.scores import sigmoid
 from tools.trained_router import compare_rules
-
-SCORES = {
-    "logits": lambda logits: logits,
-    "sigmoid": paddle.nn.functional.sigmoid,
-    "softmax": paddle.nn.functional.softmax,
-    "sqrt-softplus": lambda logits: paddle.nn.functional.softplus(logits).sqrt(),
-    "relu": lambda logits: (logits - 1.9 * logits.std()).clip(min=0),
-}
-
-
-def logit_batches(tokens, experts, scale, skew=0.2, seed=0):
-    rng = np.random.default_rng(seed)
-    noise = rng.standard_normal([12, tokens, experts], "float32")
-    offset = skew * rng.standard_normal(experts, "float32")
-    return paddle.to_tensor((noise + offset) * scale, "float32").unbind()
-
-
-def final_max_vio(router, batches, steps=80, mask=None):
-    callback, history = qb.QuantileBalancingCallback(), []
-    for number in np.random.default_rng(0).integers(len(batches), size=steps):
-        router(batches[number], mask)
-        history.append(callback.step(router).max_vio[0])
-    return np.mean(history[-30:])
-
-
-def unbalanced(batches, top_k, steps=80, mask=None, **options):
-    balancer = qb.Balancer(batches[0].shape[-1], top_k, **options)
-    balancer.frozen = True
-    return final_max_vio(balancer, batches, steps, mask)
 
 
 @pytest.mark.parametrize("scale", [8, 10])
@@ -83,7 +61,7 @@ def test_a_bias_that_the_core_would_set_swinging_changes_only_where_it_wins(seed
     batches = list(map(SCORES["sigmoid"], logit_batches(1024, 32, 7 + 2 * seed, 0, seed)))
     groups = {"num_groups": 4, "top_groups": 1}
     ours = final_max_vio(qb.Balancer(32, 7, **groups), batches)
-    assert ours <= 1.05 * unbalanced(batches, 7, **groups) + 0.01
+    assert not is_worse(ours, unbalanced(batches, 7, **groups))
 
 
 def test_a_router_that_needed_no_bias_follows_a_mild_skew_within_a_few_steps():
@@ -149,22 +127,7 @@ def test_huge_logits_are_balanced_and_beyond_the_bins_the_range_is_named(our_war
 
 @pytest.mark.parametrize("seed", range(40))
 def test_any_scores_end_no_worse_than_without_balancing(seed):
-    rng = np.random.default_rng(seed)
-    experts, tokens = (int(rng.choice(sizes)) for sizes in ([4, 16, 64], [16, 256, 1024, 2048]))
-    top_k, score = int(rng.integers(1, min(experts, 9))), rng.choice(list(SCORES))
-    scale = 10 ** (rng.uniform(-15, 9) if score == "logits" else rng.uniform(-2, 1.5))
-    logits = logit_batches(tokens, experts, scale, float(rng.choice([0, 0.05, 0.3, 1, 3])), seed)
-    batches = list(map(SCORES[score], logits))
-    mask = paddle.to_tensor(rng.random(tokens) < rng.choice([0.5, 0.9, 1]))
-    options = {"jitter": bool(rng.random() < 0.2)}
-    if top_k < experts // 4 and rng.random() < 0.4:
-        options |= {"num_groups": 4, "top_groups": int(rng.integers(1, 4))}
-
-    balancer = qb.Balancer(experts, top_k, **options)
-    ours = final_max_vio(balancer, batches, mask=mask)
-    assert np.isfinite(balancer.bias.numpy()).all()
-    # Other routes give other sampling noise, even where they are just as even.
-    assert ours <= 1.05 * unbalanced(batches, top_k, mask=mask, **options) + 0.01
+    assert not is_worse(*any_router(seed).with_and_without_bias())
 
 
 def test_experts_that_follow_a_few_domains_stay_within_a_twentieth_of_the_best_fixed_bias():
