@@ -63,7 +63,8 @@ OBSERVED = Choice(Pace.LEFT_ALONE, "Observing the routers.")
 
 def choose(job: Job, history: History | None, *, rate_is_zero: bool) -> Choice:
     """For a job that has asked neither to observe nor to balance."""
-    if history and history.pace is Pace.FULL:
+    # paddle_qb 0.2 froze an unsaved bias, though such a checkpoint looks like one of full pace.
+    if history and history.pace is Pace.FULL and not job.is_unsaved:
         # Pretraining recipes freeze the bias for their last steps by turning the rate to zero.
         if rate_is_zero and not history.rate_was_zero:
             return _observing(Pace.LEFT_ALONE, "This job has turned its bias update rate to 0")

@@ -13,6 +13,8 @@ _HOSTS = ("paddleformers", "paddlefleet")
 _SIGN_RULE = "MoECorrectionBiasAdjustCallback"
 # A sign rule moves the bias only inside layers of these classes, as its own module imports them.
 _SIGN_RULE_REACHES = ("PretrainedMoEGate", "StandardMoERouter", "ErnieDecoderLayer")
+# In this mode PaddleFleet's sign rule returns before it moves a bias.
+_SIGN_RULE_IS_OFF = "use_dsv4_accuracy_compatible"
 _YAML_ARGUMENTS = "FinetuningArguments"
 _BIAS_WRITERS = {_SIGN_RULE, "MoEQuantileBalancingCallback", "QuantileBalancingCallback"}
 
@@ -69,6 +71,8 @@ def rate_of(writer: Any, layers: Iterable[Any]) -> float:
     if rule is None or hybrid_group() is None:
         return 0.0
     imported = vars(sys.modules[rule.__module__])
+    if _SIGN_RULE_IS_OFF in imported and imported[_SIGN_RULE_IS_OFF]():
+        return 0.0
     reached = tuple(imported[name] for name in _SIGN_RULE_REACHES if name in imported)
     is_reached = any(isinstance(layer, reached) for layer in layers)
     return max(float(writer.update_lr), 0.0) if is_reached else 0.0

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import sys
 
 import numpy as np
 import paddle
@@ -147,6 +148,31 @@ def test_pretraining_resumes_at_full_pace_from_either_trace_of_it(train, tmp_pat
     assert has_full_pace(train(fresh(), RATE, resume="no file", max_steps=3))
     assert state_bytes(train(fresh(), RATE, resume=checkpoint).model) == state_bytes(unbroken.model)
     assert train(fresh(), 0, resume=checkpoint, max_steps=3).ours.stats.observed.all()
+
+
+def test_a_lora_job_of_the_last_release_resumes_though_its_adapter_cannot_save_the_bias(
+    train, tmp_path
+):
+    def with_lora():
+        base = trained()
+        from paddleformers.peft import LoRAConfig, LoRAModel
+
+        config = LoRAConfig(target_modules=[".*o_proj"], r=2, trainable_modules=[".*gate.weight"])
+        model = LoRAModel(base, config)
+        model.mark_only_lora_as_trainable()
+        return model
+
+    train(with_lora(), None, STOCK, max_steps=2, **SAVING)
+    # That release left such a bias frozen, and still wrote its file.
+    (tmp_path / "job/checkpoint-2/paddle_qb_state.json").write_text('{"format": 1, "stages": [{}]}')
+    resumed = train(with_lora(), None, resume="job/checkpoint-2", max_steps=3)
+    assert resumed.state.global_step == 3 and resumed.ours.stats.observed.all()
+
+
+def test_a_rule_that_paddlefleet_has_switched_off_does_not_set_the_pace(train, monkeypatch):
+    host = sys.modules[type(sign_rule(RATE)).__module__]
+    monkeypatch.setattr(host, "use_dsv4_accuracy_compatible", lambda: True, raising=False)
+    assert train(trained(), RATE, max_steps=1).ours.stats.observed.all()
 
 
 def test_our_checkpoint_counts_as_trained_in_a_new_job(train):
