@@ -191,3 +191,14 @@ def test_a_recomputed_pass_counts_if_its_first_pass_was_not_paused(reentrant):
     with qb.paused(router):
         counted_loss.backward()
     assert qb.QuantileBalancingCallback().step(router).tokens.tolist() == [256]
+
+
+def test_a_teacher_that_was_cast_to_16_bits_can_be_paused():
+    teacher = make_router()
+    teacher.e_score_correction_bias = teacher.e_score_correction_bias.astype("bfloat16")
+    student = make_router()
+    with qb.paused([teacher, student]):
+        student(hidden_states())
+    assert not student.qb_histogram.numpy().any()
+    with pytest.raises(ValueError, match="keep it in float32"):
+        qb.QuantileBalancingCallback().step(teacher)
