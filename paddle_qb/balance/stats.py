@@ -171,7 +171,7 @@ class StepStats:
 
     @cached_property
     def gain(self) -> np.ndarray:
-        """The share of the balancing change that was applied; always one under `k3`."""
+        """The share of the balancing change that was applied: 0 on probation, 1 under `k3`."""
         return self._column(Column.GAIN)
 
     @cached_property

@@ -43,7 +43,12 @@ def _why_not_balance(layer: LoggedLayer) -> str:
 def _despite_balancing(run: Run, layers: list[LoggedLayer]) -> Statement:
     changes = [onset for onset in map(since, layers) if onset > run.steps[0]]
     fails = f"The bias is being updated, but does not even out {counted(len(layers), 'layer')}."
-    if all(layer.is_trained for layer in layers):
+    if held := [layer for layer in layers if layer.is_held_back]:
+        fails += (
+            f" It is held back in {counted(len(held), 'layer')}, where it balanced no better than "
+            "none. Look there for scores that are saturated or tie."
+        )
+    elif all(layer.is_trained for layer in layers):
         fails += " Without balance=True, install moves a trained model's bias only slowly."
     # A placement that is fitted across a recent change would not last.
     is_recent = bool(changes) and max(changes) >= run.steps[is_late(run.steps)][0]

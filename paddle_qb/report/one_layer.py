@@ -81,7 +81,7 @@ def _cards(in_runs: _InRuns, columns: int) -> list[Card]:
     on_rank = "Its load / the mean rank's, in each micro-batch."
     from_zero = {
         "bias_change": ("Bias change", "The most that a step moved a bias."),
-        "gain": ("Gain", "The share of the balancing change that was applied."),
+        "gain": ("Gain", "The share of the balancing change that was applied, or 0 if held back."),
         "rerouted": ("Rerouted", "The share of choices that an update of the bias moves."),
     }
     return [

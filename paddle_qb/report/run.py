@@ -90,6 +90,12 @@ class LoggedLayer:
         return not self.is_observed if np.isnan(said) else bool(said)
 
     @property
+    def is_held_back(self) -> bool:
+        """Whether `margin` has lately had a gain of 0, as it has while a layer is on probation."""
+        gains = self.now["gain"][self.now["updates"] > 0]
+        return bool(gains.size) and not gains.any()
+
+    @property
     def bias_still_since(self) -> int | None:
         """The step since which the job has not moved this observed bias, if not lately either."""
         moves, steps = self.series["bias_moves"], self.series["step"]

@@ -161,6 +161,14 @@ def test_what_the_bias_has_never_evened_out_may_still_be_placed(tmp_path):
     assert advice.endswith("The bias is being updated, but does not even out 1 layer.")
 
 
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_bias_that_the_control_holds_back_is_named_as_the_cause(tmp_path, trained):
+    fields = {"gain": np.zeros(1), "trained": np.array([trained])}
+    advice = said(write_run(tmp_path, lambda _: stats_of({"a": UNEVEN}, **fields)))[-1]
+    assert "held back in 1 layer, where it balanced no better than none" in advice
+    assert "balance=True" not in advice
+
+
 def test_too_little_data_gives_no_gain(tmp_path):
     write_run(tmp_path, lambda _: stats_of_micro_batches({"a": DOMAINS[:2]}, 2), [1])
     assert said(tmp_path)[-1].startswith("note: Next: nothing yet. No gain")
