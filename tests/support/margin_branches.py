@@ -78,6 +78,7 @@ BRANCHES = {
     "a small candidate that wins": Branch(-0.25, -0.5, drifts=True, control_lead=33),
     "a whole candidate that wins": Branch(-1, 1 / 32, control_lead=33),
     "a candidate that wins in a jump": Branch(-1, 1 / 32, control_lead=33, last_error=0),
+    "a candidate that draws in a jump": Branch(-1, 2, control_lead=0, last_error=0),
     "no bias as the next candidate": Branch(-0.25, -0.25, steps=111),
     "no bias as a candidate that draws": Branch(-1, -1, drifts=True, control_lead=0, candidate=0),
     "no bias as a candidate that loses": Branch(-1, -1, drifts=True, control_lead=-99, candidate=0),

@@ -75,18 +75,19 @@ def update(state, histogram, control_load, top_k, steps):
     # The control: by how many tokens its bias relieves the busiest expert.
     was_counted, lead = control_load.sum() == load.sum(), load.max() - control_load.max()
     matches_recent = (1 + last_error.max()) * fair_share + 0.5 >= control_load.max()
+    leads = was_counted and lead > np.sqrt(fair_share) + 1
     halved = np.clip(abs(gain) / 2, LEAST_GAIN, 1 / 2)
 
-    if gain < 0 and (was_counted or not jumps):  # On probation, `drift` holds a candidate.
-        share, is_zero, bar = -gain, not drift.any(), np.sqrt(fair_share)
-        wins = was_counted and (lead >= 0 if is_zero else lead > bar + 1)
+    if gain < 0 and (leads or not jumps):  # On probation, `drift` holds a candidate.
+        share, is_zero = -gain, not drift.any()
+        wins = leads or (was_counted and is_zero and lead >= 0)
         tries_zero = steps % 16 == 15 and np.ptp(bias) > 0
         bias = drift if wins else bias
         if wins and not is_zero and share >= 1:
             gain, drift = NOISE_GAIN, zeros
         else:
             if was_counted and not is_zero:
-                share = halved if lead < -bar else min(2 * share, 1)
+                share = halved if lead < -np.sqrt(fair_share) else min(2 * share, 1)
             kept = bias if was_counted else drift
             drift = DRIFT_MEMORY * kept + (1 - DRIFT_MEMORY) * (bias + share * change)
             gain, drift = -share, zeros if tries_zero else drift

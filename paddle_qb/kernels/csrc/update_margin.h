@@ -182,9 +182,12 @@ QB_TEAM bool prevent_balance(const Layer<Team>& l, const core::Needs& needs, dou
 namespace control {
 
 struct Comparison {
+  QB_METHOD bool shows_clear_lead() const { return was_made && lead > noise + 1; }
+
   bool was_made, shows_no_benefit;
   double lead;    // how many fewer tokens the busiest expert has under the control's bias
   double excess;  // how many more than its fair share it has under the layer's own
+  double noise;   // of one expert's load
 };
 
 template <class Team>
@@ -198,7 +201,7 @@ QB_TEAM Comparison compare(const Layer<Team>& l, const int64_t* control_load) {
   const bool is_no_better =
       peak >= other_peak && (1 + recent_error) * fair_share + 0.5 >= other_peak;
   return {missing == 0, missing == 0 && is_no_better, peak - other_peak,
-          larger(peak - fair_share, 1)};
+          larger(peak - fair_share, 1), sqrt(fair_share)};
 }
 
 template <class Team>
@@ -217,12 +220,11 @@ QB_TEAM double step_on_probation(const Layer<Team>& l, const Comparison& found) 
   const Vectors& v = l.v;
   const float* candidate = l.old.drift;
   const bool is_zero = count(l.team, l.n, [&](int e) { return candidate[e] != 0; }) == 0;
-  const double noise = sqrt(v.fair_share[0]);
-  const bool wins = found.was_made && (is_zero ? found.lead >= 0 : found.lead > noise + 1);
+  const bool wins = found.shows_clear_lead() || (found.was_made && is_zero && found.lead >= 0);
   const bool is_over = wins && !is_zero && l.gain <= -1;
   double share = -l.gain;
   if (found.was_made && !is_zero)
-    share = found.lead < -noise ? l.halved_gain() : smaller(2 * share, 1);
+    share = found.lead < -found.noise ? l.halved_gain() : smaller(2 * share, 1);
   const bool is_turn_of_zero = (*l.old.steps & (2 * kControlPeriod - 1)) == 2 * kControlPeriod - 1;
   const bool tries_zero = is_turn_of_zero && l.spread() > 0;
   l.team.each(l.n, [&](int e) {
@@ -249,7 +251,7 @@ QB_TEAM Proposal propose(Team& team, const QbUpdateArgs& args, const QbLayer& ol
 
   const bool is_on_probation = l.gain < 0;
   double gain;
-  if (is_on_probation && (found.was_made || !trend.jumps())) {
+  if (is_on_probation && (found.shows_clear_lead() || !trend.jumps())) {
     gain = control::step_on_probation(l, found);
   } else if (!is_on_probation && found.shows_no_benefit) {
     gain = control::shrink(l, found);

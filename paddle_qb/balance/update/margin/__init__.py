@@ -27,9 +27,10 @@ def propose(state: State, evidence: Evidence) -> Proposal:
     ordinary = core.step(state, change, needs, trend, tie_guard.most_gain(ties))
     guarded = ordinary.unless(ties.overload_highest_bias, tie_guard.retreat(state, needs))
     checked = guarded.unless(found.shows_no_benefit, control.shrink(state, found))
-    # A jump shows that the scores have changed, so it ends a probation, unless a trial decides.
+    # A jump shows that the scores have changed, unless it comes from a bias dropped by chance.
+    has_changed = trend.jumps & ~found.shows_clear_lead
     cautious = control.step_on_probation(state, change, found, evidence.steps)
-    step = checked.unless(state.gain < 0, cautious.unless(trend.jumps & ~found.was_made, ordinary))
+    step = checked.unless(state.gain < 0, cautious.unless(has_changed, ordinary))
 
     status = choose(tie_guard.prevent_balance(needs, step.gain, evidence), Status.TIED, Status.FINE)
     status = choose(needs.of_busiest(evidence.position.bin == 0), Status.OUT_OF_RANGE, status)

@@ -35,6 +35,10 @@ class Comparison(NamedTuple):
     excess: Tensor  # how many more than its fair share it has under the layer's own
     noise: Tensor  # of one expert's load
 
+    @property
+    def shows_clear_lead(self) -> Tensor:
+        return self.was_made & (self.lead > self.noise + 1)
+
 
 def compare(last_error: Tensor, evidence: Evidence) -> Comparison:
     load, other, fair_share = evidence.load, evidence.control_load, evidence.fair_share[:, :1]
@@ -66,7 +70,7 @@ def step_on_probation(state: State, change: Tensor, found: Comparison, steps: Te
     """
     candidate, share = state.drift, -state.gain
     is_zero = most(candidate.abs()) <= 0
-    wins = found.was_made & ((is_zero & (found.lead >= 0)) | (found.lead > found.noise + 1))
+    wins = found.shows_clear_lead | (found.was_made & is_zero & (found.lead >= 0))
     is_over = wins & ~is_zero & (share >= 1)
     bias = choose(wins, candidate, state.bias)
 
