@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -13,6 +14,9 @@ from paddle_qb.balance.replay_hook import ReplayHook
 from paddle_qb.balance.replay_routes import NO_ROUTE, routers_of, smallest_dtype
 from paddle_qb.balance.routed_layer import Call, RoutedLayer
 from paddle_qb.balance.token_layout import TokenLayout
+
+# PaddleFormers' decoding loops that move their hypotheses between the rows of the batch.
+_BEAM_SEARCHES = ("beam_search", "group_beam_search")
 
 
 @contextmanager
@@ -36,6 +40,7 @@ class Recording:
         self.names = list(routers)
         self._dtype = smallest_dtype([each.routing for each in routers.values()])
         self._passes: dict[str, list[_Pass]] = {name: [] for name in routers}
+        self._is_of_beam_search = False
 
     @property
     def routes(self) -> paddle.Tensor:
@@ -44,6 +49,11 @@ class Recording:
         Decoding a batch gives `[sequences, tokens, layers, k]`. Where it is not clear which
         sequence a token belongs to, this raises a ValueError.
         """
+        if self._is_of_beam_search:
+            raise ValueError(
+                "beam search moves its hypotheses between the rows of the batch, so a row's routes "
+                "are not one sequence's. Record one forward pass over its results instead"
+            )
         by_router = {name: _by_sequence(name, each) for name, each in self._all_passes().items()}
         batches = {name: sequences for name, (sequences, _) in by_router.items()}
         _require_equal(batches, "sequences")
@@ -78,6 +88,9 @@ class Recording:
         passes, sub_batch = self._passes[name], call.layout.sub_batch
         if not (passes and sub_batch and sub_batch.start):
             passes.append(_Pass(call.layout))
+            if name == self.names[0]:
+                callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+                self._is_of_beam_search |= any(each in _BEAM_SEARCHES for each in callers)
         rows = indices.astype(self._dtype).reshape([len(indices), 1, indices.shape[1]])
         passes[-1].calls.append(rows)
 

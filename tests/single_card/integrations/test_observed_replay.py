@@ -220,6 +220,19 @@ def test_the_routes_of_a_generated_batch_replay_on_its_whole_sequences(name):
 
 
 @slow
+def test_the_rows_of_a_beam_search_are_not_taken_for_sequences():
+    model = tiny_model("qwen3", use_cache=True)
+    model.eval()
+    qb.attach(model, observe=True)
+    options = {"decode_strategy": "beam_search", "num_beams": 2, "max_new_tokens": 3}
+    with qb.record_routes(model) as recording:
+        model.generate(token_ids(2)[:, :6], **options)
+    with pytest.raises(ValueError, match="beam search moves its hypotheses"):
+        _ = recording.routes
+    assert [len(each) for each in recording.micro_batches] == [24, 4, 4]
+
+
+@slow
 def test_ernies_all_to_all_block_refuses_a_replay_by_name():
     model = tiny_model("ernie-pretrain")
     qb.attach(model, observe=True)
