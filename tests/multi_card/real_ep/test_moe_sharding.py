@@ -76,6 +76,12 @@ def test_the_experts_compute_the_routes_that_an_observed_model_replays(trainer_a
         np.testing.assert_array_equal(computed[:, number], chosen.sum((0, 1, 3)))
 
 
+def test_the_counts_hold_where_the_alltoall_layer_misroutes(train):
+    options = {"log_every": 1, "observe": True}
+    run = train("qwen3-alltoall", options, per_device_train_batch_size=2)
+    assert_counts_what_the_experts_computed(run)
+
+
 def test_routes_are_refused_where_the_alltoall_layer_would_misroute(train):
     with pytest.raises(ValueError, match="given several sequences"):
         assert_the_experts_compute_the_replayed_routes(
