@@ -156,6 +156,12 @@ def is_last_backward() -> bool:
     return frame is not None and not frame.f_locals.get("retain_graph", True)
 
 
+def is_end_of_pipeline(stage: paddle.nn.Layer, chunk_id: int | None) -> bool:
+    """Whether this chunk of a `PipelineLayer` gives its result to the loss, and not to a stage."""
+    end = stage._end_pos if chunk_id is None else stage._end_poss[chunk_id]
+    return end == stage._num_layers
+
+
 def is_backward_flag_set() -> bool:
     """Some thread is in backward. It may be false although one is: see balance/backward.py."""
     return paddle.base.core.eager._is_run_in_backward()

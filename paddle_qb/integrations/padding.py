@@ -12,6 +12,7 @@ from paddle_qb._compat import sublayers_of
 from paddle_qb.balance.token_layout import FLAT, SubBatch, TokenLayout
 from paddle_qb.integrations.adapter import Ancestors
 from paddle_qb.integrations.patches import Arguments, parameter_names, patch, tap
+from paddle_qb.kernels.tensor_checks import MaskReader
 from paddle_qb.parallel.groups import hybrid_group, model_parallel_size
 
 _FORWARD_PASS = "_qb_forward_pass"
@@ -19,10 +20,8 @@ _ATTENTIONS = ("self_attn", "linear_attn")
 _ROW_INDICES = ("attn_mask_startend_row_indices", "attn_mask_start_row_indices")
 _MASKS = (*_ROW_INDICES, "attention_mask")
 _SUB_BATCH = "moe_subbatch_token_num_before_dispatch"
-_PIPELINE = "GeneralModelForCausalLMPipe"
 IDS = "input_ids"
-REAL = "real"  # bool [batch, sequence], from an earlier pipeline stage
-LOST = "lost"  # An earlier stage had no way to send that.
+REAL = "real"  # bool [batch, sequence], from pipeline_padding.py
 
 # The name of the argument that tells where the padding is, and its value.
 Source = tuple[str, paddle.Tensor]
@@ -39,6 +38,23 @@ class Rows(NamedTuple):
 UNKNOWN_ROWS = Rows(None, FLAT)
 
 
+class Pipeline(NamedTuple):
+    """What the stages of a pipeline class are given."""
+
+    place_of_ids: int = 0  # among the first stage's inputs; later ones get the hidden states there
+    sends_positions: bool = False
+    takes_masks: bool = True
+
+
+# PaddleFormers' own. PaddleFleet's routers are given their padding.
+_PIPELINES = {
+    "GeneralModelForCausalLMPipe": Pipeline(sends_positions=True),
+    "ErnieMoEForCausalLMPipe": Pipeline(),
+    # It makes its mask from the offsets of packed sequences, where padding is one more sequence.
+    "Ernie4_5_VLMoeForConditionalGenerationPipe": Pipeline(place_of_ids=1, takes_masks=False),
+}
+
+
 class ForwardPass:
     """What a model's running pass was given. Its layers share each mask that is worked out."""
 
@@ -47,11 +63,12 @@ class ForwardPass:
         self.is_stage = is_stage
         self.source: Source | None = None
         self.masks: dict[Hashable, Any] | None = None  # None between passes
+        self._reader = MaskReader()
 
     @classmethod
     def of(cls, ancestors: Ancestors) -> ForwardPass | None:
         """A multimodal model gives its inner ones no ids, so all of them are listened to."""
-        if stage := next(filter(is_pipeline_stage, ancestors), None):
+        if stage := next(filter(pipeline_of, ancestors), None):
             return cls.of_stage(stage)
         models = [each for each in ancestors if IDS in parameter_names(each, "forward")]
         if not models:
@@ -76,6 +93,7 @@ class ForwardPass:
 
     def see(self, arguments: Arguments) -> None:
         names = _MASKS if self.pad_id is None else (*_MASKS, IDS)
+        self._refuse_additive(arguments.get("attention_mask"))
         self.begin(_source_in(arguments, names) or self.source)
 
     def begin(self, source: Source | None) -> None:
@@ -83,6 +101,11 @@ class ForwardPass:
 
     def end(self) -> None:
         self.source = self.masks = None
+
+    def _refuse_additive(self, mask: Any) -> None:
+        """The hosts cast a mask of two axes to booleans, which turns an additive one inside out."""
+        if isinstance(mask, paddle.Tensor) and mask.ndim == 2 and mask.is_floating_point():
+            self._reader.as_booleans(mask, mask.shape)
 
 
 class Padding:
@@ -116,7 +139,8 @@ class Padding:
         current = self._pass
         given = current.source if current else None
         # A whole model that is given no mask makes a causal one, which says nothing about padding.
-        is_made_up = current and given and given[0] == IDS and not current.is_stage
+        is_whole = current and not current.is_stage
+        is_made_up = given and given[0] == (IDS if is_whole else REAL)
         self._source = given if is_made_up else _source_in(arguments, _MASKS) or given
 
     def take(self, rows: int) -> Rows:
@@ -174,12 +198,6 @@ class Padding:
         return None
 
     def _real_rows(self, name: str, given: paddle.Tensor, shape: tuple[int, ...]) -> paddle.Tensor:
-        if name == LOST:
-            raise _unknown_padding(
-                "this pipeline passes neither an attention mask nor position_ids from stage to "
-                "stage. Put one of them in the batch, or if nothing is ever padded, set the "
-                "config's pad_token_id to None"
-            )
         ranks = self._sequence_parallel_ranks()
         tokens = math.prod(shape) * ranks
         if name == IDS and self._pass:
@@ -208,9 +226,10 @@ class Padding:
         return real.reshape([-1]).contiguous()
 
 
-def is_pipeline_stage(layer: paddle.nn.Layer) -> bool:
-    """Of one of PaddleFormers' own models. PaddleFleet's routers are given their padding."""
-    return any(each.__name__ == _PIPELINE for each in type(layer).__mro__)
+def pipeline_of(layer: paddle.nn.Layer) -> Pipeline | None:
+    """None unless the layer is a stage of a pipeline that we know."""
+    names = (each.__name__ for each in type(layer).__mro__)
+    return next((_PIPELINES[name] for name in names if name in _PIPELINES), None)
 
 
 def before_trailing(pad_id: int | None, ids: paddle.Tensor) -> paddle.Tensor:
@@ -234,7 +253,11 @@ def _attended(name: str, mask: paddle.Tensor) -> paddle.Tensor:
     mask = mask[:, 0] if mask.ndim == 4 else mask
     # A single row may stand for all queries.
     own = mask[:, 0] if queries == 1 else paddle.diagonal(mask, keys - queries, 1, 2)
-    return own.astype("float32") > -1 if own.is_floating_point() else own.astype("bool")
+    if not own.is_floating_point():
+        return own.astype("bool")
+    # A real token has 0 in an additive mask, and 1 in the float masks of PaddleFormers' collator.
+    own = own.astype("float32")
+    return own > own.max().clip(0, 1) - 1
 
 
 def _unknown_padding(cause: str) -> ValueError:

@@ -1,9 +1,11 @@
 """Telling the later stages of a PaddleFormers pipeline which tokens are trailing pad ids.
 
 An attention mask travels from stage to stage, but the ids stay on the first. So in a batch without
-a mask, a stage adds a large mark to the padding's position ids as it sends them, and the next
-stage takes the mark off before any layer sees them. A tensor of our own would not do, since fleet
-fixes the number and the shapes of a stage's tensors at the first micro-batch that it ever sends.
+a mask, each stage adds the padding to what it sends, and the next takes it off again before any
+layer sees it.
+
+Where position ids travel, the padding's get a large mark. That changes no shape, and fleet fixes
+the shapes at the first micro-batch that it sends. Elsewhere a tensor of our own goes last.
 """
 
 from __future__ import annotations
@@ -14,13 +16,15 @@ from typing import Any
 
 import paddle
 
+from paddle_qb._compat import is_end_of_pipeline
 from paddle_qb.integrations.padding import (
     IDS,
-    LOST,
     REAL,
     ForwardPass,
+    Pipeline,
+    Source,
     before_trailing,
-    is_pipeline_stage,
+    pipeline_of,
 )
 from paddle_qb.integrations.patches import is_tapped, tap
 
@@ -28,41 +32,74 @@ _MARK = 2**30  # It fits int32, and no position comes near half of it.
 
 
 def carry_padding_between_stages(layers: Iterable[paddle.nn.Layer]) -> None:
-    """Every stage must call this, even one without a router: any stage may be sent marks."""
-    for stage in filter(is_pipeline_stage, layers):
-        if not is_tapped(stage, "forward"):
-            tap(stage, "forward", around=functools.partial(_run, ForwardPass.of_stage(stage)))
+    """Every stage must call this, even one without a router: any stage may be sent padding."""
+    for stage in layers:
+        if (kind := pipeline_of(stage)) and not is_tapped(stage, "forward"):
+            run = functools.partial(_run, stage, kind, ForwardPass.of_stage(stage))
+            tap(stage, "forward", around=run)
 
 
-def _run(current: ForwardPass, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    inputs = args[0] if args else kwargs.pop("input")
-    first = inputs[0] if isinstance(inputs, tuple) else inputs
+def _run(
+    stage: paddle.nn.Layer,
+    kind: Pipeline,
+    current: ForwardPass,
+    forward: Callable[..., Any],
+    input: Any,  # Fleet's own name for it.
+    chunk_id: int | None = None,
+) -> Any:
     source = None
-    if current.pad_id is None:
-        pass
-    elif not first.is_floating_point():
-        source = IDS, first
-    elif (positions := _positions_in(inputs)) is not None:
-        source = REAL, positions < _MARK // 2
-        inputs = first, positions - _marks(source[1], positions), *inputs[2:]
-    else:
-        source = LOST, first  # which matters only if no mask comes either
+    if current.pad_id is not None:
+        source, input = _received(kind, current.pad_id, input)
     current.begin(source)
     try:
-        outputs = forward(inputs, *args[1:], **kwargs)
+        outputs = forward(input, chunk_id=chunk_id)
     finally:
         current.end()
-    if source is None or source[0] == LOST or (positions := _positions_in(outputs)) is None:
+    if source is None or is_end_of_pipeline(stage, chunk_id):
         return outputs
-    real = before_trailing(current.pad_id, first) if source[0] == IDS else source[1]
-    return outputs[0], positions + _marks(real, positions), *outputs[2:]
+    name, tensor = source
+    if name == IDS and _sends_mask(kind, outputs):
+        return outputs
+    real = before_trailing(current.pad_id, tensor) if name == IDS else tensor
+    return _with_padding(kind, outputs, real)
 
 
-def _positions_in(tensors: Any) -> paddle.Tensor | None:
+def _received(kind: Pipeline, pad_id: int, inputs: Any) -> tuple[Source | None, Any]:
+    """What shows the padding, and the inputs as the stock model would get them."""
+    tensors = _as_tuple(inputs)
+    if not (ids := tensors[kind.place_of_ids]).is_floating_point():
+        return ((IDS, ids) if kind.takes_masks else (REAL, before_trailing(pad_id, ids))), inputs
+    if (positions := _positions_in(kind, inputs)) is not None:
+        real = positions < _MARK // 2
+        return (REAL, real), (tensors[0], positions - _marks(real, positions), *tensors[2:])
+    if (last := tensors[-1]).dtype == paddle.bool and last.ndim < 4:  # Masks have four axes.
+        return ((REAL, last), tensors[:-1]) if last.ndim == 2 else ((REAL, last[0]), tensors[0])
+    return None, inputs
+
+
+def _with_padding(kind: Pipeline, outputs: Any, real: paddle.Tensor) -> tuple[Any, ...]:
+    """Fleet frees what it has sent, so our tensor is a copy."""
+    if (positions := _positions_in(kind, outputs)) is not None:
+        return outputs[0], positions + _marks(real, positions), *outputs[2:]
+    if isinstance(outputs, paddle.Tensor):  # One more axis says that it was in no tuple.
+        return outputs, real.unsqueeze(0).clone()
+    return *outputs, real.clone()
+
+
+def _as_tuple(tensors: Any) -> tuple[Any, ...]:
+    return tuple(tensors) if isinstance(tensors, tuple | list) else (tensors,)
+
+
+def _sends_mask(kind: Pipeline, outputs: Any) -> bool:
+    has_many_axes = any(each.ndim > 2 for each in _as_tuple(outputs)[1:])
+    return has_many_axes and _positions_in(kind, outputs) is None
+
+
+def _positions_in(kind: Pipeline, tensors: Any) -> paddle.Tensor | None:
     """They follow the hidden states, unless there is a mask, which has more axes."""
-    second = tensors[1] if isinstance(tensors, tuple) and len(tensors) > 1 else None
-    if isinstance(second, paddle.Tensor) and second.ndim == 2 and not second.is_floating_point():
-        return second
+    for second in _as_tuple(tensors)[1:2] if kind.sends_positions else ():
+        if second.ndim == 2 and second.dtype in (paddle.int32, paddle.int64):
+            return second
     return None
 
 

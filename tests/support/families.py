@@ -201,14 +201,22 @@ def in_sub_batches(model):
     return model
 
 
+_PIPELINE_MODULES = {
+    "ernie-pretrain": "paddleformers.cli.train.ernie_pretrain.models.ernie.modeling_pp",
+    "ernie-vl": "paddleformers.transformers.ernie4_5_moe_vl.model.modeling_moe_vl_pp",
+}
+
+
 def tiny_pipeline(family, **changes):
     """This rank's stage of the family's pipeline class. It needs `fleet.init`."""
     whole = model_class(family)
-    name = whole.__name__.replace("ForCausalLM", "ForCausalLMPipe")
+    module = importlib.import_module(_PIPELINE_MODULES.get(family, whole.__module__))
+    name = whole.__name__.removesuffix("Deprecated")
+    name = whole.__name__.replace(name, f"{name}Pipe")
     paddle.seed(0)
     config = whole.config_class(**TINY[family].settings)
     config.update({"tie_word_embeddings": False} | changes)
-    return getattr(sys.modules[whole.__module__], name)(config)
+    return getattr(module, name)(config)
 
 
 @contextmanager

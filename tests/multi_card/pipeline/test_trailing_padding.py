@@ -13,10 +13,14 @@ import paddle_qb as qb
 from examples.tiny_paddleformers import PAD
 from tests.single_card.packing.moe import loads, random_routes
 from tests.support.balancing import step
-from tests.support.families import EXPERTS, TOP_K, in_sub_batches, tiny_pipeline
+from tests.support.families import EXPERTS, TOP_K, in_sub_batches, tiny_batch, tiny_pipeline
 from tests.support.formers import token_ids, unbalance
 
 REAL = np.arange(32) < np.array([[20], [9], [2], [1]])
+
+
+def padded_ids():
+    return token_ids(4).masked_fill(paddle.to_tensor(~REAL), PAD)
 
 
 def runner(stage, strategy):
@@ -24,11 +28,9 @@ def runner(stage, strategy):
     strategy.pipeline_configs = {"accumulate_steps": 2, "micro_batch_size": 2}
     model = fleet.distributed_model(stage)
 
-    def run(*others):
-        ids = token_ids(4).masked_fill(paddle.to_tensor(~REAL), PAD)
-        loss = model.forward_backward_pipeline(
-            [(ids, *others), (token_ids(4), paddle.to_tensor(REAL * 1))]
-        )
+    def run(*others, batch=None):
+        labels = token_ids(4), paddle.to_tensor(REAL * 1)
+        loss = model.forward_backward_pipeline(batch or [(padded_ids(), *others), labels])
         gradients = [x.grad.numpy().tobytes() for x in stage.parameters() if x.grad is not None]
         stage.clear_gradients()
         return loss.item(), gradients
@@ -74,12 +76,37 @@ def test_observed_stages_replay_their_layers(strategy):
     np.testing.assert_array_equal(step(stage).load, loads(routes[REAL.ravel()][:, layers], EXPERTS))
 
 
-def test_a_stage_that_cannot_be_told_of_the_padding_refuses_to_count():
-    """Under a fused RoPE, which needs a GPU, a stage may be sent the hidden states alone."""
-    stage = tiny_pipeline("glm")
-    decoder = next(each for each in stage.sublayers() if hasattr(each, "self_attn"))
-    decoder.self_attn.forward = lambda hidden_states, **_: hidden_states
-    qb.attach(stage, observe=True)
-    if dist.get_rank():
-        with pytest.raises(ValueError, match="neither an attention mask nor position_ids"):
-            stage.forward(paddle.randn([2, 32, 32]))
+def assert_a_tensor_of_ours_carries_the_padding(build, strategy, batch, tokens):
+    """Fleet fixes the shapes that it sends, so the stock job gets a pipeline of its own."""
+    results = []
+    for is_observed in False, True:
+        stage = unbalance(build())
+        if is_observed:
+            qb.attach(stage, observe=True)
+        results.append(runner(stage, strategy)(batch=batch))
+    assert results[0] == results[1] and results[0][1]
+    assert step(stage).tokens.tolist() == tokens
+
+
+def test_ernie_pretrain_counts_no_pad_ids_though_it_sends_only_hidden_states(strategy):
+    def build():
+        return tiny_pipeline("ernie-pretrain")
+
+    batch = [padded_ids(), token_ids(4)]
+    assert_a_tensor_of_ours_carries_the_padding(build, strategy, batch, [32])
+
+
+def test_ernie_vl_counts_no_pad_ids_though_its_mask_takes_them_for_a_sequence(strategy):
+    def build():
+        stage = tiny_pipeline("ernie-vl", pp_seg_method="layer:ErnieDecoderLayer")
+        for layer in stage.sublayers():
+            if hasattr(layer, "attn_func"):  # Attention by row indices needs a GPU.
+                layer.attn_func = lambda _q, _k, values, *_: (values.flatten(2), None)
+        return stage
+
+    rows = tiny_batch("ernie-vl", 4, images=False)
+    types, positions = rows["token_type_ids"], rows["position_ids"]
+    offsets = paddle.to_tensor([[0, length, 32] for length in REAL.sum(1).tolist()])
+    inputs = types, padded_ids(), offsets, None, None, None, positions
+    batch = [inputs, (types[:, 1:], token_ids(4))]
+    assert_a_tensor_of_ours_carries_the_padding(build, strategy, batch, [32, 0])

@@ -1,4 +1,4 @@
-"""Padding in PaddleFormers' sub-batches and caches."""
+"""Padding in PaddleFormers' sub-batches, caches and float masks."""
 
 import numpy as np
 import paddle
@@ -7,7 +7,7 @@ import pytest
 import paddle_qb as qb
 from examples.tiny_paddleformers import PAD
 from tests.support.balancing import step
-from tests.support.families import in_sub_batches, tiny_model, watching_choices
+from tests.support.families import in_sub_batches, tiny_batch, tiny_model, watching_choices
 from tests.support.formers import token_ids, unbalance
 
 pytestmark = pytest.mark.slow
@@ -46,6 +46,28 @@ def test_a_block_that_cuts_its_tokens_in_an_unknown_way_is_refused():
     with pytest.raises(ValueError, match=r"cannot keep padding out.*64 rows.*\[4, 32\]"):
         model(padded_ids())
     assert step(model).tokens.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("family", ["qwen3-next", "ernie-vl"])
+@pytest.mark.parametrize("is_additive", [False, True])
+def test_a_float_mask_that_reaches_the_attention_as_it_is_may_be_of_either_kind(
+    family, is_additive
+):
+    """PaddleFormers' collator makes such masks of 0 and 1."""
+    seen = np.tril(REAL[:, None, None, :] & REAL[:, None, :, None]).astype("float32")
+    model, mask = tiny_model(family), (seen - 1) * 1e6 if is_additive else seen
+    qb.attach(model, observe=True)
+    model(**tiny_batch(family, 4), attention_mask=paddle.to_tensor(mask))
+    assert step(model).tokens.sum() == 2 * 32
+
+
+def test_an_additive_mask_of_two_axes_is_refused_but_one_of_0_and_1_is_not():
+    model, mask = tiny_model(), paddle.to_tensor(REAL.astype("float32"))
+    qb.attach(model, observe=True)
+    with pytest.raises(ValueError, match=r"mask holds -10000.*mask == 0"):
+        model(token_ids(4), attention_mask=(mask - 1) * 1e4)
+    model(token_ids(4), attention_mask=mask)
+    assert step(model).tokens.tolist() == [32, 32]
 
 
 def test_a_mask_that_also_covers_the_cache_is_read_from_its_end():
