@@ -196,9 +196,16 @@ class ErnieAdapter(FormersAdapter):
         ]
 
     def _count_scores(self, scores: _Scores) -> None:
-        masks = self._masks(self._rows(scores.text.shape[0]).real, scores)
+        real = self._rows(scores.text.shape[0]).real
+        masks = self._masks(real, scores)
         for layer, mask, each in zip(self.layers.values(), masks, scores, strict=False):
             layer.observe(None, mask, self.gate.training, each)
+        if real is not None and self._dispatches_padding():
+            self.layer.count_padding(self.layer.best_of(scores.text), real)
+
+    def _dispatches_padding(self) -> bool:
+        """Whether it belongs in this pass's `rank_peak`. VL has none."""
+        return len(self.layers) == 1 and self.layer.expert_group is not None and self._is_counting()
 
     def _steer(self, choices: list[paddle.Tensor], scores: _Scores) -> list[paddle.Tensor | None]:
         """Every routed layer is called, even without tokens, since routes have a row for each."""
@@ -209,7 +216,10 @@ class ErnieAdapter(FormersAdapter):
             choices = [*choices, paddle.full_like(choices[0], -1)]
         parts = zip(self.layers.values(), choices, masks, scores, strict=False)
         training = self.gate.training
-        return [layer.steer(ids, mask, training, each, layout) for layer, ids, mask, each in parts]
+        given = [layer.steer(ids, mask, training, each, layout) for layer, ids, mask, each in parts]
+        if real is not None and self._dispatches_padding():
+            self.layer.count_padding(choices[0] if given[0] is None else given[0], real)
+        return given
 
     def _masks(self, real: paddle.Tensor | None, scores: _Scores) -> list[paddle.Tensor | None]:
         """The real text tokens, and if the pass has that kind, the real vision tokens."""

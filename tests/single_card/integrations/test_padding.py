@@ -1,11 +1,14 @@
 """Padding in PaddleFormers' sub-batches, caches and float masks."""
 
+import contextlib
+
 import numpy as np
 import paddle
 import pytest
 
 import paddle_qb as qb
 from examples.tiny_paddleformers import PAD
+from paddle_qb.balance.discovery import routed_layers
 from tests.support.balancing import step
 from tests.support.families import in_sub_batches, tiny_batch, tiny_model, watching_choices
 from tests.support.formers import token_ids, unbalance
@@ -34,6 +37,23 @@ def test_padding_is_not_counted_in_sub_batches(family, observe):
     stats = qb.QuantileBalancingCallback(log_every=1).step(model)
     assert stats.tokens.tolist() == [32, 32] and len(stats.micro_batches[0]) == 4
     np.testing.assert_array_equal(stats.load, loads_of(choices))
+
+
+@pytest.mark.parametrize("family", ["ernie", "ernie-pretrain"])
+@pytest.mark.parametrize("records", [False, True])
+def test_ernies_micro_batches_include_the_padding_that_it_dispatches(family, records):
+    model = unbalance(tiny_model(family))
+    qb.attach(model, observe=True)
+    layers = routed_layers(model).values()
+    for layer in layers:
+        layer.expert_group = "any"  # ERNIE's blocks need GPUs for a real one.
+    recording = qb.record_routes(model) if records else contextlib.nullcontext()
+    with recording, watching_choices(family) as choices:
+        model(padded_ids(), labels=token_ids(4))
+    for layer, chosen, real in zip(layers, choices, loads_of(choices), strict=True):
+        np.testing.assert_array_equal(layer.counts.load, real)
+        dispatched = np.bincount(chosen.ravel(), minlength=8)
+        np.testing.assert_array_equal(layer.counts.micro_batches[0], dispatched)
 
 
 def test_a_block_that_cuts_its_tokens_in_an_unknown_way_is_refused():
