@@ -139,6 +139,7 @@ class Padding:
         current = self._pass
         given = current.source if current else None
         # A whole model that is given no mask makes a causal one, which says nothing about padding.
+        # A stage is told of the real tokens only where it has no mask that shows them.
         is_whole = current and not current.is_stage
         is_made_up = given and given[0] == (IDS if is_whole else REAL)
         self._source = given if is_made_up else _source_in(arguments, _MASKS) or given

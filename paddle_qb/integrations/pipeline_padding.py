@@ -67,20 +67,26 @@ def _run(
 def _received(kind: Pipeline, pad_id: int, inputs: Any) -> tuple[Source | None, Any]:
     """What shows the padding, and the inputs as the stock model would get them."""
     tensors = _as_tuple(inputs)
-    if not (ids := tensors[kind.place_of_ids]).is_floating_point():
-        return ((IDS, ids) if kind.takes_masks else (REAL, before_trailing(pad_id, ids))), inputs
+    if not (ids := tensors[kind.place_of_ids]).is_floating_point():  # on the first stage
+        source = (IDS, ids) if kind.takes_masks else (REAL, before_trailing(pad_id, ids))
+        return source, inputs
+    if (last := tensors[-1]).dtype == paddle.bool:  # The hosts' own masks have four axes.
+        if last.ndim == 2:
+            return (REAL, last), tensors[:-1]
+        if last.ndim == 3:
+            return (REAL, last[0]), tensors[0]
     if (positions := _positions_in(kind, inputs)) is not None:
         real = positions < _MARK // 2
         return (REAL, real), (tensors[0], positions - _marks(real, positions), *tensors[2:])
-    if (last := tensors[-1]).dtype == paddle.bool and last.ndim < 4:  # Masks have four axes.
-        return ((REAL, last), tensors[:-1]) if last.ndim == 2 else ((REAL, last[0]), tensors[0])
     return None, inputs
 
 
 def _with_padding(kind: Pipeline, outputs: Any, real: paddle.Tensor) -> tuple[Any, ...]:
     """Fleet frees what it has sent, so our tensor is a copy."""
     if (positions := _positions_in(kind, outputs)) is not None:
-        return outputs[0], positions + _marks(real, positions), *outputs[2:]
+        fitted = real[:, : positions.shape[1]]  # The last ids may be for the multi-token heads.
+        if fitted.shape == positions.shape:
+            return outputs[0], positions + _marks(fitted, positions), *outputs[2:]
     if isinstance(outputs, paddle.Tensor):  # One more axis says that it was in no tuple.
         return outputs, real.unsqueeze(0).clone()
     return *outputs, real.clone()
@@ -104,11 +110,5 @@ def _positions_in(kind: Pipeline, tensors: Any) -> paddle.Tensor | None:
 
 
 def _marks(real: paddle.Tensor, positions: paddle.Tensor) -> paddle.Tensor:
-    real = real[:, : positions.shape[1]]  # The last ids may be for the multi-token heads alone.
-    if real.shape != positions.shape:
-        raise ValueError(
-            f"cannot keep padding out of the counts: position_ids have shape {positions.shape}, "
-            f"but the ids {real.shape}. Give each sequence its own, or pass an attention mask"
-        )
     # Paddle multiplies by a Python number in float32, which is exact for a power of two.
     return real.logical_not().astype(positions.dtype) * _MARK
