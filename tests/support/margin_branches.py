@@ -84,6 +84,8 @@ BRANCHES = {
     "no bias as a candidate that loses": Branch(-1, -1, drifts=True, control_lead=-99, candidate=0),
     "a candidate within the noise": Branch(-0.25, -0.5, drifts=True, control_lead=32),
     "a candidate that loses": Branch(-0.25, -0.125, drifts=True, control_lead=-32),
+    "on the way to a candidate": Branch(-2.25, -0.25, drifts=True),
+    "on the way to one that now loses": Branch(-2.25, -0.125, drifts=True, control_lead=-32),
     "a tie at the least gain": Branch(
         LEAST_GAIN, LEAST_GAIN, changes=(-1e-20, *_CHANGES[1:]), busiest_bias=0.2
     ),

@@ -17,7 +17,7 @@ CHOSEN_BY_A_TIE, PASSED_OVER_BY_A_TIE, LAST_BIN = 127, 128, 255
 GAIN_RATE, DISAGREEMENT_WEIGHT, NOISE_GAIN, LEAST_GAIN = 0.25, 2.0, 1 / 32, 2.0**-12
 JUMP, GAIN_AFTER_JUMP, ERROR_MEMORY, DRIFT_MEMORY, TINY = 3.0, 2.0, 0.9, 0.85, 1e-30
 SMALL_CHANGE, ROUNDED_GAIN, SETTLING_STEPS, BY_CHANCE = 0.25, 0.25, 50, 8
-MOST_HARM = 0.25
+MOST_HARM, ON_THE_WAY = 0.25, 2
 
 
 class Status(enum.IntEnum):
@@ -79,15 +79,19 @@ def update(state, histogram, control_load, top_k, steps):
     halved = np.clip(abs(gain) / 2, LEAST_GAIN, 1 / 2)
 
     if gain < 0 and (leads or not jumps):  # On probation, `drift` holds a candidate.
-        share, is_zero = -gain, not drift.any()
+        is_on_the_way, is_zero = gain < -ON_THE_WAY, not drift.any()
+        share = -gain - ON_THE_WAY * is_on_the_way
+        goes_on = is_on_the_way and not (was_counted and lead < 0)
         wins = leads or (was_counted and is_zero and lead >= 0)
         tries_zero = steps % 16 == 15 and np.ptp(bias) > 0
-        bias = drift if wins else bias
+        bias = drift if wins or goes_on else bias
         if wins and not is_zero and share >= 1:
             gain, drift = NOISE_GAIN, zeros
         else:
             if was_counted and not is_zero:
-                share = halved if lead < -np.sqrt(fair_share) else min(2 * share, 1)
+                share = (
+                    max(share / 2, LEAST_GAIN) if lead < -np.sqrt(fair_share) else min(2 * share, 1)
+                )
             kept = bias if was_counted else drift
             drift = DRIFT_MEMORY * kept + (1 - DRIFT_MEMORY) * (bias + share * change)
             gain, drift = -share, zeros if tries_zero else drift

@@ -13,9 +13,10 @@ from paddle_qb._compat import Place, divide
 from paddle_qb.balance.update import k3, margin, quantile, zero_mask
 from paddle_qb.balance.update.batch import Batch, LayerInputs, Outputs
 from paddle_qb.balance.update.exact import centred, choose, clip, number, total
+from paddle_qb.balance.update.margin.control import ON_THE_WAY
 from paddle_qb.balance.update.rule import Evidence, Proposal, Rule, State
 from paddle_qb.kernels.plain import exactly_on
-from paddle_qb.kernels.update_abi import TALLIES, Column, fine_bins
+from paddle_qb.kernels.update_abi import TALLIES, Column, Status, fine_bins
 
 _RULES: dict[str, Rule] = {"margin": margin, "k3": k3}
 _STATE = State._fields[1:]
@@ -115,8 +116,8 @@ class PlainPath:
         evidence = self._evidence(fine)
         proposal = _RULES[routing.method].propose(wide, evidence)
         limits = paddle.stack([number(each.max_change) for each in batch.layers]).unsqueeze(1)
-        proposed, rerouted = _capped(wide, proposal, evidence, limits, batch.max_rerouted)
-        new = State(*(_stored(tensor) for tensor in proposed))
+        proposal, rerouted = _capped(wide, proposal, evidence, limits, batch.max_rerouted)
+        new = State(*(_stored(tensor) for tensor in proposal.state))
         if batch.kind.lifts:
             new = new._replace(bias=zero_mask.lift(new.bias, routing))
 
@@ -181,8 +182,8 @@ class PlainPath:
 
 def _capped(
     old: State, proposal: Proposal, evidence: Evidence, max_change: paddle.Tensor, most: float
-) -> tuple[State, paddle.Tensor]:
-    """The proposed state within its limits, and the share of the choices that it reroutes.
+) -> tuple[Proposal, paddle.Tensor]:
+    """The proposal within its limits, and the share of the choices that it reroutes.
 
     No expert moves by more than `max_change [layers, 1]`, and at most `most` of the choices do.
     The needed change would give an expert its fair load. A smaller one moves load in proportion.
@@ -196,11 +197,21 @@ def _capped(
     share = clip(divide(moved, 2 * total(evidence.fair_share)), 0, 1)
     is_over = share > number(most)
     factor = choose(is_over, number(most) / share, 1)
-    # Centring the bias is a change too, so under a limit its mean stays where it is.
-    bias = choose(is_over | (max_change < math.inf), old.bias + factor * change, new.bias)
+    # Centring the bias is a change too, so under a limit its mean stays where it is. But no bias
+    # must be exactly zero, since adding even a constant rounds tiny scores into ties.
+    keeps_mean = (max_change < math.inf) & (new.bias.abs().max(-1, keepdim=True) > 0)
+    is_short = is_cut | is_over
+    bias = choose(is_short | keeps_mean, old.bias + factor * change, new.bias)
     # On `margin`'s probation the drift holds a candidate, which moves no token.
     drift = choose(new.gain < 0, new.drift, choose(is_cut, 0, factor * new.drift))
-    return new._replace(bias=bias, drift=drift), choose(is_over, most, share)
+    # A bias that the control chose and a limit held back stays the goal of the next steps.
+    is_on_the_way = is_short & (new.gain < 0)
+    drift = choose(is_on_the_way, new.bias, drift)
+    gain = new.gain - choose(is_on_the_way, ON_THE_WAY, 0)
+    # Then it is the limit that keeps the layer unbalanced, and not ties.
+    status = choose(is_short & (proposal.status == Status.TIED), Status.FINE, proposal.status)
+    state = new._replace(bias=bias, gain=gain, drift=drift)
+    return proposal._replace(state=state, status=status), choose(is_over, most, share)
 
 
 def _stored(values: paddle.Tensor) -> paddle.Tensor:

@@ -7,11 +7,13 @@ the bias changes none of our choices, but a large bias loses more when it is rou
 import paddle
 import paddle.nn.functional as F
 
-from paddle_qb.balance.update.exact import take
+from paddle_qb.balance.update.exact import choose, take
 from paddle_qb.kernels.routing import Routing
 
 # Keeps a score that has underflowed to zero from tying with the mask.
 _CLEARANCE = 2.0**-16
+# That much would round tiny scores into ties, so a bias that `margin` has dropped gets this.
+_CLEARANCE_OF_NO_BIAS = 2.0**-99
 
 
 def excludes_groups(routing: Routing) -> bool:
@@ -34,4 +36,6 @@ def lowest_needed(biases: paddle.Tensor, routing: Routing) -> paddle.Tensor:
 
 def lift(biases: paddle.Tensor, routing: Routing) -> paddle.Tensor:
     """Raise each row of `[layers, experts]` just enough for any choice of groups, if at all."""
-    return biases + (_CLEARANCE - lowest_needed(biases, routing)).clip(min=0)
+    has_bias = biases.abs().max(-1, keepdim=True) > 0
+    clearance = choose(has_bias, _CLEARANCE, _CLEARANCE_OF_NO_BIAS).astype(biases.dtype)
+    return biases + (clearance - lowest_needed(biases, routing)).clip(min=0)

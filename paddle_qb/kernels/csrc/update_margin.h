@@ -13,7 +13,9 @@ constexpr double kErrorMemory = 0.9, kDriftMemory = 0.85, kTiny = 1e-30;
 constexpr double kSmallChange = 0.25, kRoundedGain = 0.25;
 constexpr int kSettlingSteps = 50, kByChance = 8;
 // The control's, beside kControlPeriod.
-constexpr double kMostHarm = 0.25;
+constexpr double kMostHarm = 0.25, kOnTheWay = 2;
+
+QB_TEAM double halved(double gain) { return clip(fabs(gain) / 2, kLeastGain, 0.5); }
 
 // What all three parts read. Each step of theirs writes `v.bias` and `v.drift`, and returns the
 // gain.
@@ -36,7 +38,6 @@ struct Layer {
 
   QB_METHOD bool is_reachable(int e) const { return v.bin[e] < kMarginBins - 1; }
   QB_METHOD bool by_a_tie(int e) const { return v.bin[e] == kMarginSide - 1; }
-  QB_METHOD double halved_gain() const { return clip(fabs(gain) / 2, kLeastGain, 0.5); }
 
   Team& team;
   const QbLayer& old;
@@ -164,7 +165,7 @@ QB_TEAM double retreat(const Layer<Team>& l, const core::Needs& needs, const Tie
     l.v.bias[e] = l.old.bias[e] + smaller((ties.highest - l.old.bias[e]) * share, needs.typical);
     l.v.drift[e] = 0;
   });
-  return l.halved_gain();
+  return halved(l.gain);
 }
 
 template <class Team>
@@ -212,7 +213,7 @@ QB_TEAM double shrink(const Layer<Team>& l, const Comparison& found) {
     l.v.bias[e] = is_dropped ? 0 : l.old.bias[e] * (1 - harm / kMostHarm);
     l.v.drift[e] = is_dropped ? l.old.bias[e] : 0;
   });
-  return is_dropped ? -1 : l.halved_gain();
+  return is_dropped ? -1 : halved(l.gain);
 }
 
 template <class Team>
@@ -221,14 +222,16 @@ QB_TEAM double step_on_probation(const Layer<Team>& l, const Comparison& found) 
   const float* candidate = l.old.drift;
   const bool is_zero = count(l.team, l.n, [&](int e) { return candidate[e] != 0; }) == 0;
   const bool wins = found.shows_clear_lead() || (found.was_made && is_zero && found.lead >= 0);
-  const bool is_over = wins && !is_zero && l.gain <= -1;
-  double share = -l.gain;
+  const bool is_on_the_way = l.gain < -kOnTheWay;
+  const bool goes_on = is_on_the_way && !(found.was_made && found.lead < 0);
+  double share = -l.gain - (is_on_the_way ? kOnTheWay : 0);
+  const bool is_over = wins && !is_zero && share >= 1;
   if (found.was_made && !is_zero)
-    share = found.lead < -found.noise ? l.halved_gain() : smaller(2 * share, 1);
+    share = found.lead < -found.noise ? halved(share) : smaller(2 * share, 1);
   const bool is_turn_of_zero = (*l.old.steps & (2 * kControlPeriod - 1)) == 2 * kControlPeriod - 1;
   const bool tries_zero = is_turn_of_zero && l.spread() > 0;
   l.team.each(l.n, [&](int e) {
-    const double bias = v.bias[e] = wins ? candidate[e] : l.old.bias[e];
+    const double bias = v.bias[e] = wins || goes_on ? candidate[e] : l.old.bias[e];
     const double kept = found.was_made ? bias : candidate[e];
     const double next = kDriftMemory * kept + (1 - kDriftMemory) * (bias + share * v.needed[e]);
     v.drift[e] = is_over || tries_zero ? 0 : next;

@@ -142,7 +142,7 @@ QB_TEAM void weigh_evidence(Team& team, const QbUpdateArgs& args, const LayerRow
 // The needed change takes an expert to its fair share, and a part of it that part of the way.
 template <class Team>
 QB_TEAM double cap(Team& team, const QbUpdateArgs& args, const QbLayer& layer, const Vectors& v,
-                   bool is_on_probation) {
+                   Proposal& proposal) {
   constexpr double kMostOvershoot = 2;  // beyond it the loads tell nothing
   const int experts = args.experts;
   const double common = mean(team, experts, [&](int e) { return v.bias[e] - layer.bias[e]; });
@@ -158,14 +158,23 @@ QB_TEAM double cap(Team& team, const QbUpdateArgs& args, const QbLayer& layer, c
   const double choices = sum(team, experts, [&](int e) { return v.fair_share[e]; });
   const double share = clip(moved / (2 * choices), 0, 1);
   const bool is_over = share > args.max_rerouted;
-  // Centring the bias is a change too, so under a limit its mean stays where it is.
-  if (!is_over && layer.max_change == HUGE_VAL) return share;
+  const bool is_short = is_cut || is_over, is_on_probation = proposal.gain < 0;
+  // Centring the bias is a change too, so under a limit its mean stays where it is. But no bias
+  // must be exactly zero, since adding even a constant rounds tiny scores into ties.
+  const bool keeps_mean = layer.max_change < HUGE_VAL &&
+                          most(team, experts, [&](int e) { return fabs(v.bias[e]); }) > 0;
+  if (!is_short && !keeps_mean) return share;
   const double factor = is_over ? args.max_rerouted / share : 1;
   team.each(experts, [&](int e) {
+    if (!is_on_probation) {
+      v.drift[e] = is_cut ? 0 : factor * v.drift[e];
+    } else if (is_short) {
+      v.drift[e] = v.bias[e];  // The control's choice stays the goal of the next steps.
+    }
     v.bias[e] = layer.bias[e] + factor * change(e);
-    if (!is_on_probation)
-      v.drift[e] = is_cut ? 0 : factor * v.drift[e];  // else it is the candidate
   });
+  if (is_short && is_on_probation) proposal.gain -= margin::kOnTheWay;
+  if (is_short && proposal.status == QB_TIED) proposal.status = QB_FINE;
   return is_over ? args.max_rerouted : share;
 }
 
@@ -255,15 +264,15 @@ struct Finish {
   template <class Team>
   static QB_METHOD void update(Team& team, const QbUpdateArgs& args, const QbLayer& layer,
                                int index, double* summary) {
-    constexpr float kClearance = 0x1p-16f;  // keeps a score of zero from tying with the host's mask
+    // These keep a score of zero from tying with the host's mask. See zero_mask.py.
+    constexpr float kClearance = 0x1p-16f, kClearanceOfNoBias = 0x1p-99f;
     const int experts = args.experts;
     const Vectors v(args.workspace + int64_t{index} * QB_UPDATE_VECTORS * experts, experts);
     const LayerRows rows(args, index);
     weigh_evidence(team, args, rows, v);
-    const Proposal proposal = args.method == QB_K3
-                                  ? propose_k3(team, args, layer, v)
-                                  : margin::propose(team, args, layer, v, rows.control);
-    summary[QB_REROUTED] = cap(team, args, layer, v, proposal.gain < 0);
+    Proposal proposal = args.method == QB_K3 ? propose_k3(team, args, layer, v)
+                                             : margin::propose(team, args, layer, v, rows.control);
+    summary[QB_REROUTED] = cap(team, args, layer, v, proposal);
 
     double* const old_bias = v.needed;  // which has served
     team.each(experts, [&](int e) {
@@ -274,7 +283,9 @@ struct Finish {
       if (e == 0) *layer.gain = stored(proposal.gain);
     });
     if (args.lifts) {
-      const float lift = kClearance - lowest_needed(team, args, layer.bias, v.bin);
+      const bool has_bias = count(team, experts, [&](int e) { return layer.bias[e] != 0; }) > 0;
+      const float clearance = has_bias ? kClearance : kClearanceOfNoBias;
+      const float lift = clearance - lowest_needed(team, args, layer.bias, v.bin);
       team.each(experts, [&](int e) { layer.bias[e] += lift > 0 ? lift : 0; });
     }
     const auto change = [&](int e) { return layer.bias[e] - old_bias[e]; };

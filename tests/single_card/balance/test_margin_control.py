@@ -70,3 +70,36 @@ def test_a_run_that_is_resumed_on_probation_goes_on_bit_for_bit(kernel, monkeypa
     monkeypatch.setenv("PADDLE_QB_KERNEL", kernel)
     train_on(resumed, batches[24:])
     assert straight.gain.item() > 0 and state_bytes(straight) == state_bytes(resumed)
+
+
+@pytest.mark.parametrize("kernel", ["native", "plain"])
+def test_a_harmful_bias_is_dropped_even_if_a_limit_makes_that_take_many_steps(kernel, monkeypatch):
+    monkeypatch.setenv("PADDLE_QB_KERNEL", kernel)
+    balancer = qb.Balancer(EXPERTS, TOP_K)
+    balancer.bias.set_value(paddle.linspace(-0.01, 0.01, EXPERTS))
+    balancer.routed_layer.estimator.max_change = 0.001
+    history = train_on(balancer, one_hot_batches(40))
+    assert max(stats.bias_change[0] for stats in history) < 0.002
+    assert history[0].max_vio[0] > 3 and max(stats.max_vio[0] for stats in history[30:]) < 0.6
+
+
+def test_a_layer_that_only_a_limit_keeps_unbalanced_is_not_said_to_have_ties(our_warnings):
+    balancer, rng = qb.Balancer(EXPERTS, 4), np.random.default_rng(3)
+    balancer.routed_layer.estimator.max_change = 0.001
+    logits = rng.standard_normal(EXPERTS) + rng.standard_normal([120, 2048, EXPERTS])
+    history = train_on(balancer, SCORE_FUNCTIONS["sigmoid"](logits).astype("float32"))
+    assert history[100].max_vio[0] > 1 and not our_warnings()
+
+
+@pytest.mark.parametrize("cause", ["a limit", "a host's zero mask"])
+def test_a_dropped_bias_leaves_no_constant_that_rounds_tiny_scores_into_ties(cause):
+    ours, unbiased = (qb.Balancer(EXPERTS, TOP_K, num_groups=4, top_groups=2) for _ in range(2))
+    unbiased.frozen = True
+    if cause == "a limit":
+        ours.bias.fill_(0.5)
+        ours.routed_layer.estimator.max_change = 0.001
+    else:
+        ours.routed_layer.bias.masks_with_zero = True
+    batches = one_hot_batches(60)
+    last = [[x.max_vio[0] for x in train_on(each, batches)[50:]] for each in (ours, unbiased)]
+    assert last[0] == pytest.approx(last[1], abs=0.05)

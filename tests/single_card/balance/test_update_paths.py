@@ -95,13 +95,14 @@ def test_margin_follows_its_reference_through_every_branch():
         assert found == (branch.new_gain, branch.status, branch.drifts), name
 
 
-def test_a_limit_on_the_change_leaves_the_candidate_of_a_dropped_bias_alone():
+def test_no_bias_stays_the_goal_while_a_limit_holds_a_dropped_bias_back():
     free, limited = (results(MarginBranches(max_change=x), True) for x in (np.inf, 0.001))
     number = list(BRANCHES).index("much harm")
     before = MarginBranches().inputs()[number]["bias"]
     assert not free[f"bias of layer {number}"].any()
     assert np.abs(limited[f"bias of layer {number}"] - before).max() == pytest.approx(0.001, 1e-4)
-    np.testing.assert_array_equal(limited[f"drift of layer {number}"], before)
+    assert not limited[f"drift of layer {number}"].any()
+    assert limited[f"gain of layer {number}"] == -3
 
 
 def test_margin_follows_its_reference_on_random_layers():

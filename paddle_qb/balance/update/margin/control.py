@@ -24,6 +24,8 @@ from paddle_qb.balance.update.rule import Evidence, State
 from paddle_qb.kernels.routing import CONTROL_PERIOD
 
 _MOST_HARM = 0.25  # A bias is dropped if it causes this share of the busiest expert's excess.
+# Subtracted from the gain while a limit on each step keeps the bias from reaching its candidate.
+ON_THE_WAY = 2.0
 
 
 class Comparison(NamedTuple):
@@ -68,11 +70,13 @@ def step_on_probation(state: State, change: Tensor, found: Comparison, steps: Te
     That share is the gain's size. A candidate that does harm halves it, and any other doubles it.
     Once a candidate with the whole change wins, the core can be trusted again.
     """
-    candidate, share = state.drift, -state.gain
+    is_on_the_way = state.gain < -ON_THE_WAY
+    candidate, share = state.drift, -state.gain - choose(is_on_the_way, ON_THE_WAY, 0)
     is_zero = most(candidate.abs()) <= 0
     wins = found.shows_clear_lead | (found.was_made & is_zero & (found.lead >= 0))
     is_over = wins & ~is_zero & (share >= 1)
-    bias = choose(wins, candidate, state.bias)
+    goes_on = is_on_the_way & ~(found.was_made & (found.lead < 0))
+    bias = choose(wins | goes_on, candidate, state.bias)
 
     next_share = choose(found.lead < -found.noise, halved(share), clip(2 * share, 0, 1))
     share = choose(found.was_made & ~is_zero, next_share, share)
