@@ -189,7 +189,11 @@ def _capped(
     The needed change would give an expert its fair load. A smaller one moves load in proportion.
     """
     new, needed = proposal.state, proposal.needed.abs()
-    proposed = centred(new.bias - old.bias)
+    # Only differences matter. Under a limit they are taken from the experts that hold the tokens,
+    # so that all idle ones rise at the full rate, as they do under a sign rule.
+    weights = choose(max_change < math.inf, evidence.load, 1).expand(old.bias.shape)
+    proposed = new.bias - old.bias
+    proposed = proposed - divide(total(weights * proposed), clip(total(weights), 1, math.inf))
     change = paddle.minimum(paddle.maximum(proposed, -max_change), max_change)
     is_cut = proposed.abs().max(-1, keepdim=True) > max_change
     part = choose(needed > 0, clip(divide(change.abs(), needed), 0, _MOST_OVERSHOOT), 0)

@@ -145,7 +145,11 @@ QB_TEAM double cap(Team& team, const QbUpdateArgs& args, const QbLayer& layer, c
                    Proposal& proposal) {
   constexpr double kMostOvershoot = 2;  // beyond it the loads tell nothing
   const int experts = args.experts;
-  const double common = mean(team, experts, [&](int e) { return v.bias[e] - layer.bias[e]; });
+  // Under a limit, changes are measured from the experts that hold the tokens.
+  const auto weight = [&](int e) { return layer.max_change < HUGE_VAL ? v.load[e] : 1; };
+  const double common =
+      sum(team, experts, [&](int e) { return weight(e) * (v.bias[e] - layer.bias[e]); }) /
+      larger(sum(team, experts, weight), 1);
   const auto proposed = [&](int e) { return v.bias[e] - layer.bias[e] - common; };
   const auto change = [&](int e) { return clip(proposed(e), -layer.max_change, layer.max_change); };
   const bool is_cut =

@@ -62,6 +62,19 @@ def test_no_expert_moves_further_than_its_limit_and_balance_still_comes(method):
     assert callback.stats.max_vio[0] < 0.1
 
 
+def test_under_its_limit_margin_keeps_up_with_the_sign_rule_of_that_rate():
+    rng, sign_bias = np.random.default_rng(3), np.zeros(32)
+    scores = sigmoid(rng.standard_normal(32) + rng.standard_normal([1024, 32])).astype("float32")
+    balancer, callback = qb.Balancer(32, 4), qb.QuantileBalancingCallback()
+    balancer.routed_layer.estimator.max_change = 0.004
+    for _ in range(45):
+        balancer(paddle.to_tensor(scores))
+        ours = callback.step(balancer).load[0]
+        theirs = np.bincount(np.argsort(-(scores + sign_bias))[:, :4].ravel(), minlength=32)
+        sign_bias += 0.004 * np.sign(theirs.mean() - theirs)
+    assert 2 * theirs.mean() < theirs.max() and ours.max() <= theirs.max()
+
+
 def test_a_frozen_bias_reroutes_nothing():
     assert first_update(qb.Balancer(64, TOP_K), BROAD, freeze_at_step=0).rerouted[0] == 0
 
