@@ -22,8 +22,8 @@ Ancestors: TypeAlias = Sequence[paddle.nn.Layer]
 _Chooser: TypeAlias = Callable[[paddle.Tensor], paddle.Tensor]
 
 _NO_GROUPS = (1, 1)
-_HOSTS_COUNTS = ("expert_usage", "qb_histogram")
-_NEVER_CAST = (BIAS, "qb_bin_min", "qb_bin_max", *_HOSTS_COUNTS)
+HOSTS_COUNTS = ("expert_usage", "qb_histogram")
+_NEVER_CAST = (BIAS, "qb_bin_min", "qb_bin_max", *HOSTS_COUNTS)
 _SIGNED_SCORES = ("tanh", "gelu", "leaky_relu")
 
 
@@ -102,7 +102,7 @@ class Adapter:
         for layer in self.layers.values():
             layer.counter.clear()
         for bias in self.biases:
-            for name in _HOSTS_COUNTS:
+            for name in HOSTS_COUNTS:
                 if (counts := getattr(bias.holder, name, None)) is not None:
                     counts.zero_()
 

@@ -10,7 +10,7 @@ import paddle
 from paddle_qb._compat import untraced
 from paddle_qb.balance.backward import in_backward, in_non_reentrant_recompute, recompute_contexts
 from paddle_qb.balance.discovery import ATTACHED
-from paddle_qb.integrations.adapter import Adapter, Options, groups_of
+from paddle_qb.integrations.adapter import HOSTS_COUNTS, Adapter, Options, groups_of
 from paddle_qb.integrations.fleet import is_sequence_parallel, keeps_histogram
 from paddle_qb.integrations.host_bias import HostBias
 from paddle_qb.integrations.patches import after_forward, before_forward, patch
@@ -18,7 +18,6 @@ from paddle_qb.integrations.patches import after_forward, before_forward, patch
 # PaddleFleet takes a range below the first to be as wide as the second.
 _EMPTY_RANGE = 1e-8
 _FALLBACK_WIDTH = 2.0
-_HOSTS_COUNTS = ("qb_histogram", "expert_usage")
 # Not under ATTACHED: a reader does not choose the experts, so replay must not find it.
 _READER = "_qb_reader"
 # An attribute of a context of reentrant recompute: for each reader, whether its first pass paused.
@@ -74,9 +73,7 @@ class HistogramReader(Adapter):
             paddle.assign(usage.astype("int32"), counter.counts.load)
 
     def _hosts_counts(self) -> dict[str, paddle.Tensor]:
-        return {
-            name: getattr(self.gate, name) for name in _HOSTS_COUNTS if hasattr(self.gate, name)
-        }
+        return {name: getattr(self.gate, name) for name in HOSTS_COUNTS if hasattr(self.gate, name)}
 
     def _drop_if_doubled(self) -> None:
         """The passes so far went unseen. If recompute has repeated them, every count is even."""

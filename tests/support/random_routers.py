@@ -23,18 +23,18 @@ def logit_batches(tokens, experts, scale, skew=0.2, seed=0):
     return paddle.to_tensor((noise + offset) * scale, "float32").unbind()
 
 
-def final_max_vio(router, batches, steps=80, mask=None):
+def final_max_vio(router, batches, steps=80, mask=None, last=30):
     callback, history = qb.QuantileBalancingCallback(), []
     for number in np.random.default_rng(0).integers(len(batches), size=steps):
         router(batches[number], mask)
         history.append(callback.step(router).max_vio[0])
-    return np.mean(history[-30:])
+    return np.mean(history[-last:])
 
 
-def unbalanced(batches, top_k, steps=80, mask=None, **options):
+def unbalanced(batches, top_k, steps=80, mask=None, last=30, **options):
     balancer = qb.Balancer(batches[0].shape[-1], top_k, **options)
     balancer.frozen = True
-    return final_max_vio(balancer, batches, steps, mask)
+    return final_max_vio(balancer, batches, steps, mask, last)
 
 
 def is_worse(with_bias, without):
@@ -49,10 +49,12 @@ class Router(NamedTuple):
     options: dict
 
     def with_and_without_bias(self, steps=80):
+        """Mean MaxVio after the first 50 steps."""
+        run = steps, self.mask, steps - 50
         balancer = qb.Balancer(self.batches[0].shape[-1], self.top_k, **self.options)
-        ours = final_max_vio(balancer, self.batches, steps, self.mask)
+        ours = final_max_vio(balancer, self.batches, *run)
         assert np.isfinite(balancer.bias.numpy()).all()
-        return ours, unbalanced(self.batches, self.top_k, steps, self.mask, **self.options)
+        return ours, unbalanced(self.batches, self.top_k, *run, **self.options)
 
 
 def any_router(seed):
