@@ -1,5 +1,6 @@
 """What fleet needs to run on gloo. Every group and collective stays real."""
 
+import atexit
 import functools
 import os
 import socket
@@ -23,6 +24,18 @@ def patch():
     paddle.distributed.ParallelEnv._device_id = 0
     core.ProcessGroupGloo.all_reduce_on_calc_stream = _all_reduce_now
     paddle._C_ops.c_identity = lambda tensor, *_: tensor.clone()
+    atexit.register(_release_process_groups)
+
+
+def _release_process_groups():
+    """In a process that has built a PaddleFormers model, they can outlive Python with their stores.
+
+    A store's thread crashes the process if a peer disconnects after Paddle's destructors have run.
+    """
+    for group in collective._get_group_map().values():
+        group._pg = None
+    _stores.clear()
+    collective._set_default_store(None)
 
 
 def _all_reduce_now(process_group, tensor, op):

@@ -1,13 +1,11 @@
 """Puts a stand-in in the place of each part of the transport that this machine lacks."""
 
-import atexit
 import functools
 import importlib
 import sys
 
 import paddle
 import paddle.distributed as dist
-from paddle.distributed import collective
 from paddle.distributed.fleet.utils import tensor_fusion_helper
 
 from examples.stand_ins import collectives, deep_ep, gloo
@@ -44,13 +42,3 @@ def _complete_gloo():
     paddle._C_ops.c_concat = collectives.c_concat
     # The sharding optimizer refuses a CPU here, where it only chooses its buffers' alignment.
     tensor_fusion_helper.get_current_device_type = lambda: "gpu"
-    atexit.register(_release_process_groups)
-
-
-def _release_process_groups():
-    """The framework's PyLayers leak their group, which keeps its store's thread running.
-
-    That thread aborts the process if a peer disconnects after Paddle's own destructors have run.
-    """
-    for group in collective._get_group_map().values():
-        group._pg = None
