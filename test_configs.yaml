@@ -7,8 +7,8 @@
 #   layout    fleet's hybrid_configs
 #   trainer   PaddleFormers' TrainingArguments, which start fleet themselves; with neither this
 #             nor a layout, fleet.init is not called
-# Launches of one or two ranks run two at a time, in this order. Keep the short ones last, so that
-# no core waits long for the other.
+# Launches of one or two ranks run three at a time, in this order. Keep the short ones last, so
+# that no core waits long for the others.
 tests:
   # PaddleFormers changes Paddle as it is imported, so these get a process of their own.
   - name: integrations
@@ -19,7 +19,7 @@ tests:
   - name: kernels
     test_case: [tests/single_card/kernels/*, tests/single_card/cuda/*]
     products: [{num_gpus: 1}]
-    timeout: 900
+    timeout: 1200
 
   - name: stragglers
     test_case: [tests/single_card/stragglers/*]

@@ -43,7 +43,8 @@ def parse_arguments(argv):
     )
     parser.add_argument("paths", nargs="*", metavar="PATH")
     parser.add_argument("--config", type=Path, default=CONFIG)
-    parser.add_argument("--jobs", type=int, default=2, help="small launches run at a time")
+    # One more than two cores, since the tests of stragglers and launches often sleep.
+    parser.add_argument("--jobs", type=int, default=3, help="small launches run at a time")
     parser.add_argument("--verbose", "-v", action="store_true", help="show what rank 0 printed")
     return parser.parse_args(ours, argparse.Namespace(pytest_args=pytest_args))
 

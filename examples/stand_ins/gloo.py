@@ -10,7 +10,7 @@ from paddle.base import core
 from paddle.distributed import collective
 
 _STORE_TIMEOUT_S = 300
-_stores = []  # a group's store must outlive it
+_stores = {}  # by the name of the group, which its store must outlive
 
 
 def is_in_use():
@@ -24,16 +24,26 @@ def patch():
     paddle.distributed.ParallelEnv._device_id = 0
     core.ProcessGroupGloo.all_reduce_on_calc_stream = _all_reduce_now
     paddle._C_ops.c_identity = lambda tensor, *_: tensor.clone()
-    atexit.register(_release_process_groups)
+    atexit.register(_release_at_exit)
 
 
-def _release_process_groups():
-    """In a process that has built a PaddleFormers model, they can outlive Python with their stores.
+def all_groups():
+    return list(collective._get_group_map().values())
+
+
+def release(groups):
+    """End their threads, each of which wakes a hundred times a second."""
+    for group in groups:
+        group._pg = None
+        _stores.pop(group.name, None)
+
+
+def _release_at_exit():
+    """In a process that has built a PaddleFormers model, groups and stores can outlive Python.
 
     A store's thread crashes the process if a peer disconnects after Paddle's destructors have run.
     """
-    for group in collective._get_group_map().values():
-        group._pg = None
+    release(all_groups())
     _stores.clear()
     collective._set_default_store(None)
 
@@ -53,8 +63,7 @@ def _with_own_store(new_process_group):
                 store.set(key, str(port))
             else:
                 own = core.TCPStore("127.0.0.1", int(store.get(key)), False, 0, _STORE_TIMEOUT_S)
-            _stores.append(own)
-            store = own
+            store = _stores[group_name] = own
         return new_process_group(backend, store, rank, world_size, group_name, *args, **kwargs)
 
     return create

@@ -70,6 +70,7 @@ class _Layouts:
     def __init__(self, entries):
         self._entries = entries
         self._current = self._strategy = self.trainer_arguments = None
+        self._groups = []  # those of the current layout
 
     def start_for(self, file):
         entry = entry_of(file, self._entries)
@@ -87,12 +88,16 @@ class _Layouts:
 
             real_ep.prepare()
         _wait_for_all(entry.name)
+        if gloo.is_in_use():
+            gloo.release(self._groups)
+        earlier = gloo.all_groups()
         if entry.trainer:
             self.trainer_arguments = real_ep.start(entry.trainer)
         else:
             strategy = fleet.DistributedStrategy()
             strategy.hybrid_configs = {"dp_degree": 1} | entry.layout
             fleet.init(is_collective=True, strategy=strategy)
+        self._groups = [group for group in gloo.all_groups() if group not in earlier]
         self._strategy = fleet.fleet._user_defined_strategy  # fleet works from a copy
         if gloo.is_in_use():
             avoid_missing_collectives(self._strategy)
