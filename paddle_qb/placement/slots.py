@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from paddle_qb._arguments import is_integer
 from paddle_qb._reading import read_bytes
 from paddle_qb._writing import write_whole
+from paddle_qb.telemetry.model_record import ModelRecord
 
 FORMAT = 1
 
@@ -27,6 +28,7 @@ class Placement:
         ranks: the EP degree.
         num_groups: the groups of group-limited routing, which stay whole.
         layers: the layers' names, as in the run log. By default `layers.0`, `layers.1` and so on.
+        model: what the run recorded of its model, such as the numbering that it was fitted on.
     """
 
     def __init__(
@@ -35,7 +37,10 @@ class Placement:
         ranks: int,
         num_groups: int = 1,
         layers: Sequence[str] | None = None,
+        *,
+        model: ModelRecord | None = None,
     ) -> None:
+        self.model = model
         self.slots = _table(slots)
         self.ranks = _whole_number("ranks", ranks, least=1)
         self.num_groups = _whole_number("num_groups", num_groups, least=1)
@@ -66,10 +71,11 @@ class Placement:
     def to_json(self) -> str:
         """The text of that file, with one layer a line."""
         rows = ",\n".join(f"    {json.dumps(row)}" for row in self.slots.tolist())
+        model = f'  "model": {json.dumps(self.model.to_dict())},\n' if self.model else ""
         return (
             f'{{\n  "format": {FORMAT},\n  "ranks": {self.ranks},\n'
             f'  "num_groups": {self.num_groups},\n  "layers": {json.dumps(self.layers)},\n'
-            f'  "slots": [\n{rows}\n  ]\n}}\n'
+            f'{model}  "slots": [\n{rows}\n  ]\n}}\n'
         )
 
     @classmethod
@@ -161,4 +167,5 @@ def _fields(stored: Any) -> dict[str, Any]:
         )
     if version != FORMAT:
         raise ValueError(f"format must be {FORMAT}, not {version!r}")
-    return {name: stored[name] for name in names}
+    model = ModelRecord.from_dict(stored["model"]) if "model" in stored else None
+    return {name: stored[name] for name in names} | {"model": model}

@@ -11,9 +11,11 @@ import paddle
 from paddle_qb.balance.stats import StepStats
 from paddle_qb.log import rank, warn_once
 from paddle_qb.parallel.groups import TokenGroup, hybrid_group
+from paddle_qb.telemetry import model_record
 from paddle_qb.telemetry.balance_stream import BalanceStream
 from paddle_qb.telemetry.claims import Claim
 from paddle_qb.telemetry.earlier_jobs import set_aside_stage
+from paddle_qb.telemetry.model_record import ModelRecord
 from paddle_qb.telemetry.reduce import as_number
 from paddle_qb.telemetry.run_log import RunLogWriter, run_folder
 
@@ -28,12 +30,18 @@ class BalanceLog:
     """
 
     def __init__(
-        self, folder: str | os.PathLike[str], *, every: int, groups: Sequence[TokenGroup]
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        every: int,
+        groups: Sequence[TokenGroup],
+        model: ModelRecord | None = None,
     ) -> None:
         if every < 1:
             raise ValueError(f"the steps between log writes must be at least 1, but are {every}")
         self._folder = run_folder(folder)
         self._every = every
+        self._model = model
         self._is_writer, self._place = _place_in_job(groups)
         self._held_stats: list[tuple[int, StepStats]] = []
         self._held_metrics: list[tuple[int, dict[str, Any]]] = []
@@ -102,6 +110,12 @@ class BalanceLog:
     def _new_writer(self, name: str) -> RunLogWriter:
         return RunLogWriter(self._folder, f"{name}-{self._place['stage']}")
 
+    def _new_stream(self, step: int, first: StepStats) -> BalanceStream:
+        writer = self._new_writer("balance")
+        if self._model:
+            writer.append(model_record.KIND, step, **self._place, **self._model.to_dict())
+        return BalanceStream(writer, first, every=self._every, place=self._place)
+
     def _end_stream(self) -> None:
         self._read_stats(last_is_log_step=False)
         if self._stream:
@@ -119,9 +133,7 @@ class BalanceLog:
             if self._stream and self._stream.names != stats.names:
                 self._stream.close()
                 self._stream = None
-            self._stream = self._stream or BalanceStream(
-                self._new_writer("balance"), stats, every=self._every, place=self._place
-            )
+            self._stream = self._stream or self._new_stream(step, stats)
             self._stream.add(step, stats, is_log_step=last_is_log_step and step == held[-1][0])
 
     def _write_metrics(self) -> None:
