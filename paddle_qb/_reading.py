@@ -32,6 +32,19 @@ def read_bytes(path: str | Path, *, limit: int) -> bytes:
     return data
 
 
+def read_json_object(file: Path, *, limit: int) -> dict[str, Any]:
+    if not file.is_file():  # opening a pipe would wait for ever
+        raise ValueError(f"{file} is not a file" if file.exists() else f"{file} does not exist")
+    text = read_bytes(file, limit=limit)
+    try:
+        parsed = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{file} holds broken JSON: {error}") from None
+    if not isinstance(parsed, dict):
+        raise ValueError(f"{file} holds JSON that is not an object")
+    return parsed
+
+
 def read_text(path: str | Path, *, limit: int) -> str:
     """A text file of at most `limit` bytes, with `\\n` lines. For commands only."""
     data = read_bytes(path, limit=limit)

@@ -1,5 +1,10 @@
-"""The record of how a checkpoint's experts were renumbered. Light enough for a training job."""
+"""The record of how a checkpoint's experts were renumbered. Light enough for a training job.
 
+It is kept in a file of its own, and in `config.json`. Model libraries keep the settings that they
+do not know, so there it passes through `from_pretrained` and `save_pretrained` without our help.
+"""
+
+import hashlib
 import json
 import os
 from collections.abc import Sequence
@@ -10,12 +15,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from paddle_qb._reading import read_bytes
+from paddle_qb._reading import read_bytes, read_json_object
+from paddle_qb.telemetry.model_record import ORIGINAL, ModelRecord
 
 FILE_NAME = "paddle_qb_numbering.json"
+CONFIG_NAME = "config.json"
+CONFIG_KEY = "paddle_qb_numbering"
 FORMAT = 1
 
-_MAX_BYTES = 64 << 20
+_MAX_BYTES = 16 << 20  # 92 x 896 experts take half a megabyte
 
 
 @dataclass(frozen=True)
@@ -24,33 +32,33 @@ class Numbering:
 
     Attributes:
         layers: for each MoE layer, in the model's order, the original number of each expert.
-        keep, gate_axis: what `renumber` was told about the tensors, and needs to undo its work.
+        keep, gate_axis, model: what `renumber` knew of the tensors, and needs to undo its work.
+        placements: the digests of the placements that led to it.
     """
 
     layers: dict[str, list[int]] = field(default_factory=dict)
     keep: tuple[str, ...] = field(default=(), compare=False)
     gate_axis: int | None = field(default=None, compare=False)
+    model: ModelRecord | None = field(default=None, compare=False, repr=False)
+    placements: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     def __bool__(self) -> bool:
-        return any(numbers != sorted(numbers) for numbers in self.layers.values())
+        return self.digest != ORIGINAL
+
+    @property
+    def digest(self) -> str:
+        """A short name for it, whatever the layers are called."""
+        moved = [numbers for numbers in self.layers.values() if numbers != sorted(numbers)]
+        return digest_of(moved) if moved else ORIGINAL
 
     @classmethod
     def load(cls, checkpoint: str | os.PathLike[str]) -> "Numbering":
         """The numbering of a checkpoint's folder, or of the folder of one of its files."""
-        path = Path(checkpoint)
-        if not path.exists():
-            raise ValueError(f"{path} does not exist")
-        file = (path if path.is_dir() else path.parent) / FILE_NAME
-        if not file.exists():
-            return cls()
-        text = read_bytes(file, limit=_MAX_BYTES)
-        try:
-            return _parse(json.loads(text))
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"cannot use {file}: {error}") from None
+        return recorded_in(Path(checkpoint)) or cls()
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, **vars(self)}).replace("], ", "],\n ") + "\n"
+        stored = {"format": FORMAT, **vars(self), "model": self.model and self.model.to_dict()}
+        return json.dumps(stored, separators=(",", ":"))
 
     def translate(
         self, routes: ArrayLike, layers: Sequence[str | None] | None = None
@@ -84,7 +92,59 @@ class Numbering:
         return routes
 
 
-def _parse(stored: Any) -> Numbering:
+def digest_of(rows: list[list[int]]) -> str:
+    return hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:16]
+
+
+def recorded_in(checkpoint: Path) -> Numbering | None:
+    """None if the folder has neither our file nor a config, and so does not say."""
+    if not checkpoint.exists():
+        raise ValueError(f"{checkpoint} does not exist")
+    folder = checkpoint if checkpoint.is_dir() else checkpoint.parent
+    file, config = folder / FILE_NAME, folder / CONFIG_NAME
+    of_config = in_config(config) if config.is_file() else None
+    if not file.is_file():
+        return of_config
+    of_file = parse(read_bytes(file, limit=_MAX_BYTES), file)
+    if of_config and of_config.digest != of_file.digest:
+        raise ValueError(
+            f"{file} and {config} give different numberings, so one of them is left over from "
+            f"another model. Delete that file, or {CONFIG_KEY} in the config, whichever is older"
+        )
+    return of_file
+
+
+def in_config(file: Path) -> Numbering:
+    text = read_json_object(file, limit=_MAX_BYTES).get(CONFIG_KEY)
+    return Numbering() if text is None else parse(text, f"{CONFIG_KEY} in {file}")
+
+
+def config_with(config: bytes, numbering: Numbering) -> bytes:
+    """A config's file with this numbering. What is not ours stays as it is, byte for byte."""
+    encoding, settings = json.detect_encoding(config), json.loads(config)
+    text = config.decode(encoding)
+    if CONFIG_KEY in settings:
+        text = text.replace(_entry(settings.pop(CONFIG_KEY), settings), "", 1)
+        if CONFIG_KEY in json.loads(text):  # A library has saved the file since we wrote it.
+            text = json.dumps(settings, indent=2) + "\n"
+    if numbering:
+        text = text.replace("{", "{" + _entry(numbering.to_json(), settings), 1)
+    return text.encode(encoding)
+
+
+def parse(text: Any, source: object) -> Numbering:
+    try:
+        return _from_json(json.loads(text) if isinstance(text, str | bytes) else None)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"cannot use {source}: {error}") from None
+
+
+def _entry(numbering: str, others: dict[str, Any]) -> str:
+    """As one string, since libraries would sort the layers and give each number a line."""
+    return f'\n  "{CONFIG_KEY}": {json.dumps(numbering)}{"," if others else ""}'
+
+
+def _from_json(stored: Any) -> Numbering:
     match stored:
         case {"format": int(version)} if version > FORMAT:
             raise ValueError(f"its format {version} needs a newer paddle_qb")
@@ -92,9 +152,14 @@ def _parse(stored: Any) -> Numbering:
             for name, numbers in layers.items():
                 if not _is_permutation(numbers):
                     raise ValueError(f"{name!r:.200} does not hold each expert's number once")
-            layers = {name: list(map(int, numbers)) for name, numbers in layers.items()}
-            axis = stored["gate_axis"]
-            return Numbering(layers, tuple(map(str, keep)), None if axis is None else int(axis))
+            axis, model, placements = map(stored.get, ("gate_axis", "model", "placements"))
+            return Numbering(
+                {name: list(map(int, numbers)) for name, numbers in layers.items()},
+                tuple(map(str, keep)),
+                None if axis is None else int(axis),
+                None if model is None else ModelRecord.from_dict(model),
+                tuple(map(str, placements)) if isinstance(placements, list) else (),
+            )
     raise ValueError("it is not the record of a renumbering")
 
 

@@ -1,6 +1,5 @@
 """Where the tensors of safetensors files are, and the JSON files that come with them."""
 
-import json
 import math
 import re
 from pathlib import Path
@@ -10,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from paddle_qb._reading import read_bytes
+from paddle_qb._reading import read_json_object
 from paddle_qb.checkpoints.tensors import Piece, Shape, StoredTensor
 
 MAX_JSON_BYTES = 100_000_000  # the format's own limit for a header
@@ -73,14 +72,7 @@ def shards_of(index: Path) -> list[Path]:
 
 def json_object(file: Path) -> dict[str, Any]:
     require_file(file)
-    text = read_bytes(file, limit=MAX_JSON_BYTES)
-    try:
-        parsed = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{file} holds broken JSON: {error}") from None
-    if not isinstance(parsed, dict):
-        raise ValueError(f"{file} holds JSON that is not an object")
-    return parsed
+    return read_json_object(file, limit=MAX_JSON_BYTES)
 
 
 def require_file(path: Path) -> None:

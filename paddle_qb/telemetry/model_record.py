@@ -17,16 +17,21 @@ ORIGINAL = "original"
 class RouterRecord:
     """
     Attributes:
-        stored_as: the router's name in a checkpoint, as `model.layers.3.mlp.gate`.
+        stored_as: the router's name in a checkpoint, as `model.layers.3.mlp.gate`. The number is
+            that of the hub and of servers, which count no empty layers.
         num_groups: the groups of group-limited routing; 1 if a token may choose any experts.
         tie: routers with the same tie share weights, so their experts must get one order.
-        tensors: for a model of the user's own, what each tensor beside the router is.
+        block, parts, gate_axis: only for a model that is not in the table of layouts: the layer
+            that holds the router and its experts, the role of each thing in that layer, and the
+            axis of experts in the gate's weight.
     """
 
     stored_as: str
     num_groups: int = 1
     tie: str | None = None
-    tensors: dict[str, str] = field(default_factory=dict)
+    block: str = ""
+    parts: dict[str, str] = field(default_factory=dict)
+    gate_axis: int | None = None
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,8 @@ class ModelRecord:
         model_type: as in `config.json`; empty for a model that has none.
         source: the folder or hub name that the weights were loaded from, if that is known.
         numbering: `ORIGINAL`, the `digest` of a renumbered model's `Numbering`, or None if unknown.
-        hash_layers: the checkpoint names of gates that route by a table, and so count nothing.
+        hash_layers: the checkpoint names of gates that route by a table, and so have no bias.
+        empty_layers: how many layers PaddleFleet's own checkpoints count before the first.
     """
 
     routers: dict[str, RouterRecord]
@@ -45,6 +51,7 @@ class ModelRecord:
     source: str = ""
     numbering: str | None = None
     hash_layers: list[str] = field(default_factory=list)
+    empty_layers: int = 0
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -58,9 +65,11 @@ class ModelRecord:
                 "source": str(source),
                 "numbering": str() | None as numbering,
                 "hash_layers": list(hash_layers),
-            }:
+                "empty_layers": int() | float() as empty,
+            } if _is_whole(empty):
                 routers = {name: _router(each) for name, each in routers.items()}
-                return cls(routers, model_type, source, numbering, list(map(str, hash_layers)))
+                hashed = list(map(str, hash_layers))
+                return cls(routers, model_type, source, numbering, hashed, int(empty))
         raise ValueError("its record of the model is damaged")
 
 
@@ -96,7 +105,16 @@ def _router(stored: Any) -> RouterRecord:
             "stored_as": str(name),
             "num_groups": int() | float() as groups,
             "tie": str() | None as tie,
-            "tensors": dict(tensors),
-        } if groups >= 1 and groups % 1 == 0:
-            return RouterRecord(name, int(groups), tie, {k: str(v) for k, v in tensors.items()})
+            "block": str(block),
+            "parts": dict(parts),
+            "gate_axis": 0 | 1 | None as axis,
+        } if _is_whole(groups) and groups >= 1:
+            roles = {part: str(role) for part, role in parts.items()}
+            gate_axis = None if axis is None else int(axis)
+            return RouterRecord(name, int(groups), tie, block, roles, gate_axis)
     raise ValueError("its record of a router is damaged")
+
+
+def _is_whole(number: float) -> bool:
+    """Some tools save 1 as 1.0."""
+    return number >= 0 and number % 1 == 0
