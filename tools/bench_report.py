@@ -73,7 +73,7 @@ class Stats:
         self.tokens = np.full(layers, TOKENS)
         self.idle_experts = 3 * (np.arange(layers) == layers - 1)
         self.gain, self.bias_change = model.random.uniform(0.1, 1, (2, layers)) * [[1], [1e-3]]
-        self.bad_rows = self.skipped = np.zeros(layers, int)
+        self.bad_rows, self.skipped = np.zeros(layers, int), np.zeros(layers, bool)
         self.updated = self.has_bias = np.ones(layers, bool)
         self.observed = self.trained = np.zeros(layers, bool)
         self.num_groups = self.top_groups = np.ones(layers, int)

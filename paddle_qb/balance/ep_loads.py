@@ -1,6 +1,6 @@
 """Each micro-batch's loads within the EP group, and the busiest rank that they make.
 
-They are gathered at log steps only, and never feed the bias.
+They are summed and read at log steps only, and never feed the bias.
 """
 
 from __future__ import annotations
@@ -34,11 +34,6 @@ class MicroBatchLoads:
                 used[experts].append(table[:rows])
         self._copies = {experts: paddle.concat(views) for experts, views in used.items()}
 
-    def sum_over(self, group: Group) -> None:
-        """Every rank of the group must call this. It waits for the device."""
-        if self._shapes:
-            self.by_layer = _summed(self.by_layer, group)
-
     @cached_property
     def by_layer(self) -> list[np.ndarray]:
         """int64 `[micro-batches, experts]` for each layer."""
@@ -49,6 +44,14 @@ class MicroBatchLoads:
             loads.append(rest[:rows])
             unread[experts] = rest[rows:]
         return loads
+
+
+def sum_in_group(group: Group, steps: Sequence[MicroBatchLoads]) -> None:
+    """Sum several steps' loads at once. Every rank must call this, and it waits for the device."""
+    if loads := [layer for step in steps for layer in step.by_layer]:
+        sums = iter(_summed(loads, group))
+        for step in steps:
+            step.by_layer = [next(sums) for _ in step.by_layer]
 
 
 def rank_peak(loads: np.ndarray, ranks: int) -> float:

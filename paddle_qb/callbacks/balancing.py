@@ -236,12 +236,13 @@ class QuantileBalancingCallback(TrainerHooks):
             skipped=found_overflow(scaler),
             frozen=frozen or self._is_past_freeze(step),
             is_log_step=is_log_step or trainer_logs,
+            has_log=log is not None,
         )
         run.routers.follow_job(is_frozen=frozen or self._is_past_freeze(step + 1))
         if log:
             if metrics:
                 log.record_metrics(step, metrics)
-            log.record(step, self.stats)
+            log.record(step, self.stats, progress.early.ready)
         is_due = step // _STEPS_BETWEEN_REVIEWS != progress.reviewed_step // _STEPS_BETWEEN_REVIEWS
         if is_first or (is_log_step and (log or is_due)):
             self._note_fault(progress.review())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections import deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,12 +13,17 @@ from paddle.distributed.communication.group import Group
 
 from paddle_qb.balance import agreement, faults
 from paddle_qb.balance.discovery import Model, roots_of
-from paddle_qb.balance.ep_loads import MicroBatchLoads
+from paddle_qb.balance.ep_loads import MicroBatchLoads, sum_in_group
 from paddle_qb.balance.routed_layer import RoutedLayer
 from paddle_qb.balance.stats import ExpertParallel, StepRecord, StepStats
 from paddle_qb.balance.update.step import Updater
 from paddle_qb.integrations.routers import Routers
 from paddle_qb.parallel.groups import expert_parallel_group, token_groups
+
+# Log steps alone would give a short run too few micro-batches to fit a placement. So its first
+# steps keep theirs too, on the device, until the next log step.
+_EARLY_STEPS = 50
+_MOST_STEPS_HELD = 9
 
 
 class Settings(NamedTuple):
@@ -25,6 +31,33 @@ class Settings(NamedTuple):
     log_every: int
     expert_parallel: int | None
     max_rerouted: float | None
+
+
+class EarlySteps:
+    """The first steps between log steps, as stats that have micro-batches.
+
+    Attributes:
+        ready: for the run log, the steps whose loads the last update completed.
+    """
+
+    def __init__(self) -> None:
+        self.ready: list[tuple[int, StepStats]] = []
+        self._held: deque[tuple[int, StepStats, MicroBatchLoads]] = deque(maxlen=_MOST_STEPS_HELD)
+        self._steps = 0
+
+    def begin_step(self) -> bool:
+        """Whether the step is early. It goes by the calls, on which all ranks agree."""
+        self.ready, self._steps = [], self._steps + 1
+        return self._steps <= _EARLY_STEPS
+
+    def hold(self, step: int, stats: StepStats, loads: MicroBatchLoads) -> None:
+        self._held.append((step, stats, loads))
+
+    def release(self) -> list[MicroBatchLoads]:
+        """Make the held steps `ready`. The caller sums their loads, if there is an EP group."""
+        held = [self._held.popleft() for _ in range(len(self._held))]
+        self.ready = [(step, stats) for step, stats, _ in held]
+        return [loads for _, _, loads in held]
 
 
 class Progress:
@@ -40,6 +73,7 @@ class Progress:
         self.record: StepRecord | None = None
         self.ranks_agree = False
         self.watch = faults.FaultWatch(layers)
+        self.early = EarlySteps()
 
     def is_of(self, layers: Mapping[str, RoutedLayer]) -> bool:
         return list(self.layers.items()) == list(layers.items())
@@ -124,13 +158,21 @@ class ModelRun:
         return bool(unchecked)
 
     def update(
-        self, step: int, *, skipped: bool | paddle.Tensor, frozen: bool, is_log_step: bool
+        self,
+        step: int,
+        *,
+        skipped: bool | paddle.Tensor,
+        frozen: bool,
+        is_log_step: bool,
+        has_log: bool,
     ) -> StepStats:
         layers, progress = self.routers.layers, self.progress
         expert_parallel, group = self.expert_parallel()
         self.routers.before_update()
         micro_batches = None
-        if is_log_step:
+        # Under EP, another rank may have a log though this one has none.
+        is_early = progress.early.begin_step() and (has_log or group is not None)
+        if is_log_step or is_early:
             micro_batches = MicroBatchLoads([each.counter for each in layers.values()])
         cap = self._settings.max_rerouted or 1.0
         outputs = progress.updater.step(skipped=skipped, frozen=frozen, max_rerouted=cap)
@@ -139,12 +181,18 @@ class ModelRun:
         record = StepRecord(outputs, progress.updater.places, warn)
         progress.last_step, progress.record = step, record
         progress.watch.note_step(frozen=frozen)
+        stats = StepStats(layers, record, micro_batches, expert_parallel)
+        if micro_batches and not is_log_step:
+            progress.early.hold(step, stats, micro_batches)
+            if group is None:  # There is no sum to wait for.
+                progress.early.release()
+            return StepStats(layers, record, None, expert_parallel)
         if micro_batches and group is not None:
             # A rank that alone has loaded a checkpoint has other log steps. This raises on every
             # rank that would otherwise wait for it.
             agreement.require_one_bias(layers, record)
-            micro_batches.sum_over(group)
-        return StepStats(layers, record, micro_batches, expert_parallel)
+            sum_in_group(group, [*progress.early.release(), micro_batches])
+        return stats
 
     def _notice_load(self) -> None:
         if any(layer.was_loaded for layer in self.routers.layers.values()):

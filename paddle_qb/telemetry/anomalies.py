@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+DEAD_AFTER_STEPS = 10
+
 _STEPS_OF_HISTORY = 40
 _FEWEST_STEPS_OF_HISTORY = 3
 _SMALLEST_RISE = 0.2  # so that 0.01 to 0.03 is no spike
@@ -68,16 +70,24 @@ class IdleTracker:
     def __init__(self, experts: Sequence[int]) -> None:
         self._since = [np.full(count, _BUSY) for count in experts]
         self._has_idle = np.zeros(len(experts), bool)
+        self._first_step = _BUSY
 
     def update(
         self, step: int, loads: Sequence[np.ndarray], has_idle: np.ndarray, has_tokens: np.ndarray
     ) -> None:
+        self._first_step = min(self._first_step, step)
         for layer in np.flatnonzero(has_tokens & (has_idle | self._has_idle)).tolist():
             since = np.minimum(self._since[layer], step)
             self._since[layer] = np.where(loads[layer] == 0, since, _BUSY)
             self._has_idle[layer] = has_idle[layer]
 
-    def idle_since(self, layer: int) -> list[list[int]]:
-        """[expert, step] for each idle expert."""
-        experts = np.flatnonzero(self._since[layer] != _BUSY)
+    def lasting(self, layer: int, step: int) -> list[list[int]]:
+        """The experts that are dead at `step`, or may have been idle before this attempt began."""
+        if not self._has_idle[layer]:
+            return []
+        return self.idle_since(layer, max(step + 1 - DEAD_AFTER_STEPS, self._first_step))
+
+    def idle_since(self, layer: int, latest: int = _BUSY - 1) -> list[list[int]]:
+        """[expert, step] for each expert that has been idle since step `latest` or before."""
+        experts = np.flatnonzero(self._since[layer] <= latest)
         return np.column_stack([experts, self._since[layer][experts]]).tolist()

@@ -12,7 +12,7 @@ from paddle_qb.balance.stats import StepStats
 from paddle_qb.log import rank, warn_once
 from paddle_qb.parallel.groups import TokenGroup, hybrid_group
 from paddle_qb.telemetry import model_record
-from paddle_qb.telemetry.balance_stream import BalanceStream
+from paddle_qb.telemetry.balance_stream import BalanceStream, EarlySteps
 from paddle_qb.telemetry.claims import Claim
 from paddle_qb.telemetry.earlier_jobs import set_aside_stage
 from paddle_qb.telemetry.model_record import ModelRecord
@@ -43,7 +43,7 @@ class BalanceLog:
         self._every = every
         self._model = model
         self._is_writer, self._place = _place_in_job(groups)
-        self._held_stats: list[tuple[int, StepStats]] = []
+        self._held_stats: list[tuple[int, StepStats, EarlySteps]] = []
         self._held_metrics: list[tuple[int, dict[str, Any]]] = []
         self._last_step: int | None = None
         self._last_metrics_step = 0
@@ -54,7 +54,7 @@ class BalanceLog:
         if self._is_writer:
             self._open()
 
-    def record(self, step: int, stats: StepStats) -> None:
+    def record(self, step: int, stats: StepStats, early: EarlySteps = ()) -> None:
         if not self._is_writer:
             return
         self._open()
@@ -64,7 +64,7 @@ class BalanceLog:
         before = step - 1 if self._last_step is None else self._last_step
         self._last_step = step
         if stats.names:
-            self._held_stats.append((step, stats))
+            self._held_stats.append((step, stats, early))
         if step // self._every > before // self._every:
             self._read_stats(last_is_log_step=True)
             self._write_metrics()
@@ -129,12 +129,13 @@ class BalanceLog:
 
     def _read_stats(self, *, last_is_log_step: bool) -> None:
         held, self._held_stats = self._held_stats, []
-        for step, stats in held:
+        for step, stats, early in held:
             if self._stream and self._stream.names != stats.names:
                 self._stream.close()
                 self._stream = None
             self._stream = self._stream or self._new_stream(step, stats)
-            self._stream.add(step, stats, is_log_step=last_is_log_step and step == held[-1][0])
+            is_log_step = last_is_log_step and step == held[-1][0]
+            self._stream.add(step, stats, is_log_step=is_log_step, early=early)
 
     def _write_metrics(self) -> None:
         held, self._held_metrics = self._held_metrics, []

@@ -4,7 +4,7 @@ Every step that it is given is read from the device.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +22,9 @@ _LOADS_PER_DOUBLING = 4
 _INTERVALS_TO_REGAIN_A_SPIKE = 4
 _FEWEST_STEPS_TO_REGAIN_A_SPIKE = 100
 _MEASURED_AT_SOME_STEPS = ("rank_peak", "rerouted", "shadow_max_vio")
+
+EarlySteps = Sequence[tuple[int, "StepStats"]]
+"""Steps between log steps, early in a run, whose micro-batches have only now become known."""
 
 
 class BalanceStream:
@@ -48,7 +51,9 @@ class BalanceStream:
         self._layers_written: set[int] = set()  # those whose loads of the last step are in the log
         self._layers_after_spike: set[int] = set()
 
-    def add(self, step: int, stats: "StepStats", *, is_log_step: bool) -> None:
+    def add(
+        self, step: int, stats: "StepStats", *, is_log_step: bool, early: EarlySteps = ()
+    ) -> None:
         has_tokens = stats.tokens > 0
         max_vio = np.where(has_tokens, stats.max_vio, np.nan)
         spikes = self._spikes.update(max_vio)
@@ -56,9 +61,9 @@ class BalanceStream:
         self._write_loads(spiking, "spike")  # of the step before
 
         self._idle.update(step, stats.load, stats.idle_experts > 0, has_tokens)
-        self._window.add(stats, max_vio)
+        self._window.add(step, stats, max_vio)
         if self._last:
-            self._window.compare_biases(self._last[1], stats)
+            self._window.compare_biases(step, self._last[1], stats)
         self._window.spikes += [
             [self.names[layer], step, round(max_vio[layer], 4), round(usual, 4)]
             for layer, usual, _ in spikes
@@ -67,7 +72,7 @@ class BalanceStream:
         is_first = self._first_step is None
         if is_first:
             self._first_step = step
-        self._add_to_sample(step, stats)
+        self._add_micro_batches(step, stats, early)
         if is_first or is_log_step:
             self.write_balance()
             if is_first or self._loads_are_due(step):
@@ -110,9 +115,16 @@ class BalanceStream:
             **{name: values.round(4) for name, values in window.last_measured.items()},
             **({} if np.isnan(window.bias_moves).all() else {"bias_moves": window.bias_moves}),
             **({"rank_peak_note": window.note} if window.note else {}),
+            each_step=window.each_step,
+            rank_peaks=window.rank_peaks,
+            last_moved=window.last_moved,
+            last_still=window.last_still,
+            idle_since=[self._idle.lasting(layer, step) for layer in range(len(self.names))],
+            watched_from=self._first_step,
         )
 
-    def _add_to_sample(self, step: int, stats: "StepStats") -> None:
+    def _add_micro_batches(self, step: int, stats: "StepStats", early: EarlySteps) -> None:
+        assert self._first_step is not None
         if self._sample is None:
             source = Source(
                 **self._place,
@@ -123,6 +135,11 @@ class BalanceStream:
                 rank_peak_note=stats.rank_peak_note,
             )
             self._sample = SampleWriter(self._writer.path.parent, source)
+        for number, earlier in early:
+            if self._first_step <= number <= step:  # Others are from before a rollback.
+                self._window.add_rank_peak(number, earlier)
+                self._sample.add(number, earlier.micro_batches, is_filler=True)
+        self._window.add_rank_peak(step, stats)
         self._sample.add(step, stats.micro_batches)
 
     def _loads_are_due(self, step: int) -> bool:
@@ -169,9 +186,18 @@ class _Window:
         self.spikes: list[list[Any]] = []
         self.last_measured = {name: np.full(layers, np.nan) for name in _MEASURED_AT_SOME_STEPS}
         self.note: str | None = None
+        self.each_step: list[list[Any]] = []
+        self.rank_peaks: list[list[Any]] = []
+        # The last step that moved each bias, and the last that could have but did not; 0 for none.
+        self.last_moved, self.last_still = np.zeros((2, layers), np.int64)
 
-    def add(self, stats: "StepStats", max_vio: np.ndarray) -> None:
+    def add(self, step: int, stats: "StepStats", max_vio: np.ndarray) -> None:
         self.steps += 1
+        tokens = stats.tokens[0] if (stats.tokens == stats.tokens[0]).all() else stats.tokens
+        self.each_step.append([step, tokens, max_vio.round(3)])
+        self.last_moved[stats.updated] = step
+        could_move = (stats.tokens > 0) & ~stats.skipped & ~stats.observed
+        self.last_still[could_move & ~stats.updated] = step
         self.peak_max_vio = np.fmax(self.peak_max_vio, max_vio)
         self.bad_rows += stats.bad_rows
         self.updates += stats.updated
@@ -181,10 +207,15 @@ class _Window:
             np.copyto(known, values, where=~np.isnan(values))
         self.note = stats.rank_peak_note or self.note
 
-    def compare_biases(self, before: "StepStats", after: "StepStats") -> None:
+    def add_rank_peak(self, step: int, stats: "StepStats") -> None:
+        if not np.isnan(stats.rank_peak).all():
+            self.rank_peaks.append([step, stats.rank_peak.round(4)])
+
+    def compare_biases(self, step: int, before: "StepStats", after: "StepStats") -> None:
         for layer in np.flatnonzero(after.observed & after.has_bias):
             has_moved = before.bias[layer].tobytes() != after.bias[layer].tobytes()
             self.bias_moves[layer] = np.nansum([self.bias_moves[layer], has_moved])
+            (self.last_moved if has_moved else self.last_still)[layer] = step
 
 
 def _limiting_groups(stats: "StepStats") -> list[int]:

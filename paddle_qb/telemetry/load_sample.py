@@ -2,6 +2,8 @@
 
 Each pipeline stage keeps a queue of segments, `micro-batches/<stage>-<attempt>-<step>.npz`. A log
 step rewrites only the newest segment, and the oldest is deleted when the stage is over its budget.
+Early in a run, the steps between log steps fill the first segment up. They give way to later log
+steps, since a fit on the run's first steps would soon be out of date.
 """
 
 import json
@@ -56,24 +58,36 @@ class SegmentFile(NamedTuple):
     path: Path
 
 
+class _Step(NamedTuple):
+    step: int
+    loads: list[np.ndarray]  # for each layer, [micro-batches, E]
+    is_filler: bool
+
+
 class SampleWriter:
     """A disk that fails warns, and never raises."""
 
     def __init__(self, run: Path, source: Source) -> None:
         self._run = run
         self._source = source
-        self._steps: list[int] = []  # those of the newest segment
-        self._loads: list[list[np.ndarray]] = [[] for _ in source.layers]
+        self._held: list[_Step] = []  # the newest segment
+        self._segment_step = 0  # in that segment's name
         self._budget = _BYTES_A_LAYER * len(source.layers)
         self._has_written = False
 
-    def add(self, step: int, micro_batches: Sequence[np.ndarray | None] | None) -> None:
+    def add(
+        self,
+        step: int,
+        micro_batches: Sequence[np.ndarray | None] | None,
+        *,
+        is_filler: bool = False,
+    ) -> None:
         """Keep one step's `[micro-batches, E]` of each layer; None where nothing was measured."""
-        kept = [_thinned(each) for each in micro_batches or [None] * len(self._loads)]
+        kept = [_thinned(each) for each in micro_batches or [None] * len(self._source.layers)]
         try:
             # Even an empty segment tells readers that the earlier attempt's are out of date.
             if any(map(len, kept)) or (not self._has_written and self._own_files()):
-                self._append(step, kept)
+                self._append(_Step(step, kept, is_filler))
             self._has_written = True
         except OSError as error:
             warn_once(
@@ -83,30 +97,40 @@ class SampleWriter:
                 this_rank=True,
             )
 
-    def _append(self, step: int, kept: list[np.ndarray]) -> None:
-        if self._segment_is_full():
-            self._steps, self._loads = [], [[] for _ in kept]
-        self._steps.append(step)
-        for held, loads in zip(self._loads, kept, strict=True):
-            held.append(loads)
+    def _append(self, step: _Step) -> None:
+        has_fillers = any(each.is_filler for each in self._held)
+        if not self._held or (not has_fillers and self._is_full(self._held, _SEGMENTS)):
+            self._held, self._segment_step = [], step.step
+        self._held.append(step)
+        self._drop_fillers()
+        by_layer = list(zip(*(each.loads for each in self._held), strict=True))
         header = json.dumps({"format": FORMAT, **asdict(self._source)})
         arrays: dict[str, Any] = {
             "header": np.frombuffer(header.encode(), np.uint8),
-            "steps": np.array(self._steps),
-            "rows": np.array([list(map(len, held)) for held in self._loads], np.int16),
-            **{f"loads_{layer}": _joined(held) for layer, held in enumerate(self._loads)},
+            "steps": np.array([each.step for each in self._held]),
+            "rows": np.array([list(map(len, held)) for held in by_layer], np.int16),
+            **{f"loads_{layer}": _joined(held) for layer, held in enumerate(by_layer)},
         }
-        name = f"{self._source.stage}-{self._source.attempt}-{self._steps[0]}.npz"
+        name = f"{self._source.stage}-{self._source.attempt}-{self._segment_step}.npz"
         path = self._run / FOLDER / name
         path.parent.mkdir(parents=True, exist_ok=True)
         self._make_room(path, sum(array.nbytes for array in arrays.values()))
         with write_whole(path) as draft, draft.open("wb") as file:
             np.savez(file, **arrays)
 
-    def _segment_is_full(self) -> bool:
-        rows = max(sum(map(len, held)) for held in self._loads)
-        size = sum(loads.nbytes for held in self._loads for loads in held)
-        return max(rows / _MOST_MICRO_BATCHES, size / self._budget) >= 1 / _SEGMENTS
+    def _drop_fillers(self) -> None:
+        """The oldest first, for as long as the segment is full without them."""
+        for filler in [each for each in self._held if each.is_filler]:
+            others = [each for each in self._held if each is not filler]
+            if not self._is_full(others, _FEWEST_STEPS):
+                return
+            self._held = others
+
+    def _is_full(self, steps: list[_Step], parts_of_budget: int) -> bool:
+        by_layer = zip(*(each.loads for each in steps), strict=True)
+        rows = max((sum(map(len, held)) for held in by_layer), default=0)
+        size = sum(loads.nbytes for each in steps for loads in each.loads)
+        return rows * _SEGMENTS >= _MOST_MICRO_BATCHES or size * parts_of_budget >= self._budget
 
     def _make_room(self, path: Path, size: int) -> None:
         for draft in path.parent.glob(f".{self._source.stage}-*.partial"):  # of killed processes
@@ -170,5 +194,5 @@ def _thinned(loads: np.ndarray | None) -> np.ndarray:
     return loads[np.linspace(0, len(loads) - 1, count).astype(int)]
 
 
-def _joined(steps: list[np.ndarray]) -> np.ndarray:
+def _joined(steps: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate([loads for loads in steps if len(loads)] or steps[:1])

@@ -9,7 +9,14 @@ import paddle_qb as qb
 from paddle_qb.telemetry import balance_log, read_records
 from paddle_qb.telemetry.balance_log import BalanceLog
 from paddle_qb.telemetry.load_sample import read_segments
-from tests.support.run_logs import EVEN, UNEVEN, stats_of, stats_of_micro_batches, write_run
+from tests.support.run_logs import (
+    EVEN,
+    UNEVEN,
+    stats_of,
+    stats_of_micro_batches,
+    with_max_vio,
+    write_run,
+)
 
 HOST_READS = ("numpy", "item", "tolist", "cpu", "__float__", "__int__", "__bool__", "__array__")
 
@@ -243,3 +250,61 @@ def test_the_bias_keeps_its_differences_at_any_scale(tmp_path):
         write_run(tmp_path, lambda _, bias=bias: stats_of({"a": EVEN}, bias=bias), [1])
         (logged,) = column(tmp_path, "loads", "bias")[1]
         np.testing.assert_allclose(logged, np.float32(bias), atol=np.ptp(bias) * 1e-4, rtol=0)
+
+
+def test_every_step_is_in_the_log_with_the_last_that_moved_the_bias(tmp_path):
+    def stats_at(step):
+        loads = {"a": with_max_vio(step / 100), "b": EVEN if step % 5 else [0] * 8}
+        return stats_of(loads, updated=step <= 13, skipped=step == 20)
+
+    write_run(tmp_path, stats_at, range(1, 21))
+    rows = [row for rows in column(tmp_path, "balance", "each_step").values() for row in rows]
+    assert rows == [
+        [step, [56_000, 8000 * bool(step % 5)], [step / 100, 0 if step % 5 else None]]
+        for step in range(1, 21)
+    ]
+    assert column(tmp_path, "balance", "last_moved")[20] == [13, 13]
+    assert column(tmp_path, "balance", "last_still") == {1: [0, 0], 10: [0, 0], 20: [19, 19]}
+
+
+def sampled_steps(folder):
+    return [int(step) for segment in read_segments(folder) for step in segment.steps[0]]
+
+
+def test_a_short_run_keeps_every_micro_batch_and_reads_only_at_log_steps(tmp_path, monkeypatch):
+    balancer, read_at, counted = qb.Balancer(8, 2), set(), []
+    callback = qb.QuantileBalancingCallback(log_dir=tmp_path, expert_parallel=2)
+
+    def watched(real):
+        return lambda *args, **options: (read_at.add(step), real(*args, **options))[1]
+
+    for step in range(1, 46):
+        chosen = balancer(paddle.rand([64, 8]))
+        counted.append(np.bincount(chosen.numpy().ravel(), minlength=8))
+        with monkeypatch.context() as patch:
+            for name in HOST_READS:
+                patch.setattr(paddle.Tensor, name, watched(getattr(paddle.Tensor, name)))
+            stats = callback.step(balancer)
+        assert (stats.micro_batches is None) == bool(step % 10)
+    callback.close()
+    assert read_at == {1, 10, 20, 30, 40}
+    (segment,) = read_segments(tmp_path)
+    np.testing.assert_array_equal(segment.loads[0], counted)
+    peaks = [row for rows in column(tmp_path, "balance", "rank_peaks").values() for row in rows]
+    assert [step for step, _ in peaks] == list(range(1, 46))
+    expected = np.reshape(counted, (45, 2, 4)).sum(-1).max(1) / 64
+    np.testing.assert_allclose([peak for _, (peak,) in peaks], expected, atol=1e-4)
+
+
+def test_the_first_steps_micro_batches_give_way_to_later_ones(tmp_path):
+    balancer, callback = qb.Balancer(8, 2), qb.QuantileBalancingCallback(log_dir=tmp_path)
+    kept, scores = {}, paddle.rand([16, 8])
+    for step in range(1, 201):
+        for _ in range(4):
+            balancer(scores)
+        callback.step(balancer)
+        if step in (100, 200):
+            kept[step] = sorted(set(sampled_steps(tmp_path)))
+    callback.close()
+    assert kept[100] == sorted({*range(10, 101, 10), *range(44, 50)})
+    assert kept[200] == list(range(10, 201, 10))
