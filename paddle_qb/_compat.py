@@ -214,6 +214,15 @@ def attribute_of(layer: paddle.nn.Layer, name: str) -> Any:
     return getattr(layer, name, None)
 
 
+def checkpoint_names_of(layer: paddle.nn.Layer) -> dict[str, str]:
+    """The name under which a host's pipeline saves each tensor. Empty for any other layer."""
+    if not hasattr(layer, "_set_pipeline_name_mapping"):
+        return {}
+    if getattr(layer, "_pp_to_single_mapping", None) is None:
+        layer._set_pipeline_name_mapping()
+    return layer._pp_to_single_mapping
+
+
 def sublayers_of(layer: paddle.nn.Layer) -> dict[str, paddle.nn.Layer]:
     """The layer's own dict of its children."""
     return layer._sub_layers

@@ -34,6 +34,22 @@ def write_whole(path: str | Path) -> Iterator[Path]:
         _remove(draft)
 
 
+@contextmanager
+def fill_whole(folder: Path) -> Iterator[Path]:
+    """As `write_whole`, for the contents of an empty folder that must stay, such as a mount point.
+
+    They are complete and on the disk before the first of them appears.
+    """
+    finished = folder / f".{os.getpid()}.finished"
+    with write_whole(finished) as draft:
+        yield draft
+    # Loaders start from the config and the index, so those come last.
+    for entry in sorted(finished.iterdir(), key=lambda entry: entry.suffix == ".json"):
+        entry.rename(folder / entry.name)
+    finished.rmdir()
+    _flush_to_disk(folder)
+
+
 def _flush_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

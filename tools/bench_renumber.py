@@ -20,6 +20,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from paddle_qb.checkpoints.blocks import find_blocks
 from paddle_qb.checkpoints.folders import config_of, weights_of
 from paddle_qb.checkpoints.layer_names import layers_of
+from paddle_qb.checkpoints.structure import Structure
 from paddle_qb.placement import Placement
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -33,11 +34,12 @@ def write_stacked(folder, gibibytes):
         "mlp.gate.weight": np.zeros((EXPERTS, HIDDEN), np.float32),
     }
     save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text('{"model_type": "qwen3_moe"}')
 
 
 def random_placement(checkpoint):
     config, rng = config_of(checkpoint), np.random.default_rng(0)
-    layers = layers_of(find_blocks(weights_of(checkpoint), config))
+    layers = layers_of(find_blocks(weights_of(checkpoint), Structure(config))[0])
     groups = np.arange(layers[0].block.num_experts).reshape(config.num_groups, -1)
     slots = [rng.permuted(groups, axis=1).ravel() for _ in layers]
     return Placement(slots, 1, config.num_groups, [layer.name for layer in layers])
@@ -71,7 +73,6 @@ def main():
         random_placement(source).save(scratch / "placement.json")
         copying, _ = measured("cp", "-rL", "--reflink=never", source, scratch / "copy")
         command = sys.executable, "-m", "paddle_qb", "renumber", source
-        command += "--num-groups", config_of(source).num_groups
         seconds, memory = measured(
             *command, "--placement", scratch / "placement.json", "--out", scratch / "placed"
         )

@@ -20,9 +20,9 @@ from paddle_qb.balance.discovery import Model, roots_of
 from paddle_qb.balance.stats import StepStats
 from paddle_qb.callbacks.hooks import TrainerHooks
 from paddle_qb.callbacks.model_run import ModelRun, Progress, Settings
-from paddle_qb.checkpoints.numbering import Numbering
 from paddle_qb.integrations import estimator_state, inherited_numbering, trainer
 from paddle_qb.integrations.checkpoint_files import CheckpointFiles, write_files
+from paddle_qb.integrations.describing import record_of
 from paddle_qb.integrations.export import keep_routes_in_exports
 from paddle_qb.integrations.reported_metrics import ReportedMetrics
 from paddle_qb.parallel.groups import hybrid_group
@@ -77,7 +77,7 @@ class QuantileBalancingCallback(TrainerHooks):
         self._log_dir = log_dir
         self._log: BalanceLog | None = None
         self._logged: _Logged | None = None
-        self._numbering = Numbering()
+        self._source = ""  # the folder or hub name that the weights came from, if known
         each_layer = as_switch("report_layers", report_layers)
         self._reported = ReportedMetrics(each_layer, read_every=_STEPS_BETWEEN_REVIEWS)
         self._runs: weakref.WeakKeyDictionary[Any, ModelRun] = weakref.WeakKeyDictionary()
@@ -113,6 +113,8 @@ class QuantileBalancingCallback(TrainerHooks):
         """Load what `save_state` saved, if anything, after the model's own checkpoint."""
         run = self._run_of(model)
         estimator_state.load(run.routers.unsaved_estimators(), Path(folder))
+        inherited_numbering.at_start(model, Path(folder))
+        self._source = str(folder)
         run.routers.begin_training()
         self._fault = None
         for progress in self._every_progress():  # `step` may be given a wrapper of this model
@@ -150,7 +152,11 @@ class QuantileBalancingCallback(TrainerHooks):
             loaded = trainer.resumed_folder(caller, args, state)
         if loaded and finished > 0:  # Otherwise a new job begins, from those weights.
             estimator_state.load(run.routers.unsaved_estimators(), loaded)
-        self._numbering = inherited_numbering.at_start(kwargs["model"], loaded)
+        built_from = getattr(args, "model_name_or_path", None)
+        inherited_numbering.at_start(kwargs["model"], loaded, built_from)
+        if caller:
+            inherited_numbering.add_to_saved_models(caller.trainer)
+        self._source = str(loaded or built_from or "")
         for layer in run.routers.layers.values():
             layer.counts_evaluation = False
         self._begin(kwargs["model"], run, finished + 1)  # to fail before the first step
@@ -189,8 +195,7 @@ class QuantileBalancingCallback(TrainerHooks):
     def on_save(
         self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
     ) -> None:
-        texts = self._state_files(kwargs["model"]) | inherited_numbering.files(self._numbering)
-        self._files.add(trainer.checkpoint_folder(args, state), texts)
+        self._files.add(trainer.checkpoint_folder(args, state), self._state_files(kwargs["model"]))
         self.flush()
 
     def on_train_end(
@@ -227,7 +232,7 @@ class QuantileBalancingCallback(TrainerHooks):
             run.routers.follow_optimizer(optimizer)
         is_first = run.check_start(step) if self._has_begun else self._begin(model, run, step)
         progress = run.progress
-        log = self._log_for(progress, step)
+        log = self._log_for(model, progress, step)
         last = progress.last_step
         before = step - 1 if last is None or last >= step else last
         is_log_step = step // every > before // every
@@ -302,7 +307,8 @@ class QuantileBalancingCallback(TrainerHooks):
             self._raise_fault()
 
     def _state_files(self, model: Model) -> dict[str, str]:
-        return estimator_state.files(self._run_of(model).routers.unsaved_estimators())
+        estimators = self._run_of(model).routers.unsaved_estimators()
+        return estimator_state.files(estimators) | inherited_numbering.files(model)
 
     def _run_of(self, model: Model) -> ModelRun:
         """Each model has its own step number: one callback may step an actor and a critic."""
@@ -315,7 +321,7 @@ class QuantileBalancingCallback(TrainerHooks):
         self._latest = run.progress
         return run
 
-    def _log_for(self, progress: Progress, step: int) -> BalanceLog | None:
+    def _log_for(self, model: Model, progress: Progress, step: int) -> BalanceLog | None:
         if self._log_dir is None:
             return None
         if self._logged and self._logged.progress() is not progress:
@@ -328,7 +334,8 @@ class QuantileBalancingCallback(TrainerHooks):
             self._close_log()  # The layers have changed.
         if self._log is None:
             every, groups = self._settings.log_every, progress.updater.groups()
-            self._log = BalanceLog(self._log_dir, every=every, groups=groups)
+            record = record_of(model, progress.layers, self._source)
+            self._log = BalanceLog(self._log_dir, every=every, groups=groups, model=record)
         self._logged = _Logged(weakref.ref(progress), step)
         return self._log
 

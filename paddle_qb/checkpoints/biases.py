@@ -1,21 +1,27 @@
 """Whether a checkpoint's routing biases are fit to serve."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from paddle_qb.checkpoints.blocks import Block, Role, find_blocks
+from paddle_qb.checkpoints.blocks import Block, find_blocks
 from paddle_qb.checkpoints.folders import config_of, weights_of
 from paddle_qb.checkpoints.model_config import ModelConfig
+from paddle_qb.checkpoints.numbering import Numbering
+from paddle_qb.checkpoints.roles import Role
+from paddle_qb.checkpoints.structure import Structure
 from paddle_qb.checkpoints.tensor_files import DTYPES
 from paddle_qb.checkpoints.tensors import StoredTensor
 from paddle_qb.log import printable
+from paddle_qb.telemetry.model_record import ModelRecord
 
 MAX_VALUES = 1 << 20
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
+_BESIDE_OUR_BIAS = ("gain", "last_error", "drift", "steps")  # in a `Balancer`
 _KINDS = ("text", "vision")
 _ROUNDED_ON_EXPORT = ("glm4v_moe", "kimi_k2")
 _SIGNED_SCORES = ("tanh", "gelu", "leaky_relu")
@@ -23,52 +29,95 @@ _TOO_MANY_FOR_CHANCE = 8  # distinct values that all fit bfloat16
 
 
 def inspect_checkpoint(
-    path: str | os.PathLike[str], config_file: Path | None = None
-) -> tuple[list[str], bool]:
-    """Lines for a user to read, and whether all is well. Reads headers and biases only."""
-    config = config_of(Path(path), config_file)
-    blocks = [
-        block
-        for block in find_blocks(weights_of(Path(path)), config)
-        if block.members[Role.GATE] or block.members[Role.BIAS]
-    ]
+    path: str | os.PathLike[str], config_file: Path | None = None, model: ModelRecord | None = None
+) -> tuple[list[str], bool | None]:
+    """Lines for a user to read, and whether all is well; None if that cannot be told.
+
+    It reads only headers and biases.
+    """
+    config, tensors = config_of(Path(path), config_file), weights_of(Path(path))
+    structure = Structure(config, model or Numbering.load(path).model)
+    if structure.why_unknown and (ours := _of_balancers(tensors)):
+        return _summary(ours, config, doubt=None)
+    blocks, strays = find_blocks(tensors, structure)
+    doubt = _doubt(path, structure, blocks, strays)
+    # Where the model is unknown, a gate without a bias may be all right.
+    is_needed = not structure.why_unknown and (
+        structure.has_bias or any(block.members[Role.BIAS] for block in blocks)
+    )
+    found = [each for block in blocks for each in _biases_of(block, is_needed)]
+    if found:
+        return _summary(found, config, doubt)
+    if doubt:
+        return [printable(f"cannot tell: {doubt}")], None
     if not blocks:
         return ["no routing bias and no MoE gate found"], False
-    if not config.has_bias and not any(block.members[Role.BIAS] for block in blocks):
-        found = f"{len(blocks)} MoE gates without a routing bias"
-        if not config:
-            raise ValueError(
-                f"{path} has {found}, and no config.json to say whether the model needs one: "
-                "give the model's as --config FILE"
-            )
-        return [f"{found}; the model needs none, by its config"], True
-    verdicts = [verdict for block in blocks for verdict in _verdicts(block, config)]
-    lines = [f"{name}: {'; '.join(faults)}" for name, faults in verdicts if faults]
-    summary = f"{len(verdicts) - len(lines)} of {len(verdicts)} routing biases are fit to serve"
-    biases = [bias for block in blocks for bias in _biases(block, config)]
-    warnings = [f"warning: {text}" for text in _warnings(biases, config)]
-    return [*map(printable, lines + warnings), summary], not lines
+    return [f"{len(blocks)} MoE gates without a routing bias; the model needs none"], True
 
 
-def _biases(block: Block, config: ModelConfig) -> list[StoredTensor]:
-    """A gate's plain `bias` is its routing bias if it has no other and the config promises one."""
-    plain = [each for each in block.members[Role.BY_EXPERT] if each.name.endswith(".bias")]
-    return block.members[Role.BIAS] or (plain if config.has_bias else [])
+class _Bias(NamedTuple):
+    name: str
+    tensor: StoredTensor | None  # None if it is missing
+    sizes: Collection[int]  # of which its gate has one as outputs; empty if there is no gate
 
 
-def _verdicts(block: Block, config: ModelConfig) -> list[tuple[str, list[str]]]:
-    biases = _biases(block, config)
-    if not biases and not block.members[Role.HASH_TABLE]:  # a hash layer routes without a bias
-        return [(block.name, ["the gate's bias is missing"])]
-    return [(bias.name, list(_faults(bias, block))) for bias in biases]
+def _of_balancers(tensors: list[StoredTensor]) -> list[_Bias]:
+    """A `Balancer` is known by its buffers, in any model."""
+    by_name = {tensor.name: tensor for tensor in tensors}
+    prefixes = (name.removesuffix("drift") for name in by_name if f".{name}".endswith(".drift"))
+    return [
+        _Bias(f"{prefix}bias", by_name.get(f"{prefix}bias"), by_name[f"{prefix}drift"].shape)
+        for prefix in prefixes
+        if all(prefix + name in by_name for name in _BESIDE_OUR_BIAS)
+    ]
 
 
-def _faults(bias: StoredTensor, block: Block) -> Iterator[str]:
+def _biases_of(block: Block, is_needed: bool) -> list[_Bias]:
+    sizes = [block.outputs] if block.outputs else [n for gate in block.gates for n in gate.shape]
+    biases = [_Bias(bias.name, bias, sizes) for bias in block.members[Role.BIAS]]
+    is_hashed = block.members[Role.HASH_TABLE]  # A hash layer routes without a bias.
+    return biases or ([_Bias(block.name, None, sizes)] if is_needed and not is_hashed else [])
+
+
+def _doubt(
+    path: object, structure: Structure, blocks: list[Block], strays: list[StoredTensor]
+) -> str | None:
+    """Why there may be a routing bias that was not checked, or one that is missing."""
+    if why := structure.why_unknown:
+        way_out = "" if structure.config else " Give the model's as --config FILE."
+        return f"{path} {why}.{way_out} For a model of your own, name a run of it as --run RUN"
+    unknown = [tensor for block in blocks for tensor in block.members[Role.UNKNOWN]] + strays
+    if unknown:
+        return f"{unknown[0]} is no part of this model's layout, and may be a routing bias"
+    if not structure.config and structure.row and not any(x.members[Role.BIAS] for x in blocks):
+        return f"{path} has no config.json to say whether it needs a bias: give --config FILE"
+    return None
+
+
+def _summary(
+    biases: list[_Bias], config: ModelConfig, doubt: str | None
+) -> tuple[list[str], bool | None]:
+    verdicts = [(bias.name, "; ".join(_faults(bias.tensor, bias.sizes))) for bias in biases]
+    faults = [f"{name}: {text}" for name, text in verdicts if text]
+    present = [bias.tensor for bias in biases if bias.tensor]
+    lines = faults + [f"warning: {text}" for text in _warnings(present, config)]
+    share = f"{len(biases) - len(faults)} of {len(biases)} routing biases"
+    if doubt:
+        lines += [f"{share} that were found have no fault", f"cannot tell: {doubt}"]
+    else:
+        lines.append(f"{share} are fit to serve")
+    return list(map(printable, lines)), False if faults else None if doubt else True
+
+
+def _faults(bias: StoredTensor | None, sizes: Collection[int]) -> Iterator[str]:
+    if bias is None:
+        yield "the gate's bias is missing"
+        return
     if bias.stored_as not in _FLOATS:
         yield f"stored as {bias.stored_as}, not as float32"
         return
     rows = _rows(bias)
-    if block.num_experts not in (None, rows.shape[1]):
+    if sizes and rows.shape[1] not in sizes:
         yield f"its {rows.shape[1]} values are not one for each expert"
     if not np.isfinite(rows).all():
         yield f"{(~np.isfinite(rows)).sum()} of {rows.size} values are not finite"

@@ -1,96 +1,118 @@
 """A checkpoint's MoE blocks, and what each tensor in them is.
 
-A block is the module that holds a set of experts and their gate. It is found by its experts, a
-numbered list or stacked tensors, and its gate is the matrix in it with one row or column for each
-expert. Names only decide where shapes cannot, so a family that is new here is still read.
+A block is the module that holds a set of experts and their gate. Its layout names the parts.
 """
 
-import enum
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from paddle_qb.checkpoints.model_config import ModelConfig
+from paddle_qb.checkpoints.layouts import Layout
+from paddle_qb.checkpoints.roles import Role, part_of
+from paddle_qb.checkpoints.structure import Structure
 from paddle_qb.checkpoints.tensors import StoredTensor
 
-# The first group of these two is the block, with its closing dot.
-_IN_EXPERTS = re.compile(r"((?:[^.]*\.)*?)(?![^.]*shared)[^.]*experts\.(.+)", re.DOTALL)
-_IN_GATE = re.compile(r"((?:[^.]*\.)*?)(?:gate|\w*router|moe_statics|balancer)\.(.+)", re.DOTALL)
-_NUMBERED = re.compile(r"((?:[^.]*\.)*?)(\d+)(\..*|)", re.DOTALL)
-# A plain `bias` is a linear layer's, as in GPT-OSS, except in DeepSeek's own format.
-_ROUTING_BIASES = (
-    *("correction_bias", "expert_bias", "router_bias", "routing_bias"),
-    *(".balancer.bias", ".ffn.gate.bias"),
-)
-
-# These are matched against a tensor's name within its block.
-_GATE_WEIGHT = re.compile(r"(?:.*\.)?weight(?:_1)?")
-_ONE_FOR_EACH_EXPERT = re.compile(
-    r"(?:.*\.)?(?:bias|expert_usage|tokens_per_expert|qb_histogram|routed_scaling_factor_param"
-    r"|per_expert_scale|weight_scale|lora_B(?:\.\w+)*|balancer\.\w+)"
-)
-_OF_NO_EXPERT = re.compile(
-    r"[^.]*(?:shared|latent_proj|attn|attention)[^.]*\..*|\w*norm\.(?:weight|bias)"
-    r"|(?:.*\.)?(?:qb_bin_min|qb_bin_max|input_scale|balancer\.(?:gain|steps))"
-)
-_ADAPTER_INPUT = re.compile(r".*\.lora_A(?:\.\w+)*")
+_LAYER_NUMBER = re.compile(r"(?<=layers\.)\d{1,9}(?=\.)")
+_ABOUT_ROUTING = re.compile(r"(?<!shared_)(?<!share_)expert|router|tid2eid|correction_bias")
+_MARKS_A_BLOCK = (Role.GATE, Role.PACKED_GATE, Role.GATE_ADAPTER, Role.BIAS, Role.HASH_TABLE)
 
 
-class Role(enum.Enum):
-    EXPERT = enum.auto()  # belongs to the expert whose number is in its name
-    STACKED = enum.auto()  # holds all experts, along its first axis
-    GATE = enum.auto()
-    BIAS = enum.auto()  # the routing bias, which chooses experts but does not weigh them
-    BY_EXPERT = enum.auto()  # any other that has an axis of experts
-    HASH_TABLE = enum.auto()  # its values are experts' numbers
-    SHARED = enum.auto()  # the same however the experts are numbered
-    UNKNOWN = enum.auto()
-
-
-@dataclass
+@dataclass(eq=False)
 class Block:
     prefix: str  # of its tensors' names
-    is_mtp: bool  # a multi-token prediction layer, which many jobs leave out
-    num_experts: int | None = None  # of each kind; None if neither shapes nor config tell
+    layout: Layout
+    empty_layers: int = 0  # before the first layer, which its tensors' names count
+    is_mtp: bool = False  # a multi-token prediction layer, which many jobs leave out
+    num_experts: int | None = None  # of each kind; None if its tensors do not agree on a number
     kinds: int = 1  # ERNIE-VL has 2, text then vision, each with a gate and a row of the bias
     members: dict[Role, list[StoredTensor]] = field(default_factory=lambda: defaultdict(list))
 
     @property
     def name(self) -> str:
-        return self.prefix.removesuffix(".")
+        """With the layer's number on the hub."""
+        return shifted(self.prefix, -self.empty_layers).removesuffix(".")
+
+    @property
+    def gates(self) -> list[StoredTensor]:
+        return [each for each in self.members[Role.GATE] if not each.state]
+
+    @property
+    def outputs(self) -> int | None:
+        """The gate's outputs: one for each expert, and one for each zero expert."""
+        has_more = self.layout.has_zero_experts and self.gates
+        return self.gates[0].shape[0] if has_more else self.num_experts
+
+    @property
+    def has_experts(self) -> bool:
+        return any(self.members[role] for role in (Role.LISTED, Role.STACKED, Role.FOLDED))
 
     @property
     def listed(self) -> int:
         """The experts that have tensors of their own, by the highest number."""
         return max(map(max, self.lists()), default=-1) + 1
 
-    def lists(self, role: Role = Role.EXPERT) -> list[dict[int, list[StoredTensor]]]:
-        """Tensors whose names differ only in a number, by that number.
+    def lists(self) -> list[dict[int, list[StoredTensor]]]:
+        """Tensors whose names differ only in their expert's number, by that number.
 
         A number has several where each of several ranks saved a tensor of that name.
         """
         lists: dict[tuple[str, ...], dict[int, list[StoredTensor]]] = defaultdict(dict)
-        for tensor in self.members[role]:
-            if found := _NUMBERED.fullmatch(tensor.name.removeprefix(self.prefix)):
-                by_number = lists[found[1], found[3], tensor.state]
-                by_number.setdefault(int(found[2]), []).append(tensor)
+        for tensor in self.members[Role.LISTED]:
+            own = tensor.name.removeprefix(self.prefix)
+            part, _ = part_of(own, self.layout.parts)
+            _, number, *rest = own.removeprefix(part).split(".", 2)
+            lists[(part, tensor.state, *rest)].setdefault(int(number), []).append(tensor)
         return list(lists.values())
 
 
-def find_blocks(tensors: list[StoredTensor], config: ModelConfig) -> list[Block]:
-    """In the order of the model's layers."""
-    held: dict[str, list[StoredTensor]] = {prefix: [] for prefix in _prefixes(tensors, config)}
+def find_blocks(
+    tensors: list[StoredTensor], structure: Structure
+) -> tuple[list[Block], list[StoredTensor]]:
+    """The blocks in the model's order, and tensors outside them that are named after routing."""
+    empty_layers = structure.empty_layers and _empty_layers(tensors, structure.empty_layers)
+    layouts = _layouts_by_prefix({tensor.name for tensor in tensors}, structure, empty_layers)
+    blocks = {each: Block(each, layouts[each], empty_layers) for each in layouts}
+    strays = []
     for tensor in tensors:
-        nearest = next((each for each in _enclosing(tensor.name) if each in held), None)
-        if nearest is not None:
-            held[nearest].append(tensor)
-    return [_block(prefix, held[prefix], config) for prefix in sorted(held, key=_layer_order)]
+        nearest = next((blocks[each] for each in _enclosing(tensor.name) if each in blocks), None)
+        if nearest:
+            _, role = part_of(tensor.name.removeprefix(nearest.prefix), nearest.layout.parts)
+            nearest.members[role].append(tensor)
+        elif _ABOUT_ROUTING.search(tensor.name):
+            strays.append(tensor)
+    for block in blocks.values():
+        block.is_mtp = says_mtp(block.name) or _is_past(block.name, structure.config.num_layers)
+        _count_experts(block, structure.config.expert_counts)
+    return sorted(blocks.values(), key=_layer_order), strays
 
 
-def _layer_order(name: str) -> tuple[bool, str]:
+def says_mtp(name: str) -> bool:
+    """PaddleFleet wraps an MTP layer's block, and names the last ordinary layer after its tie."""
+    return ".transformer_layer." in name or "mtp" in name.replace("mtp_reuse_transformer", "")
+
+
+def shifted(name: str, layers: int) -> str:
+    """`model.layers.3.mlp` for `model.layers.4.mlp` and -1."""
+    return _LAYER_NUMBER.sub(lambda number: str(int(number[0]) + layers), name, count=1)
+
+
+def _is_past(name: str, layers: int | None) -> bool:
+    number = _LAYER_NUMBER.search(f"{name}.")
+    return bool(number and layers and int(number[0]) >= layers)
+
+
+def _layer_order(block: Block) -> tuple[bool, str]:
     """Sorts `layers.2` before `layers.10`, and MTP layers last."""
-    return "mtp" in name, re.sub(r"\d+", lambda number: number[0].zfill(6), name)
+    return block.is_mtp, re.sub(r"\d+", lambda number: number[0].zfill(9), block.prefix)
+
+
+def _empty_layers(tensors: list[StoredTensor], of_model: int) -> int:
+    """PaddleFleet's own checkpoints count them, and its exports for the hub do not."""
+    numbered = [found for each in tensors if (found := _LAYER_NUMBER.search(each.name))]
+    stems = {each.string[: each.start()] for each in numbered if "expert" in each.string}
+    numbers = (int(each[0]) for each in numbered if each.string[: each.start()] in stems)
+    return of_model if min(numbers, default=0) >= of_model else 0
 
 
 def _enclosing(name: str) -> Iterator[str]:
@@ -100,120 +122,53 @@ def _enclosing(name: str) -> Iterator[str]:
         yield f"{name}." if name else ""
 
 
-def _prefixes(tensors: list[StoredTensor], config: ModelConfig) -> set[str]:
-    with_experts, with_bias, gates = set(), set(), []
-    stacks = defaultdict(set)  # the lengths of the stacks in a module and in its children
-    for tensor in tensors:
-        in_gate = _IN_GATE.fullmatch(tensor.name)
-        if found := _IN_EXPERTS.fullmatch(tensor.name):
-            with_experts.add(found[1])
-        elif _is_named_routing_bias(tensor.name):
-            with_bias.add(in_gate[1] if in_gate else _parent(tensor.name))
-        elif in_gate and len(tensor.shape) == 2:
-            gates.append((in_gate[1], tensor))
-        elif len(tensor.shape) == 3:
-            for prefix in list(_enclosing(tensor.name))[:2]:
-                stacks[prefix].add(tensor.shape[0])
-    with_experts |= {prefix for prefix, gate in gates if stacks[prefix] & set(gate.shape)}
-    certain = with_experts | with_bias
-    # A matrix that is only called a gate may be a dense layer's, unless its peers route.
-    peers = set(map(_without_numbers, certain))
-    likely = {
-        prefix
-        for prefix, gate in gates
-        if (_without_numbers(prefix) in peers or not peers)
-        and config.num_experts in (None, *gate.shape)
+def _layouts_by_prefix(names: set[str], structure: Structure, empty: int) -> dict[str, Layout]:
+    recorded = {
+        shifted(f"{path}." if path else "", empty): layout
+        for path, layout in structure.recorded_blocks.items()
     }
-    # A router of any name belongs with the experts beside it.
-    return with_experts | {each for each in with_bias | likely if _parent(each) not in with_experts}
+    found = {}
+    for name in {_of_first_expert(name) for name in names}:
+        # The outermost, since `router.gate` is a gate in one layout and `gate` in another.
+        for prefix in reversed([*_enclosing(name)]):
+            layout = _recorded_for(prefix, recorded) if recorded else structure.layout
+            if layout and _marks_a_block(name.removeprefix(prefix), layout):
+                found[prefix] = layout
+                break
+    return found
 
 
-def _parent(name: str) -> str:
-    return next(_enclosing(name.removesuffix(".")), "")
+def _of_first_expert(name: str) -> str:
+    """One name stands for all of a list, of which a large model has 100,000."""
+    return re.sub(r"\.experts\.\d+\.", ".experts.0.", name)
 
 
-def _without_numbers(name: str) -> str:
-    return re.sub(r"\d+", "", name)
+def _recorded_for(prefix: str, recorded: dict[str, Layout]) -> Layout | None:
+    """A wrapper or a dict may hold the model, so its names may have more in front."""
+    endings = (prefix.removeprefix(outer) for outer in reversed([*_enclosing(f"{prefix}_")]))
+    return next((recorded[each] for each in endings if each in recorded), None)
 
 
-def _is_named_routing_bias(name: str) -> bool:
-    return f".{name}".endswith(_ROUTING_BIASES)
+def _marks_a_block(name: str, layout: Layout) -> bool:
+    """A stack called `up_proj` marks none, since dense layers have one too."""
+    part, role = part_of(name, layout.parts)
+    return role in _MARKS_A_BLOCK or (role in (Role.LISTED, Role.STACKED) and "experts" in part)
 
 
-def _block(prefix: str, tensors: list[StoredTensor], config: ModelConfig) -> Block:
-    number = re.search(r"layers\.(\d+)", prefix)
-    is_past_the_end = number and config.num_layers and int(number[1]) >= config.num_layers
-    block = Block(prefix, is_mtp="mtp" in prefix or bool(is_past_the_end))
-    for tensor in tensors:
-        block.members[_role_by_name(tensor, prefix)].append(tensor)
-    _count_experts(block, config)
-    _assign_by_shape(block, config)
-    return block
-
-
-def _role_by_name(tensor: StoredTensor, prefix: str) -> Role:
-    own = tensor.name.removeprefix(prefix)
-    in_gate = _IN_GATE.fullmatch(own)
-    if _IN_EXPERTS.fullmatch(own):
-        return Role.EXPERT if _NUMBERED.fullmatch(own) else Role.STACKED
-    if _OF_NO_EXPERT.fullmatch(own) and ("expert" not in own or "shared" in own):
-        return Role.SHARED
-    if in_gate and _ADAPTER_INPUT.fullmatch(own):
-        return Role.SHARED
-    if _is_named_routing_bias(tensor.name):
-        return Role.BIAS
-    if own.endswith("tid2eid"):
-        return Role.HASH_TABLE
-    if (in_gate or "expert" in own) and _ONE_FOR_EACH_EXPERT.fullmatch(own):
-        return Role.BY_EXPERT
-    is_gate = in_gate and _GATE_WEIGHT.fullmatch(own) and len(tensor.shape) == 2
-    return Role.GATE if is_gate else Role.UNKNOWN
-
-
-def _count_experts(block: Block, config: ModelConfig) -> None:
-    members, listed = block.members, block.listed
-    stacks = [each for each in members[Role.STACKED] + members[Role.UNKNOWN] if len(each.shape) > 2]
-    gates = [each for each in members[Role.GATE] if not each.state]
-    has_second_gate = any(gate.name.endswith("_1") for gate in members[Role.GATE])
-    counts = [
-        config.num_experts,
-        *(bias.shape[-1] for bias in members[Role.BIAS] if not bias.state),
-        listed,
-        listed // 2 if has_second_gate else None,
-        *(stack.shape[0] for stack in stacks),
-        *(min(gate.shape) for gate in gates),
-    ]
-    fitting = (count for count in counts if count and all(count in gate.shape for gate in gates))
-    block.num_experts = next(fitting, None)
-    if has_second_gate and block.num_experts and listed == 2 * block.num_experts:
+def _count_experts(block: Block, of_config: set[int]) -> None:
+    if block.layout.has_two_kinds and any(gate.name.endswith("_1") for gate in block.gates):
         block.kinds = 2
+    stacks = [each for each in block.members[Role.STACKED] if len(each.shape) > 2]
+    counts = [
+        block.listed // block.kinds,
+        *(stack.shape[0] for stack in stacks),
+        *sorted(of_config),
+        *(bias.shape[-1] for bias in block.members[Role.BIAS] if not bias.state),
+    ]
+    block.num_experts = next((count for count in counts if count and _fits(block, count)), None)
 
 
-def _assign_by_shape(block: Block, config: ModelConfig) -> None:
-    """Gives a role to what has an unfamiliar name, but the form of experts or of a gate."""
-    members, experts = block.members, block.num_experts
-
-    def assign(role: Role, names: set[str]) -> None:
-        members[role] += [each for each in members[Role.UNKNOWN] if each.name in names]
-        members[Role.UNKNOWN] = [each for each in members[Role.UNKNOWN] if each.name not in names]
-
-    if not members[Role.EXPERT] and not members[Role.STACKED]:
-        by_expert = [each for each in members[Role.UNKNOWN] if each.shape[0] == experts]
-        stacks = {each.name for each in by_expert if len(each.shape) > 2}
-        # Their scales and biases are in the same module.
-        modules = {_parent(name) for name in stacks} - {block.prefix}
-        beside = {each.name for each in by_expert if _parent(each.name) in modules}
-        assign(Role.STACKED, stacks | beside)
-        lists = [each for each in block.lists(Role.UNKNOWN) if len(each) == experts]
-        assign(Role.EXPERT, {copies[0].name for each in lists for copies in each.values()})
-    if not members[Role.GATE]:
-        matrices = {
-            each.name
-            for each in members[Role.UNKNOWN]
-            if len(each.shape) == 2 and experts in each.shape
-            if config.hidden_size in (None, *each.shape)
-        }
-        if len(matrices) == 1:
-            (gate,) = matrices
-            assign(Role.GATE, matrices)
-            assign(Role.BY_EXPERT, {f"{_parent(gate)}bias"})
+def _fits(block: Block, experts: int) -> bool:
+    if block.layout.has_zero_experts:
+        return all(gate.shape[0] >= experts for gate in block.gates)
+    return all(len(gate.shape) == 2 and experts in gate.shape for gate in block.gates)

@@ -4,11 +4,15 @@ Headers, names and sizes stay as they are. So each rank's file keeps its layout 
 the opposite change gives the first files back byte for byte.
 """
 
+import glob
 import os
 import re
+import shlex
 import shutil
+import stat
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
@@ -16,12 +20,13 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from paddle_qb._writing import write_whole
+from paddle_qb._writing import fill_whole, write_whole
 from paddle_qb.checkpoints.folders import FLEX_FOLDERS, holds_tensors
 from paddle_qb.checkpoints.tensor_files import require_file, shards_of
 from paddle_qb.checkpoints.tensors import StoredTensor
 
 _CHUNK_BYTES = 16 << 20
+_OF_A_NEW_DISK = "lost+found"
 _OTHER_FORMATS = re.compile(
     r"(?!\.|rng_state|training_args|trainer_state|scheduler|scaler|tokenizer)"
     r".*\.(?:bin|pt|pth|ckpt|npz|h5|msgpack|gguf|onnx|pkl|pickle|pd|pdiparams|pdtensor)"
@@ -43,9 +48,10 @@ def files_to_copy(checkpoint: Path, leave_out: Sequence[str]) -> list[Path]:
         path = file.relative_to(checkpoint)
         is_in_place = str(path.parent) in (".", *FLEX_FOLDERS)
         if _OTHER_FORMATS.fullmatch(file.name) or (holds_tensors(file) and not is_in_place):
+            pattern = shlex.quote(glob.escape(path.parts[0]))
             raise ValueError(
                 f"{file} may hold weights, in a format or a subfolder that is not read, and they "
-                f"would keep the old numbers. To go on without it: --leave-out '{path.parts[0]}'"
+                f"would keep the old numbers. To go on without it: --leave-out {pattern}"
             )
         if file.name.endswith(".index.json") and not file.name.startswith("."):
             for shard in shards_of(file):
@@ -54,16 +60,18 @@ def files_to_copy(checkpoint: Path, leave_out: Sequence[str]) -> list[Path]:
 
 
 def check_destination(checkpoint: Path, out: Path) -> None:
-    if os.path.lexists(out) and (out.is_symlink() or not out.is_dir() or any(out.iterdir())):
+    is_empty = out.is_dir() and {each.name for each in out.iterdir()} <= {_OF_A_NEW_DISK}
+    if os.path.lexists(out) and (out.is_symlink() or not is_empty):
         raise ValueError(f"{out} exists already: name a new folder")
     if out.resolve().is_relative_to(checkpoint.resolve()):
         raise ValueError(f"{out} is inside the checkpoint, which is never written to")
 
 
-def write_copy(
-    root: Path, files: list[Path], changes: list[Change], texts: dict[str, str], out: Path
-) -> None:
-    """Make the folder `out`, whole or not at all, of `files` under `root` and of `texts`."""
+@contextmanager
+def copy_of(
+    root: Path, files: list[Path], changes: list[Change], contents: dict[str, bytes], out: Path
+) -> Iterator[Path]:
+    """Yield a draft of `files` under `root` and of `contents`. If all is well, it is `out`."""
     changed = defaultdict(list)
     for tensor, _ in changes:
         if not tensor.is_complete:
@@ -74,24 +82,39 @@ def write_copy(
         raise ValueError(f"{min(missing)} is part of a flex checkpoint, and cannot be left out")
     out = out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)
-    size, free = sum(file.stat().st_size for file in files), shutil.disk_usage(out.parent).free
+    # A folder that exists may be a mount point, which cannot be replaced and has room of its own.
+    write, disk = (fill_whole, out) if out.exists() else (write_whole, out.parent)
+    size, free = sum(file.stat().st_size for file in files), shutil.disk_usage(disk).free
     if 0 < free < size:  # some network file systems report no free space at all
-        raise ValueError(f"the copy needs {size:,} bytes, but {out.parent} has {free:,} free")
-    with (
-        write_whole(out) as draft,
-        tqdm(total=size, unit="B", unit_scale=True, disable=None, leave=False) as progress,
-    ):
+        raise ValueError(f"the copy needs {size:,} bytes, but {disk} has {free:,} free")
+    with write(out) as draft:
+        draft.mkdir(mode=0o700)
         copies = {file: draft / file.relative_to(root) for file in files}
-        for file, copy in copies.items():
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            _copy_around(sorted(changed[file]), file, copy, progress.update)
-        for tensor, new_rows in changes:
-            row = 0
-            for array in new_rows():
-                progress.update(tensor.write(array, row, copies))
-                row += len(array)
-        for name, text in texts.items():
-            (draft / name).write_text(text, encoding="utf-8")
+        with tqdm(total=size, unit="B", unit_scale=True, disable=None, leave=False) as progress:
+            for file, copy in copies.items():
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                _copy_around(sorted(changed[file]), file, copy, progress.update)
+            for tensor, new_rows in changes:
+                row = 0
+                for array in new_rows():
+                    progress.update(tensor.write(array, row, copies))
+                    row += len(array)
+        for name, content in contents.items():
+            (draft / name).write_bytes(content)
+        yield draft
+        _copy_modes(root, draft, files[0], keeps_folder=out.exists())
+
+
+def _copy_modes(root: Path, draft: Path, example: Path, *, keeps_folder: bool) -> None:
+    """Nobody may read the copy who may not read the source. New files are like `example`."""
+    allowed, folder = 0o7777, root.stat().st_mode
+    if keeps_folder:  # Its mode is not ours to change, so the files shut out whom `root` does.
+        allowed = 0o7700 | (0o070 if folder & stat.S_IXGRP else 0) | (0o007 * (folder & 0o001))
+    for copy in (*draft.rglob("*"), draft):
+        source = root / copy.relative_to(draft)
+        mode = (source if source.exists() else example).stat().st_mode & allowed
+        # A folder must stay ours to move, or to remove if the last step fails.
+        copy.chmod(mode | stat.S_IRWXU if copy.is_dir() else mode)
 
 
 def _files_under(root: Path, folder: Path, leave_out: Sequence[str]) -> Iterator[Path]:
@@ -100,7 +123,7 @@ def _files_under(root: Path, folder: Path, leave_out: Sequence[str]) -> Iterator
             continue
         if not path.is_dir():
             yield path
-        elif not path.name.startswith("."):
+        elif not path.name.startswith(".") and path.name != _OF_A_NEW_DISK:
             yield from _files_under(root, path, leave_out)
 
 

@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from paddle_qb.checkpoints.model_config import ModelConfig
+from paddle_qb.checkpoints.numbering import CONFIG_NAME
 from paddle_qb.checkpoints.paddle_files import flex_tensors, saved_in
 from paddle_qb.checkpoints.tensor_files import json_object, safetensors_in, shards_of
 from paddle_qb.checkpoints.tensors import StoredTensor
@@ -32,7 +33,7 @@ def folder_of(checkpoint: Path) -> Path:
 
 
 def config_of(checkpoint: Path, given: Path | None = None) -> ModelConfig:
-    beside = folder_of(checkpoint) / "config.json"
+    beside = folder_of(checkpoint) / CONFIG_NAME
     return ModelConfig(given or (beside if beside.exists() else None))
 
 
@@ -54,6 +55,10 @@ def weights_of(checkpoint: Path) -> list[StoredTensor]:
         hint = f"; name one of its checkpoints, such as {steps[-1]}" if steps else ""
         raise ValueError(f"{checkpoint} holds no .safetensors, .pdparams or flex weights{hint}")
     return [tensor for file in files for tensor in _tensors_in(file)]
+
+
+def is_adapter(tensors: list[StoredTensor]) -> bool:
+    return any("lora_A" in tensor.name for tensor in tensors)
 
 
 def holds_tensors(file: Path) -> bool:

@@ -5,15 +5,17 @@ checkpoint may call the block `language_model.layers.3.block_sparse_moe`.
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from paddle_qb.checkpoints.blocks import Block, Role
+from paddle_qb.checkpoints.blocks import Block, says_mtp, shifted
 from paddle_qb.checkpoints.numbering import Numbering
+from paddle_qb.checkpoints.roles import Role
 
-_LAYER_NUMBER = re.compile(r"(?:^|\.)(?:layers|mtp|mtp_block)\.(\d+)\.")
+_LAYER_NUMBER = re.compile(r"(?:^|\.)(?:layers|blocks|mtp|mtp_block)\.(\d+)\.")
+_POSITION = re.compile(r"layers\.\d+")  # a placement's default names
 _KINDS = (":text", ":vision")
 
 
@@ -36,12 +38,15 @@ def layers_of(blocks: list[Block]) -> list[StoredLayer]:
 def in_model_order(names: Iterable[str]) -> list[str]:
     """A run lists routers stage by stage, and an interleaved pipeline's stages take turns.
 
-    Names that do not count through one list of layers stay as they are given. MTP layers come last.
+    Names that do not count through one list of layers stay as they are given. MTP layers come last,
+    after a layer that is tied to them.
     """
-    names = sorted(names, key=lambda name: "mtp" in name)
-    if len({re.split(r"\d", name)[0] for name in names if "mtp" not in name}) > 1:
+    names = sorted(names, key=lambda name: (says_mtp(name), "mtp" in name))
+    ordinary = [name for name in names if not says_mtp(name) and "mtp" not in name]
+    if len({re.split(r"\d", name)[0] for name in ordinary}) > 1:
         return names
-    return sorted(names, key=lambda name: ("mtp" in name, *map(int, re.findall(r"\d+", name))))
+    ordinary.sort(key=lambda name: [*map(int, re.findall(r"\d+", name))])
+    return ordinary + names[len(ordinary) :]
 
 
 def match_layers(
@@ -50,33 +55,37 @@ def match_layers(
     """The layer of each name: by its path, else by its layer's number, else by its position.
 
     Args:
-        partial: whether some names may have no layer, as in an adapter.
+        partial: whether some names may have no layer, as in an adapter. MTP layers always may.
     """
     names = in_model_order(names)
-    rules: list[Callable[[str, str], bool]] = [_is_inside, _has_same_number]
-    for is_same in rules:
+    for is_same in (_is_inside, _has_same_number):
         found = {name: [each for each in layers if is_same(name, each.name)] for name in names}
         matched = {name: each[0] for name, each in found.items() if len(each) == 1}
-        distinct = len({layer.name for layer in matched.values()})
-        if distinct == len(matched) and (distinct == len(names) or (partial and distinct)):
-            return matched
-    if not all(map(_identity, names)):
-        main = [layer for layer in layers if not layer.block.is_mtp]
-        for candidates in (layers, _routed(layers), main, _routed(main)):
-            if len(candidates) == len(names):
-                return dict(zip(names, candidates, strict=True))
-    raise ValueError(
-        f"{_listed(names)} were given, which do not match the checkpoint's "
-        f"{_listed([layer.name for layer in layers])}"
-    )
+        if not matched or len({layer.name for layer in matched.values()}) < len(matched):
+            continue
+        rest = [name for name in names if name not in matched]
+        if partial or all(map(says_mtp, rest)):
+            return matched | _mtp_layers(rest, [x for x in layers if x not in matched.values()])
+    ways = [] if all(map(_identity, names)) else _by_position(names, layers)
+    if len(ways) == 1:
+        return dict(zip(names, ways[0], strict=True))
+    stored = _listed([layer.name for layer in layers])
+    if ways:
+        raise ValueError(
+            f"the names of {_listed(names)} do not say which of the checkpoint's {stored} they "
+            "are, as it has both hash layers and MTP layers. Observe the job again and place from "
+            "that run, or give `fit` the checkpoint's names as layers="
+        )
+    raise ValueError(f"{_listed(names)} were given, which do not match the checkpoint's {stored}")
 
 
-def original_numbers(
-    numbering: Numbering, layers: list[StoredLayer], *, partial: bool = True
-) -> dict[str, np.ndarray]:
+def original_numbers(numbering: Numbering, layers: list[StoredLayer]) -> dict[str, np.ndarray]:
     """For each of `layers`, the original number of each expert under this numbering."""
-    matched = match_layers(numbering.layers, layers, partial=partial) if numbering else {}
-    found = {layer.name: np.array(numbering.layers[name]) for name, layer in matched.items()}
+    # A record without a model is of release 0.2, which counted empty layers as the files do.
+    shift = 0 if numbering.model else -layers[0].block.empty_layers
+    rows = {shifted(f"{name}.", shift)[:-1]: row for name, row in numbering.layers.items()}
+    matched = match_layers(rows, layers, partial=True) if numbering else {}
+    found = {layer.name: np.array(rows[name]) for name, layer in matched.items()}
     return {
         layer.name: found.get(layer.name, np.arange(layer.block.num_experts or 0))
         for layer in layers
@@ -90,20 +99,33 @@ def _is_inside(router: str, block: str) -> bool:
 
 
 def _has_same_number(router: str, block: str) -> bool:
-    return _identity(router) is not None and _identity(router) == _identity(block)
+    return _identity(router) is not None and _identity(router) == _identity(f"{block}.")
 
 
 def _identity(name: str) -> tuple[str, bool, bool] | None:
-    """A placement's default names, as `layers.2`, are positions, as are numbers within a stage."""
-    found = _LAYER_NUMBER.search(name)
-    if not found or name.startswith("stage "):
+    """A placement's default names are positions, as are numbers within a stage."""
+    found = _LAYER_NUMBER.search(f"{name}.")
+    if not found or name.startswith("stage ") or _POSITION.fullmatch(name):
         return None
     return found[1], "mtp" in name[: found.end()], "vision" in name[found.end() :]
 
 
-def _routed(layers: list[StoredLayer]) -> list[StoredLayer]:
-    """A hash layer has no router that counts."""
-    return [layer for layer in layers if not layer.block.members[Role.HASH_TABLE]]
+def _mtp_layers(names: list[str], layers: list[StoredLayer]) -> dict[str, StoredLayer]:
+    """Some formats number them after the other layers, and some in a list of their own."""
+    names, layers = [*filter(says_mtp, names)], [each for each in layers if each.block.is_mtp]
+    return dict(zip(names, layers, strict=True)) if len(names) == len(layers) else {}
+
+
+def _by_position(names: list[str], layers: list[StoredLayer]) -> list[list[StoredLayer]]:
+    """Each way in which the names could cover the layers. A run may lack hash and MTP layers."""
+    main = [layer for layer in layers if not layer.block.is_mtp]
+    # Where the checkpoint wraps its MTP layers, the job's names would show them too.
+    wrapped = any(".transformer_layer." in layer.name for layer in layers)
+    has_mtp = any(map(says_mtp, names))
+    choices = [layers] * (has_mtp or not wrapped) + [main] * (not has_mtp)
+    choices += [[x for x in each if not x.block.members[Role.HASH_TABLE]] for each in choices]
+    distinct = {tuple(layer.name for layer in each): each for each in choices}
+    return [each for each in distinct.values() if len(each) == len(names)]
 
 
 def _listed(names: list[str]) -> str:

@@ -96,15 +96,19 @@ def digest_of(rows: list[list[int]]) -> str:
     return hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:16]
 
 
-def recorded_in(checkpoint: Path) -> Numbering | None:
-    """None if the folder has neither our file nor a config, and so does not say."""
+def recorded_in(checkpoint: Path, started_from: Path | None = None) -> Numbering | None:
+    """None if the folder has neither our file nor a config, and so does not say.
+
+    Args:
+        started_from: the config of the model that its job loaded, which then decides.
+    """
     if not checkpoint.exists():
         raise ValueError(f"{checkpoint} does not exist")
     folder = checkpoint if checkpoint.is_dir() else checkpoint.parent
     file, config = folder / FILE_NAME, folder / CONFIG_NAME
     of_config = in_config(config) if config.is_file() else None
     if not file.is_file():
-        return of_config
+        return in_config(started_from) if started_from and of_config is None else of_config
     of_file = parse(read_bytes(file, limit=_MAX_BYTES), file)
     if of_config and of_config.digest != of_file.digest:
         raise ValueError(

@@ -6,6 +6,7 @@ that only keeps its arguments, so nothing is imported or run, and arrays' bytes 
 
 import io
 import math
+import os
 import pickle
 from collections import defaultdict
 from collections.abc import Iterator
@@ -58,7 +59,7 @@ def flex_tensors(metadata: Path) -> list[StoredTensor]:
         local_tensors[name] = local
         pieces[name].append(replace(local.pieces[0], corner=corner, shape=shape, values=values))
     return [
-        replace(local, shape=_extent(pieces[name]), pieces=tuple(pieces[name]))
+        replace(local, shape=_extent(pieces[name]), pieces=tuple(pieces[name]), is_flex=True)
         for name, local in local_tensors.items()
     ]
 
@@ -152,10 +153,19 @@ class _Unpickler(pickle._Unpickler):
         super().__init__(stream)
         self._stream = stream
 
-    def find_class(self, module: str, name: str) -> type:
+    def find_class(self, module: str, name: str) -> Any:
+        if name == "scalar":
+            return self._scalar
         if name in ("OrderedDict", "dict"):
             return type(name, (dict,), {})
         return type("Placeholder", (_Placeholder,), {"name": name})
+
+    def _scalar(self, dtype: _Placeholder, data: Any) -> Any:
+        """Under `split_param`, a flex checkpoint gives its ranges in NumPy's integers."""
+        if dtype.arguments[0] not in ("i4", "i8", "u4", "u8") or not isinstance(data, range):
+            return _Placeholder()
+        stored = os.pread(self._stream.fileno(), min(len(data), 8), data.start)
+        return int.from_bytes(stored, "little", signed=True)
 
     def _skip_bytes(self: Any, length_bytes: int) -> None:
         length = int.from_bytes(self._stream.read(length_bytes), "little")

@@ -66,6 +66,7 @@ class StoredTensor:
         state: empty for the weight itself, else which of its states this is, as `moment1_0`.
         has_hub_layout: whether matrices are `[out, in]`, as on Hugging Face, and not as in memory.
             None if the file does not say.
+        is_flex: whether it is from a flex checkpoint.
     """
 
     name: str
@@ -75,6 +76,7 @@ class StoredTensor:
     pieces: tuple[Piece, ...]
     state: str = ""
     has_hub_layout: bool | None = False
+    is_flex: bool = False
 
     def __str__(self) -> str:
         state = f" ({self.state})" if self.state else ""

@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from paddle_qb.cli._model import add_model_arguments, recorded_model
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -12,9 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="a folder, or a file or index of weights: check its routing biases instead",
     )
-    parser.add_argument(
-        "--config", type=Path, metavar="FILE", help="the config.json, if CHECKPOINT has none"
-    )
+    add_model_arguments(parser)
     parser.add_argument(
         "--adapter",
         type=Path,
@@ -34,23 +34,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    check = _check_this_process if arguments.checkpoint is None else _check_checkpoint
-    return 0 if check(arguments) else 1
+    if arguments.checkpoint is None:
+        return 0 if _check_this_process(arguments) else 1
+    return _check_checkpoint(arguments)
 
 
-def _check_checkpoint(arguments: argparse.Namespace) -> bool:
+def _check_checkpoint(arguments: argparse.Namespace) -> int:
     from paddle_qb.checkpoints.biases import inspect_checkpoint
     from paddle_qb.doctor.renumbered import inspect_numbering
 
-    biases, are_fit = inspect_checkpoint(arguments.checkpoint, arguments.config)
-    numbers, agree = inspect_numbering(arguments.checkpoint, arguments.adapter)
+    checkpoint, config, model = arguments.checkpoint, arguments.config, recorded_model(arguments)
+    biases, are_fit = inspect_checkpoint(checkpoint, config, model)
+    numbers, agree = inspect_numbering(checkpoint, arguments.adapter, config, model)
     print(*biases, *numbers, sep="\n")
-    return are_fit and agree
+    if False in (are_fit, agree):  # A fault that was found stands, whatever else is in doubt.
+        return 1
+    return 2 if None in (are_fit, agree) else 0
 
 
 def _check_this_process(arguments: argparse.Namespace) -> bool:
-    if arguments.config or arguments.adapter:
-        raise ValueError("--config and --adapter need a CHECKPOINT")
+    if arguments.config or arguments.recorded_in or arguments.adapter:
+        raise ValueError("--config, --run and --adapter need a CHECKPOINT")
 
     import paddle.distributed as dist
 

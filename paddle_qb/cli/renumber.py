@@ -4,6 +4,8 @@ import argparse
 import signal
 from pathlib import Path
 
+from paddle_qb.cli._model import add_model_arguments, recorded_model
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -22,14 +24,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     numbers.add_argument("--undo", action="store_true", help="go back to the original numbers")
     parser.add_argument("-o", "--out", type=Path, required=True, metavar="DIR", help="a new folder")
     parser.add_argument(
-        "--config", type=Path, metavar="FILE", help="the config.json, if CHECKPOINT has none"
+        "--verify",
+        action="store_true",
+        help="load both checkpoints, and keep the copy only if it gives the same logits",
     )
+    parser.add_argument(
+        "--trust-remote-code",
+        action="store_true",
+        help="let --verify run the Python code that comes with the model",
+    )
+    add_model_arguments(parser)
     parser.add_argument(
         "--keep",
         action="append",
         default=[],
         metavar="PATTERN",
-        help="unknown tensors of MoE blocks that do not go by expert, as '*.temperature'",
+        help="unknown tensors that do not go by expert, as '*.temperature'",
     )
     parser.add_argument(
         "--leave-out",
@@ -45,25 +55,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--num-groups",
         type=int,
         metavar="N",
-        help="for a model without a config.json: its expert groups, or 1 if routing has none",
+        help="the expert groups, or 1 if routing has none, for a config that leaves this in doubt",
     )
     parser.add_argument(
         "--refitted",
         action="store_true",
-        help="CHECKPOINT was renumbered before, and the placement comes from a run since then",
+        help="the placement was fitted on this renumbered checkpoint, though it does not say so",
     )
 
 
 def run(arguments: argparse.Namespace) -> None:
     from paddle_qb.checkpoints.numbering import Numbering
-    from paddle_qb.placement.renumber import renumber
+    from paddle_qb.placement.renumber import numbering_to_follow, renumber
     from paddle_qb.placement.slots import Placement
 
     placement: Placement | Numbering = Numbering()
     if arguments.placement:
         placement = Placement.load(arguments.placement)
     elif arguments.like:
-        placement = Numbering.load(arguments.like)
+        placement = numbering_to_follow(arguments.like)
+    if arguments.trust_remote_code and not arguments.verify:
+        raise ValueError("--trust-remote-code is for --verify")
     # A scheduler ends a job with SIGTERM, which would leave the hidden draft, as large as a model.
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -72,11 +84,14 @@ def run(arguments: argparse.Namespace) -> None:
             arguments.out,
             placement,
             config=arguments.config,
+            model=recorded_model(arguments),
             keep=arguments.keep,
             leave_out=arguments.leave_out,
             gate_axis=arguments.gate_axis,
             num_groups=arguments.num_groups,
             refitted=arguments.refitted,
+            verify=arguments.verify,
+            trust_remote_code=arguments.trust_remote_code,
         )
     finally:
         signal.signal(signal.SIGTERM, handler)

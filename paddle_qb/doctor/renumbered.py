@@ -4,31 +4,56 @@ import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
+from paddle_qb.checkpoints import numbering
 from paddle_qb.checkpoints.blocks import find_blocks
-from paddle_qb.checkpoints.folders import weights_of
+from paddle_qb.checkpoints.folders import config_of, folder_of, weights_of
 from paddle_qb.checkpoints.layer_names import layers_of, original_numbers
-from paddle_qb.checkpoints.model_config import ModelConfig
-from paddle_qb.checkpoints.numbering import Numbering
+from paddle_qb.checkpoints.structure import Structure
+from paddle_qb.telemetry.model_record import ModelRecord
 
 
-def inspect_numbering(checkpoint: Path, adapter: Path | None) -> tuple[list[str], bool]:
-    """Lines for a user to read, and whether the adapter, if there is one, fits."""
-    numbering = Numbering.load(checkpoint)
+def inspect_numbering(
+    checkpoint: Path,
+    adapter: Path | None,
+    config: Path | None = None,
+    model: ModelRecord | None = None,
+) -> tuple[list[str], bool | None]:
+    """Lines for a user to read, and whether the adapter, if any, fits; None if that is unknown."""
+    ours = numbering.recorded_in(checkpoint, config)
     if adapter is None:
         note = "its experts are renumbered: adapters and routes from before need translating"
-        return [note] if numbering else [], True
-    layers = layers_of(find_blocks(weights_of(adapter), ModelConfig()))
-    if not layers:
+        return [note] if ours else [], True
+    structure = Structure(config_of(checkpoint, config), model or (ours.model if ours else None))
+    blocks, strays = find_blocks(weights_of(adapter), structure)
+    if not blocks and (strays or structure.why_unknown):
+        return ["cannot tell whether the adapter changes an MoE block of this model"], None
+    if not blocks:
         return ["the adapter changes no MoE block, so it fits any numbering"], True
-    ours, theirs = (original_numbers(each, layers) for each in (numbering, Numbering.load(adapter)))
-    differing = [name for name in ours if _moves(ours[name]) != _moves(theirs[name])]
+
+    theirs = numbering.recorded_in(adapter)
+    remedy = ["paddle-qb", "renumber", str(adapter), "--like", str(checkpoint)]
+    if ours is None:
+        return [f"cannot tell how {checkpoint} numbers its experts: give --config FILE"], None
+    if theirs is None or (ours and not theirs and not _is_in_config(checkpoint)):
+        return [
+            "cannot tell: the numbering of the model that the adapter was trained on is unknown. "
+            f"If that was another model: {shlex.join(remedy)} --config ITS_CONFIG --out DIR"
+        ], None
+    layers = layers_of(blocks)
+    mine, its = (original_numbers(each, layers) for each in (ours, theirs))
+    differing = [name for name in mine if _moves(mine[name]) != _moves(its[name])]
     if not differing:
         return ["the adapter numbers the experts as the checkpoint does"], True
-    remedy = shlex.join(["paddle-qb", "renumber", str(adapter), "--like", str(checkpoint)])
     return [
         f"the adapter numbers the experts of {len(differing)} layers otherwise, first in "
-        f"{differing[0]}. Unless it was trained on this checkpoint: {remedy} --out DIR"
+        f"{differing[0]}. For one that fits: {shlex.join(remedy)} --out DIR"
     ], False
+
+
+def _is_in_config(checkpoint: Path) -> bool:
+    """If not, an adapter that was trained on this very checkpoint has not inherited it."""
+    config = folder_of(checkpoint) / numbering.CONFIG_NAME
+    return config.is_file() and bool(numbering.in_config(config))
 
 
 def _moves(originals: Iterable[int]) -> dict[int, int]:

@@ -58,6 +58,7 @@ class Adapter:
         self.layers: dict[str, RoutedLayer] = {}  # by a suffix to the gate's name
         self.biases: list[HostBias] = []  # those that we write
         self.job_is_frozen = False  # the callback will not update in the coming step
+        self.takes_one_from_each_group = False  # of as many groups as it chooses experts
         self._options = options
         self._weighting = Weighting(score=None)
 

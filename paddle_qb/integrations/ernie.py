@@ -56,6 +56,7 @@ class ErnieAdapter(FormersAdapter):
     def __init__(self, gate: paddle.nn.Layer, ancestors: Ancestors, options: Options) -> None:
         super().__init__(gate, ancestors, options)
         self._block = block = ancestors[0]
+        self.takes_one_from_each_group = bool(block.group_experts)
         self._is_recording_dispatch = False
         self._scores: _Scores | None = None  # until the dispatch op has chosen by them
         sizes = (

@@ -26,6 +26,10 @@ def is_router(layer: paddle.nn.Layer) -> bool:
     )
 
 
+def is_hash_layer(layer: paddle.nn.Layer) -> bool:
+    return vars(layer).get("is_hash_layer") is True
+
+
 def uses_bias(router: paddle.nn.Layer) -> bool:
     return holds_bias(router) and topk_method(router) in (QUANTILE, "noaux_tc")
 

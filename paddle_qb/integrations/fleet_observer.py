@@ -40,7 +40,7 @@ class FleetObserver:
         tap(router, "forward", around=self._run)
         if layer.shadow and hasattr(router, "gate_score_func"):
             tap(router, "gate_score_func", after=self._keep_scores)
-        is_hashed = getattr(router, "is_hash_layer", False)
+        is_hashed = fleet.is_hash_layer(router)
         names = [_HASH] if is_hashed else [fleet.DISPATCH, f"_topk_{fleet.topk_method(router)}"]
         name = next((each for each in names if parameter_names(router, each)), None)
         if name is None:

@@ -1,40 +1,107 @@
-"""A job that starts from renumbered experts passes their numbering on to its checkpoints."""
+"""A job that starts from renumbered experts passes their numbering on to all that it saves."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
-from paddle_qb.balance.discovery import named_layers, paths_above, routed_layers
-from paddle_qb.checkpoints.numbering import FILE_NAME, Numbering
+from paddle_qb.balance.discovery import Model, named_layers, paths_above, roots_of, routed_layers
+from paddle_qb.checkpoints.numbering import CONFIG_KEY, FILE_NAME, Numbering, parse, recorded_in
+from paddle_qb.integrations.checkpoint_files import write_files
 from paddle_qb.log import rank
 from paddle_qb.parallel.objects import from_each_stage, on_rank_0
 
+# A model that has no config keeps its numbering under this key of its `__dict__`.
+_KEPT = "_qb_numbering"
 
-def at_start(model: Any, resumed: Path | None) -> Numbering:
-    """The numbering of the checkpoint that is resumed, else of a LoRA adapter's base model.
 
-    Only a LoRA model remembers the folder that it was loaded from. Every rank must call this.
+def configs_of(model: Model) -> list[Any]:
+    """The hosts' configs, outermost first. PaddleFleet saves another one than it builds from."""
+    found = (
+        vars(layer).get(name)
+        for _, layer in named_layers(model)
+        for name in ("config_to_save", "config")
+    )
+    return list({id(each): each for each in found if each is not None}.values())
+
+
+def of_model(model: Model) -> Numbering | None:
+    """What the model's config or its last checkpoint said. None if neither did."""
+    kept = (vars(layer)[_KEPT] for _, layer in named_layers(model) if _KEPT in vars(layer))
+    return next(kept, None) or _in_config(model)
+
+
+def at_start(model: Model, resumed: Path | None, source: str | None = None) -> None:
+    """Note the numbering of what was loaded, in the config too. Every rank must call this.
+
+    Args:
+        source: the folder or hub name that the model was built from, if the job says.
     """
-    base = getattr(getattr(model, "lora_config", None), "base_model_name_or_path", None)
-    numberings = on_rank_0(lambda: _load([Path(each) for each in (resumed, base) if each]))
-    if len(numberings) == 2 and _contradict(*numberings):
-        if any(from_each_stage(_trains_moe_blocks(model))):
+    lora = getattr(model, "lora_config", None)
+    source = getattr(lora, "base_model_name_or_path", source)
+    of_source, of_resumed = on_rank_0(lambda: [_load(each) for each in (source, resumed)])
+    in_config = _in_config(model)
+    base = in_config or of_source or in_config  # Release 0.2 wrote only our own file.
+    numbering = base if of_resumed is None else of_resumed
+    if lora is not None and resumed:
+        is_other = _contradict(of_resumed or Numbering(), base or Numbering())
+        if is_other and any(from_each_stage(_trains_moe_blocks(model))):
             raise ValueError(
-                f"{resumed} and its base {base} number their experts differently, so the adapter "
+                f"{resumed} and its base {source} number their experts differently, so the adapter "
                 "would change the wrong experts. Make it follow its base with `paddle-qb renumber "
                 f"--like`. If it was trained on this very base, give it the base's {FILE_NAME}"
             )
-        return numberings[1]
-    return numberings[0] if numberings else Numbering()
+        numbering = base
+    vars(roots_of(model)[0]).pop(_KEPT, None)
+    if in_config is None and numbering:
+        vars(roots_of(model)[0])[_KEPT] = numbering
+    elif in_config is not None and numbering != in_config:
+        _write_into_config(model, numbering)
 
 
-def files(numbering: Numbering) -> dict[str, str]:
+def files(model: Model) -> dict[str, str]:
     """What this rank adds to a checkpoint."""
-    return {FILE_NAME: numbering.to_json()} if numbering and rank() == 0 else {}
+    numbering = of_model(model)
+    return {FILE_NAME: f"{numbering.to_json()}\n"} if numbering and rank() == 0 else {}
 
 
-def _load(folders: list[Path]) -> list[Numbering]:
+def add_to_saved_models(trainer: Any) -> None:
+    """In the flex format `save_model` writes no config, and it tells no callback."""
+    save = getattr(trainer, "save_model", None)
+    if save and of_model(trainer.model) and getattr(save, "func", None) is not _save_with_numbering:
+        trainer.save_model = functools.partial(_save_with_numbering, trainer, save)
+
+
+def _save_with_numbering(
+    trainer: Any, save: Any, output_dir: str | None = None, *args: Any, **kwargs: Any
+) -> None:
+    save(output_dir, *args, **kwargs)
+    if (folder := Path(output_dir or trainer.args.output_dir)).is_dir():
+        write_files(folder, files(trainer.model))
+
+
+def _saved_configs(model: Model) -> list[Any]:
+    return [each for each in configs_of(model) if hasattr(each, "save_pretrained")]
+
+
+def _in_config(model: Model) -> Numbering | None:
+    configs = _saved_configs(model)
+    text = next(filter(None, (getattr(each, CONFIG_KEY, None) for each in configs)), None)
+    if text is None:
+        return Numbering() if configs else None
+    return parse(text, f"{CONFIG_KEY} in the model's config")
+
+
+def _write_into_config(model: Model, numbering: Numbering | None) -> None:
+    configs = _saved_configs(model)
+    for config in configs:
+        vars(config).pop(CONFIG_KEY, None)
+    if numbering:
+        vars(configs[0])[CONFIG_KEY] = numbering.to_json()
+
+
+def _load(folder: str | Path | None) -> Numbering | None:
     try:
-        return [Numbering.load(folder) for folder in folders if folder.is_dir()]
+        return recorded_in(Path(folder)) if folder and Path(folder).is_dir() else None
     except (OSError, ValueError) as error:
         raise ValueError(
             f"{error}. This job's checkpoints would lose the numbering of their experts: restore "
@@ -49,7 +116,7 @@ def _contradict(adapter: Numbering, base: Numbering) -> bool:
     return any(numbers not in base.layers.values() for numbers in adapter.layers.values())
 
 
-def _trains_moe_blocks(model: Any) -> bool:
+def _trains_moe_blocks(model: Model) -> bool:
     """An adapter of other layers, such as attention, fits any numbering."""
     layers = dict(named_layers(model))
     blocks = (layers[path] for name in routed_layers(model) for path in paths_above(name)[:1])

@@ -4,26 +4,34 @@ Dispatchers give each expert-parallel (EP) rank a consecutive run of experts' nu
 has its placement in any trainer or server.
 """
 
+import glob
 import json
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
 
 from paddle_qb.checkpoints import copying, folders, numbering
-from paddle_qb.checkpoints.blocks import Block, Role, find_blocks
+from paddle_qb.checkpoints.blocks import Block, find_blocks
 from paddle_qb.checkpoints.layer_names import StoredLayer, layers_of, match_layers, original_numbers
-from paddle_qb.checkpoints.model_config import ModelConfig
 from paddle_qb.checkpoints.numbering import Numbering
+from paddle_qb.checkpoints.roles import Role
+from paddle_qb.checkpoints.structure import Structure
 from paddle_qb.checkpoints.tensor_files import json_object
-from paddle_qb.placement.renumber_block import BlockRenumbering
+from paddle_qb.checkpoints.tensors import StoredTensor
+from paddle_qb.checkpoints.ties import tied_blocks
+from paddle_qb.checkpoints.verify import Verifier
+from paddle_qb.placement import renumber_orders
+from paddle_qb.placement.renumber_block import BlockRenumbering, plain_axis
+from paddle_qb.placement.renumber_orders import Orders
 from paddle_qb.placement.slots import Placement
+from paddle_qb.telemetry.model_record import ModelRecord
 
 _STATE_FILE = "paddle_qb_state.json"
-
-Orders = dict[str, np.ndarray]  # by layer: the present number of the expert that gets each number
 
 
 @dataclass(frozen=True)
@@ -36,162 +44,218 @@ class Renumbered:
 def renumber(
     checkpoint: str | os.PathLike[str],
     out: str | os.PathLike[str],
-    placement: Placement | Numbering,
+    target: Placement | Numbering,
     *,
     config: Path | None = None,
+    model: ModelRecord | None = None,
     keep: Sequence[str] = (),
     leave_out: Sequence[str] = (),
     gate_axis: int | None = None,
     num_groups: int | None = None,
     refitted: bool = False,
+    verify: bool = False,
+    trust_remote_code: bool = False,
 ) -> Renumbered:
     """Write the new folder `out`, whole or not at all.
 
     Args:
         checkpoint: a folder, or one file or index of weights.
-        placement: fitted on a run of this checkpoint; or the numbering that the copy is to have,
-            of which `Numbering()` is the original one.
-        config: the model's `config.json`, if it is not in the checkpoint.
-        keep: patterns of tensors' names in MoE blocks that do not go by expert.
+        target: a placement that was fitted on a run of this checkpoint; or the numbering that the
+            copy is to have, of which `Numbering()` is the original one.
+        config: the `config.json` of the model that the checkpoint's job started from.
+        model: what a run recorded of the model, if the target does not carry that.
+        keep: patterns of tensors' names that no layout accounts for, and that go by no expert.
         leave_out: patterns of files and folders not to copy.
         gate_axis: the axis of experts in a square gate, for where the checkpoint does not tell.
-        num_groups: the groups of group-limited routing, for a model that has no `config.json`.
+        num_groups: the groups of group-limited routing, for where the config does not tell.
         refitted: confirms that the placement was fitted on this checkpoint's present numbers.
+        verify: compare the logits of both checkpoints before `out` appears.
+        trust_remote_code: let that comparison run the code that comes with the model.
     """
     source, out = Path(checkpoint), Path(out)
-    before, root = Numbering.load(source), folders.folder_of(source)
+    recorded, root = numbering.recorded_in(source, config), folders.folder_of(source)
     copying.check_destination(source, out)
     files = copying.files_to_copy(source, [*leave_out, numbering.FILE_NAME])
-    model = folders.config_of(source, config)
+    before = recorded or Numbering()
+    structure = Structure(folders.config_of(source, config), model or target.model or before.model)
     tensors = folders.all_tensors(files)
-    is_adapter = any("lora_" in tensor.name for tensor in tensors)
-    blocks = find_blocks(tensors, model)
+    is_adapter = folders.is_adapter(tensors)
+    # Undoing needs no more than the roles of the tensors, and each of those is checked.
+    is_undoing = isinstance(target, Numbering) and not target
+    if is_undoing and not before:
+        raise ValueError(f"{source} records no renumbering, so there is nothing to change")
+    if is_adapter and recorded is None:
+        raise ValueError(
+            f"{source} does not say how the model that it was trained on numbers its experts: "
+            "give that model's config.json as --config FILE"
+        )
+    verifier = Verifier(source, structure.config, trust_remote_code) if verify else None
+    if not (verify or is_undoing):
+        _require_known(source, structure, num_groups)
+
+    blocks, strays = find_blocks(tensors, structure)
+    keep = tuple(dict.fromkeys([*before.keep, *keep]))
+    unknown = [tensor for block in blocks for tensor in block.members[Role.UNKNOWN]]
+    _require_accounted_for([*unknown, *strays], keep)
     if not blocks:
         why = "the adapter fits any numbering" if is_adapter else "there is nothing to renumber"
         raise ValueError(f"{source} holds no MoE block, so {why}")
-    if not before and not placement:
-        raise ValueError(f"{source} has no {numbering.FILE_NAME}, so its numbers are the original")
-    for block in blocks:
-        _require_whole(block, _experts_in(placement or before) if is_adapter else None)
+    ties = tied_blocks(blocks, structure)
+    _require_whole(blocks, ties, _experts_in(target or before) if is_adapter else None)
+    _require_use_of(gate_axis, blocks)
+    gate_axis = before.gate_axis if gate_axis is None else gate_axis
 
     layers = layers_of(blocks)
     present = original_numbers(before, layers)
-    orders = _orders(placement, present, layers, is_adapter)
-    after = Numbering(
-        {name: each[orders.get(name, slice(None))].tolist() for name, each in present.items()},
-        tuple(dict.fromkeys([*before.keep, *keep])),
-        before.gate_axis if gate_axis is None else gate_axis,
-    )
-    groups = _expert_groups(model, num_groups)
-    changes = [each for block in blocks for each in _changes(block, orders, model, groups, after)]
-    if isinstance(placement, Placement):
-        # An adapter only follows its base, whose own renumbering checks the groups.
-        if not (model or num_groups or is_adapter):
-            raise ValueError(
-                f"{source} has no config.json to say whether its routing is limited to expert "
-                "groups, which a placement must keep whole. Give the model's as --config FILE, "
-                "or give --num-groups N: 1 if a token may choose any experts"
-            )
-        if before and not refitted:
-            raise ValueError(
-                f"{source} was renumbered before, so a placement from a run in the old numbers "
-                "would lose its gain. If this one comes from a run since then, give --refitted; "
-                "if not, apply it to the checkpoint that was observed"
-            )
-    texts = {numbering.FILE_NAME: after.to_json()} if after else {}
-    if root / _STATE_FILE in files:
-        texts[_STATE_FILE] = _estimator_state(root / _STATE_FILE, layers, orders)
-    copying.write_copy(root, files, changes, texts, out)
+    renumber_orders.require_same_experts(present, layers)
+    orders = renumber_orders.orders_of(target, present, layers, is_adapter)
+    if isinstance(target, Placement):
+        renumber_orders.require_fitted_on(before, target, orders, present, refitted)
+    if not is_undoing:
+        orders = renumber_orders.with_ties(orders, ties)
+        for groups in _group_counts(structure, num_groups):
+            renumber_orders.require_whole_groups(orders, layers, groups)
+    changes = [change for block in blocks for change in _changes(block, orders, gate_axis)]
 
+    after = _numbering_after(before, target, present, orders, structure)
+    after = replace(after, keep=keep, gate_axis=gate_axis)
+    contents = {numbering.FILE_NAME: f"{after.to_json()}\n".encode()} if after else {}
+    if (own_config := root / numbering.CONFIG_NAME) in files:
+        contents[own_config.name] = numbering.config_with(own_config.read_bytes(), after)
+    if root / _STATE_FILE in files:
+        contents[_STATE_FILE] = _estimator_state(root / _STATE_FILE, layers, orders)
+    notes = _notes(target, [name for name in present if name not in orders], is_adapter)
+    with copying.copy_of(root, files, changes, contents, out) as draft:
+        if verifier:
+            notes.append(verifier.compare(draft, blocks))
+    if after and own_config not in files and structure.row and not is_adapter:
+        like = shlex.join(["--like", str(out)])
+        notes.append(
+            "The copy has no config.json to carry its numbering. If the job will run without "
+            f"paddle_qb, renumber the model that it starts from too, with {like}."
+        )
     moved = sum(int((order != np.arange(len(order))).sum()) for order in orders.values())
-    unplaced = [name for name in present if name not in orders]
-    notes = list(_notes(placement, unplaced))
-    if is_adapter and isinstance(placement, Placement):
-        notes.append("This is an adapter: renumber its base model with the same placement.")
     return Renumbered(after, moved, notes)
 
 
-def _experts_in(placement: Placement | Numbering) -> int:
-    if isinstance(placement, Placement):
-        return placement.num_experts
-    return max(map(len, placement.layers.values()))
-
-
-def _require_whole(block: Block, experts_of_adapter: int | None) -> None:
-    """Experts must move with their gate. Only an adapter may hold one without the other."""
-    members = block.members
-    gates = sorted({gate.name.removesuffix("_1") for gate in members[Role.GATE]})
-    if len(gates) > 1:
-        raise ValueError(f"{' and '.join(gates)} are in one MoE block, which can have one gate")
-    if experts_of_adapter and not members[Role.GATE]:
-        block.num_experts = experts_of_adapter
-        block.kinds = 2 if block.listed == 2 * experts_of_adapter else 1
-    elif not block.num_experts or not (members[Role.GATE] or members[Role.HASH_TABLE]):
-        raise ValueError(f"no gate fits the experts in {block.name!r}: give the whole checkpoint")
-    elif not (experts_of_adapter or members[Role.EXPERT] or members[Role.STACKED]):
+def numbering_to_follow(checkpoint: Path) -> Numbering:
+    """That of a real checkpoint. Any other folder would stand for the original numbers."""
+    recorded = numbering.recorded_in(checkpoint)
+    if not recorded:
+        folders.weights_of(checkpoint)
+    if recorded is None:
         raise ValueError(
-            f"{block.name!r} has a gate but no experts: give the whole checkpoint, with the "
-            "experts beside their router"
+            f"{checkpoint} does not say how its experts are numbered: it has neither "
+            f"{numbering.FILE_NAME} nor a config. For the original numbers, give --undo"
+        )
+    return recorded
+
+
+def _require_known(source: Path, structure: Structure, num_groups: int | None) -> None:
+    if why := structure.why_unknown:
+        first = (
+            "Give --verify, which loads the model and compares its logits"
+            if structure.config
+            else "Give the model's as --config FILE"
+        )
+        raise ValueError(
+            f"{source} {why}, so renumbering could change the model. {first}. For a model of "
+            "your own, place from a run of it, or name such a run as --run RUN"
+        )
+    if (unknown := structure.config.unknown_groups) and not num_groups:
+        raise ValueError(
+            f"{unknown[0]!r:.80} in {structure.config.file} may limit routing to groups of "
+            "experts, which a placement must keep whole. Give --verify; or give --num-groups N, "
+            "which is 1 if a token may choose any experts"
         )
 
 
-def _orders(
-    placement: Placement | Numbering, present: Orders, layers: list[StoredLayer], is_adapter: bool
-) -> Orders:
-    """For the layers that the placement covers. `present` has their experts' original numbers."""
-    if isinstance(placement, Numbering):
-        wanted = original_numbers(placement, layers, partial=is_adapter)
-        _require_same_experts(wanted, present)
-        return {name: np.argsort(present[name])[wanted[name]] for name in wanted}
-    if placement.spare:
+def _require_accounted_for(unknown: list[StoredTensor], keep: Sequence[str]) -> None:
+    for tensor in unknown:
+        if not any(fnmatchcase(tensor.name, pattern) for pattern in keep):
+            raise ValueError(
+                f"{tensor} is no part of this model's layout, so it is not known whether it goes "
+                f"by expert. If nothing in it does: --keep {shlex.quote(glob.escape(tensor.name))}"
+            )
+
+
+def _experts_in(target: Placement | Numbering) -> int:
+    if isinstance(target, Placement):
+        return target.num_experts
+    return max(map(len, target.layers.values()))
+
+
+def _require_whole(blocks: list[Block], ties: list[list[Block]], of_adapter: int | None) -> None:
+    """Experts must move with their gate. Only an adapter or a tied block may lack either."""
+    owners = {block: tie[0] for tie in ties for block in tie[1:]}
+    for block in blocks:
+        gates = sorted({gate.name.removesuffix("_1") for gate in block.gates})
+        has_gate = gates or block.members[Role.HASH_TABLE] or block.members[Role.PACKED_GATE]
+        if len(gates) > 1:
+            raise ValueError(f"{' and '.join(gates)} are in one MoE block, which can have one gate")
+        if of_adapter and not gates:
+            block.num_experts = of_adapter
+            block.kinds = 2 if block.layout.has_two_kinds and block.listed > of_adapter else 1
+        elif block in owners and not gates:
+            block.num_experts = owners[block].num_experts
+        elif not (block.has_experts or of_adapter or block in owners):
+            raise ValueError(
+                f"{block.name!r} has a gate but no experts: give the whole checkpoint, with the "
+                "experts beside their router"
+            )
+        elif not has_gate:
+            raise ValueError(f"{block.name!r} has experts but no gate: give the whole checkpoint")
+        elif not block.num_experts:
+            raise ValueError(
+                f"{block.gates[0] if gates else block.name} does not fit the number of experts "
+                "beside it: give the whole checkpoint"
+            )
+
+
+def _require_use_of(gate_axis: int | None, blocks: list[Block]) -> None:
+    gates = [(gate, plain_axis(gate, each)) for each in blocks for gate in each.members[Role.GATE]]
+    if gate_axis is not None and gates and not any(axis in (None, gate_axis) for _, axis in gates):
         raise ValueError(
-            "the placement has spare slots, but a checkpoint holds each expert once. Place "
-            "without --spare, or give a server the map that `paddle-qb place --format` writes"
+            f"--gate-axis {gate_axis} contradicts the checkpoint: {gates[0][0]} has its experts "
+            f"along axis {gates[0][1]}. Leave the option out"
         )
-    slots = dict(zip(placement.layers, placement.slots, strict=True))
-    matched = match_layers(slots, layers, partial=is_adapter)
-    orders = {layer.name: slots[name] for name, layer in matched.items()}
-    _require_same_experts(orders, present)
-    is_repeated = all(np.array_equal(order, present[name]) for name, order in orders.items())
-    if is_repeated and any((np.diff(order) < 0).any() for order in orders.values()):
-        raise ValueError("the checkpoint has this placement already; twice would lose its gain")
-    return orders
 
 
-def _require_same_experts(orders: Orders, present: Orders) -> None:
-    for name, order in orders.items():
-        if len(order) != len(present[name]):
-            raise ValueError(f"{name} has {len(present[name])} experts, not {len(order)}")
-
-
-def _expert_groups(model: ModelConfig, given: int | None) -> int:
+def _group_counts(structure: Structure, given: int | None) -> set[int]:
+    counts = structure.group_counts
     if given is not None and given < 1:
         raise ValueError(f"--num-groups must be at least 1, not {given}")
-    if given and model.num_groups not in (1, given):
-        raise ValueError(f"{model.file} has {model.num_groups} expert groups, not {given}")
-    return given or model.num_groups
+    if given and counts - {given}:
+        raise ValueError(f"the model has {max(counts - {given})} expert groups, not {given}")
+    return {given} if given else counts
 
 
-def _changes(
-    block: Block, orders: Orders, model: ModelConfig, groups: int, options: Numbering
-) -> Iterator[copying.Change]:
+def _changes(block: Block, orders: Orders, gate_axis: int | None) -> list[copying.Change]:
     unchanged = np.arange(block.num_experts or 0)
     rows = np.array([orders.get(layer.name, unchanged) for layer in layers_of([block])])
-    if (rows == unchanged).all():
-        return
-    if len(unchanged) % groups:
-        raise ValueError(f"the {len(unchanged)} experts of {block.name} are not {groups} groups")
-    group_of = rows * groups // len(unchanged)
-    if any(np.ptp(group, axis=1).any() for group in np.array_split(group_of, groups, 1)):
-        raise ValueError(
-            f"the placement splits the {groups} expert groups of {block.name}, which would change "
-            f"its routes: place with --num-groups {groups}, or fit with num_groups={groups}"
-        )
-    yield from BlockRenumbering(block, rows, model, options.keep, options.gate_axis).changes()
+    return (
+        [] if (rows == unchanged).all() else [*BlockRenumbering(block, rows, gate_axis).changes()]
+    )
 
 
-def _estimator_state(file: Path, layers: list[StoredLayer], orders: Orders) -> str:
-    """The file's text, with each list that has a value for each expert in the new order."""
+def _numbering_after(
+    before: Numbering,
+    target: Placement | Numbering,
+    present: Orders,
+    orders: Orders,
+    structure: Structure,
+) -> Numbering:
+    if isinstance(target, Numbering):
+        return target  # with the layers that this checkpoint lacks, so that both have one digest
+    return Numbering(
+        {name: each[orders.get(name, slice(None))].tolist() for name, each in present.items()},
+        model=structure.as_record(),
+        placements=(*before.placements, renumber_orders.placement_digest(target)),
+    )
+
+
+def _estimator_state(file: Path, layers: list[StoredLayer], orders: Orders) -> bytes:
+    """The file, with each list that has a value for each expert in the new order."""
     saved = json_object(file)
     try:
         if saved["format"] != 1:
@@ -200,7 +264,8 @@ def _estimator_state(file: Path, layers: list[StoredLayer], orders: Orders) -> s
         states = {name: stage[name] for stage in stages for name in stage}
         if len(states) < sum(map(len, stages)):
             states = {f"stage {n}: {name}": s[name] for n, s in enumerate(stages) for name in s}
-        for name, layer in match_layers(states, layers).items():
+        with_bias = [layer for layer in layers if not layer.block.members[Role.HASH_TABLE]]
+        for name, layer in match_layers(states, with_bias).items():
             order = orders.get(layer.name, ())
             for field, values in states[name].items():
                 if isinstance(values, list) and len(values) == len(order):
@@ -211,9 +276,13 @@ def _estimator_state(file: Path, layers: list[StoredLayer], orders: Orders) -> s
             f"cannot renumber {file}: {cause}. With --leave-out {file.name}, training resumes "
             "from the bias alone"
         ) from None
-    return json.dumps(saved) + "\n"
+    return f"{json.dumps(saved)}\n".encode()
 
 
-def _notes(placement: Placement | Numbering, unplaced: list[str]) -> Iterator[str]:
-    if isinstance(placement, Placement) and unplaced:
-        yield f"Not in the placement, so numbered as before: {', '.join(unplaced)}."
+def _notes(target: Placement | Numbering, unplaced: list[str], is_adapter: bool) -> list[str]:
+    notes = []
+    if isinstance(target, Placement) and unplaced:
+        notes.append(f"Not in the placement, so numbered as before: {', '.join(unplaced)}.")
+    if isinstance(target, Placement) and is_adapter:
+        notes.append("This is an adapter: renumber its base model with the same placement.")
+    return notes

@@ -22,6 +22,7 @@ from tests.support.real_ep_checks import (
     assert_every_rank_has_one_bias,
     assert_observes_and_balances,
 )
+from tests.support.real_ep_placement import assert_a_placed_job_goes_on_with_a_lighter_busiest_rank
 from tests.support.real_ep_replay import assert_the_experts_compute_the_replayed_routes
 
 
@@ -87,3 +88,8 @@ def test_routes_are_refused_where_the_alltoall_layer_would_misroute(train):
         assert_the_experts_compute_the_replayed_routes(
             train, "qwen3-alltoall", per_device_train_batch_size=2
         )
+
+
+@pytest.mark.parametrize("host", ["deepseek-deepep", "qwen3-alltoall"])
+def test_a_renumbered_checkpoint_resumes(train, shared_folder, host):
+    assert_a_placed_job_goes_on_with_a_lighter_busiest_rank(train, shared_folder, host)

@@ -5,6 +5,7 @@ import pytest
 
 from paddle_qb.parallel.groups import stage
 from tests.support.real_ep_checks import assert_observes_and_balances
+from tests.support.real_ep_placement import assert_a_placed_job_goes_on_with_a_lighter_busiest_rank
 from tests.support.real_ep_replay import assert_the_experts_compute_the_replayed_routes
 
 
@@ -33,3 +34,7 @@ def test_all_stages_suit_a_model_that_one_of_them_can_tell_is_trained(train, hos
     else:  # The host's rule passes over this layer's gate.
         assert not stock.biases.any() and not ours.biases.any()
         assert ours.losses == stock.losses and ours.stats[-1].observed.all()
+
+
+def test_a_renumbered_checkpoint_resumes(train, shared_folder):
+    assert_a_placed_job_goes_on_with_a_lighter_busiest_rank(train, shared_folder, "glm-deepep")

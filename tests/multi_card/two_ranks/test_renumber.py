@@ -7,9 +7,10 @@ import pytest
 
 from paddle_qb.checkpoints.numbering import Numbering
 from paddle_qb.placement.renumber import renumber
+from paddle_qb.telemetry.model_record import ModelRecord
 from tests.support.checkpoints import contents, shuffled
 
-PLACEMENT = shuffled(1)
+PLACEMENT = shuffled(1, model=ModelRecord({}, "qwen3_moe"))
 
 
 def this_ranks_state(order):
@@ -48,7 +49,7 @@ def test_it_becomes_what_the_ranks_would_have_saved(save_replicas, shared_folder
             dist.save_state_dict(state, str(folder / name), save_replicas=save_replicas)
     dist.barrier()
     if dist.get_rank() == 0:
-        renumber(source, placed, PLACEMENT, num_groups=1)
+        renumber(source, placed, PLACEMENT)
         renumber(placed, back, Numbering())
         assert contents(back) == contents(source)
         files = [file.relative_to(expected) for file in expected.rglob("*.distcp")]

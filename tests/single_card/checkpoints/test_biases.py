@@ -11,6 +11,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from paddle_qb.checkpoints.biases import inspect_checkpoint
+from paddle_qb.cli import main
 
 BIAS = np.linspace(-0.1, 0.1, 8, dtype=np.float32)
 GATE = np.ones((8, 4), np.float32)
@@ -24,6 +25,8 @@ def layer(number, bias=BIAS):
 
 
 def saved(folder, tensors, name="model.safetensors"):
+    if not (folder / "config.json").exists():
+        configured(folder)
     save_file(tensors, folder / name)
     return folder / name
 
@@ -52,100 +55,103 @@ def test_each_fault_is_named_with_its_layer(tmp_path):
         assert where in line and fault in line
 
 
-@pytest.mark.parametrize(
-    "names",
-    [
-        ("layers.0.ffn.gate.weight", "layers.0.ffn.gate.bias"),
-        ("0.block_sparse_moe.gate.weight", "0.block_sparse_moe.e_score_correction_bias"),
-        ("layers.0.mlp.gate.weight", "layers.0.mlp.moe_statics.e_score_correction_bias"),
-        ("blocks.0.moe.router.gate.weight", "blocks.0.moe.router.balancer.bias"),
-    ],
-)
-def test_other_families_names_are_known_and_hash_layers_need_no_bias(names, tmp_path):
-    tensors = {names[0]: GATE, names[1]: BIAS, "9.mlp.gate_proj.weight": GATE}
-    tensors |= {"8.mlp.gate.weight": GATE, "8.mlp.gate.tid2eid": np.zeros((4, 2), np.int64)}
-    lines, is_well = inspect_checkpoint(saved(tmp_path, tensors))
-    assert (lines, is_well) == (["1 of 1 routing biases are fit to serve"], True)
+def configured(folder, model_type="glm4_moe", **settings):
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type} | settings))
 
 
-def configured(folder, **settings):
-    (folder / "config.json").write_text(json.dumps(settings))
-
-
-def blocks(block, gate, bias=None, experts="experts.{}.w1.weight", biased=(0, 1, 2)):
+def blocks(block, gate, bias=None, biased=(0, 1, 2)):
     tensors = {}
     for number in range(3):
         prefix = f"model.layers.{number}.{block}"
         tensors[f"{prefix}.{gate}"] = GATE
         if bias and number in biased:
             tensors[f"{prefix}.{bias}"] = BIAS
-        if experts and "{}" in experts:
-            tensors |= {f"{prefix}.{experts.format(n)}": np.ones((4, 6), "f4") for n in range(8)}
-        elif experts:
-            tensors[f"{prefix}.{experts}"] = np.ones((8, 4, 6), "f4")
+        tensors |= {f"{prefix}.experts.{n}.w1.weight": np.ones((4, 6), "f4") for n in range(8)}
     return tensors
 
 
-@pytest.mark.parametrize("experts", ["experts.{}.w1.weight", "experts.w1", "input.weight", None])
+BIASED = {
+    "deepseek_v4": ("ffn", "gate.weight", "gate.bias"),
+    "ernie4_5_moe": ("mlp", "gate.weight", "moe_statics.e_score_correction_bias"),
+    "hy_v3": ("mlp", "router.gate.weight", "expert_bias"),
+    "longcat_flash": ("mlp", "router.classifier.weight", "router.e_score_correction_bias"),
+    "minimax_m2": ("block_sparse_moe", "gate.weight", "e_score_correction_bias"),
+    "nemotron_h": ("mixer", "gate.weight", "gate.e_score_correction_bias"),
+    "glm4_moe": ("mlp", "gate.qweight", "gate.e_score_correction_bias"),
+}
+
+
+@pytest.mark.parametrize("model_type", BIASED)
+@pytest.mark.parametrize("biased", [(0, 1, 2), (0, 2), ()])
+def test_a_family_that_has_a_bias_needs_one_in_every_layer(model_type, biased, tmp_path):
+    configured(tmp_path, model_type)
+    (*faults, summary), is_well = inspect_checkpoint(
+        saved(tmp_path, blocks(*BIASED[model_type], biased))
+    )
+    assert summary == f"{len(biased)} of 3 routing biases are fit to serve"
+    assert [line.endswith("bias is missing") for line in faults] == [True] * (3 - len(biased))
+    assert is_well is (len(biased) == 3)
+
+
+def test_hash_layers_and_dense_layers_need_no_bias(tmp_path):
+    tensors = layer(0) | layer(8, None) | {"model.layers.9.mlp.gate_proj.weight": GATE}
+    tensors["model.layers.8.mlp.gate.tid2eid"] = np.zeros((4, 2), np.int64)
+    lines, is_well = inspect_checkpoint(saved(tmp_path, tensors))
+    assert (lines, is_well) == (["1 of 1 routing biases are fit to serve"], True)
+
+
 @pytest.mark.parametrize(
-    "names",
+    ("settings", "names"),
     [
-        ("mixer", "gate.weight", "gate.e_score_correction_bias"),
-        ("feed_forward", "gate.weight", "expert_bias"),
-        ("mlp", "router.gate.weight", "expert_bias"),
-        ("mlp", "router.classifier.weight", "router.e_score_correction_bias"),
-        ("moe", "gate.weight", "router_bias"),
+        ({"model_type": "qwen3_moe"}, ("mlp", "gate.weight")),
+        ({"model_type": "granitemoe"}, ("block_sparse_moe", "router.layer.weight")),
+        ({"model_type": "gpt_oss"}, ("mlp", "router.weight", "router.bias")),
+        ({"model_type": "ernie4_5_moe", "moe_use_aux_free": False}, ("mlp", "gate.weight")),
     ],
 )
-def test_a_missing_bias_is_noticed_whatever_the_block_is_called(names, experts, tmp_path):
-    whole = inspect_checkpoint(saved(tmp_path, blocks(*names, experts)))
-    assert whole == (["3 of 3 routing biases are fit to serve"], True)
-    lines, is_well = inspect_checkpoint(saved(tmp_path, blocks(*names, experts, biased=(0, 2))))
-    assert lines[0] == f"model.layers.1.{names[0]}: the gate's bias is missing" and not is_well
-
-
-def test_a_gate_of_any_name_is_found_beside_its_experts(tmp_path):
-    saved(tmp_path, blocks("ffn", "chooser.weight", "expert_bias", biased=(0, 1)))
-    assert inspect_checkpoint(tmp_path)[0][-1].startswith("2 of 3")
-
-
-def test_a_dense_layers_gate_is_no_router(tmp_path):
-    dense = {"model.layers.9.mlp.gate.weight": np.ones((16, 4), "f4")}
-    saved(tmp_path, layer(0) | dense | {"model.layers.0.attention.gate.weight": GATE})
-    configured(tmp_path, n_routed_experts=8)
-    assert inspect_checkpoint(tmp_path) == (["1 of 1 routing biases are fit to serve"], True)
-
-
-@pytest.mark.parametrize(
-    "tensors",
-    [
-        blocks("mlp", "gate.weight"),
-        blocks("block_sparse_moe", "router.layer.weight", experts="input_linear.weight"),
-        blocks("mlp", "router.weight", "router.bias", "experts.down_proj"),
-    ],
-    ids=["Qwen3", "Granite", "GPT-OSS"],
-)
-def test_only_the_config_makes_a_model_without_biases_a_fault(tensors, tmp_path):
-    saved(tmp_path, tensors)
-    with pytest.raises(ValueError, match=r"3 MoE gates.*--config"):
-        inspect_checkpoint(tmp_path)
-    configured(tmp_path, num_local_experts=8)
-    (line,), is_well = inspect_checkpoint(tmp_path)
+def test_a_family_without_a_bias_needs_none(settings, names, tmp_path):
+    configured(tmp_path, **settings)
+    (line,), is_well = inspect_checkpoint(saved(tmp_path, blocks(*names)))
     assert "3 MoE gates" in line and "needs none" in line and is_well
+
+
+@pytest.mark.parametrize(
+    ("model_type", "bias", "cause"),
+    [
+        (None, None, "has no config.json"),
+        (None, "gate.e_score_correction_bias", "--config"),
+        ("newcomer", None, "'newcomer', whose layout is not known"),
+        ("newcomer", "gate.e_score_correction_bias", "'newcomer'"),
+        ("qwen3_moe", "gate.offsets", "gate.offsets [8] in model.safetensors is no part"),
+    ],
+)
+def test_what_is_not_known_is_never_called_fit(model_type, bias, cause, tmp_path, capsys):
+    save_file(blocks("mlp", "gate.weight", bias), tmp_path / "model.safetensors")
+    if model_type:
+        configured(tmp_path, model_type)
+    assert main(["doctor", str(tmp_path)]) == 2
+    said = capsys.readouterr().out
+    assert "cannot tell" in said and cause in said
+    assert "fit to serve" not in said and "needs none" not in said
+
+
+def test_a_fault_that_is_found_in_an_unknown_model_stands(tmp_path):
+    configured(tmp_path, "newcomer")
+    assert main(["doctor", str(saved(tmp_path, layer(0, BIAS * np.nan)))]) == 1
 
 
 @pytest.mark.parametrize(
     "settings",
     [
         {"topk_method": "noaux_tc"},
-        {"moe_use_aux_free": True},
+        {"model_type": "ernie", "moe_use_aux_free": True},
         {"model_type": "deepseek_v3"},
         {"text_config": {"topk_method": "quantile_balancing"}},
     ],
 )
 def test_biases_that_the_config_promises_must_be_there(settings, tmp_path):
     saved(tmp_path, blocks("mlp", "gate.weight"))
-    configured(tmp_path, **settings)
+    configured(tmp_path, **{"model_type": "qwen3_moe"} | settings)
     lines, is_well = inspect_checkpoint(tmp_path)
     assert lines[-1].startswith("0 of 3") and not is_well
 
@@ -164,7 +170,7 @@ GROUPS = {"n_group": 4, "topk_group": 2, "num_experts_per_tok": 2}
     ("bias", "settings", "warning"),
     [
         (BIAS.astype(ml_dtypes.bfloat16).astype("f4"), {}, "may have rounded it"),
-        (BIAS, {"model_type": "kimi_k2"}, "exports the bias of kimi_k2 as bfloat16"),
+        (BIAS, {"model_type": "kimi_k2", "n_group": 1}, "exports the bias of kimi_k2 as bfloat16"),
         (BIAS, GROUPS, "score + bias can be negative"),
         (BIAS + 1, GROUPS | {"scoring_func": "tanh"}, "tanh scores can be negative"),
         (BIAS[[0, 4, 1, 5, 2, 6, 3, 7]], GROUPS, None),
@@ -199,9 +205,10 @@ def test_a_sharded_checkpoint_is_read_by_its_index_or_its_folder(encoding, tmp_p
 
 
 def test_weights_are_not_read(tmp_path):
+    configured(tmp_path)
     terabyte = 1 << 40
     header = {
-        "a.gate.expert_bias": {"dtype": "F32", "shape": [8], "data_offsets": [0, 32]},
+        "a.gate.e_score_correction_bias": {"dtype": "F32", "shape": [8], "data_offsets": [0, 32]},
         "huge": {"dtype": "U8", "shape": [terabyte], "data_offsets": [32, 32 + terabyte]},
     }
     file = tmp_path / "model.safetensors"
@@ -262,7 +269,7 @@ def test_an_empty_folder_and_a_pipe_are_refused(tmp_path):
 
 def test_a_name_cannot_steer_the_terminal(tmp_path):
     lines, _ = inspect_checkpoint(
-        saved(tmp_path, layer(0) | {"\x1b[2J.gate.expert_bias": 0 * BIAS})
+        saved(tmp_path, layer(0) | {"\x1b[2J.gate.e_score_correction_bias": 0 * BIAS})
     )
     assert "all zero" in lines[0] and lines[0].isprintable()
 

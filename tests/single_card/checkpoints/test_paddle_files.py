@@ -11,66 +11,15 @@ import paddle.distributed as dist
 import pytest
 from safetensors.numpy import load_file, save_file
 
-import paddle_qb as qb
 from paddle_qb.checkpoints.biases import inspect_checkpoint
 from paddle_qb.checkpoints.paddle_files import saved_in
 from paddle_qb.placement.renumber import renumber
-from tests.support.checkpoints import shuffled
+from paddle_qb.telemetry.model_record import ModelRecord
+from tests.support.checkpoints import configured, shuffled
+from tests.support.own_models import losses, new_job, record_of_job
 
-PLACEMENT = shuffled(1)
+PLACEMENT = shuffled(1, model=ModelRecord({}, "qwen3_moe"))
 ORDER = PLACEMENT.slots[0]
-
-
-class Moe(paddle.nn.Layer):
-    def __init__(self):
-        super().__init__()
-        self.router = qb.QuantileRouter(8, 8, 2)  # a square gate
-        self.experts = paddle.nn.LayerList([paddle.nn.Linear(8, 8) for _ in range(8)])
-
-    def forward(self, hidden):
-        weights, indices = self.router(hidden)
-        outputs = paddle.stack([expert(hidden) for expert in self.experts], 1)
-        chosen = outputs.take_along_axis(indices.unsqueeze(-1), 1)
-        return (chosen * weights.unsqueeze(-1)).sum(1)
-
-
-def new_job():
-    paddle.utils.unique_name.switch()  # as in a new process: an optimizer goes by tensor names
-    paddle.seed(0)
-    model = paddle.nn.Sequential(("moe", Moe()), ("head", paddle.nn.Linear(8, 1)))
-    return model, paddle.optimizer.AdamW(0.05, parameters=model.parameters())
-
-
-def losses(model, optimizer, steps):
-    callback, found = qb.QuantileBalancingCallback(), []
-    for step in steps:
-        hidden = np.random.default_rng(step).normal(1, size=(256, 8)).astype("f4")
-        loss = (model(paddle.to_tensor(hidden)) - 1).square().mean()
-        loss.backward()
-        optimizer.step()
-        optimizer.clear_grad()
-        callback.step(model)
-        found.append(loss.item())
-    return found
-
-
-@pytest.mark.parametrize("in_one_file", [False, True])
-def test_a_loop_of_ones_own_goes_on_with_the_same_losses(in_one_file, tmp_path):
-    model, optimizer = new_job()
-    losses(model, optimizer, range(4))
-    parts = {"model.pdparams": model.state_dict(), "adam.pdopt": optimizer.state_dict()}
-    for name, part in ({"all.pdparams": parts} if in_one_file else parts).items():
-        paddle.save(part, str(tmp_path / "source" / name))
-    expected, bias = losses(model, optimizer, range(4, 8)), model.moe.router.balancer.bias.numpy()
-
-    renumber(tmp_path / "source", tmp_path / "placed", PLACEMENT, num_groups=1)
-    parts = {file.name: paddle.load(str(file)) for file in (tmp_path / "placed").glob("*.pd*")}
-    parts = parts.get("all.pdparams", parts)
-    model, optimizer = new_job()
-    model.set_state_dict(parts["model.pdparams"])
-    optimizer.set_state_dict(parts["adam.pdopt"])
-    np.testing.assert_allclose(losses(model, optimizer, range(4, 8)), expected, rtol=1e-5)
-    np.testing.assert_allclose(model.moe.router.balancer.bias.numpy(), bias[ORDER], atol=1e-5)
 
 
 def tagged(expert):
@@ -91,7 +40,7 @@ def test_each_ranks_optimizer_goes_by_that_ranks_tensor_names(tmp_path):
         weights["StructuredToParameterName@@"] = names
         (source / f"model_state.moe0{rank}.pdparams").write_bytes(pickle.dumps(weights, 4))
         (source / f"optimizer.moe0{rank}.pdopt").write_bytes(pickle.dumps(state, 4))
-    renumber(source, tmp_path / "placed", PLACEMENT, num_groups=1)
+    renumber(source, tmp_path / "placed", PLACEMENT)
     for rank in range(2):
         state = pickle.loads((tmp_path / "placed" / f"optimizer.moe0{rank}.pdopt").read_bytes())
         np.testing.assert_equal(state["gate_0.w_0_fp32_master_0_moment1_0"], 2 * gate[ORDER])
@@ -106,11 +55,11 @@ def test_an_optimizer_needs_a_table_of_its_tensor_names(tmp_path):
     paddle.save(optimizer.state_dict(), str(source / "optimizer.shard00.pdopt"))
     save_file({key: value.numpy() for key, value in state.items()}, source / "model.safetensors")
     with pytest.raises(ValueError, match=r"does not say which parameter .* --leave-out"):
-        renumber(source, tmp_path / "placed", PLACEMENT, num_groups=1)
+        renumber(source, tmp_path / "placed", PLACEMENT)
 
     table = {"structure_name_mapping": {key: value.name for key, value in state.items()}}
     (source / "model_meta.json").write_text(json.dumps({"sharding_metas": {"tp00_pp00": table}}))
-    renumber(source, tmp_path / "placed", PLACEMENT, num_groups=1)
+    renumber(source, tmp_path / "placed", PLACEMENT, model=record_of_job(model), gate_axis=1)
     found = paddle.load(str(tmp_path / "placed" / "optimizer.shard00.pdopt"))
     new, old = (f"{model.moe.experts[int(n)].weight.name}_moment1_0" for n in (0, ORDER[0]))
     np.testing.assert_equal(found[new].numpy(), optimizer.state_dict()[old].numpy())
@@ -127,7 +76,7 @@ def test_state_under_other_names_does_not_stay_behind(form, tmp_path):
     else:
         save_file({"state.0.exp_avg": tagged(0)}, source / "optimizer.safetensors")
     with pytest.raises(ValueError, match="does not say which parameter"):
-        renumber(source, tmp_path / "placed", PLACEMENT, num_groups=1)
+        renumber(source, tmp_path / "placed", PLACEMENT)
 
 
 def test_a_unified_checkpoints_master_weights_follow_in_their_own_layout(tmp_path):
@@ -137,7 +86,7 @@ def test_a_unified_checkpoints_master_weights_follow_in_their_own_layout(tmp_pat
     save_file(experts | {"mlp.gate.weight": gate}, source / "model-00001.safetensors")
     masters = experts | {"mlp.gate.weight": gate.T.copy()}
     save_file(masters, source / "master_weights-00001.safetensors")
-    renumber(source, tmp_path / "placed", PLACEMENT, num_groups=1)
+    renumber(source, tmp_path / "placed", PLACEMENT)
     found = load_file(tmp_path / "placed" / "master_weights-00001.safetensors")
     np.testing.assert_equal(found["mlp.gate.weight"], gate[ORDER].T)
     np.testing.assert_equal(found["mlp.experts.0.weight"], tagged(ORDER[0]))
@@ -158,11 +107,11 @@ def test_a_tensor_is_read_as_paddle_saved_it(dtype, shape, tmp_path):
 
 def test_transposed_tensors_are_renumbered(tmp_path):
     stack, gate = paddle.randn([3, 2, 8]).transpose([2, 1, 0]), paddle.randn([3, 8]).t()
-    paddle.save({"experts.w": stack, "gate.weight": gate}, str(tmp_path / "model.pdparams"))
-    renumber(tmp_path / "model.pdparams", tmp_path / "placed", PLACEMENT, num_groups=1)
+    paddle.save({"experts.down_proj": stack, "gate.weight": gate}, str(tmp_path / "model.pdparams"))
+    renumber(tmp_path / "model.pdparams", tmp_path / "placed", PLACEMENT)
     found = paddle.load(str(tmp_path / "placed" / "model.pdparams"), return_numpy=True)
-    assert found["experts.w"].flags.f_contiguous
-    expected = {"experts.w": stack.numpy()[ORDER], "gate.weight": gate.numpy()[ORDER]}
+    assert found["experts.down_proj"].flags.f_contiguous
+    expected = {"experts.down_proj": stack.numpy()[ORDER], "gate.weight": gate.numpy()[ORDER]}
     np.testing.assert_equal(found, expected)
 
 
@@ -170,14 +119,18 @@ def test_transposed_tensors_are_renumbered(tmp_path):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
 def test_a_pdparams_file_may_be_a_pickle_or_safetensors(safetensors, dtype, tmp_path):
     stack, bias = paddle.randn([8, 3, 2]).astype(dtype), paddle.randn([8])
-    state = {"experts.w": stack, "gate.weight": paddle.randn([3, 8]), "gate.expert_bias": bias}
-    file = tmp_path / "model.pdparams"
+    state = {
+        "experts.down_proj": stack,
+        "gate.weight": paddle.randn([3, 8]),
+        "gate.e_score_correction_bias": bias,
+    }
+    file = configured(tmp_path) / "model.pdparams"
     paddle.save(state, str(file), safetensors=safetensors)
     assert inspect_checkpoint(file) == (["1 of 1 routing biases are fit to serve"], True)
-    renumber(file, tmp_path / "placed", PLACEMENT, num_groups=1)
+    renumber(file, tmp_path / "placed", PLACEMENT)
     found = {each.name: each.read() for each in saved_in(tmp_path / "placed" / file.name).tensors}
-    assert found["experts.w"].tobytes() == stack.numpy()[ORDER].tobytes()
-    np.testing.assert_equal(found["gate.expert_bias"], bias.numpy()[ORDER])
+    assert found["experts.down_proj"].tobytes() == stack.numpy()[ORDER].tobytes()
+    np.testing.assert_equal(found["gate.e_score_correction_bias"], bias.numpy()[ORDER])
 
 
 class Touches:
@@ -189,13 +142,13 @@ class Touches:
 
 
 def test_nothing_that_a_pickle_names_is_run(tmp_path):
-    content = {"gate.expert_bias": np.ones(4, "f4"), "hook": Touches(tmp_path / "ran")}
-    (tmp_path / "model.pdparams").write_bytes(pickle.dumps(content, 4))
+    content = {"gate.e_score_correction_bias": np.ones(4, "f4"), "hook": Touches(tmp_path / "ran")}
+    (configured(tmp_path) / "model.pdparams").write_bytes(pickle.dumps(content, 4))
     assert inspect_checkpoint(tmp_path)[1]
     assert not (tmp_path / "ran").exists()
 
 
-WHOLE = pickle.dumps({"gate.expert_bias": np.ones(400, "f4")}, 4)
+WHOLE = pickle.dumps({"gate.e_score_correction_bias": np.ones(400, "f4")}, 4)
 
 
 @pytest.mark.parametrize(
@@ -221,9 +174,9 @@ def test_a_flex_checkpoint_needs_each_ranks_file(tmp_path):
             tmp_path / "source",
             tmp_path / "placed",
             PLACEMENT,
-            num_groups=1,
+            model=record_of_job(new_job()[0]),
             leave_out=["*.distcp"],
         )
     (tmp_path / "source" / "model_state" / "0_0.distcp").unlink()
     with pytest.raises(ValueError, match=r"0_0\.distcp does not exist"):
-        renumber(tmp_path / "source", tmp_path / "placed", PLACEMENT, num_groups=1)
+        renumber(tmp_path / "source", tmp_path / "placed", PLACEMENT)

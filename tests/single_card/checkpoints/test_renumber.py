@@ -1,126 +1,115 @@
-"""`paddle-qb renumber` on small files in each family's layout."""
+"""What `paddle-qb renumber` does to each tensor of small files, and what it refuses."""
 
 import json
 import shlex
 import subprocess
 import sys
-import tracemalloc
 
 import ml_dtypes
 import numpy as np
 import pytest
 from safetensors import deserialize
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import save_file
 
-from paddle_qb.checkpoints.numbering import FILE_NAME, Numbering
-from paddle_qb.checkpoints.tensors import StoredTensor
-from paddle_qb.cli import main
 from paddle_qb.placement import Placement
 from paddle_qb.placement.renumber import renumber
-from tests.support.checkpoints import contents, shuffled
+from tests.support.checkpoints import (
+    BLOCK,
+    EXPERTS,
+    HIDDEN,
+    ONE_LAYER,
+    ORDER,
+    QWEN,
+    RNG,
+    block,
+    configured,
+    recorded,
+    refusal,
+    renumbered,
+    shuffled,
+    values,
+)
 
-EXPERTS, HIDDEN = 8, 12
-ORDER = np.array([5, 2, 7, 0, 3, 6, 1, 4])
-ONE_LAYER = Placement([ORDER], ranks=2)
-BLOCK = "model.layers.0.mlp"
-RNG = np.random.default_rng(0)
-
-
-def values(*shape, dtype="f4"):
-    return RNG.standard_normal(shape).astype(dtype)
-
-
-def block(prefix=BLOCK, experts=EXPERTS, gate=(EXPERTS, HIDDEN)):
-    tensors = {f"{prefix}.experts.{n}.w1.weight": values(4, HIDDEN) for n in range(experts)}
-    return tensors | {f"{prefix}.gate.weight": values(*gate)}
-
-
-def saved(folder, tensors, config=None, metadata=None):
-    folder.mkdir(exist_ok=True)
-    save_file(tensors, folder / "model.safetensors", metadata)
-    if config is not None:
-        (folder / "config.json").write_text(json.dumps(config))
-    return folder
-
-
-def renumbered(tmp_path, tensors, placement=ONE_LAYER, config=None, **options):
-    """The copy's tensors. It must turn back into the source, which must stay as it was."""
-    source = saved(tmp_path / "source", tensors, config)
-    before = contents(source)
-    options = {"num_groups": 1 if config is None else None} | options
-    renumber(source, tmp_path / "placed", placement, **options)
-    renumber(tmp_path / "placed", tmp_path / "back", Numbering())
-    assert contents(source) == before == contents(tmp_path / "back")
-    return load_file(tmp_path / "placed" / "model.safetensors")
-
-
-def refusal(tmp_path, tensors, placement=ONE_LAYER, config=None, **options):
-    options = {"num_groups": 1 if config is None else None} | options
-    source = saved(tmp_path / "source", tensors, config)
-    with pytest.raises(ValueError) as caught:
-        renumber(source, tmp_path / "placed", placement, **options)
-    assert list(tmp_path.iterdir()) == [source]
-    return str(caught.value)
-
-
+GATE = f"{BLOCK}.gate.weight"
+HUB = {"format": "pt"}
 # Each tensor's shape and its axis of experts. In a name, {} is an expert's number.
-LAYOUTS = {
-    "DeepSeek": {
-        "experts.{}.up_proj.weight": ((4, HIDDEN), None),
-        "experts.{}.up_proj.weight_scale_inv": ((), None),
-        "shared_experts.up_proj.weight": ((8, HIDDEN), None),
-        "gate.weight": ((8, HIDDEN), 0),
-        "gate.e_score_correction_bias": ((8,), 0),
-    },
-    "Qwen in Paddle's layout": {
-        "experts.gate_up_proj": ((8, HIDDEN, 8), 0),
-        "shared_expert_gate.weight": ((HIDDEN, 1), None),
-        "gate.weight": ((HIDDEN, 8), 1),
-    },
-    "GPT-OSS": {
-        "experts.down_proj_blocks": ((8, HIDDEN, 2, 16), 0),
-        "experts.down_proj_scales": ((8, HIDDEN, 2), 0),
-        "experts.down_proj_bias": ((8, HIDDEN), 0),
-        "experts.down_proj_input_scale": ((), None),
-        "router.weight": ((8, HIDDEN), 0),
-        "router.bias": ((8,), 0),
-    },
-    "Granite": {
-        "input_linear.weight": ((8, 8, HIDDEN), 0),
-        "input_linear.weight_scale": ((8, 1), 0),
-        "router.layer.weight": ((8, HIDDEN), 0),
-    },
-    "PaddleFleet": {
-        "grouped_gemm_experts.weight1": ((8 * HIDDEN, 4), 0),
-        "grouped_gemm_experts.weight2": ((8, 4, HIDDEN), 0),
-        "fc1_latent_proj.weight": ((HIDDEN, 8), None),
-        "gate.weight": ((8, HIDDEN), 0),
-        "gate.weight_1": ((8, HIDDEN), 0),
-        "gate.e_score_correction_bias": ((1, 8), 1),
-        "gate.routed_scaling_factor_param": ((8,), 0),
-        "gate.qb_histogram": ((8, 8), 0),
-        "gate.qb_bin_min": ((), None),
-    },
-    "a router of another name": {
-        "experts.{}.weight": ((HIDDEN, 8), None),
-        "chooser.gate.weight": ((HIDDEN, 8), 1),
-        "chooser.balancer.bias": ((8,), 0),
-    },
-    "experts of another name": {
-        "networks.{}.0.weight": ((HIDDEN, 8), None),
-        "router.gate.weight": ((HIDDEN, 8), 1),
-        "router.balancer.bias": ((8,), 0),
-        "router.balancer.drift": ((8,), 0),
-        "router.balancer.gain": ((1,), None),
-    },
+STORED = {
+    "DeepSeek in FP8": (
+        "deepseek_v3",
+        {
+            "experts.{}.up_proj.weight": ((4, HIDDEN), None),
+            "experts.{}.up_proj.weight_scale_inv": ((), None),
+            "shared_experts.up_proj.weight": ((8, HIDDEN), None),
+            "gate.weight": ((8, HIDDEN), 0),
+            "gate.weight_scale_inv": ((1, 8), None),
+            "gate.e_score_correction_bias": ((8,), 0),
+        },
+    ),
+    "Qwen in Paddle's layout": (
+        "qwen2_moe",
+        {
+            "experts.gate_up_proj": ((8, HIDDEN, 8), 0),
+            "shared_expert_gate.weight": ((HIDDEN, 1), None),
+            "gate.weight": ((HIDDEN, 8), 1),
+        },
+    ),
+    "GPT-OSS in MXFP4": (
+        "gpt_oss",
+        {
+            "experts.down_proj_blocks": ((8, HIDDEN, 2, 16), 0),
+            "experts.down_proj_scales": ((8, HIDDEN, 2), 0),
+            "experts.down_proj_bias": ((8, HIDDEN), 0),
+            "experts.down_proj_input_scale": ((), None),
+            "router.weight": ((8, HIDDEN), 0),
+            "router.bias": ((8,), 0),
+        },
+    ),
+    "Step with a scale for each expert's input": (
+        "step3p5",
+        {
+            "up_proj.weight": ((8, 4, HIDDEN), 0),
+            "up_proj.weight_scale": ((8, 4, 1), 0),
+            "up_proj.weight_scale_2": ((8,), 0),
+            "up_proj.input_scale": ((8,), 0),
+            "gate.weight": ((8, HIDDEN), 0),
+            "router_bias": ((8,), 0),
+        },
+    ),
+    "a gate with as many scales in a row as it has rows": (
+        "qwen3_moe",
+        {
+            "experts.{}.up_proj.weight_packed": ((4, 8), None),
+            "gate.weight_packed": ((8, 8), 0),
+            "gate.weight_scale": ((8, 8), 0),
+            "gate.weight_g_idx": ((8,), None),
+            "gate.weight_shape": ((2,), None),
+        },
+    ),
+    "PaddleFleet": (
+        "glm4_moe",
+        {
+            "grouped_gemm_experts.weight1": ((8, HIDDEN, 2, 4), 0),
+            "grouped_gemm_experts.weight2": ((8, 4, HIDDEN), 0),
+            "grouped_gemm_experts.weight2_lora_B": ((8, 2, HIDDEN), 0),
+            "fc1_latent_proj.weight": ((HIDDEN, 8), None),
+            "gate.weight": ((8, HIDDEN), 0),
+            "gate.weight_1": ((8, HIDDEN), 0),
+            "gate.e_score_correction_bias": ((1, 8), 1),
+            "gate.routed_scaling_factor_param": ((8,), 0),
+            "gate.qb_histogram": ((8, 8), 0),
+            "gate.qb_bin_min": ((), None),
+        },
+    ),
 }
 
 
-@pytest.mark.parametrize("family", LAYOUTS)
+@pytest.mark.parametrize("family", STORED)
 def test_all_that_goes_by_expert_is_permuted_and_nothing_else(family, tmp_path):
+    model_type, stored = STORED[family]
+    config = {"model_type": model_type, "n_group": 1}
     tensors = {"lm_head.weight": values(8, HIDDEN)}
     expected = dict(tensors)
-    for own, (shape, axis) in LAYOUTS[family].items():
+    for own, (shape, axis) in stored.items():
         name = f"{BLOCK}.{own}"
         if "{}" in name:
             tensors |= {name.format(n): values(*shape) for n in range(EXPERTS)}
@@ -130,12 +119,11 @@ def test_all_that_goes_by_expert_is_permuted_and_nothing_else(family, tmp_path):
         if axis is not None:
             by_expert = np.split(tensors[name], EXPERTS, axis)
             expected[name] = np.concatenate([by_expert[old] for old in ORDER], axis)
-    np.testing.assert_equal(renumbered(tmp_path, tensors), expected)
+    np.testing.assert_equal(renumbered(tmp_path, tensors, config=config), expected)
 
 
 def test_fp8_experts_move_between_shards_bit_for_bit(tmp_path):
-    source, weight_map = tmp_path / "source", {}
-    source.mkdir()
+    source, weight_map = configured(tmp_path / "source"), {}
     tensors = {name: each.astype(ml_dtypes.float8_e4m3fn) for name, each in block().items()}
     tensors[f"{BLOCK}.gate.weight"] = values(EXPERTS, HIDDEN, dtype=ml_dtypes.bfloat16)
     for shard in range(3):
@@ -144,7 +132,7 @@ def test_fp8_experts_move_between_shards_bit_for_bit(tmp_path):
         weight_map |= dict.fromkeys(part, f"model-{shard}.safetensors")
     index = source / "model.safetensors.index.json"
     index.write_text(json.dumps({"weight_map": weight_map}))
-    renumber(index, tmp_path / "placed", ONE_LAYER, num_groups=1)
+    renumber(index, tmp_path / "placed", ONE_LAYER)
     for new, old in enumerate(ORDER):
         name = f"{BLOCK}.experts.{new}.w1.weight"
         found = dict(deserialize((tmp_path / "placed" / weight_map[name]).read_bytes()))[name]
@@ -152,18 +140,20 @@ def test_fp8_experts_move_between_shards_bit_for_bit(tmp_path):
         assert found["data"] == tensors[f"{BLOCK}.experts.{old}.w1.weight"].tobytes()
     (source / "model-1.safetensors").unlink()
     with pytest.raises(ValueError, match=r"model-1\.safetensors does not exist"):
-        renumber(source, tmp_path / "other", ONE_LAYER, num_groups=1)
+        renumber(source, tmp_path / "other", ONE_LAYER)
 
 
 def test_packed_fp4_stacks_are_permuted(tmp_path):
     gate, stack = values(EXPERTS, HIDDEN), RNG.integers(256, size=(EXPERTS, 6), dtype="u1")
     header = {
-        "mlp.experts.w": {"dtype": "F4", "shape": [8, 3, 4], "data_offsets": [0, 48]},
+        "mlp.experts.down_proj": {"dtype": "F4", "shape": [8, 3, 4], "data_offsets": [0, 48]},
         "mlp.gate.weight": {"dtype": "F32", "shape": [8, 12], "data_offsets": [48, 432]},
     }
     head = len(text := json.dumps(header).encode()).to_bytes(8, "little") + text
-    (tmp_path / "model.safetensors").write_bytes(head + stack.tobytes() + gate.tobytes())
-    renumber(tmp_path / "model.safetensors", tmp_path / "placed", ONE_LAYER, num_groups=1)
+    (configured(tmp_path) / "model.safetensors").write_bytes(
+        head + stack.tobytes() + gate.tobytes()
+    )
+    renumber(tmp_path / "model.safetensors", tmp_path / "placed", ONE_LAYER)
     expected = head + stack[ORDER].tobytes() + gate[ORDER].tobytes()
     assert (tmp_path / "placed" / "model.safetensors").read_bytes() == expected
 
@@ -175,62 +165,67 @@ def test_a_hash_layer_sends_each_token_to_the_same_experts(tmp_path):
     np.testing.assert_equal(ORDER[found[name]], table)
 
 
+def test_zero_experts_keep_their_numbers(tmp_path):
+    config, router = {"model_type": "longcat_flash"}, f"{BLOCK}.router"
+    tensors = block() | {f"{router}.e_score_correction_bias": values(12)}
+    del tensors[GATE]
+    tensors[f"{router}.classifier.weight"] = values(12, 10)
+    assert "zero experts are on no rank" in refusal(tmp_path, tensors, shuffled(1, 12), config)
+    found = renumbered(tmp_path, tensors, config=config)
+    for name in (f"{router}.classifier.weight", f"{router}.e_score_correction_bias"):
+        np.testing.assert_equal(found[name], tensors[name][[*ORDER, 8, 9, 10, 11]])
+
+
 @pytest.mark.parametrize(
-    ("config", "options", "axis"),
+    ("model_type", "metadata", "told", "axis"),
     [
-        ({"model_type": "glm4_moe"}, {}, 0),
-        ({}, {"gate_axis": 0}, 0),
-        (None, {"gate_axis": 0}, 0),
-        (None, {"gate_axis": 1}, 1),
-        ({}, {"gate_axis": 1}, 1),
-    ],
-    ids=[
-        "the same on the hub and in memory",
-        "told 0 beside a config",
-        "told 0",
-        "told 1",
-        "told 1 beside a config",
+        ("glm4_moe", None, None, 0),
+        ("ernie4_5_moe", HUB, None, 0),
+        ("ernie4_5_moe", HUB, 0, 0),
+        ("ernie4_5_moe", {"format": "np"}, None, 1),
+        ("qwen3_moe", None, 0, 0),
+        ("qwen3_moe", None, 1, 1),
     ],
 )
-def test_a_square_gate_is_permuted_along_its_experts(config, options, axis, tmp_path):
-    tensors, gate = block(gate=(8, 8)), f"{BLOCK}.gate.weight"
-    found = renumbered(tmp_path, tensors, config=config, **options)
-    np.testing.assert_equal(found[gate], tensors[gate].take(ORDER, axis))
+def test_a_square_gate_is_permuted_along_its_experts(model_type, metadata, told, axis, tmp_path):
+    tensors, config = block(gate=(8, 8)), {"model_type": model_type}
+    found = renumbered(tmp_path, tensors, config=config, metadata=metadata, gate_axis=told)
+    np.testing.assert_equal(found[GATE], tensors[GATE].take(ORDER, axis))
 
 
-@pytest.mark.parametrize("config", [{}, {"model_type": "deepseek_v3"}], ids=str)
-def test_a_square_gate_is_refused_if_nothing_shows_its_layout(config, tmp_path):
-    assert "--gate-axis" in refusal(tmp_path, block(gate=(8, 8)), config=config)
+@pytest.mark.parametrize("experts", ["down_proj", "0.down_proj.weight"])
+def test_a_square_gates_axis_is_not_guessed_from_its_experts(experts, tmp_path):
+    tensors = {GATE: values(8, 8)} | (
+        {f"{BLOCK}.experts.down_proj": values(8, 4, 8)}
+        if experts == "down_proj"
+        else {f"{BLOCK}.experts.{n}.down_proj.weight": values(8, 4) for n in range(8)}
+    )
+    assert "is square" in refusal(tmp_path, tensors, config={"model_type": "ernie4_5_moe"})
 
 
-@pytest.mark.parametrize("options", [{}, {"gate_axis": 1}], ids=["not told", "told as in memory"])
-@pytest.mark.parametrize(("down", "axis"), [((8, 4), 0), ((4, 8), 1)], ids=["hub", "Paddle"])
-def test_without_metadata_a_square_gate_has_the_layout_of_its_experts(
-    down, axis, options, tmp_path
-):
-    gate = f"{BLOCK}.gate.weight"
-    tensors = {f"{BLOCK}.experts.{n}.down_proj.weight": values(*down) for n in range(EXPERTS)}
-    tensors[gate] = values(8, 8)
-    found = renumbered(tmp_path, tensors, config={"model_type": "deepseek_v3"}, **options)
-    np.testing.assert_equal(found[gate], tensors[gate].take(ORDER, axis))
+@pytest.mark.parametrize("shape", [(8, 8), (8, HIDDEN)])
+def test_a_gate_axis_that_the_file_contradicts_is_refused(shape, tmp_path):
+    assert "contradicts" in refusal(tmp_path, block(gate=shape), metadata=HUB, gate_axis=1)
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"mystery": values(8)}, "mlp.mystery [8] in model.safetensors"),
-        ({"gate.temperature": values()}, "--keep 'model.layers.0.mlp.gate.temperature'"),
-        ({"gate.weight_scale_inv": values(2, 3)}, "gate.weight_scale_inv [2, 3]"),
+        ({"mystery": values(8)}, "mlp.mystery [8] in model.safetensors is no part"),
+        ({"gate.temperature": values()}, "--keep model.layers.0.mlp.gate.temperature"),
         ({"expert_norm.weight": values(8, HIDDEN)}, "expert_norm.weight [8, 12]"),
-        ({"gate.norm.weight": values(HIDDEN)}, "gate.norm.weight [12]"),
-        ({"router.second.weight": values(8, 8)}, "mlp.router.second.weight are in one"),
-        ({"experts.mix": values(16, 3)}, "experts.mix [16, 3]"),
+        ({"self_attn.weight": values(8, HIDDEN)}, "self_attn.weight [8, 12]"),
+        ({"experts.mix": values(8, 3)}, "experts.mix [8, 3]"),
+        ({"experts.down_proj.pre_quant_scale": values(8)}, "pre_quant_scale [8]"),
+        ({"experts.down_proj": values(16, 4)}, "not hold 8 experts along its first axis"),
+        ({"experts.down_proj": values(4, 3, 2)}, "save it as flex_checkpoint"),
+        ({"gate.bias": values(6)}, "a value for each of 8 experts"),
+        ({"gate.weight_scale_inv": values(2, 3)}, "scales several experts of its gate together"),
+        ({"gate.weight": None, "gate.qweight": values(2, 8)}, "packs several experts"),
         ({"experts.3.w1.weight": None}, "no such tensor for expert 3"),
-        ({"experts.8.w1.weight": values(4, HIDDEN)}, "beyond 8 experts"),
-        ({f"experts.{n}.w1.weight": values(2) for n in range(16)}, "beyond 8 experts"),
+        ({"experts.999999999.w1.weight": values(4, HIDDEN)}, "not fit the number of experts"),
         ({"experts.3.w1.weight": values(4, HIDDEN, dtype="f2")}, "differ in shape, in dtype"),
-        ({"gate.weight": values(8, 8)}, "--gate-axis"),
-        ({"gate.weight": None}, "no gate"),
+        ({"gate.weight": None}, "experts but no gate"),
         ({f"experts.{n}.w1.weight": None for n in range(8)}, "a gate but no experts"),
         ({"gate.tid2eid": np.full((4, 2), 8)}, "not numbers of 8 experts"),
     ],
@@ -240,219 +235,84 @@ def test_what_is_not_understood_is_refused_by_name(change, cause, tmp_path):
     assert cause in refusal(tmp_path, {n: t for n, t in tensors.items() if t is not None})
 
 
-def test_folded_stacks_that_each_hold_one_ranks_experts_are_refused(tmp_path):
-    own = {"experts.weight1": values(4 * HIDDEN, 4), "gate.weight": values(EXPERTS, HIDDEN)}
-    (tmp_path / "source").mkdir()
-    save_file(own, tmp_path / "source" / "model.moe01.safetensors")
-    assert "only one rank's experts" in refusal(tmp_path, own)
-
-
-def test_experts_that_stand_side_by_side_are_not_taken_for_a_folded_stack(tmp_path):
-    tensors = {"experts.weight1": values(16, EXPERTS * 4), "gate.weight": values(EXPERTS, 16)}
-    assert "experts.weight1 [16, 32]" in refusal(tmp_path, tensors, config={"hidden_size": 16})
-
-
-def test_an_unknown_tensor_is_kept_on_request(tmp_path):
-    tensors = block() | {f"{BLOCK}.mystery": values(8)}
-    found = renumbered(tmp_path, tensors, keep=["*.mystery"])
-    np.testing.assert_equal(found[f"{BLOCK}.mystery"], tensors[f"{BLOCK}.mystery"])
+@pytest.mark.parametrize(
+    "name", [f"{BLOCK}.mystery", "model.layers.0.expert_scale", f"{BLOCK}.a[1]'; echo b"]
+)
+def test_an_unknown_tensor_is_kept_by_the_option_that_the_refusal_prints(name, tmp_path):
+    tensors = block() | {name: values(8)}
+    (pattern,) = shlex.split(refusal(tmp_path, tensors).partition("--keep")[2])
+    np.testing.assert_equal(renumbered(tmp_path, tensors, keep=[pattern])[name], tensors[name])
 
 
 @pytest.mark.parametrize(
-    ("placement", "config", "cause"),
+    ("config", "cause"),
     [
-        (Placement([[0, 1, 2, 3, 4, 4, 5, 6, 7, 0]], ranks=2), None, "spare slots"),
-        (shuffled(1, experts=16), None, "has 8 experts, not 16"),
-        (shuffled(2), None, "2 MoE layers (layers.0 to layers.1) were given"),
-        (shuffled(["model.layers.7.mlp.gate"]), None, "do not match"),
-        (ONE_LAYER, {"n_group": 4, "topk_group": 2}, "num_groups=4"),
-        (ONE_LAYER, {"moe_group_experts": True, "moe_k": 2}, "num_groups=2"),
+        (None, "has no config.json, so renumbering could change the model. Give the model's"),
+        ({}, "has no model_type in its config"),
+        ({"model_type": "newcomer"}, "'newcomer', whose layout is not known"),
+        (QWEN | {"moe_router_num_groups": 4}, "'moe_router_num_groups' in"),
+        (QWEN | {"router_config": {"device_groups": 2}}, "'device_groups' in"),
+        (QWEN | {"n_routed_experts": 10**11}, "100,000,000,000 experts; the limit is 65,536"),
     ],
 )
-def test_a_placement_that_does_not_fit_is_refused(placement, config, cause, tmp_path):
-    assert cause in refusal(tmp_path, block(), placement, config)
+def test_a_model_that_is_not_known_is_refused_with_a_way_out(config, cause, tmp_path):
+    assert cause in refusal(tmp_path, block(), config=config)
 
 
 @pytest.mark.parametrize(
-    ("config", "num_groups", "cause"),
+    ("config", "options"),
     [
-        (None, None, "--config FILE, or give --num-groups"),
-        (None, 4, "splits the 4 expert groups"),
-        ({}, 4, "splits the 4 expert groups"),
-        ({"n_group": 4, "topk_group": 2}, 1, "has 4 expert groups, not 1"),
-        (None, 3, "are not 3 groups"),
-        (None, 0, "at least 1"),
+        (QWEN | {"moe_router_num_groups": 4}, {"num_groups": 1}),
+        (QWEN | {"n_group": 4, "topk_group": 4, "num_beam_groups": 2}, {}),
+        ({"model_type": "nemotron_h", "n_groups": 4, "n_group": 1}, {}),
+        ({"model_type": "deepseek_v3", "n_group": None}, {}),
+        ({"model_type": "wrapper", "text_config": {"model_type": "qwen3_moe_text"}}, {}),
+        (None, {"model": recorded()}),
     ],
 )
-def test_a_placements_groups_are_never_taken_on_trust(config, num_groups, cause, tmp_path):
-    assert cause in refusal(tmp_path, block(), config=config, num_groups=num_groups)
+def test_a_known_model_without_groups_takes_any_order(config, options, tmp_path):
+    tensors = block()
+    found = renumbered(tmp_path, tensors, config=config, **options)
+    np.testing.assert_equal(found[GATE], tensors[GATE][ORDER])
 
 
 @pytest.mark.parametrize(
-    ("names", "layers"),
+    ("config", "options", "cause"),
     [
-        (["model.layers.10.mlp.gate", "model.layers.2.mlp.gate"], [10, 2]),
-        (["_layers.language_model.layers.10.block_sparse_moe.gate"], [10]),
-        (["11.mlp.gate", "3.mlp.gate"], [10, 2]),
-        (["stage 0: layers.0.mlp.gate", "stage 1: layers.0.mlp.gate"], [2, 10]),
-        (["layers.0", "layers.1", "layers.2"], [2, 10, 11]),
-        (["lower.router", "inner.router"], [2, 10]),
+        (QWEN | {"n_group": 4, "topk_group": 2}, {}, "splits the 4 expert groups"),
+        (QWEN | {"num_expert_group": "4"}, {}, "num_groups=4"),
+        ({"model_type": "ernie", "moe_group_experts": True, "moe_k": 2}, {}, "num_groups=2"),
+        (None, {"model": recorded(num_groups=4)}, "splits the 4"),
+        (QWEN, {"model": recorded(num_groups=4)}, "splits the 4"),
+        (QWEN, {"num_groups": 4}, "splits the 4"),
+        (QWEN | {"n_group": 4, "topk_group": 2}, {"num_groups": 1}, "has 4 expert groups, not 1"),
+        (QWEN, {"num_groups": 3}, "are not 3 groups"),
+        (QWEN, {"num_groups": 0}, "at least 1"),
     ],
-    ids=["paths", "numbers", "a pipeline without MTP", "stages", "positions, with MTP", "words"],
 )
-def test_a_runs_routers_find_their_blocks(names, layers, tmp_path):
-    tensors = {}
-    for number in (2, 10, 11):
-        tensors |= block(f"model.layers.{number}.mlp")
-    placement = shuffled(names)
-    found = renumbered(tmp_path, tensors, placement, {"num_hidden_layers": 11})
-    orders = dict(zip(layers, placement.slots, strict=True))
-    for number in (2, 10, 11):
-        gate = f"model.layers.{number}.mlp.gate.weight"
-        np.testing.assert_equal(found[gate], tensors[gate][orders.get(number, slice(None))])
+def test_a_placements_groups_are_never_taken_on_trust(config, options, cause, tmp_path):
+    assert cause in refusal(tmp_path, block(), config=config, **options)
 
 
-def test_two_renumberings_are_undone_at_once_and_a_repeat_is_refused(tmp_path):
-    source = saved(tmp_path / "0", block(), {})
-    renumber(source, tmp_path / "1", ONE_LAYER, num_groups=1)
-    with pytest.raises(ValueError, match="has this placement already"):
-        renumber(tmp_path / "1", tmp_path / "2", ONE_LAYER)
-    with pytest.raises(ValueError, match="--refitted"):
-        renumber(tmp_path / "1", tmp_path / "2", shuffled(1))
-    result = renumber(tmp_path / "1", tmp_path / "2", shuffled(1), refitted=True)
-    assert result.numbering.layers == {BLOCK: ORDER[shuffled(1).slots[0]].tolist()}
-    renumber(tmp_path / "2", tmp_path / "3", Numbering())
-    assert contents(tmp_path / "3") == contents(source)
-    with pytest.raises(ValueError, match="its numbers are the original"):
-        renumber(tmp_path / "3", tmp_path / "4", Numbering())
-
-
-def test_an_adapter_is_flagged_until_it_follows_its_base(tmp_path, capsys):
-    base = saved(tmp_path / "base", block(), {})
-    placed, adapter = tmp_path / "placed", tmp_path / "a b"
-    prefix = f"base_model.model.{BLOCK}"
-    lora = {f"{prefix}.experts.{n}.w1.lora_A.weight": values(8, HIDDEN) for n in range(8)}
-    lora |= {f"{prefix}.gate.lora_A.weight": values(8, HIDDEN)}
-    lora |= {f"{prefix}.gate.lora_B.weight": values(8, 8)}
-    saved(adapter, lora)
-    ONE_LAYER.save(tmp_path / "placement.json")
-    arguments = ["--placement", str(tmp_path / "placement.json"), "--out", str(placed)]
-    assert main(["renumber", str(base), *arguments]) == 0
-    assert "Adapters and recorded routes" in capsys.readouterr().out
-    assert main(["doctor", str(base), "--adapter", str(adapter)]) == 0
-    assert main(["doctor", str(placed), "--adapter", str(adapter)]) == 1
-
-    *remedy, _ = shlex.split(capsys.readouterr().out.partition(": paddle-qb")[2])
-    assert main([*remedy, str(tmp_path / "new")]) == 0
-    assert main(["doctor", str(placed), "--adapter", str(tmp_path / "new")]) == 0
-    assert main(["doctor", str(base), "--adapter", str(tmp_path / "new")]) == 1
-    found = load_file(tmp_path / "new" / "model.safetensors")
-    for own, expected in {
-        "experts.0.w1.lora_A.weight": lora[f"{prefix}.experts.{ORDER[0]}.w1.lora_A.weight"],
-        "gate.lora_A.weight": lora[f"{prefix}.gate.lora_A.weight"],
-        "gate.lora_B.weight": lora[f"{prefix}.gate.lora_B.weight"][ORDER],
-    }.items():
-        np.testing.assert_equal(found[f"{prefix}.{own}"], expected)
-    assert main(["renumber", str(tmp_path / "new"), "--undo", "-o", str(tmp_path / "old")]) == 0
-    assert contents(tmp_path / "old") == contents(adapter)
-
-
-def test_placing_an_adapter_says_that_its_base_must_follow(tmp_path):
-    tensors = {f"{BLOCK}.experts.{n}.w1.lora_A": values(HIDDEN, 2) for n in range(EXPERTS)}
-    result = renumber(saved(tmp_path / "adapter", tensors), tmp_path / "placed", ONE_LAYER)
-    assert "renumber its base model" in result.notes[-1]
-
-
-def test_recorded_routes_are_translated_and_marks_stay():
-    numbering = Numbering({"a": ORDER.tolist(), "b": list(range(8))})
-    routes = np.array([[[5, 7], [1, 2]], [[255, 255], [1, 2]], [[0, 0], [1, 2]]], "u1")
-    found = numbering.translate(routes)
-    assert found[:, 0].tolist() == [[0, 2], [255, 255], [0, 0]] and found.dtype == routes.dtype
-    np.testing.assert_equal(found[:, 1], routes[:, 1])
-    assert numbering.translate([[[3, 4], [2, -1]]], [None, "a"]).tolist() == [[[3, 4], [1, -1]]]
-    with pytest.raises(ValueError, match="layers="):
-        numbering.translate(routes[:, :1])
+def test_groups_that_a_config_leaves_to_its_class_stay_whole(tmp_path):
+    tensors, config = block(experts=16, gate=(16, HIDDEN)), {"model_type": "kimi_k2"}
+    assert "splits the 8" in refusal(tmp_path, tensors, shuffled(1, 16), config)
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"),
+    ("placement", "cause"),
     [
-        ("{", "cannot use"),
-        ('{"format": 2}', "newer"),
-        (Numbering({BLOCK: [0, 0]}).to_json(), "each expert's number once"),
-        (Numbering({BLOCK: [1, 0]}).to_json(), "experts, not"),
+        (Placement([[0, 1, 2, 3, 4, 4, 5, 6, 7, 0]], ranks=2), "spare slots"),
+        (shuffled(1, experts=16), "has 8 experts, not 16"),
+        (shuffled(2), "2 MoE layers (layers.0 to layers.1) were given"),
+        (shuffled(["model.layers.7.mlp.gate"]), "do not match"),
     ],
 )
-def test_a_damaged_record_is_refused(text, cause, tmp_path):
-    (saved(tmp_path / "source", block()) / FILE_NAME).write_text(text)
-    with pytest.raises(ValueError, match=cause):
-        renumber(tmp_path / "source", tmp_path / "placed", Numbering())
-
-
-@pytest.mark.parametrize("other", ["pytorch_model.bin", "checkpoint-5/model.safetensors"])
-def test_weights_that_would_keep_the_old_numbers_must_be_left_out(other, tmp_path):
-    source = saved(tmp_path / "source", block())
-    for name in (other, "notes/README.md", ".git/objects.bin", "._model.safetensors"):
-        (source / name).parent.mkdir(exist_ok=True)
-        (source / name).write_text("anything")
-    with pytest.raises(ValueError, match=f"--leave-out '{other.partition('/')[0]}'"):
-        renumber(source, tmp_path / "placed", ONE_LAYER, num_groups=1)
-    renumber(
-        source, tmp_path / "placed", ONE_LAYER, num_groups=1, leave_out=["*.bin", "checkpoint-*"]
-    )
-    copied = {"model.safetensors", "._model.safetensors", "notes/README.md", FILE_NAME}
-    assert set(contents(tmp_path / "placed")) == copied
-
-
-def test_nothing_that_exists_is_written_to(tmp_path):
-    blobs, source = saved(tmp_path / "blobs", block()), tmp_path / "snapshot"
-    source.mkdir()
-    (source / "model.safetensors").symlink_to(blobs / "model.safetensors")  # as in a hub's cache
-    before = contents(blobs)
-    for out, cause in [(source, "exists"), (blobs, "exists"), (source / "placed", "is inside")]:
-        with pytest.raises(ValueError, match=cause):
-            renumber(source, out, ONE_LAYER, num_groups=1)
-    renumber(source, tmp_path / "new" / "placed", ONE_LAYER, num_groups=1)
-    assert contents(blobs) == before != contents(tmp_path / "new" / "placed")
-
-
-def test_an_interrupted_copy_leaves_nothing(tmp_path, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    source = saved(tmp_path / "source", block())
-    monkeypatch.setattr(StoredTensor, "read", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        renumber(source, tmp_path / "placed", ONE_LAYER, num_groups=1)
-    assert list(tmp_path.iterdir()) == [source]
-
-
-def test_a_command_that_is_terminated_leaves_nothing(tmp_path):
-    source = saved(tmp_path / "source", block())
-    ONE_LAYER.save(source / "placement.json")
-    code = """if True:
-        import signal, sys
-        from paddle_qb.checkpoints.tensors import StoredTensor
-        from paddle_qb.cli import main
-        StoredTensor.read = lambda *_: signal.raise_signal(signal.SIGTERM)
-        sys.exit(main(sys.argv[1:]))
-    """
-    arguments = [source, "--placement", source / "placement.json", "--out", tmp_path / "placed"]
-    arguments.append("--num-groups=1")
-    ended = subprocess.run([sys.executable, "-c", code, "renumber", *arguments], timeout=120)
-    assert (ended.returncode, list(tmp_path.iterdir())) == (130, [source])
-
-
-def test_a_stack_of_experts_is_never_held_whole(tmp_path):
-    stack = np.zeros((EXPERTS, 1024, 8192), "u1")
-    source = saved(tmp_path / "source", {"experts.w": stack, "gate.weight": values(8, HIDDEN)})
-    tracemalloc.start()
-    renumber(source, tmp_path / "placed", ONE_LAYER, num_groups=1)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert peak < stack.nbytes / 2
+def test_a_placement_that_does_not_fit_is_refused(placement, cause, tmp_path):
+    assert cause in refusal(tmp_path, block(), placement)
 
 
 def test_it_needs_no_paddle():
-    code = "import sys, paddle_qb.placement.renumber; sys.exit('paddle' in sys.modules)"
+    code = "import sys, paddle_qb.placement.renumber\n"
+    code += "sys.exit(not {'paddle', 'torch'}.isdisjoint(sys.modules))"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)

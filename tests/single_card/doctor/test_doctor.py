@@ -47,6 +47,7 @@ def test_a_wrong_layout_is_one_line(capsys, layout, cause):
 
 def test_a_checkpoint_decides_the_exit_code(tmp_path):
     path, name = tmp_path / "model.safetensors", "layers.0.mlp.gate.e_score_correction_bias"
+    (tmp_path / "config.json").write_text('{"model_type": "glm4_moe"}')
     for bias, code in [([0.1, -0.1], 0), ([0, 0], 1)]:
         save_file({name: np.array(bias, "f4")}, path)
         assert main(["doctor", str(path)]) == code

@@ -1,0 +1,109 @@
+"""The MoE block of a model that is not in the table of layouts, read from its live layers.
+
+A part whose role is in doubt gets none. `renumber` then refuses it by name.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import paddle
+
+from paddle_qb._compat import sublayers_of, tensors_of
+from paddle_qb.balance.balancer import Balancer
+from paddle_qb.balance.discovery import paths_above, routed_layers_of
+from paddle_qb.balance.router import QuantileRouter
+from paddle_qb.checkpoints.layouts import FLEET
+from paddle_qb.checkpoints.roles import Parts, Role
+from paddle_qb.integrations import fleet
+
+_OF_A_BALANCER = {
+    "bias": Role.BIAS,
+    "last_error": Role.BY_EXPERT,
+    "drift": Role.BY_EXPERT,
+    "gain": Role.SHARED,
+    "steps": Role.SHARED,
+}
+_LISTS = (paddle.nn.LayerList, paddle.nn.ParameterList)
+_NAMED_AS_SHARED = re.compile("shared|attn|attention|latent_proj")
+
+
+class OwnBlock(NamedTuple):
+    path: str
+    parts: Parts
+    gate_axis: int | None
+
+
+def block_around(
+    router: str, layers: Mapping[str, paddle.nn.Layer], experts: int
+) -> OwnBlock | None:
+    """The innermost layer that holds this router, experts for it, and no other router."""
+    if router not in layers:
+        return None
+    if fleet.is_router(layers[router]) and router.endswith(".gate"):
+        return OwnBlock(router.removesuffix(".gate"), FLEET.parts, FLEET.memory_axis)
+    if not isinstance(layers[router], Balancer):
+        return None
+    for path in paths_above(router):
+        if path not in layers or _routers_in(layers[path]) > 1:
+            break
+        parts = dict(_parts_of(layers[path], "", experts))
+        if {Role.LISTED, Role.STACKED} & set(parts.values()):
+            gates = _gates_in(layers[path], parts, experts)
+            if len(gates) == 1:
+                ((gate, axis),) = gates.items()
+                return OwnBlock(path, parts | {gate: Role.GATE}, axis)
+    return None
+
+
+def _routers_in(layer: paddle.nn.Layer) -> int:
+    return sum(len(routed_layers_of("", each)) for each in layer.sublayers(include_self=True))
+
+
+def _parts_of(layer: paddle.nn.Layer, prefix: str, experts: int) -> Iterator[tuple[str, Role]]:
+    if isinstance(layer, Balancer):
+        yield from ((prefix + name, role) for name, role in _OF_A_BALANCER.items())
+        return
+    if isinstance(layer, QuantileRouter):
+        yield f"{prefix}scale", Role.SHARED
+    yield from ((prefix + name, Role.STACKED) for name in _stacks_in(layer, experts))
+    for name, child in sublayers_of(layer).items():
+        if child is None:
+            continue
+        # An EP rank's list has None for the other ranks' experts.
+        is_list = isinstance(child, _LISTS) and len(child) == experts and not _routers_in(child)
+        inside = [(prefix + name, Role.LISTED)] if is_list else []
+        inside = inside or [*_parts_of(child, f"{prefix}{name}.", experts)]
+        if not (_NAMED_AS_SHARED.search(name) or type(child).__name__.endswith("Norm")):
+            yield from inside
+        elif all(role is Role.SHARED for _, role in inside):  # As many heads may be chance, or not.
+            yield prefix + name, Role.SHARED
+
+
+def _stacks_in(layer: paddle.nn.Layer, experts: int) -> list[str]:
+    """Weights `[experts, in, out]`, and the biases beside them. No stock layer holds such."""
+    if type(layer).__module__.startswith("paddle.nn.") and type(layer) is not paddle.nn.Layer:
+        return []
+    shapes = {name: each.shape for name, each in tensors_of(layer).items() if each is not None}
+    by_expert = {name: shape for name, shape in shapes.items() if shape[:1] == [experts]}
+    widths = {width for shape in by_expert.values() if len(shape) > 2 for width in shape[1:]}
+    has_plain_biases = widths and experts not in widths
+    return [name for name, shape in by_expert.items() if len(shape) > 2 or has_plain_biases]
+
+
+def _gates_in(block: paddle.nn.Layer, parts: Parts, experts: int) -> dict[str, int]:
+    """What could be the gate, with its axis of experts."""
+    named = dict(block.named_sublayers(include_self=True))
+    ours = [f"{path}.gate" for path, each in named.items() if isinstance(each, QuantileRouter)]
+    if ours:
+        return {ours[0]: 1}
+    gates: dict[str, int] = {}
+    for name, weight in block.named_parameters():
+        path = name.rpartition(".")[0]
+        if weight.ndim != 2 or not parts.keys().isdisjoint([name, *paths_above(name)]):
+            continue
+        if isinstance(named[path], paddle.nn.Linear):
+            gates |= {path: 1} if weight.shape[1] == experts else {}
+        elif weight.shape.count(experts) == 1:
+            gates[name] = weight.shape.index(experts)
+    return gates
