@@ -53,10 +53,8 @@ class Verifier:
         self._require_use_of(blocks)
         before, after = self._source.logits, self._load(self._library, copy).logits
         difference = float(np.abs(after - before).max() / before.std())
-        found = (
-            f"the logits of {before.shape[-2]} tokens in {self._library} differ by at most "
-            f"{difference:.1g} of their spread"
-        )
+        how = f"differ by up to {difference:.1g} of their spread" if difference else "are identical"
+        found = f"in {self._library}, the logits of {before.shape[-2]} tokens {how}"
         if not difference <= TOLERANCE:
             raise ValueError(
                 f"the copy is another model, and was not kept: {found}. If its routing is limited "

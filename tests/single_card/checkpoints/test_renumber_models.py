@@ -1,5 +1,6 @@
 """Renumbered checkpoints in PaddleFormers' stock model classes and in its Trainer."""
 
+import sys
 from contextlib import nullcontext
 
 import numpy as np
@@ -251,6 +252,7 @@ def test_verify_keeps_only_a_copy_with_the_same_logits(form, tmp_path, monkeypat
     model, source = as_if_trained(tiny_model()), tmp_path / "source"
     model.save_pretrained(str(source)) if form == "export" else with_config(model, source)
     # As for a model that is newer than the table, and has its own word for groups.
+    monkeypatch.setitem(sys.modules, "transformers", None)
     monkeypatch.delitem(LAYOUTS, "deepseek_v3")
     monkeypatch.setattr(model_config, "_GROUPS", ())
     before = tree(tmp_path)
@@ -260,7 +262,7 @@ def test_verify_keeps_only_a_copy_with_the_same_logits(form, tmp_path, monkeypat
         renumber(source, tmp_path / "placed", placement_for("deepseek", num_groups=1), verify=True)
     assert tree(tmp_path) == before
     result = renumber(source, tmp_path / "placed", placement_for("deepseek"), verify=True)
-    assert result.notes[-1].startswith("Verified: the logits of 64 tokens")
+    assert result.notes[-1].startswith("Verified: in paddleformers, the logits of 64 tokens")
     renumber(tmp_path / "placed", tmp_path / "back", Numbering())
     assert contents(tmp_path / "back") == contents(source)
 
