@@ -15,7 +15,6 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from paddle_qb.placement import fit
-from paddle_qb.placement.fitting import rank_loads
 from tests.support.expert_loads import (
     by_mean_load,
     granite_documents,
@@ -107,7 +106,7 @@ def matmuls(tokens_a_document=256, micro_batches=6):
             # All placements share one timing of each expert, so that noise favours none.
             work = np.stack([load, np.min([experts.seconds(chosen) for _ in range(2)], axis=0)])
             for index, slots in enumerate(candidates):
-                totals[index] += rank_loads(work, slots[layer], GRANITE_RANKS).max(axis=1)
+                totals[index] += work[:, slots[layer]].reshape(2, GRANITE_RANKS, -1).sum(2).max(1)
     header("Placement", "Busiest rank's tokens", "Slowest rank's time", "Of the gain in tokens")
     counts, seconds = (totals / totals[0]).T
     for index, name in ((1, "EPLB"), (2, "Fitted")):

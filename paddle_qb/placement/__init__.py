@@ -5,6 +5,7 @@ from paddle_qb._lazy import lazy_exports
 _HOMES = {
     "fit": ".fitting",
     "Placement": ".slots",
+    "write_map": ".maps",
     "Numbering": "..checkpoints.numbering",
 }
 __all__ = list(_HOMES)

@@ -12,7 +12,15 @@ import numpy as np
 
 _MOST_VALUES = 1 << 16  # in all scenarios together; the search's time grows with them
 _SAMPLES_THAT_THE_TREND_IS_WORTH = 16
-_ASSUMED_SPREAD = 0.1  # of a load, where there is only one sample
+# Counting makes a variance grow as the mean, and a change of topic as its square.
+_POWER_OF_THE_TREND = 1.5
+
+# Totals do not show how loads vary. These are round figures from DeepSeek-V3 under several
+# workloads; the first three are standard deviations, as shares of a load.
+_JITTER = 0.015  # of each expert, while the workload stays
+_SHIFT = 0.3  # of each expert, when it changes
+_SHIFT_OF_GROUPS = 0.1
+_FLATTENING = 0.15  # how far a change takes each load towards the mean expert's
 
 
 class LoadModel(NamedTuple):
@@ -20,40 +28,80 @@ class LoadModel(NamedTuple):
 
     scenarios: np.ndarray  # [N, E], micro-batches without their noise
     weights: np.ndarray  # [N], by tokens; they sum to 1
-    noise: np.ndarray  # [E], the variance around each scenario
+    noise: np.ndarray  # [N, E], the variance around each scenario; [1, E] if it is the same
+    samples: int
+
+    @property
+    def is_assumed(self) -> bool:
+        """Whether there were only totals, so that the scenarios were not measured."""
+        return self.samples == 1
 
     @property
     def mean(self) -> np.ndarray:
         return self.weights @ self.scenarios
 
 
-def model_of(loads: np.ndarray) -> LoadModel:
+def model_of(loads: np.ndarray, num_groups: int = 1) -> LoadModel:
     """From `[micro-batches, E]`, where every micro-batch has tokens."""
     count, experts = loads.shape
     totals = loads.sum(axis=1, dtype=np.float64)
     shares, weights = loads / totals[:, None], totals / totals.sum()
     mean = weights @ shares
+    if count == 1:
+        return _model_of_totals(mean, num_groups)
     variance = weights @ (shares - mean) ** 2
 
     scale = np.sqrt(np.where(variance > 0, variance, 1) / weights[:, None])
-    left, singular, right = np.linalg.svd((shares - mean) / scale, full_matrices=False)
-    shared = (left * np.sqrt(_beyond_chance(singular**2, count - 1, experts))) @ right * scale
+    shared = _moving_together((shares - mean) / scale) * scale
     noise = _pooled(np.maximum(variance - weights @ shared**2, 0), mean, count)
     noise += variance / count  # the error of the mean
-
     # At random, since evenly spaced ones could all be of one domain where domains take turns.
     kept = np.random.default_rng(0).permutation(count)[: math.ceil(_MOST_VALUES / experts)]
     shared, weights = shared[kept], weights[kept] / weights[kept].sum()
-    return LoadModel(mean + shared - weights @ shared, weights, noise)
+    return LoadModel(mean + shared - weights @ shared, weights, noise[None], count)
+
+
+def _moving_together(deviations: np.ndarray) -> np.ndarray:
+    """The part of `[micro-batches, E]` that is beyond chance. This is a shrunk SVD, but quicker."""
+    count, experts = deviations.shape
+    tall = deviations if count >= experts else deviations.T
+    eigenvalues, directions = np.linalg.eigh(tall.T @ tall)
+    eigenvalues, directions = np.maximum(eigenvalues[::-1], 0), directions[:, ::-1]
+    real = _beyond_chance(eigenvalues, count - 1, experts)
+    kept = np.flatnonzero((real > 0) & (eigenvalues > 0))
+    directions = directions[:, kept]
+    shared = (tall @ directions * np.sqrt(real[kept] / eigenvalues[kept])) @ directions.T
+    return shared if count >= experts else shared.T
+
+
+def _model_of_totals(mean: np.ndarray, num_groups: int) -> LoadModel:
+    """The workload is taken to be as likely to change as to stay.
+
+    In a change every expert's load moves by itself, and each group's in turn rises or falls.
+    """
+    flatter = (1 - _FLATTENING) * mean + _FLATTENING / len(mean)
+    steps = _SHIFT_OF_GROUPS * math.sqrt(num_groups) * np.eye(num_groups)
+    factors = np.exp(np.vstack([steps, -steps])).repeat(len(mean) // num_groups, axis=1)
+    shifted = flatter * factors / (factors @ flatter)[:, None]
+    count = len(shifted)
+    variance = _trend(flatter) * (flatter**2).sum()
+    return LoadModel(
+        scenarios=np.vstack([mean, shifted - shifted.mean(axis=0) + flatter]),
+        weights=np.array([count] + [1] * count) / (2 * count),
+        noise=np.array([_JITTER] + [_SHIFT] * count)[:, None] ** 2 * variance,
+        samples=1,
+    )
 
 
 def _pooled(variance: np.ndarray, mean: np.ndarray, count: int) -> np.ndarray:
     """Few samples say little of one expert's variance, so lean on what its mean load suggests."""
-    # Counting makes a variance grow as the mean, and a change of topic as its square.
-    trend = mean**1.5
-    total = variance.sum() if count > 1 else _ASSUMED_SPREAD**2 * (mean**2).sum()
     own = (count - 1) / (count - 1 + _SAMPLES_THAT_THE_TREND_IS_WORTH)
-    return own * variance + (1 - own) * total * trend / trend.sum()
+    return own * variance + (1 - own) * variance.sum() * _trend(mean)
+
+
+def _trend(mean: np.ndarray) -> np.ndarray:
+    """Each expert's likely share of the variance of all."""
+    return mean**_POWER_OF_THE_TREND / (mean**_POWER_OF_THE_TREND).sum()
 
 
 def _beyond_chance(eigenvalues: np.ndarray, samples: int, experts: int) -> np.ndarray:

@@ -1,50 +1,35 @@
 """The loads that a run recorded, for a fit: its micro-batches, or else its whole steps.
 
-A resume may come from a renumbered checkpoint, and the log cannot tell. So only the last attempt's
+A resume may come from a renumbered checkpoint, or go on with other data. So only the last attempt's
 loads are taken, unless the caller knows better.
 """
 
-from collections import defaultdict, deque
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
+from paddle_qb.placement.loads import WHOLE_STEPS, LayerLoads, RunLoads, summed
+from paddle_qb.placement.whole_steps import WholeSteps
+from paddle_qb.telemetry import model_record
 from paddle_qb.telemetry.load_sample import Segment, Source, read_segments
-from paddle_qb.telemetry.run_log import Record, damaged_lines, read_records, run_folder
-
-_MOST_WHOLE_STEPS = 256
-
-
-class LayerLoads(NamedTuple):
-    name: str
-    num_groups: int
-    loads: np.ndarray  # [samples, E], oldest first, each with tokens
-
-
-@dataclass
-class RunLoads:
-    layers: list[LayerLoads]
-    expert_parallel: int
-    missing_stages: list[int]
-    notes: list[str]
-    rank_peak_note: str | None = None  # why the run measured no busiest rank
-    whole_steps: bool = False
+from paddle_qb.telemetry.model_record import ORIGINAL, ModelRecord, RouterRecord, whole_model
+from paddle_qb.telemetry.run_log import damaged_lines, read_records, run_folder
 
 
 def read_loads(
     folder: str | Path, *, across_resumes: bool = False, quick: bool = False
 ) -> RunLoads:
     """`quick` saves a pass over the log, which only counts its damaged lines."""
-    found = list(read_segments(run_folder(folder)))
-    run = _joined([segment for segment in found if segment], across_resumes)
+    found, records = list(read_segments(run_folder(folder))), _model_records(folder)
+    run = _Attempts([segment for segment in found if segment], records).joined(across_resumes)
     if not run.layers:
-        steps = _WholeSteps()
+        steps = WholeSteps()
         for record in read_records(folder, ("balance", "loads")):
             steps.add(record)
-        run = _joined(steps.segments(), across_resumes)
-        run.whole_steps = True
+        run = _Attempts(steps.segments(), records).joined(across_resumes)
+        run.samples = WHOLE_STEPS
         run.notes += steps.notes()
         for path in [] if quick else sorted(run_folder(folder).glob("balance-*.jsonl")):
             if lines := damaged_lines(path):
@@ -54,125 +39,121 @@ def read_loads(
     return run
 
 
-def _joined(segments: list[Segment], across_resumes: bool) -> RunLoads:
-    """Each stage's segments end to end. They come oldest first."""
-    if not segments:
-        return RunLoads([], 1, [], [])
-    newest = max((segment.source for segment in segments), key=lambda source: source.attempt)
-    by_stage: dict[int, list[Segment]] = defaultdict(list)
-    for segment in segments:
-        if segment.source.stages == newest.stages:
-            by_stage[segment.source.stage].append(segment)
-    # A stage whose last attempt began elsewhere has not logged since the resume.
-    by_stage = {
-        stage: own
-        for stage, own in sorted(by_stage.items())
-        if own[-1].source.first_step == newest.first_step
-    }
-    # If two stages share a name, each counts its own layers, and no name tells its place alone.
-    names = [name for own in by_stage.values() for name in own[-1].source.layers]
-    are_local = len(set(names)) < len(names)
-    layers = [
-        layer._replace(name=f"stage {stage}: {layer.name}") if are_local else layer
-        for stage, own in by_stage.items()
-        for layer in _layers_of(own, across_resumes)
-    ]
-    notes = []
-    if not across_resumes and any(each.source.first_step < newest.first_step for each in segments):
-        notes.append(
+def _model_records(folder: str | Path) -> dict[int, ModelRecord]:
+    """By attempt, since a resume may have another numbering, or call the layers otherwise."""
+    records = list(read_records(folder, [model_record.KIND]))
+    try:
+        return {record["attempt"]: ModelRecord.from_dict(record) for record in records}
+    except ValueError as error:
+        raise ValueError(f"cannot use the run log in {folder}: {error}") from None
+
+
+class _Attempts:
+    """The segments of every attempt and stage. Each stage of a launch is an attempt of its own."""
+
+    def __init__(self, segments: list[Segment], records: dict[int, ModelRecord]) -> None:
+        self._segments = sorted(segments, key=lambda segment: segment.source.attempt)
+        self._records = records
+        self._renumbered_at: int | None = None
+
+    def joined(self, across_resumes: bool) -> RunLoads:
+        if not self._segments:
+            return RunLoads([])
+        newest = self._segments[-1].source
+        sources = (segment.source for segment in self._segments)
+        lasts = {each.stage: each for each in sources if each.stages == newest.stages}
+        # A stage whose last attempt began elsewhere has not logged since the resume.
+        stages = [last for _, last in sorted(lasts.items()) if last.first_step == newest.first_step]
+        layers = [(last, each) for last in stages for each in self._layers(last, across_resumes)]
+        records = [self._records[last.attempt] for last in stages if last.attempt in self._records]
+        is_recorded = all(self._router(last, layer.name) for last, layer in layers)
+        named = self._as_stored(layers) if is_recorded else _as_logged(layers)
+        return RunLoads(
+            named if any(len(layer.loads) for layer in named) else [],
+            newest.expert_parallel,
+            sorted(set(range(min(newest.stages, 4096))) - {last.stage for last in stages}),
+            self._notes(newest, across_resumes),
+            next(filter(None, (last.rank_peak_note for last in stages)), None),
+            model=whole_model(records),
+        )
+
+    def _notes(self, newest: Source, across_resumes: bool) -> list[str]:
+        if self._renumbered_at is not None:
+            return [
+                f"The loads from before step {self._renumbered_at} were left out, as the model's "
+                "experts had other numbers then."
+            ]
+        if across_resumes or all(s.source.first_step >= newest.first_step for s in self._segments):
+            return []
+        return [
             f"Only the loads since the resume at step {newest.first_step} were used, as the "
             "checkpoint may have been renumbered. If it was not, `paddle-qb place` takes the "
             "earlier ones with --across-resumes."
-        )
-    missing = [stage for stage in range(min(newest.stages, 4096)) if stage not in by_stage]
-    has_loads = any(len(layer.loads) for layer in layers)
-    why = next(filter(None, (own[-1].source.rank_peak_note for own in by_stage.values())), None)
-    return RunLoads(layers if has_loads else [], newest.expert_parallel, missing, notes, why)
-
-
-def _layers_of(segments: list[Segment], across_resumes: bool) -> list[LayerLoads]:
-    last = segments[-1].source
-    parts: dict[str, list[np.ndarray]] = {name: [] for name in last.layers}
-    attempt, repeated_from, first_step = last.attempt, np.inf, last.first_step
-    for source, steps, loads in reversed(segments):
-        if source.attempt != attempt:
-            if not across_resumes:
-                break
-            attempt, repeated_from = source.attempt, first_step
-            first_step = min(first_step, source.first_step)
-        for name, step, load in zip(source.layers, steps, loads, strict=True):
-            load = load[step < repeated_from]
-            later = parts.get(name)
-            if later is not None and len(load) and (not later or later[0][0].size == load[0].size):
-                later.append(load)
-    return [
-        LayerLoads(name, groups, np.concatenate(parts[name][::-1] or [np.zeros((0, 0))]))
-        for name, groups in zip(last.layers, last.num_groups, strict=True)
-    ]
-
-
-class _WholeSteps:
-    """The last routine `loads` records of each stage, as segments of one step."""
-
-    def __init__(self) -> None:
-        self._rank_peak_note: str | None = None
-        self._segments: dict[int, deque[Segment]] = defaultdict(
-            lambda: deque(maxlen=_MOST_WHOLE_STEPS)
-        )
-        self._layers: dict[tuple[int, int], list[str]] = {}  # by stage and attempt
-        self._groups: dict[tuple[int, str], int] = {}  # by stage and layer
-        self._damaged = 0
-
-    def add(self, record: Record) -> None:
-        try:
-            if record["kind"] == "balance":
-                self._layers[record["stage"], record["attempt"]] = list(map(str, record["layers"]))
-                self._rank_peak_note = record.get("rank_peak_note")
-            elif record["why"] == "interval":
-                self._add_loads(record)
-        except (KeyError, TypeError, ValueError, OverflowError):
-            self._damaged += 1
-
-    def segments(self) -> list[Segment]:
-        return [segment for own in self._segments.values() for segment in own]
-
-    def notes(self) -> list[str]:
-        notes = [
-            "The run has no micro-batches, so these figures are of whole steps. A step waits for "
-            "the busiest rank of each micro-batch, which is at least as busy."
         ]
-        if not self._groups:
-            notes.append(
-                "The log does not say whether routing is group-limited. If it is, give "
-                "`paddle-qb place` the model's n_group as --num-groups."
-            )
-        if self._damaged:
-            notes.append(f"Damaged records were left out: {self._damaged}.")
-        return notes
 
-    def _add_loads(self, record: Record) -> None:
-        stage, names = int(record["stage"]), list(map(str, record["layers"]))
-        loads = {
-            name: np.array([load], np.float32)
-            for name, load in zip(names, record["load"], strict=True)
-        }
-        if not all(x.ndim == 2 and np.isfinite(x).all() and x.min() >= 0 for x in loads.values()):
-            raise ValueError("not one load for each expert")
-        for name, groups in zip(names, record.get("num_groups", ()), strict=False):
-            self._groups[stage, name] = max(int(groups), 1)
-        # A layer that had a spike in this step is in another record.
-        layers = self._layers.get((stage, record["attempt"]), names)
-        source = Source(
-            stage=stage,
-            stages=int(record["stages"]),
-            attempt=record["attempt"],
-            first_step=int(record["watched_from"]),
-            expert_parallel=int(record["expert_parallel"]),
-            layers=layers,
-            num_groups=[self._groups.get((stage, name), 1) for name in layers],
-            rank_peak_note=self._rank_peak_note,
-        )
-        rows = [loads.get(name, np.zeros((1, 1))) for name in layers]
-        rows = [row[row.any(axis=1)] for row in rows]
-        steps = [np.full(len(row), record["step"]) for row in rows]
-        self._segments[stage].append(Segment(source, steps, rows))
+    def _layers(self, last: Source, across_resumes: bool) -> Iterator[LayerLoads]:
+        for name, groups in zip(last.layers, last.num_groups, strict=True):
+            parts: list[np.ndarray] = []
+            attempt, repeated_from, first_step = last.attempt, np.inf, last.first_step
+            for source, steps, loads in self._history(last, name):
+                if source.attempt != attempt:
+                    if not across_resumes:
+                        break
+                    if self._numbering(source) != self._numbering(last):
+                        self._renumbered_at = first_step
+                        break
+                    attempt, repeated_from = source.attempt, first_step
+                    first_step = min(first_step, source.first_step)
+                loads = loads[steps < repeated_from]
+                if len(loads) and (not parts or parts[0].shape[1] == loads.shape[1]):
+                    parts.append(loads)
+            yield LayerLoads(name, groups, np.concatenate(parts[::-1] or [np.zeros((0, 0))]))
+
+    def _history(self, last: Source, name: str) -> Iterator[tuple[Source, np.ndarray, np.ndarray]]:
+        """The steps and loads of one layer in each segment that has it, newest first."""
+        router = self._router(last, name)
+        for source, steps, loads in reversed(self._segments):
+            # A job without fleet gives no number of stages, and has one.
+            has_same_stages = max(source.stages, 1) == max(last.stages, 1)
+            if source.attempt > last.attempt or (has_same_stages and source.stage != last.stage):
+                continue
+            index = None
+            if has_same_stages and name in source.layers:
+                index = source.layers.index(name)
+            elif router:
+                routers = enumerate(self._router(source, each) for each in source.layers)
+                index = next((n for n, r in routers if r and r.stored_as == router.stored_as), None)
+            if index is not None:
+                yield source, steps[index], loads[index]
+
+    def _router(self, source: Source, name: str) -> RouterRecord | None:
+        record = self._records.get(source.attempt)
+        return record.routers.get(name) if record else None
+
+    def _numbering(self, source: Source) -> str:
+        """The caller vouches for one that is unknown, except beside a renumbered model."""
+        record = self._records.get(source.attempt)
+        return (record and record.numbering) or ORIGINAL
+
+    def _as_stored(self, layers: list[tuple[Source, LayerLoads]]) -> list[LayerLoads]:
+        """Under their names in a checkpoint. A router that two stages share is one layer there."""
+        found: dict[str, list[LayerLoads]] = defaultdict(list)
+        for last, layer in layers:
+            router = self._router(last, layer.name)
+            assert router is not None
+            groups = max(router.num_groups, layer.num_groups)
+            found[router.stored_as].append(
+                LayerLoads(router.stored_as, groups, layer.loads, router.tie)
+            )
+        return [
+            same[0]._replace(loads=summed([each.loads for each in same])) for same in found.values()
+        ]
+
+
+def _as_logged(layers: list[tuple[Source, LayerLoads]]) -> list[LayerLoads]:
+    """If two stages share a name, each counts its own layers, and no name tells its place alone."""
+    are_local = len({layer.name for _, layer in layers}) < len(layers)
+    return [
+        layer._replace(name=f"stage {last.stage}: {layer.name}") if are_local else layer
+        for last, layer in layers
+    ]

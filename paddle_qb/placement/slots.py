@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from paddle_qb._arguments import is_integer
-from paddle_qb._reading import read_bytes
 from paddle_qb._writing import write_whole
+from paddle_qb.placement.json_files import NotJson, read_json
+from paddle_qb.placement.shape import Shape, whole_number
 from paddle_qb.telemetry.model_record import ModelRecord
 
 FORMAT = 1
 
-_LARGEST_FILE = 64 << 20  # bytes; 92 x 896 experts take half a megabyte
+MOST_VALUES = 2 << 20  # in a file; 92 layers of 896 experts have 82,432
+
+_NOT_NUMBERS = "slots must be [layers, slots] of experts' numbers, which count from 0"
 
 
 class Placement:
@@ -23,12 +25,14 @@ class Placement:
 
     Args:
         slots: int `[layers, slots]`, rank by rank. An expert in several slots has copies, which
-            share its tokens evenly. Without copies, a row is a permutation: the expert that
-            `renumber` gives the number `i` is the one that had the number `slots[layer, i]`.
+            share its tokens. Without copies, a row is a permutation: the expert that `renumber`
+            gives the number `i` is the one that had the number `slots[layer, i]`.
         ranks: the EP degree.
-        num_groups: the groups of group-limited routing, which stay whole.
+        num_groups: the groups of group-limited routing. Without `ranks_per_node`, each is a run of
+            slots, as a checkpoint needs.
         layers: the layers' names, as in the run log. By default `layers.0`, `layers.1` and so on.
         model: what the run recorded of its model, such as the numbering that it was fitted on.
+        ranks_per_node: the size of the nodes that it was fitted for, in which groups may mix.
     """
 
     def __init__(
@@ -39,29 +43,42 @@ class Placement:
         layers: Sequence[str] | None = None,
         *,
         model: ModelRecord | None = None,
+        ranks_per_node: int | None = None,
     ) -> None:
         self.model = model
         self.slots = _table(slots)
-        self.ranks = _whole_number("ranks", ranks, least=1)
-        self.num_groups = _whole_number("num_groups", num_groups, least=1)
+        self.ranks = whole_number("ranks", ranks, least=1)
+        self.num_groups = whole_number("num_groups", num_groups, least=1)
+        self.ranks_per_node = ranks_per_node
+        if ranks_per_node is not None:
+            self.ranks_per_node = whole_number("ranks_per_node", ranks_per_node, least=1)
         self.layers = _names(layers, len(self.slots))
         self.num_experts = int(self.slots.max()) + 1
-        self.spare, rest = divmod(self.slots.shape[1] - self.num_experts, self.ranks)
-        if rest or self.spare < 0:
+        size, rest = divmod(self.slots.shape[1], self.ranks)
+        if rest or self.slots.shape[1] < self.num_experts:
             raise ValueError(
                 f"experts 0 to {self.num_experts - 1} in {self.slots.shape[1]} slots do not "
                 f"divide evenly among {self.ranks} ranks"
             )
-        check_shape(self.num_experts, self.ranks, self.spare, self.num_groups)
+        self.spare = size - self.num_experts // self.ranks
+        self.shape = Shape(
+            self.num_experts, self.ranks, self.spare, self.num_groups, self.ranks_per_node
+        )
         for name, row in zip(self.layers, self.slots, strict=True):
             if problem := self._problem_of(row):
-                raise ValueError(f"layer {name!r}: {problem}")
+                raise ValueError(f"layer {name!r:.200}: {problem}")
 
     def __repr__(self) -> str:
+        nodes = f", ranks_per_node={self.ranks_per_node}" if self.ranks_per_node else ""
         return (
             f"Placement({len(self.layers)} layers x {self.num_experts} experts, "
-            f"ranks={self.ranks}, spare={self.spare}, num_groups={self.num_groups})"
+            f"ranks={self.ranks}, spare={self.spare}, num_groups={self.num_groups}{nodes})"
         )
+
+    def moves_from(self, start: "Placement | ArrayLike") -> np.ndarray:
+        """`[layers]`: how many experts, or copies, arrive on a rank that lacked them in `start`."""
+        before = rows_of(start, self.layers, self.shape)
+        return np.array([self.shape.moves(*rows) for rows in zip(before, self.slots, strict=True)])
 
     def save(self, path: str | Path) -> None:
         """Write the JSON file that `load` and `paddle-qb renumber` read."""
@@ -72,8 +89,9 @@ class Placement:
         """The text of that file, with one layer a line."""
         rows = ",\n".join(f"    {json.dumps(row)}" for row in self.slots.tolist())
         model = f'  "model": {json.dumps(self.model.to_dict())},\n' if self.model else ""
+        nodes = f'  "ranks_per_node": {self.ranks_per_node},\n' if self.ranks_per_node else ""
         return (
-            f'{{\n  "format": {FORMAT},\n  "ranks": {self.ranks},\n'
+            f'{{\n  "format": {FORMAT},\n  "ranks": {self.ranks},\n{nodes}'
             f'  "num_groups": {self.num_groups},\n  "layers": {json.dumps(self.layers)},\n'
             f'{model}  "slots": [\n{rows}\n  ]\n}}\n'
         )
@@ -81,23 +99,29 @@ class Placement:
     @classmethod
     def load(cls, path: str | Path) -> "Placement":
         """Read what `save` or `paddle-qb place -o` wrote."""
-        data = read_bytes(path, limit=_LARGEST_FILE)
         try:
-            return cls(**_fields(json.loads(data, parse_float=_whole_if_it_is)))
-        except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+            stored = read_json(path, most_values=MOST_VALUES)
+        except NotJson as error:
             raise ValueError(f"{path} is not a placement, which is JSON: {error}") from None
+        try:
+            return cls(**_fields(stored))
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
 
-    def _problem_of(self, row: np.ndarray) -> str | None:
+    def _missing_expert(self, row: np.ndarray) -> str | None:
         copies = np.bincount(row, minlength=self.num_experts)
-        if not copies.all():
-            return f"expert {copies.argmin()} has no slot"
+        return None if copies.all() else f"expert {copies.argmin()} has no slot"
+
+    def _problem_of(self, row: np.ndarray) -> str | None:
+        if missing := self._missing_expert(row):
+            return missing
         by_rank = row.reshape(self.ranks, -1)
         has_two_copies = (np.diff(np.sort(by_rank)) == 0).any(axis=1)
         if has_two_copies.any():
             return f"rank {has_two_copies.argmax()} holds two copies of one expert"
-        if self.num_groups > 1:
+        if self.num_groups > 1 and self.ranks_per_node is None:
+            if self.num_experts % self.ranks:
+                return f"its groups cannot be whole on {self.ranks} ranks without ranks_per_node"
             first_slots = by_rank[:, : self.num_experts // self.ranks]
             groups = first_slots.reshape(self.num_groups, -1) * self.num_groups // self.num_experts
             if (groups != groups[:, :1]).any():
@@ -105,36 +129,46 @@ class Placement:
         return None
 
 
-def check_shape(experts: int, ranks: int, spare: int, num_groups: int) -> None:
-    """Raise unless a placement of this shape exists."""
-    _whole_number("ranks", ranks, least=1)
-    _whole_number("spare", spare, least=0)
-    _whole_number("num_groups", num_groups, least=1)
-    for count, parts in ((ranks, "ranks"), (num_groups, "groups")):
-        if experts % count:
-            raise ValueError(f"{experts} experts do not divide evenly among {count} {parts}")
-    if experts // ranks + spare > experts:
+def are_positions(layers: Sequence[str]) -> bool:
+    """The default names count the routed layers, and so are not their numbers in the model."""
+    return list(layers) == _names(None, len(layers))
+
+
+def rows_of(start: Placement | ArrayLike, layers: Sequence[str] | None, shape: Shape) -> np.ndarray:
+    """The slots of `start` for the layers of these names, or for all, if it has that shape."""
+    rows = start if isinstance(start, Placement) else Placement(start, shape.ranks)
+    if (rows.num_experts, rows.ranks, rows.spare) != (shape.experts, shape.ranks, shape.spare):
         raise ValueError(
-            f"with {spare} spare slots, a rank would hold two copies of one of {experts} experts"
+            f"the start has {rows.num_experts} experts on {rows.ranks} ranks with {rows.spare} "
+            f"spare slots, and not {shape.experts} on {shape.ranks} with {shape.spare}"
         )
-
-
-def _whole_number(name: str, value: Any, *, least: int) -> int:
-    if not is_integer(value) or value < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
-    return int(value)
+    if layers is None or are_positions(rows.layers):
+        return rows.slots
+    if missing := [name for name in layers if name not in rows.layers]:
+        raise ValueError(f"the start has no layer {missing[0]!r}, but {rows.layers!r:.200}")
+    return rows.slots[[rows.layers.index(name) for name in layers]]
 
 
 def _table(slots: ArrayLike) -> np.ndarray:
-    try:
-        table = np.array(slots)
-    except ValueError:
-        raise ValueError("every layer must have the same number of slots") from None
+    # Among numbers, one long string would make NumPy give every slot room for its like.
+    table = slots if isinstance(slots, np.ndarray) else _numbers(slots)
     if table.ndim != 2 or not table.size or table.dtype.kind not in "iu" or table.min() < 0:
-        raise ValueError("slots must be [layers, slots] of experts' numbers, which count from 0")
+        raise ValueError(_NOT_NUMBERS)
     table = table.astype(np.int64)
     table.flags.writeable = False
     return table
+
+
+def _numbers(slots: Any) -> np.ndarray:
+    rows: Any = slots if isinstance(slots, list | tuple) else [None]
+    if not all(isinstance(row, list | tuple | range | np.ndarray) for row in rows):
+        raise ValueError(_NOT_NUMBERS)
+    if len(set(map(len, rows))) > 1:
+        raise ValueError("every layer must have the same number of slots")
+    kinds = {kind for row in rows for kind in map(type, row)}
+    if not all(kind is int or issubclass(kind, np.integer) for kind in kinds):
+        raise ValueError(_NOT_NUMBERS)
+    return np.array(rows)
 
 
 def _names(layers: Sequence[str] | None, count: int) -> list[str]:
@@ -145,11 +179,6 @@ def _names(layers: Sequence[str] | None, count: int) -> list[str]:
     if not len(layers) == len(set(layers)) == count:
         raise ValueError(f"{count} rows of slots need as many different names in layers")
     return list(layers)
-
-
-def _whole_if_it_is(text: str) -> float:
-    """Some tools save 1 as 1.0."""
-    return int(number) if (number := float(text)).is_integer() else number
 
 
 def _fields(stored: Any) -> dict[str, Any]:
@@ -166,6 +195,7 @@ def _fields(stored: Any) -> dict[str, Any]:
             "given no --format"
         )
     if version != FORMAT:
-        raise ValueError(f"format must be {FORMAT}, not {version!r}")
+        raise ValueError(f"format must be {FORMAT}, not {version!r:.80}")
     model = ModelRecord.from_dict(stored["model"]) if "model" in stored else None
-    return {name: stored[name] for name in names} | {"model": model}
+    optional = {"model": model, "ranks_per_node": stored.get("ranks_per_node")}
+    return {name: stored[name] for name in names} | optional

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from paddle_qb.telemetry import model_record
+from paddle_qb.telemetry.load_sample import segment_files
+from paddle_qb.telemetry.run_log import RunLogWriter
 from tests.support.run_logs import stats_of_micro_batches, write_run
 
 _DOCUMENTS_A_MICRO_BATCH = 8
@@ -54,20 +57,36 @@ def simulated_loads(
     return random.multinomial(tokens * experts, rate / rate.sum(-1, keepdims=True))
 
 
-def write_loads(folder, loads, *, ranks=4, per_step=6, first_step=1, stage=0, stages=1, **fields):
-    """A run with these micro-batches, of a model whose layer 0 is dense."""
+def write_loads(
+    folder,
+    loads,
+    *,
+    ranks=4,
+    per_step=6,
+    first_step=1,
+    stage=0,
+    stages=1,
+    names=None,
+    model=None,
+    **fields,
+):
+    """A run with these micro-batches. By default its layer 0 is dense, and it has no record."""
+    names = names or [f"model.layers.{number + 1}.mlp.gate" for number in range(len(loads))]
 
     def stats_at(step):
         start = (step - first_step) * per_step
-        by_name = {
-            f"model.layers.{number}.mlp.gate": layer[start : start + per_step]
-            for number, layer in enumerate(loads, 1)
-        }
+        tables = [layer[start : start + per_step] for layer in loads]
         with np.errstate(invalid="ignore"):
-            return stats_of_micro_batches(by_name, ranks, **fields)
+            return stats_of_micro_batches(dict(zip(names, tables, strict=True)), ranks, **fields)
 
     steps = range(first_step, first_step + math.ceil(len(loads[0]) / per_step))
-    return write_run(folder, stats_at, steps, every=1, stage=stage, stages=stages)
+    write_run(folder, stats_at, steps, every=1, stage=stage, stages=stages)
+    if model:
+        writer = RunLogWriter(folder, f"balance-{stage}")
+        writer.attempt = max(file.attempt for file in segment_files(Path(folder)))
+        writer.append(model_record.KIND, first_step, stage=stage, stages=stages, **model.to_dict())
+        writer.close()
+    return folder
 
 
 def peak_of(loads, slots, ranks):
@@ -79,16 +98,25 @@ def peak_of(loads, slots, ranks):
     return busiest * ranks / np.sum(loads)
 
 
-def by_mean_load(loads, ranks, spare=0):
-    """EPLB's rule: copy the heaviest experts, then give each to the lightest rank with room."""
-    return np.array([_pack(layer.mean(axis=0), ranks, spare) for layer in loads])
+def by_mean_load(loads, ranks, spare=0, num_groups=1, nodes=1):
+    """EPLB's rule: copy the heaviest experts, then give each to the lightest rank with room.
+
+    Where the nodes divide the groups, it first gives each group to a node in the same way.
+    """
+    experts, nodes = loads.shape[2], nodes if num_groups % nodes == 0 else 1
+    slots, rows = (experts // ranks + spare) * ranks // nodes, []
+    for mean in loads.mean(axis=1):
+        groups = _pack(mean.reshape(num_groups, -1).sum(axis=1), nodes, num_groups)
+        by_node = np.arange(experts).reshape(num_groups, -1)[groups].reshape(nodes, -1)
+        rows.append([own[_pack(mean[own], ranks // nodes, slots)] for own in by_node])
+    return np.reshape(rows, (len(loads), -1))
 
 
-def _pack(mean, ranks, spare):
+def _pack(mean, ranks, slots):
     copies = np.ones(len(mean), int)
-    for _ in range(ranks * spare):
+    for _ in range(slots - len(mean)):
         copies[(mean / copies).argmax()] += 1
-    share, size = mean / copies, copies.sum() // ranks
+    share, size = mean / copies, slots // ranks
     held, weight = [[] for _ in range(ranks)], np.zeros(ranks)
     for expert in np.argsort(-share, kind="stable"):
         for _ in range(copies[expert]):

@@ -104,13 +104,13 @@ def test_copies_stay_on_the_ranks_of_their_group():
     assert (slots.reshape(2, -1) // 16 == [[0], [1]]).all()
 
 
-def test_the_same_loads_give_the_same_placement_in_a_process_without_paddle():
+def test_the_same_loads_give_the_same_placement_in_a_process_with_numpy_alone():
     script = """
 import sys
-sys.modules["paddle"] = None
+sys.modules["paddle"] = sys.modules["tqdm"] = sys.modules["safetensors"] = None
 from paddle_qb.placement import fit
 from tests.support.expert_loads import simulated_loads
-print(fit(simulated_loads(1, 24, 64), 8, 1).slots.tolist())
+print(fit(simulated_loads(1, 24, 64), 8, 1, progress=False).slots.tolist())
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert run.stdout == f"{fit(simulated_loads(1, 24, 64), 8, 1).slots.tolist()}\n"
@@ -162,3 +162,31 @@ def test_a_layer_without_tokens_stays_as_it_is_numbered():
 def test_mistakes_are_named(loads, options, cause):
     with pytest.raises(ValueError, match=cause):
         fit(loads, **{"ranks": 2} | options)
+
+
+@pytest.mark.parametrize("tokens_vary", [False, True])
+def test_loads_with_their_layers_on_the_second_axis_are_refused(tokens_vary):
+    loads = simulated_loads(6, 40, 32)
+    if tokens_vary:  # Here only the totals show it, as no expert is busier than another.
+        random = np.random.default_rng(0)
+        loads = random.multinomial(random.integers(500, 5000, 40), np.full(32, 1 / 32), (6, 40))
+    with pytest.raises(ValueError, match=r"swapaxes\(0, 1\)"):
+        fit(loads.swapaxes(0, 1), 4)
+
+
+@pytest.mark.parametrize("padding", [None, -1, 0])
+def test_routes_are_not_taken_for_loads(padding):
+    routes = np.random.default_rng(0).random((200, 4, 64)).argsort()[..., :8]
+    if padding is not None:
+        routes[150:] = routes[:, 0] = padding
+    with pytest.raises(ValueError, match="as in routes"):
+        fit(routes, 4)
+
+
+@pytest.mark.usefixtures("short_search")
+@pytest.mark.parametrize("experts", [4, 8, 64])
+def test_true_loads_are_not_refused_though_layers_differ_in_their_tokens(experts):
+    for skew, tokens in itertools.product([0, 0.5], [3, 2000]):
+        loads = simulated_loads(4, 40, experts, skew=skew, together=skew, tokens=tokens)
+        for scale in ([1, 1, 1, 1], [2, 2, 2, 1], [1, 2, 3, 4] if skew and tokens > 3 else [1] * 4):
+            assert fit(loads * np.reshape(scale, (4, 1, 1)), 2).num_experts == experts

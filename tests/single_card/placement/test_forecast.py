@@ -4,9 +4,11 @@ import shutil
 import numpy as np
 import pytest
 
+from paddle_qb.placement import fit
 from paddle_qb.placement.forecast import TooLittleData, forecast
 from paddle_qb.placement.run_loads import read_loads
 from paddle_qb.telemetry.load_sample import FOLDER, segment_files
+from paddle_qb.telemetry.model_record import ORIGINAL, ModelRecord, RouterRecord
 from tests.support.expert_loads import peak_of, simulated_loads, write_loads
 from tests.support.launch import ROOT
 from tests.support.run_logs import EVEN, UNEVEN, write_run
@@ -106,7 +108,7 @@ def test_without_a_sample_whole_steps_are_used_and_it_says_so(tmp_path):
     shutil.rmtree(tmp_path / FOLDER)
     result = forecast(tmp_path)
     assert (result.whole_steps, result.judged_on, result.placement.num_groups) == (True, 3, 2)
-    np.testing.assert_array_equal(result.tokens, LOADS.sum(axis=1))
+    np.testing.assert_array_equal(read_loads(tmp_path).layers[0].loads.sum(0), LOADS[0].sum(0))
     assert "whole steps" in result.notes[0]
     assert "little data" in result.notes[1]
 
@@ -158,3 +160,68 @@ def test_ranks_that_do_not_compute_their_own_experts_get_no_figure(tmp_path, who
         with pytest.raises(TooLittleData, match="it copies experts"):
             forecast(tmp_path, ranks)
     assert "it copies experts" in forecast(tmp_path, 2).notes[-1]
+
+
+def record(stored_as, numbering=ORIGINAL, ties=None):
+    """`stored_as` gives the number in the checkpoint of each name in the log."""
+    routers = {
+        name: RouterRecord(f"model.layers.{number}.mlp.gate", tie=(ties or {}).get(name))
+        for name, number in stored_as.items()
+    }
+    return {"names": list(stored_as), "model": ModelRecord(routers, "qwen3_moe", "", numbering)}
+
+
+def test_layers_are_named_as_in_the_checkpoint_and_the_placement_carries_the_record(tmp_path):
+    write_loads(tmp_path, LOADS[:1], stage=0, stages=2, **record({"1.mlp.gate": 3}))
+    write_loads(tmp_path, LOADS[1:], stage=1, stages=2, **record({"1.mlp.gate": 7}))
+    placement = forecast(tmp_path).placement
+    assert placement.layers == ["model.layers.3.mlp.gate", "model.layers.7.mlp.gate"]
+    assert (list(placement.model.routers), placement.model.numbering) == (
+        placement.layers,
+        ORIGINAL,
+    )
+
+
+def test_routers_that_share_weights_get_one_order_fitted_on_their_summed_loads(tmp_path):
+    loads = np.concatenate([simulated_loads(3, 60, 16, skew=0.5), np.zeros((1, 60, 16), int)])
+    ties = dict.fromkeys("bcd", "shared")
+    write_loads(tmp_path, loads, **record({"a": 0, "b": 1, "c": 2, "d": 3}, ties=ties))
+    result = forecast(tmp_path)
+    expected = fit([loads[0, :40], loads[1, :40] + loads[2, :40]], 4).slots
+    np.testing.assert_array_equal(result.placement.slots, expected[[0, 1, 1, 1]])
+    assert result.placed[2] == pytest.approx(peak_of(loads[2:3, 40:], expected[1:], 4))
+
+
+def test_a_router_that_two_stages_share_is_one_layer(tmp_path):
+    for stage in (0, 1):
+        write_loads(tmp_path, LOADS[stage : stage + 1], stage=stage, stages=2, **record({"a": 5}))
+    (layer,) = read_loads(tmp_path).layers
+    np.testing.assert_array_equal(layer.loads, LOADS.sum(axis=0))
+
+
+@pytest.mark.parametrize("before", [ORIGINAL, None, "0123"])
+def test_loads_under_another_numbering_are_left_out_even_on_request(tmp_path, before):
+    write_loads(tmp_path, LOADS[:1, :30], **record({"a": 0}, before))
+    write_loads(tmp_path, LOADS[:1, 30:42], first_step=6, **record({"a": 0}, "abcd"))
+    write_loads(tmp_path, LOADS[:1, 42:], first_step=8, **record({"a": 0}, "abcd"))
+    run = read_loads(tmp_path, across_resumes=True)
+    np.testing.assert_array_equal(run.layers[0].loads, LOADS[0, 30:])
+    assert "from before step 6 were left out" in run.notes[0]
+
+
+@pytest.mark.parametrize("stages", [(0, 1), (1, 0)])
+def test_a_resume_that_adds_or_drops_fleet_keeps_all_samples(tmp_path, stages):
+    write_loads(tmp_path, LOADS[:, :30], stages=stages[0])
+    write_loads(tmp_path, LOADS[:, 30:], stages=stages[1], first_step=6)
+    np.testing.assert_array_equal(
+        read_loads(tmp_path, across_resumes=True).layers[1].loads, LOADS[1]
+    )
+
+
+def test_a_resume_as_a_pipeline_keeps_all_samples_under_the_checkpoints_names(tmp_path):
+    write_loads(tmp_path, LOADS[:, :30], **record({"layers.0.gate": 0, "layers.1.gate": 1}))
+    for stage in (0, 1):
+        place = {"stage": stage, "stages": 2, "first_step": 6}
+        write_loads(tmp_path, LOADS[stage : stage + 1, 30:], **place, **record({"1.gate": stage}))
+    run = read_loads(tmp_path, across_resumes=True)
+    np.testing.assert_array_equal([layer.loads for layer in run.layers], LOADS)

@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import pytest
 
@@ -66,3 +67,40 @@ def test_another_kind_of_file_is_refused(tmp_path, content, cause):
     (tmp_path / "other").write_bytes(content)
     with pytest.raises(ValueError, match=cause):
         Placement.load(tmp_path / "other")
+
+
+@pytest.mark.parametrize(
+    ("slots", "cause"),
+    [
+        (lambda: json.dumps([["x" * 400_000, *[0] * 100_000]]), "experts' numbers"),
+        (lambda: "[" + "[]," * 21_000_000 + "[]]", "larger than the limit"),
+        (lambda: "[" + "[]," * 2_000_000 + "[]]", "more values or lists than any model"),
+        (lambda: f"[[0, {10**11}]]", "do not divide"),
+        (lambda: f"[[0, {10**40}]]", "experts' numbers"),
+        (lambda: json.dumps([list(range(100_000))]), "more than the limit"),
+    ],
+    ids=["a long string", "63 MB of lists", "6 MB of lists", "huge", "beyond int64", "many"],
+)
+def test_a_file_that_would_take_much_memory_is_refused_without_taking_it(tmp_path, slots, cause):
+    text = json.dumps(STORED | {"slots": None}).replace("null", slots())
+    (tmp_path / "large.json").write_text(text)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=cause) as error:
+            Placement.load(tmp_path / "large.json")
+        assert tracemalloc.get_traced_memory()[1] < 50 << 20
+    finally:
+        tracemalloc.stop()
+    assert len(str(error.value)) < 400
+
+
+def test_a_placement_for_nodes_may_mix_groups_and_keeps_its_nodes_in_its_file(tmp_path):
+    Placement([[0, 2, 1, 3, 0, 1]], 3, 2, ranks_per_node=3).save(tmp_path / "p.json")
+    placement = Placement.load(tmp_path / "p.json")
+    assert (placement.ranks_per_node, placement.spare, placement.num_experts) == (3, 1, 4)
+
+
+def test_only_an_expert_that_comes_to_another_rank_counts_as_a_move():
+    start = Placement([[0, 1, 2, 3]] * 2, 2, layers=["a", "b"])
+    moved = Placement([[0, 2, 1, 3], [1, 0, 3, 2]], 2, layers=["b", "a"])
+    assert moved.moves_from(start).tolist() == [2, 0]
