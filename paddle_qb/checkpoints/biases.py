@@ -37,7 +37,7 @@ def inspect_checkpoint(
     """
     config, tensors = config_of(Path(path), config_file), weights_of(Path(path))
     structure = Structure(config, model or Numbering.load(path).model)
-    if structure.why_unknown and (ours := _of_balancers(tensors)):
+    if ours := _of_balancers(tensors):
         return _summary(ours, config, doubt=None)
     blocks, strays = find_blocks(tensors, structure)
     doubt = _doubt(path, structure, blocks, strays)

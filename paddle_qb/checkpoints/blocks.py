@@ -144,9 +144,12 @@ def _of_first_expert(name: str) -> str:
 
 
 def _recorded_for(prefix: str, recorded: dict[str, Layout]) -> Layout | None:
-    """A wrapper or a dict may hold the model, so its names may have more in front."""
+    """A wrapper, a list or a dict may have held the model, in the run or in the checkpoint."""
     endings = (prefix.removeprefix(outer) for outer in reversed([*_enclosing(f"{prefix}_")]))
-    return next((recorded[each] for each in endings if each in recorded), None)
+    if layout := next((recorded[each] for each in endings if each in recorded), None):
+        return layout
+    wrapped = [each for path, each in recorded.items() if f".{path}".endswith(f".{prefix}")]
+    return wrapped[0] if wrapped and all(each == wrapped[0] for each in wrapped) else None
 
 
 def _marks_a_block(name: str, layout: Layout) -> bool:

@@ -10,7 +10,7 @@ from paddle_qb.checkpoints.layouts import LAYOUTS
 MAX_BYTES = 16 << 20  # Some list thousands of modules that are not quantised.
 MAX_EXPERTS = 1 << 16
 
-_LANGUAGE_MODEL = ("text_config", "llm_config", "language_config")
+LANGUAGE_MODEL = ("text_config", "llm_config", "language_config")
 _ABOUT_EXPERTS = re.compile("moe|ffn|router|expert")
 _EXPERTS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
 _TOP_K = ("moe_k", "num_experts_per_tok", "moe_top_k", "moe_topk")  # ERNIE has the first two
@@ -18,8 +18,8 @@ _GROUPS = ("n_group", "num_expert_group")
 _TOP_GROUPS = "topk_group"
 # These group heads, channels, layers or beams.
 _OTHER_GROUPS = (
-    *("num_query_groups", "num_key_value_groups", "o_groups", "mamba_n_groups"),
-    *("group_size", "group_norm_size", "layer_group_size", "num_beam_groups"),
+    *("num_query_groups", "num_key_value_groups", "num_attention_groups", "o_groups"),
+    *("mamba_n_groups", "group_size", "group_norm_size", "layer_group_size", "num_beam_groups"),
 )
 _BIASED_METHODS = ("noaux_tc", "quantile_balancing")
 
@@ -35,7 +35,7 @@ class ModelConfig:
     def __init__(self, file: Path | None = None) -> None:
         self.file = file
         outer = read_json_object(file, limit=MAX_BYTES) if file else {}
-        inner = next((x for name in _LANGUAGE_MODEL if isinstance(x := outer.get(name), dict)), {})
+        inner = next((x for name in LANGUAGE_MODEL if isinstance(x := outer.get(name), dict)), {})
         settings = outer | inner
         self._settings = settings | {
             name: value
@@ -45,6 +45,8 @@ class ModelConfig:
             if name not in settings
         }
         types = [str(each["model_type"]) for each in (outer, inner) if each.get("model_type")]
+        if outer.get("architectures") == ["LongcatFlashForCausalLM"]:  # Its own configs have none.
+            types = types or ["longcat_flash"]
         self.model_type = next(filter(None, map(known_type, types)), types[0] if types else "")
         self.layout = LAYOUTS.get(self.model_type)
         self.score = str(self._settings.get("scoring_func", ""))

@@ -7,6 +7,7 @@ do not know, so there it passes through `from_pretrained` and `save_pretrained` 
 import hashlib
 import json
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from paddle_qb._reading import read_bytes, read_json_object
+from paddle_qb.checkpoints.model_config import LANGUAGE_MODEL, known_type
 from paddle_qb.telemetry.model_record import ORIGINAL, ModelRecord
 
 FILE_NAME = "paddle_qb_numbering.json"
@@ -32,7 +34,7 @@ class Numbering:
 
     Attributes:
         layers: for each MoE layer, in the model's order, the original number of each expert.
-        keep, gate_axis, model: what `renumber` knew of the tensors, and needs to undo its work.
+        keep, by_expert, gate_axis, model: what `renumber` knew, and needs to undo its work.
         placements: the digests of the placements that led to it.
     """
 
@@ -41,6 +43,7 @@ class Numbering:
     gate_axis: int | None = field(default=None, compare=False)
     model: ModelRecord | None = field(default=None, compare=False, repr=False)
     placements: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    by_expert: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     def __bool__(self) -> bool:
         return self.digest != ORIGINAL
@@ -97,7 +100,7 @@ def digest_of(rows: list[list[int]]) -> str:
 
 
 def recorded_in(checkpoint: Path, started_from: Path | None = None) -> Numbering | None:
-    """None if the folder has neither our file nor a config, and so does not say.
+    """None if the numbering is unknown: the folder has neither our file nor a config.
 
     Args:
         started_from: the config of the model that its job loaded, which then decides.
@@ -106,20 +109,26 @@ def recorded_in(checkpoint: Path, started_from: Path | None = None) -> Numbering
         raise ValueError(f"{checkpoint} does not exist")
     folder = checkpoint if checkpoint.is_dir() else checkpoint.parent
     file, config = folder / FILE_NAME, folder / CONFIG_NAME
-    of_config = in_config(config) if config.is_file() else None
     if not file.is_file():
-        return in_config(started_from) if started_from and of_config is None else of_config
+        if config.is_file():
+            return in_config(config)
+        if started_from and (started_from.parent / FILE_NAME).is_file():
+            return recorded_in(started_from)
+        return in_config(started_from) if started_from else None
     of_file = parse(read_bytes(file, limit=_MAX_BYTES), file)
-    if of_config and of_config.digest != of_file.digest:
+    of_config = in_config(config) if config.is_file() else of_file
+    if of_config.digest != of_file.digest and (of_config or _is_also_in_configs(of_file, folder)):
         raise ValueError(
             f"{file} and {config} give different numberings, so one of them is left over from "
-            f"another model. Delete that file, or {CONFIG_KEY} in the config, whichever is older"
+            "another model. Delete the one that was there before the weights were saved"
         )
     return of_file
 
 
 def in_config(file: Path) -> Numbering:
-    text = read_json_object(file, limit=_MAX_BYTES).get(CONFIG_KEY)
+    """A config without our key stands for the original numbers."""
+    texts = (each.get(CONFIG_KEY) for each in _sections(read_json_object(file, limit=_MAX_BYTES)))
+    text = next(filter(None, texts), None)
     return Numbering() if text is None else parse(text, f"{CONFIG_KEY} in {file}")
 
 
@@ -127,12 +136,15 @@ def config_with(config: bytes, numbering: Numbering) -> bytes:
     """A config's file with this numbering. What is not ours stays as it is, byte for byte."""
     encoding, settings = json.detect_encoding(config), json.loads(config)
     text = config.decode(encoding)
-    if CONFIG_KEY in settings:
-        text = text.replace(_entry(settings.pop(CONFIG_KEY), settings), "", 1)
-        if CONFIG_KEY in json.loads(text):  # A library has saved the file since we wrote it.
-            text = json.dumps(settings, indent=2) + "\n"
-    if numbering:
-        text = text.replace("{", "{" + _entry(numbering.to_json(), settings), 1)
+    for section in _sections(settings):
+        if CONFIG_KEY in section:
+            text = text.replace(_entry(section.pop(CONFIG_KEY), section), "", 1)
+    if json.loads(text) != settings:  # A library has saved the file since we wrote it.
+        text = json.dumps(settings, indent=2) + "\n"
+    for name in ("", *_language_models(settings)) if numbering else ():
+        start = re.search(rf'"{name}"\s*:\s*\{{' if name else r"\{", text)
+        entry = _entry(numbering.to_json(), settings[name] if name else settings)
+        text = text[: start.end()] + entry + text[start.end() :] if start else text
     return text.encode(encoding)
 
 
@@ -141,6 +153,21 @@ def parse(text: Any, source: object) -> Numbering:
         return _from_json(json.loads(text) if isinstance(text, str | bytes) else None)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"cannot use {source}: {error}") from None
+
+
+def _language_models(settings: dict[str, Any]) -> list[str]:
+    return [name for name in LANGUAGE_MODEL if isinstance(settings.get(name), dict)]
+
+
+def _sections(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """A multimodal model's language model can be loaded alone, and then keeps only its section."""
+    return [settings, *(settings[name] for name in _language_models(settings))]
+
+
+def _is_also_in_configs(numbering: Numbering, folder: Path) -> bool:
+    """Not under release 0.2, nor in a model of one's own, nor in a config that a user copied in."""
+    has_row = numbering.model is not None and known_type(numbering.model.model_type) is not None
+    return has_row and any(folder.glob("*.safetensors"))
 
 
 def _entry(numbering: str, others: dict[str, Any]) -> str:
@@ -156,15 +183,20 @@ def _from_json(stored: Any) -> Numbering:
             for name, numbers in layers.items():
                 if not _is_permutation(numbers):
                     raise ValueError(f"{name!r:.200} does not hold each expert's number once")
-            axis, model, placements = map(stored.get, ("gate_axis", "model", "placements"))
+            axis, model = stored["gate_axis"], stored.get("model")
             return Numbering(
                 {name: list(map(int, numbers)) for name, numbers in layers.items()},
                 tuple(map(str, keep)),
                 None if axis is None else int(axis),
                 None if model is None else ModelRecord.from_dict(model),
-                tuple(map(str, placements)) if isinstance(placements, list) else (),
+                _texts(stored.get("placements")),
+                _texts(stored.get("by_expert")),
             )
     raise ValueError("it is not the record of a renumbering")
+
+
+def _texts(stored: Any) -> tuple[str, ...]:
+    return tuple(map(str, stored)) if isinstance(stored, list) else ()
 
 
 def _is_permutation(numbers: Any) -> bool:

@@ -21,6 +21,8 @@ from paddle_qb.checkpoints.tensors import Piece, Shape, StoredTensor
 
 _NAME_TABLE = "StructuredToParameterName@@"
 _STORED_AS = {dtype.str[1:]: name for name, dtype in DTYPES.items()} | {"u2": "BF16"}  # as Paddle
+# Once PaddleFormers is imported, an array may have one of ml_dtypes' types. FP8 is only moved.
+_STORED_AS |= {"bfloat16": "BF16", "float8_e4m3fn": "U8", "float8_e5m2": "U8"}
 
 
 class Saved(NamedTuple):
@@ -105,7 +107,8 @@ def _flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 def _tensor(file: Path, name: str, array: "_Placeholder") -> StoredTensor:
     _, shape, dtype, is_column_major, data = array.state
-    shape, stored_as = tuple(map(int, shape)) or (1,), _STORED_AS[dtype.arguments[0]]
+    kind = getattr(dtype.arguments[0], "name", dtype.arguments[0])
+    shape, stored_as = tuple(map(int, shape)) or (1,), _STORED_AS[kind]
     if not isinstance(data, range):
         raise ValueError("its pickle protocol is 2; save it again with paddle.save's default")
     if len(data) != math.prod(shape) * DTYPES[stored_as].itemsize:

@@ -17,6 +17,7 @@ class Role(enum.Enum):
     HASH_TABLE = "hash table"  # its values are experts' numbers
     SHARED = "shared"  # the same however the experts are numbered
     UNKNOWN = "unknown"
+    AS_TOLD = "as told"  # listed if a number follows, and else stacked
     # A layout does not name these. They follow from its gate.
     GATE_ADAPTER = "gate adapter"
     GATE_SCALE = "gate scale"
@@ -65,6 +66,8 @@ def _role_within(kind: Role, rest: str) -> Role | None:
             return _OF_A_GATE.get(rest)
         case Role.LISTED:
             is_inside = re.match(r"\.\d{1,9}(\.|$)", rest) is not None
+        case Role.AS_TOLD:
+            return _role_within(Role.LISTED, rest) or _role_within(Role.STACKED, rest)
         case Role.STACKED:
             is_inside = rest[1:] in _OF_A_STACK
         case Role.SHARED:

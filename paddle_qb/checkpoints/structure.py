@@ -10,8 +10,11 @@ from paddle_qb.telemetry.model_record import ModelRecord, RouterRecord
 
 @dataclass(frozen=True)
 class Structure:
+    """`by_expert` names further parts of a block that the user knows to go by expert."""
+
     config: ModelConfig
     record: ModelRecord | None = None
+    by_expert: tuple[str, ...] = ()
 
     @property
     def model_type(self) -> str:
@@ -23,19 +26,24 @@ class Structure:
 
     @property
     def layout(self) -> Layout:
-        return self.row or ANY
+        return (self.row or ANY).with_parts(Role.AS_TOLD, *self.by_expert)
 
     @property
     def recorded_blocks(self) -> dict[str, Layout]:
-        """The layout of each block of a model that is not in the table, by the block's name."""
-        routers = self.record.routers.values() if self.record and not self.row else ()
-        return {router.block: _layout_of(router) for router in routers if router.parts}
+        """The layout of each block that the run described, by the block's name."""
+        return {
+            router.block: _layout_of(router).with_parts(Role.AS_TOLD, *self.by_expert)
+            for router in (self.record.routers.values() if self.record else ())
+            if router.parts
+        }
 
     @property
     def why_unknown(self) -> str | None:
         """What follows the checkpoint's name in a message. None if the model is known."""
         if self.row or self.recorded_blocks:
             return None
+        if self.record and self.record.routers and not self.model_type:
+            return "is of a model whose run found no layer with one router, its gate and experts"
         if self.model_type:
             return f"has the model_type {self.model_type!r:.80}, whose layout is not known"
         return "has no model_type in its config" if self.config else "has no config.json"

@@ -22,6 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also check that this LoRA adapter numbers the experts as CHECKPOINT does",
     )
     parser.add_argument(
+        "--trained-on",
+        type=Path,
+        metavar="DIR",
+        help="the model that the adapter was trained on, if the adapter does not say",
+    )
+    parser.add_argument(
         "--layout",
         metavar="AXIS=SIZE,...",
         help="under paddle.distributed.launch: your job's degrees, as mp=2,sharding=4,cp=2,ep=8",
@@ -45,7 +51,10 @@ def _check_checkpoint(arguments: argparse.Namespace) -> int:
 
     checkpoint, config, model = arguments.checkpoint, arguments.config, recorded_model(arguments)
     biases, are_fit = inspect_checkpoint(checkpoint, config, model)
-    numbers, agree = inspect_numbering(checkpoint, arguments.adapter, config, model)
+    adapter, base = arguments.adapter, arguments.trained_on
+    if base and not adapter:
+        raise ValueError("--trained-on needs an --adapter")
+    numbers, agree = inspect_numbering(checkpoint, adapter, config, model, base)
     print(*biases, *numbers, sep="\n")
     if False in (are_fit, agree):  # A fault that was found stands, whatever else is in doubt.
         return 1

@@ -42,6 +42,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="unknown tensors that do not go by expert, as '*.temperature'",
     )
     parser.add_argument(
+        "--by-expert",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="an unknown list or stack of experts, by its name within the MoE block, as 'adapters'",
+    )
+    parser.add_argument(
         "--leave-out",
         action="append",
         default=[],
@@ -86,6 +93,7 @@ def run(arguments: argparse.Namespace) -> None:
             config=arguments.config,
             model=recorded_model(arguments),
             keep=arguments.keep,
+            by_expert=arguments.by_expert,
             leave_out=arguments.leave_out,
             gate_axis=arguments.gate_axis,
             num_groups=arguments.num_groups,

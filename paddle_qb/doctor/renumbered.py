@@ -17,6 +17,7 @@ def inspect_numbering(
     adapter: Path | None,
     config: Path | None = None,
     model: ModelRecord | None = None,
+    trained_on: Path | None = None,
 ) -> tuple[list[str], bool | None]:
     """Lines for a user to read, and whether the adapter, if any, fits; None if that is unknown."""
     ours = numbering.recorded_in(checkpoint, config)
@@ -30,14 +31,19 @@ def inspect_numbering(
     if not blocks:
         return ["the adapter changes no MoE block, so it fits any numbering"], True
 
-    theirs = numbering.recorded_in(adapter)
-    remedy = ["paddle-qb", "renumber", str(adapter), "--like", str(checkpoint)]
     if ours is None:
         return [f"cannot tell how {checkpoint} numbers its experts: give --config FILE"], None
-    if theirs is None or (ours and not theirs and not _is_in_config(checkpoint)):
+    remedy = ["paddle-qb", "renumber", str(adapter), "--like", str(checkpoint)]
+    theirs = numbering.recorded_in(adapter)
+    if ours and not theirs and not _is_in_config(checkpoint):
+        theirs = None
+    if theirs is None and trained_on:
+        theirs = numbering.recorded_in(trained_on)
+        remedy += ["--config", str(folder_of(trained_on) / numbering.CONFIG_NAME)]
+    if theirs is None:
         return [
-            "cannot tell: the numbering of the model that the adapter was trained on is unknown. "
-            f"If that was another model: {shlex.join(remedy)} --config ITS_CONFIG --out DIR"
+            "cannot tell how the adapter numbers the experts: name the model that it was trained "
+            "on as --trained-on DIR"
         ], None
     layers = layers_of(blocks)
     mine, its = (original_numbers(each, layers) for each in (ours, theirs))

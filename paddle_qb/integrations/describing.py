@@ -10,10 +10,11 @@ from paddle_qb._compat import checkpoint_names_of, sublayers_of
 from paddle_qb.balance.discovery import ATTACHED, Model, named_layers, paths_above
 from paddle_qb.balance.routed_layer import RoutedLayer
 from paddle_qb.checkpoints.blocks import shifted
+from paddle_qb.checkpoints.layouts import FLEET
 from paddle_qb.checkpoints.model_config import known_type
 from paddle_qb.integrations import fleet
-from paddle_qb.integrations.inherited_numbering import configs_of, of_model
-from paddle_qb.integrations.own_blocks import block_around
+from paddle_qb.integrations.inherited_numbering import configs_of, of_model, setting_of
+from paddle_qb.integrations.own_blocks import OwnBlock, block_around
 from paddle_qb.kernels.routing import Routing
 from paddle_qb.telemetry.model_record import ModelRecord, RouterRecord
 
@@ -23,9 +24,9 @@ _Layers: TypeAlias = Mapping[str, paddle.nn.Layer]  # all of a model's, by their
 def record_of(model: Model, routers: Mapping[str, RoutedLayer], source: str) -> ModelRecord:
     layers, configs = dict(named_layers(model)), configs_of(model)
     numbering = of_model(model)
-    types = [str(each.model_type) for each in configs if getattr(each, "model_type", None)]
+    types = [name for each in configs if isinstance(name := setting_of(each, "model_type"), str)]
     model_type = next(filter(None, map(known_type, types)), types[0] if types else "")
-    empty = max((getattr(x, "num_empty_layers_add_in_head", 0) or 0 for x in configs), default=0)
+    empty = max((setting_of(x, "num_empty_layers_add_in_head") or 0 for x in configs), default=0)
     # A router that is the whole model is named after its class, and has no block.
     paths = {name: path for name in routers if (path := name.partition(":")[0]) in layers}
     hashed = [path for path, layer in layers.items() if fleet.is_hash_layer(layer)]
@@ -40,7 +41,10 @@ def record_of(model: Model, routers: Mapping[str, RoutedLayer], source: str) -> 
         groups = _groups(routing, layers.get(path))
         record = RouterRecord(stored.get(path, path) + name.removeprefix(path), groups)
         blocks[name] = path.rpartition(".")[0]
-        if not known_type(model_type) and (own := block_around(path, layers, routing.num_experts)):
+        own = block_around(path, layers, routing.num_experts)
+        if not known_type(model_type) and path.endswith(".gate") and fleet.is_router(layers[path]):
+            own = OwnBlock(blocks[name], FLEET.parts, FLEET.memory_axis)
+        if own:
             blocks[name] = own.path
             below = path.removeprefix(own.path).removeprefix(".")
             block = record.stored_as.removesuffix(below).removesuffix(".")
@@ -85,6 +89,7 @@ def _ties(
         for layer in layers.values()
         if (shared := sublayers_of(layer).get("shared_layers"))
         for key, member in sublayers_of(shared).items()
+        if member is not None
         for weight in member.parameters()
     }
     across_stages, found = set(labels.values()), {}

@@ -1,10 +1,12 @@
 """A job that starts from renumbered experts passes their numbering on to all that it saves."""
 
 import functools
+import inspect
 from pathlib import Path
 from typing import Any
 
 from paddle_qb.balance.discovery import Model, named_layers, paths_above, roots_of, routed_layers
+from paddle_qb.checkpoints.model_config import LANGUAGE_MODEL
 from paddle_qb.checkpoints.numbering import CONFIG_KEY, FILE_NAME, Numbering, parse, recorded_in
 from paddle_qb.integrations.checkpoint_files import write_files
 from paddle_qb.log import rank
@@ -24,10 +26,16 @@ def configs_of(model: Model) -> list[Any]:
     return list({id(each): each for each in found if each is not None}.values())
 
 
+def setting_of(config: Any, name: str) -> Any:
+    """None if it has none. A user's config may raise anything for a name that it lacks."""
+    return inspect.getattr_static(config, name, None)
+
+
 def of_model(model: Model) -> Numbering | None:
-    """What the model's config or its last checkpoint said. None if neither did."""
+    """What the model's config or its last checkpoint said. None if it is unknown."""
     kept = (vars(layer)[_KEPT] for _, layer in named_layers(model) if _KEPT in vars(layer))
-    return next(kept, None) or _in_config(model)
+    in_config = _in_config(model)
+    return next(kept, None) if in_config is None else in_config
 
 
 def at_start(model: Model, resumed: Path | None, source: str | None = None) -> None:
@@ -39,8 +47,9 @@ def at_start(model: Model, resumed: Path | None, source: str | None = None) -> N
     lora = getattr(model, "lora_config", None)
     source = getattr(lora, "base_model_name_or_path", source)
     of_source, of_resumed = on_rank_0(lambda: [_load(each) for each in (source, resumed)])
-    in_config = _in_config(model)
-    base = in_config or of_source or in_config  # Release 0.2 wrote only our own file.
+    base = in_config = _in_config(model)
+    if of_source and not in_config:  # Release 0.2 wrote only our own file, beside the weights.
+        base = of_source
     numbering = base if of_resumed is None else of_resumed
     if lora is not None and resumed:
         is_other = _contradict(of_resumed or Numbering(), base or Numbering())
@@ -52,16 +61,17 @@ def at_start(model: Model, resumed: Path | None, source: str | None = None) -> N
             )
         numbering = base
     vars(roots_of(model)[0]).pop(_KEPT, None)
-    if in_config is None and numbering:
+    if in_config is None and numbering is not None:
         vars(roots_of(model)[0])[_KEPT] = numbering
     elif in_config is not None and numbering != in_config:
         _write_into_config(model, numbering)
 
 
 def files(model: Model) -> dict[str, str]:
-    """What this rank adds to a checkpoint."""
+    """What this rank adds to a checkpoint. It notes original numbers too, which are not unknown."""
     numbering = of_model(model)
-    return {FILE_NAME: f"{numbering.to_json()}\n"} if numbering and rank() == 0 else {}
+    is_written = numbering is not None and rank() == 0
+    return {FILE_NAME: f"{(numbering or Numbering()).to_json()}\n"} if is_written else {}
 
 
 def add_to_saved_models(trainer: Any) -> None:
@@ -80,12 +90,12 @@ def _save_with_numbering(
 
 
 def _saved_configs(model: Model) -> list[Any]:
-    return [each for each in configs_of(model) if hasattr(each, "save_pretrained")]
+    return [each for each in configs_of(model) if setting_of(each, "save_pretrained")]
 
 
 def _in_config(model: Model) -> Numbering | None:
     configs = _saved_configs(model)
-    text = next(filter(None, (getattr(each, CONFIG_KEY, None) for each in configs)), None)
+    text = next(filter(None, (setting_of(each, CONFIG_KEY) for each in configs)), None)
     if text is None:
         return Numbering() if configs else None
     return parse(text, f"{CONFIG_KEY} in the model's config")
@@ -96,7 +106,9 @@ def _write_into_config(model: Model, numbering: Numbering | None) -> None:
     for config in configs:
         vars(config).pop(CONFIG_KEY, None)
     if numbering:
-        vars(configs[0])[CONFIG_KEY] = numbering.to_json()
+        sections = [setting_of(configs[0], name) for name in LANGUAGE_MODEL]
+        for config in (configs[0], *(x for x in sections if setting_of(x, "save_pretrained"))):
+            vars(config)[CONFIG_KEY] = numbering.to_json()
 
 
 def _load(folder: str | Path | None) -> Numbering | None:

@@ -13,9 +13,7 @@ from paddle_qb._compat import sublayers_of, tensors_of
 from paddle_qb.balance.balancer import Balancer
 from paddle_qb.balance.discovery import paths_above, routed_layers_of
 from paddle_qb.balance.router import QuantileRouter
-from paddle_qb.checkpoints.layouts import FLEET
 from paddle_qb.checkpoints.roles import Parts, Role
-from paddle_qb.integrations import fleet
 
 _OF_A_BALANCER = {
     "bias": Role.BIAS,
@@ -24,7 +22,7 @@ _OF_A_BALANCER = {
     "gain": Role.SHARED,
     "steps": Role.SHARED,
 }
-_LISTS = (paddle.nn.LayerList, paddle.nn.ParameterList)
+_LISTS = (paddle.nn.LayerList, paddle.nn.ParameterList, paddle.nn.Sequential)
 _NAMED_AS_SHARED = re.compile("shared|attn|attention|latent_proj")
 
 
@@ -37,22 +35,20 @@ class OwnBlock(NamedTuple):
 def block_around(
     router: str, layers: Mapping[str, paddle.nn.Layer], experts: int
 ) -> OwnBlock | None:
-    """The innermost layer that holds this router, experts for it, and no other router."""
-    if router not in layers:
+    """The innermost layer that holds this router and all that may go by its experts."""
+    if not isinstance(layers.get(router), Balancer):
         return None
-    if fleet.is_router(layers[router]) and router.endswith(".gate"):
-        return OwnBlock(router.removesuffix(".gate"), FLEET.parts, FLEET.memory_axis)
-    if not isinstance(layers[router], Balancer):
-        return None
-    for path in paths_above(router):
-        if path not in layers or _routers_in(layers[path]) > 1:
+    above = [path for path in paths_above(router) if path in layers]
+    # A value for each expert may also be kept further out, and then the block reaches that far.
+    outermost = max((n for n, x in enumerate(above) if _has_axis(layers[x], experts)), default=0)
+    for path in above[outermost:]:
+        if _routers_in(layers[path]) > 1:
             break
         parts = dict(_parts_of(layers[path], "", experts))
-        if {Role.LISTED, Role.STACKED} & set(parts.values()):
-            gates = _gates_in(layers[path], parts, experts)
-            if len(gates) == 1:
-                ((gate, axis),) = gates.items()
-                return OwnBlock(path, parts | {gate: Role.GATE}, axis)
+        gates = _gates_in(layers[path], parts, experts)
+        if {Role.LISTED, Role.STACKED} & set(parts.values()) and len(gates) == 1:
+            ((gate, axis),) = gates.items()
+            return OwnBlock(path, _without_doubts(parts) | {gate: Role.GATE}, axis)
     return None
 
 
@@ -60,7 +56,12 @@ def _routers_in(layer: paddle.nn.Layer) -> int:
     return sum(len(routed_layers_of("", each)) for each in layer.sublayers(include_self=True))
 
 
+def _has_axis(layer: paddle.nn.Layer, experts: int) -> bool:
+    return any(each is not None and experts in each.shape for each in tensors_of(layer).values())
+
+
 def _parts_of(layer: paddle.nn.Layer, prefix: str, experts: int) -> Iterator[tuple[str, Role]]:
+    """Whatever has the form of experts is given as such."""
     if isinstance(layer, Balancer):
         yield from ((prefix + name, role) for name, role in _OF_A_BALANCER.items())
         return
@@ -74,15 +75,40 @@ def _parts_of(layer: paddle.nn.Layer, prefix: str, experts: int) -> Iterator[tup
         is_list = isinstance(child, _LISTS) and len(child) == experts and not _routers_in(child)
         inside = [(prefix + name, Role.LISTED)] if is_list else []
         inside = inside or [*_parts_of(child, f"{prefix}{name}.", experts)]
-        if not (_NAMED_AS_SHARED.search(name) or type(child).__name__.endswith("Norm")):
-            yield from inside
-        elif all(role is Role.SHARED for _, role in inside):  # As many heads may be chance, or not.
-            yield prefix + name, Role.SHARED
+        is_shared = _is_norm(child, experts) or _NAMED_AS_SHARED.search(name)
+        yield from [(prefix + name, Role.SHARED)] if is_shared and not inside else inside
+
+
+def _is_norm(layer: paddle.nn.Layer, experts: int) -> bool:
+    """A class of the user's own with an axis of that length could be one norm for each expert."""
+    return type(layer).__name__.endswith("Norm") and (
+        _is_stock(layer) or not _has_axis(layer, experts)
+    )
+
+
+def _is_stock(layer: paddle.nn.Layer) -> bool:
+    return type(layer).__module__.startswith("paddle.nn.") and type(layer) is not paddle.nn.Layer
+
+
+def _without_doubts(parts: dict[str, Role]) -> dict[str, Role]:
+    """A block has experts, so if only one part has their form, that is them.
+
+    Among several, one may be as long by chance, as 8 heads beside 8 experts. Then names decide.
+    """
+    sets = {
+        name: name if role is Role.LISTED else name.rpartition(".")[0]  # A layer's stacks are one.
+        for name, role in parts.items()
+        if role in (Role.LISTED, Role.STACKED)
+    }
+    if len(set(sets.values())) == 1:
+        return parts
+    is_named = {name: "expert" in name and "shared" not in name for name in sets}
+    return {name: role for name, role in parts.items() if is_named.get(name, True)}
 
 
 def _stacks_in(layer: paddle.nn.Layer, experts: int) -> list[str]:
     """Weights `[experts, in, out]`, and the biases beside them. No stock layer holds such."""
-    if type(layer).__module__.startswith("paddle.nn.") and type(layer) is not paddle.nn.Layer:
+    if _is_stock(layer):
         return []
     shapes = {name: each.shape for name, each in tensors_of(layer).items() if each is not None}
     by_expert = {name: shape for name, shape in shapes.items() if shape[:1] == [experts]}

@@ -32,6 +32,10 @@ from paddle_qb.placement.slots import Placement
 from paddle_qb.telemetry.model_record import ModelRecord
 
 _STATE_FILE = "paddle_qb_state.json"
+_WITHOUT_A_CONFIG = (
+    "The copy has no config.json to carry its numbering. If the job will run without paddle_qb, "
+    "renumber the model that it starts from too, with {}."
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ def renumber(
     config: Path | None = None,
     model: ModelRecord | None = None,
     keep: Sequence[str] = (),
+    by_expert: Sequence[str] = (),
     leave_out: Sequence[str] = (),
     gate_axis: int | None = None,
     num_groups: int | None = None,
@@ -65,6 +70,7 @@ def renumber(
         config: the `config.json` of the model that the checkpoint's job started from.
         model: what a run recorded of the model, if the target does not carry that.
         keep: patterns of tensors' names that no layout accounts for, and that go by no expert.
+        by_expert: names of further lists or stacks of experts, within their block.
         leave_out: patterns of files and folders not to copy.
         gate_axis: the axis of experts in a square gate, for where the checkpoint does not tell.
         num_groups: the groups of group-limited routing, for where the config does not tell.
@@ -76,38 +82,24 @@ def renumber(
     recorded, root = numbering.recorded_in(source, config), folders.folder_of(source)
     copying.check_destination(source, out)
     files = copying.files_to_copy(source, [*leave_out, numbering.FILE_NAME])
-    before = recorded or Numbering()
-    structure = Structure(folders.config_of(source, config), model or target.model or before.model)
     tensors = folders.all_tensors(files)
     is_adapter = folders.is_adapter(tensors)
+    before = _numbering_before(source, recorded, target, is_adapter)
+    told = _with_options(before, keep, by_expert, gate_axis)
+    record = model or target.model or before.model
+    structure = Structure(folders.config_of(source, config), record, told.by_expert)
+    verifier = Verifier(source, structure.config, trust_remote_code) if verify else None
     # Undoing needs no more than the roles of the tensors, and each of those is checked.
     is_undoing = isinstance(target, Numbering) and not target
-    if is_undoing and not before:
-        raise ValueError(f"{source} records no renumbering, so there is nothing to change")
-    if is_adapter and recorded is None:
-        raise ValueError(
-            f"{source} does not say how the model that it was trained on numbers its experts: "
-            "give that model's config.json as --config FILE"
-        )
-    verifier = Verifier(source, structure.config, trust_remote_code) if verify else None
     if not (verify or is_undoing):
         _require_known(source, structure, num_groups)
 
-    blocks, strays = find_blocks(tensors, structure)
-    keep = tuple(dict.fromkeys([*before.keep, *keep]))
-    unknown = [tensor for block in blocks for tensor in block.members[Role.UNKNOWN]]
-    _require_accounted_for([*unknown, *strays], keep)
-    if not blocks:
-        why = "the adapter fits any numbering" if is_adapter else "there is nothing to renumber"
-        raise ValueError(f"{source} holds no MoE block, so {why}")
+    blocks = _blocks_of(source, tensors, structure, told.keep)
     ties = tied_blocks(blocks, structure)
     _require_whole(blocks, ties, _experts_in(target or before) if is_adapter else None)
     _require_use_of(gate_axis, blocks)
-    gate_axis = before.gate_axis if gate_axis is None else gate_axis
-
     layers = layers_of(blocks)
     present = original_numbers(before, layers)
-    renumber_orders.require_same_experts(present, layers)
     orders = renumber_orders.orders_of(target, present, layers, is_adapter)
     if isinstance(target, Placement):
         renumber_orders.require_fitted_on(before, target, orders, present, refitted)
@@ -115,25 +107,18 @@ def renumber(
         orders = renumber_orders.with_ties(orders, ties)
         for groups in _group_counts(structure, num_groups):
             renumber_orders.require_whole_groups(orders, layers, groups)
-    changes = [change for block in blocks for change in _changes(block, orders, gate_axis)]
 
+    changes = [change for block in blocks for change in _changes(block, orders, told.gate_axis)]
     after = _numbering_after(before, target, present, orders, structure)
-    after = replace(after, keep=keep, gate_axis=gate_axis)
-    contents = {numbering.FILE_NAME: f"{after.to_json()}\n".encode()} if after else {}
-    if (own_config := root / numbering.CONFIG_NAME) in files:
-        contents[own_config.name] = numbering.config_with(own_config.read_bytes(), after)
+    after = _with_options(after, told.keep, told.by_expert, told.gate_axis)
+    contents = _records(source, files, after)
     if root / _STATE_FILE in files:
         contents[_STATE_FILE] = _estimator_state(root / _STATE_FILE, layers, orders)
     notes = _notes(target, [name for name in present if name not in orders], is_adapter)
     with copying.copy_of(root, files, changes, contents, out) as draft:
-        if verifier:
-            notes.append(verifier.compare(draft, blocks))
-    if after and own_config not in files and structure.row and not is_adapter:
-        like = shlex.join(["--like", str(out)])
-        notes.append(
-            "The copy has no config.json to carry its numbering. If the job will run without "
-            f"paddle_qb, renumber the model that it starts from too, with {like}."
-        )
+        notes += [verifier.compare(draft, blocks)] if verifier else []
+    if after and numbering.CONFIG_NAME not in contents and structure.row and not is_adapter:
+        notes.append(_WITHOUT_A_CONFIG.format(shlex.join(["--like", str(out)])))
     moved = sum(int((order != np.arange(len(order))).sum()) for order in orders.values())
     return Renumbered(after, moved, notes)
 
@@ -151,10 +136,36 @@ def numbering_to_follow(checkpoint: Path) -> Numbering:
     return recorded
 
 
+def _numbering_before(
+    source: Path, recorded: Numbering | None, target: Placement | Numbering, is_adapter: bool
+) -> Numbering:
+    """A whole model that records none is numbered as it is. An adapter follows another model."""
+    if not (recorded or target):
+        raise ValueError(f"{source} records no renumbering, so there is nothing to change")
+    if is_adapter and recorded is None:
+        raise ValueError(
+            f"{source} does not say how the model that it was trained on numbers its experts: "
+            "give that model's config.json as --config FILE"
+        )
+    return recorded or Numbering()
+
+
+def _with_options(
+    earlier: Numbering, keep: Sequence[str], by_expert: Sequence[str], gate_axis: int | None
+) -> Numbering:
+    return replace(
+        earlier,
+        keep=tuple(dict.fromkeys([*earlier.keep, *keep])),
+        by_expert=tuple(dict.fromkeys([*earlier.by_expert, *by_expert])),
+        gate_axis=earlier.gate_axis if gate_axis is None else gate_axis,
+    )
+
+
 def _require_known(source: Path, structure: Structure, num_groups: int | None) -> None:
     if why := structure.why_unknown:
         first = (
-            "Give --verify, which loads the model and compares its logits"
+            "Give --verify, which loads the model and compares its logits; or, if it is stored and "
+            "routed exactly as a known type, a --config that names that type"
             if structure.config
             else "Give the model's as --config FILE"
         )
@@ -170,13 +181,23 @@ def _require_known(source: Path, structure: Structure, num_groups: int | None) -
         )
 
 
-def _require_accounted_for(unknown: list[StoredTensor], keep: Sequence[str]) -> None:
-    for tensor in unknown:
+def _blocks_of(
+    source: Path, tensors: list[StoredTensor], structure: Structure, keep: Sequence[str]
+) -> list[Block]:
+    """Every tensor in them, or named after them, must be accounted for."""
+    blocks, strays = find_blocks(tensors, structure)
+    for tensor in [*(each for block in blocks for each in block.members[Role.UNKNOWN]), *strays]:
         if not any(fnmatchcase(tensor.name, pattern) for pattern in keep):
             raise ValueError(
                 f"{tensor} is no part of this model's layout, so it is not known whether it goes "
-                f"by expert. If nothing in it does: --keep {shlex.quote(glob.escape(tensor.name))}"
+                "by expert. If it is in a list or a stack of experts, name that to --by-expert. "
+                f"If nothing in it goes by expert: --keep {shlex.quote(glob.escape(tensor.name))}"
             )
+    if not blocks:
+        is_adapter = folders.is_adapter(tensors)
+        why = "the adapter fits any numbering" if is_adapter else "there is nothing to renumber"
+        raise ValueError(f"{source} holds no MoE block, so {why}")
+    return blocks
 
 
 def _experts_in(target: Placement | Numbering) -> int:
@@ -252,6 +273,16 @@ def _numbering_after(
         model=structure.as_record(),
         placements=(*before.placements, renumber_orders.placement_digest(target)),
     )
+
+
+def _records(source: Path, files: list[Path], after: Numbering) -> dict[str, bytes]:
+    """The files that say how the copy is numbered. Without a config, ours must always say it."""
+    config, contents = folders.folder_of(source) / numbering.CONFIG_NAME, {}
+    if after or config not in files:
+        contents[numbering.FILE_NAME] = f"{(after or Numbering()).to_json()}\n".encode()
+    if config in files:
+        contents[config.name] = numbering.config_with(config.read_bytes(), after)
+    return contents
 
 
 def _estimator_state(file: Path, layers: list[StoredLayer], orders: Orders) -> bytes:

@@ -15,9 +15,10 @@ def orders_of(
     target: Placement | Numbering, present: Orders, layers: list[StoredLayer], is_adapter: bool
 ) -> Orders:
     """For the layers that the target covers. `present` has their experts' original numbers."""
+    _require_same_experts(present, layers)
     if isinstance(target, Numbering):
         wanted = original_numbers(target, layers)
-        require_same_experts(wanted, layers)
+        _require_same_experts(wanted, layers)
         return {name: np.argsort(present[name])[wanted[name]] for name in wanted}
     if target.slots.shape[1] > target.num_experts:
         raise ValueError(
@@ -27,7 +28,7 @@ def orders_of(
     slots = dict(zip(target.layers, target.slots, strict=True))
     matched = match_layers(slots, layers, partial=is_adapter)
     orders = {layer.name: slots[name] for name, layer in matched.items()}
-    require_same_experts(orders, layers)
+    _require_same_experts(orders, layers)
     return orders
 
 
@@ -95,7 +96,7 @@ def placement_digest(placement: Placement) -> str:
     return digest_of(placement.slots.tolist())
 
 
-def require_same_experts(orders: Orders, layers: list[StoredLayer]) -> None:
+def _require_same_experts(orders: Orders, layers: list[StoredLayer]) -> None:
     for name, block, _ in layers:
         given = len(orders[name]) if name in orders else block.num_experts
         if given == block.num_experts:

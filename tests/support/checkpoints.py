@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from paddle_qb.checkpoints.numbering import Numbering
+from paddle_qb.checkpoints.numbering import FILE_NAME, Numbering
 from paddle_qb.placement import Placement
 from paddle_qb.placement.renumber import renumber
 from paddle_qb.telemetry.model_record import ModelRecord, RouterRecord
@@ -40,6 +40,14 @@ def contents(folder):
     return {str(file.relative_to(folder)): file.read_bytes() for file in files}
 
 
+def restored(folder):
+    """Its contents but for the note of original numbers, which a folder without a config gets."""
+    files = contents(folder)
+    assert not Numbering.load(folder)
+    files.pop(FILE_NAME, None)
+    return files
+
+
 def values(*shape, dtype="f4"):
     return RNG.standard_normal(shape).astype(dtype)
 
@@ -67,7 +75,7 @@ def renumbered(tmp_path, tensors, placement=ONE_LAYER, config=QWEN, metadata=Non
     before = contents(source)
     renumber(source, tmp_path / "placed", placement, **options)
     renumber(tmp_path / "placed", tmp_path / "back", Numbering())
-    assert contents(source) == before == contents(tmp_path / "back")
+    assert contents(source) == before == restored(tmp_path / "back")
     return load_file(tmp_path / "placed" / "model.safetensors")
 
 

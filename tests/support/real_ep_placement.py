@@ -21,7 +21,7 @@ def assert_a_placed_job_goes_on_with_a_lighter_busiest_rank(train, folder, host,
     source, placement, placed = folder / f"checkpoint-{SAVED_AT}", folder / "p.json", folder / "new"
     commands = (
         ["place", folder / "run", "-o", placement],
-        ["renumber", source, "--placement", placement, "--out", placed, "--run", folder / "run"],
+        ["renumber", source, "--placement", placement, "--out", placed],
     )
     codes = [main([*map(str, each)]) for each in commands if dist.get_rank() == 0]
     assert codes in ([], [0, 0]), codes

@@ -8,7 +8,7 @@ import pytest
 from paddle_qb.checkpoints.numbering import Numbering
 from paddle_qb.placement.renumber import renumber
 from paddle_qb.telemetry.model_record import ModelRecord
-from tests.support.checkpoints import contents, shuffled
+from tests.support.checkpoints import restored, shuffled
 
 PLACEMENT = shuffled(1, model=ModelRecord({}, "qwen3_moe"))
 
@@ -51,7 +51,7 @@ def test_it_becomes_what_the_ranks_would_have_saved(save_replicas, shared_folder
     if dist.get_rank() == 0:
         renumber(source, placed, PLACEMENT)
         renumber(placed, back, Numbering())
-        assert contents(back) == contents(source)
+        assert restored(back) == restored(source)
         files = [file.relative_to(expected) for file in expected.rglob("*.distcp")]
         assert len(files) == 6
         for file in files:

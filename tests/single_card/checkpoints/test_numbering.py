@@ -21,6 +21,7 @@ from tests.support.checkpoints import (
     ORDER,
     QWEN,
     block,
+    configured,
     contents,
     recorded,
     renumbered,
@@ -101,6 +102,26 @@ def test_it_does_not_publish_the_folder_that_was_observed(tmp_path):
     assert not any(b"private" in each for each in contents(tmp_path / "placed").values())
 
 
+def test_a_language_model_that_is_loaded_alone_keeps_it(tmp_path):
+    renumbered(tmp_path, block(), config={"model_type": "qwen3_vl_moe", "text_config": QWEN})
+    section = json.loads((tmp_path / "placed" / "config.json").read_text())["text_config"]
+    assert Numbering.load(configured(tmp_path / "alone", section)) == Numbering.load(
+        tmp_path / "placed"
+    )
+
+
+def test_a_record_that_a_later_save_left_behind_is_not_believed(placed):
+    with pytest.raises(ValueError, match="left over from another model"):
+        Numbering.load(saved(placed, block()))
+
+
+def test_what_is_undone_without_a_config_says_that_it_is_original(placed, tmp_path):
+    (config := tmp_path / "config.json").write_bytes((placed / "config.json").read_bytes())
+    (placed / "config.json").unlink()
+    renumber(placed, tmp_path / "back", Numbering())
+    assert renumber(tmp_path / "back", tmp_path / "again", ONE_LAYER, config=config).moved
+
+
 def test_two_records_that_differ_are_refused(placed):
     (placed / FILE_NAME).write_text(Numbering({BLOCK: ORDER[::-1].tolist()}).to_json())
     with pytest.raises(ValueError, match="give different numberings"):
@@ -116,8 +137,8 @@ def adapter_in(folder, base):
     return saved(folder, lora, base and json.loads((base / "config.json").read_text()))
 
 
-def doctor(checkpoint, adapter):
-    return main(["doctor", str(checkpoint), "--adapter", str(adapter)])
+def doctor(checkpoint, adapter, *options):
+    return main(["doctor", *map(str, [checkpoint, "--adapter", adapter, *options])])
 
 
 def test_an_adapter_is_flagged_until_it_follows_its_base(placed, tmp_path, capsys):
@@ -149,6 +170,7 @@ def test_an_adapter_without_a_record_has_an_unknown_numbering(placed, tmp_path, 
     adapter, base = adapter_in(tmp_path / "adapter", None), tmp_path / "base"
     assert (doctor(base, adapter), doctor(placed, adapter)) == (2, 2)
     assert "cannot tell" in capsys.readouterr().out
+    assert [doctor(each, adapter, "--trained-on", base) for each in (base, placed)] == [0, 1]
     follow = ["renumber", str(adapter), "--like", str(placed), "--out", str(tmp_path / "new")]
     assert main(follow) == 2
     assert main([*follow, "--config", str(base / "config.json")]) == 0
@@ -231,3 +253,13 @@ def test_an_adapter_of_release_0_2_is_told_from_one_that_says_nothing(tmp_path):
     assert doctor(old, FIXTURES / "adapter") == 0
     assert doctor(FIXTURES / "original", FIXTURES / "adapter") == 1
     assert doctor(old, adapter_in(tmp_path, old)) == 2  # That config has no numbering to pass on.
+
+
+def test_a_config_of_release_0_2_stands_for_the_record_beside_it(tmp_path):
+    old = FIXTURES / "placed"
+    adapter = saved(
+        tmp_path / "adapter", load_file(FIXTURES / "adapter" / "adapter_model.safetensors"), None
+    )
+    assert not renumber(
+        adapter, tmp_path / "new", Numbering.load(old), config=old / "config.json"
+    ).moved

@@ -5,6 +5,7 @@ import pickle
 from collections import OrderedDict
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import paddle
 import paddle.distributed as dist
@@ -131,6 +132,13 @@ def test_a_pdparams_file_may_be_a_pickle_or_safetensors(safetensors, dtype, tmp_
     found = {each.name: each.read() for each in saved_in(tmp_path / "placed" / file.name).tensors}
     assert found["experts.down_proj"].tobytes() == stack.numpy()[ORDER].tobytes()
     np.testing.assert_equal(found["gate.e_score_correction_bias"], bias.numpy()[ORDER])
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn])
+def test_an_array_may_have_one_of_the_types_that_paddleformers_adds(dtype, tmp_path):
+    array = np.arange(6).astype(dtype)
+    (tmp_path / "model.pdparams").write_bytes(pickle.dumps({"a": array}, 4))
+    assert saved_in(tmp_path / "model.pdparams").tensors[0].read().tobytes() == array.tobytes()
 
 
 class Touches:

@@ -1,6 +1,7 @@
 """Models that `renumber` and `doctor` know from what their run recorded."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -11,7 +12,7 @@ from paddle_qb.checkpoints.numbering import Numbering
 from paddle_qb.cli import main
 from paddle_qb.placement.renumber import renumber
 from paddle_qb.telemetry.model_record import read_stages, whole_model
-from tests.support.checkpoints import contents, shuffled
+from tests.support.checkpoints import restored, shuffled
 from tests.support.own_models import Listed, losses, mixed, new_job, record_of_job
 
 
@@ -75,7 +76,7 @@ def test_a_loop_of_ones_own_goes_on_with_the_same_losses(job, in_one_file, tmp_p
     assert Numbering.load(tmp_path / "later") == result.numbering
     assert read_stages(tmp_path / "second run")[0].numbering == result.numbering.digest
     renumber(tmp_path / "placed", tmp_path / "back", Numbering())
-    assert contents(tmp_path / "back") == contents(tmp_path / "source")
+    assert restored(tmp_path / "back") == restored(tmp_path / "source")
 
 
 def test_a_placement_without_a_record_needs_the_run_and_keeps_its_groups(tmp_path, capsys):
@@ -99,11 +100,23 @@ def test_doctor_knows_a_balancer_in_any_model(tmp_path, capsys):
     assert main(["doctor", str(file)]) == 1 and "bias is missing" in capsys.readouterr().out
 
 
+class ExpertNorm(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.weight = self.create_parameter([8, 4])
+
+
+def eight_layers():
+    return paddle.nn.LayerList([paddle.nn.Linear(8, 1) for _ in range(8)])
+
+
 @pytest.mark.parametrize(
     ("name", "layer"),
     [
         ("mixer", partial(paddle.nn.Linear, 8, 16)),
-        ("attention", lambda: paddle.nn.LayerList([paddle.nn.Linear(8, 1) for _ in range(8)])),
+        ("attention", eight_layers),
+        ("dense", eight_layers),
+        ("after", ExpertNorm),
     ],
 )
 def test_a_part_whose_role_is_in_doubt_is_refused(name, layer, tmp_path):
@@ -112,6 +125,36 @@ def test_a_part_whose_role_is_in_doubt_is_refused(name, layer, tmp_path):
     paddle.save(model.state_dict(), str(tmp_path / "source" / "model.pdparams"))
     with pytest.raises(ValueError, match=rf"moe\.{name}\..* is no part"):
         renumber(tmp_path / "source", tmp_path / "out", shuffled(1), model=record_of_job(model))
+
+
+def test_a_value_for_each_expert_outside_their_layer_does_not_stay_behind(tmp_path):
+    model = paddle.nn.Sequential(("outer", paddle.nn.Sequential(("moe", Listed()))))
+    model.outer.scale = model.outer.create_parameter([8])
+    paddle.save(model.state_dict(), str(tmp_path / "source" / "model.pdparams"))
+    arguments = tmp_path / "source", tmp_path / "out", shuffled(1, model=record_of_job(model))
+    with pytest.raises(ValueError, match=r"outer\.scale .* is no part"):
+        renumber(*arguments)
+    renumber(*arguments, by_expert=["scale"])
+    found = paddle.load(str(tmp_path / "out" / "model.pdparams"))["outer.scale"]
+    np.testing.assert_equal(found.numpy(), model.outer.scale.numpy()[shuffled(1).slots[0]])
+
+
+class Settings(dict):
+    __getattr__ = dict.__getitem__
+
+
+@pytest.mark.parametrize("config", [Settings(), SimpleNamespace(model_type="qwen3_moe")], ids=str)
+def test_neither_a_wrapper_nor_a_config_hides_a_model(config, tmp_path):
+    model, _ = new_job()
+    model.config, hidden = config, paddle.randn([64, 8])
+    model.moe.experts = paddle.nn.Sequential(*model.moe.experts)
+    record, before = record_of_job([paddle.nn.Sequential(("_layers", model))]), model(hidden)
+    paddle.save(model.state_dict(), str(tmp_path / "source" / "model.pdparams"))
+    assert renumber(
+        tmp_path / "source", tmp_path / "out", shuffled(record.routers, model=record)
+    ).moved
+    model.set_state_dict(paddle.load(str(tmp_path / "out" / "model.pdparams")))
+    np.testing.assert_allclose(model(hidden).numpy(), before.numpy(), atol=1e-5)
 
 
 def test_blocks_that_share_their_experts_are_tied(tmp_path):

@@ -166,7 +166,7 @@ def test_a_hash_layer_sends_each_token_to_the_same_experts(tmp_path):
 
 
 def test_zero_experts_keep_their_numbers(tmp_path):
-    config, router = {"model_type": "longcat_flash"}, f"{BLOCK}.router"
+    config, router = {"architectures": ["LongcatFlashForCausalLM"]}, f"{BLOCK}.router"
     tensors = block() | {f"{router}.e_score_correction_bias": values(12)}
     del tensors[GATE]
     tensors[f"{router}.classifier.weight"] = values(12, 10)
@@ -244,6 +244,14 @@ def test_an_unknown_tensor_is_kept_by_the_option_that_the_refusal_prints(name, t
     np.testing.assert_equal(renumbered(tmp_path, tensors, keep=[pattern])[name], tensors[name])
 
 
+def test_unknown_lists_and_stacks_follow_their_experts_on_request(tmp_path):
+    tensors = block() | {f"{BLOCK}.gains.{n}.weight": values(2) for n in range(8)}
+    tensors[f"{BLOCK}.scale"] = values(8)
+    found = renumbered(tmp_path, tensors, by_expert=["gains", "scale"])
+    np.testing.assert_equal(found[f"{BLOCK}.scale"], tensors[f"{BLOCK}.scale"][ORDER])
+    np.testing.assert_equal(found[f"{BLOCK}.gains.0.weight"], tensors[f"{BLOCK}.gains.5.weight"])
+
+
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
@@ -266,6 +274,7 @@ def test_a_model_that_is_not_known_is_refused_with_a_way_out(config, cause, tmp_
         (QWEN | {"n_group": 4, "topk_group": 4, "num_beam_groups": 2}, {}),
         ({"model_type": "nemotron_h", "n_groups": 4, "n_group": 1}, {}),
         ({"model_type": "deepseek_v3", "n_group": None}, {}),
+        ({"model_type": "step3p5", "num_attention_groups": 8}, {}),
         ({"model_type": "wrapper", "text_config": {"model_type": "qwen3_moe_text"}}, {}),
         (None, {"model": recorded()}),
     ],

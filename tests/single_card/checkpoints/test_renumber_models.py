@@ -17,7 +17,7 @@ from paddle_qb.integrations import inherited_numbering
 from paddle_qb.placement import Placement
 from paddle_qb.placement.renumber import renumber
 from paddle_qb.telemetry.model_record import ORIGINAL, read_stages, whole_model
-from tests.support.checkpoints import ORDER, contents, shuffled
+from tests.support.checkpoints import ORDER, contents, restored, shuffled
 from tests.support.families import TINY, model_class, tiny_batch, tiny_data, tiny_model
 from tests.support.formers import chosen_experts, make_trainer, unbalance
 from tests.support.own_models import record_of_job
@@ -63,7 +63,7 @@ def model_of(run):
 def round_trip(source, placement, folder, **options):
     renumber(source, folder / "placed", placement, **options)
     renumber(folder / "placed", folder / "back", Numbering())
-    assert contents(folder / "back") == contents(source) != contents(folder / "placed")
+    assert restored(folder / "back") == restored(source) != contents(folder / "placed")
     return folder / "placed"
 
 
@@ -243,6 +243,17 @@ def test_the_numbering_travels_with_the_model(form, installed, tmp_path):
             renumber(later, tmp_path / "twice", placement, config=config)
 
 
+def test_going_back_to_an_original_checkpoint_gives_the_original_numbers(tmp_path):
+    original, callback = as_if_trained(tiny_model()), qb.QuantileBalancingCallback()
+    original.save_pretrained(str(tmp_path / "base"))
+    callback.save_state(original, tmp_path / "earlier")
+    renumber(tmp_path / "base", tmp_path / "placed", placement_for("deepseek"))
+    model = model_class("deepseek").from_pretrained(str(tmp_path / "placed"))
+    callback.load_state(model, tmp_path / "earlier")
+    model.save_pretrained(str(tmp_path / "later"))
+    assert not Numbering.load(tmp_path / "later")
+
+
 def tree(folder):
     return sorted(folder.rglob("*"))
 
@@ -264,7 +275,7 @@ def test_verify_keeps_only_a_copy_with_the_same_logits(form, tmp_path, monkeypat
     result = renumber(source, tmp_path / "placed", placement_for("deepseek"), verify=True)
     assert result.notes[-1].startswith("Verified: in paddleformers, the logits of 64 tokens")
     renumber(tmp_path / "placed", tmp_path / "back", Numbering())
-    assert contents(tmp_path / "back") == contents(source)
+    assert restored(tmp_path / "back") == restored(source)
 
 
 def test_verify_says_why_it_cannot_run_a_model(tmp_path):
