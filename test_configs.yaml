@@ -44,13 +44,22 @@ tests:
   - name: two_ranks
     test_case: [tests/multi_card/two_ranks/*]
     products: [{num_gpus: 2}]
-    timeout: 600
+    timeout: 300
+    launch: two
 
   - name: pipeline
     test_case: [tests/multi_card/pipeline/*]
     products: [{num_gpus: 2}]
-    timeout: 600
+    timeout: 300
+    launch: two
     layout: {pp_degree: 2}
+
+  # Its tests start layouts themselves, through PaddleFormers' TrainingArguments.
+  - name: trainers
+    test_case: [tests/multi_card/trainers/*]
+    products: [{num_gpus: 2}]
+    timeout: 300
+    launch: two
 
   - name: four_ranks
     test_case: [tests/multi_card/four_ranks/*]

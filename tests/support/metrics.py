@@ -46,6 +46,6 @@ def log_one_step(folder, layer="gate"):
     callback.close()
     dist.barrier()
     # The reader would hide a second writer, whose lines look like those of a resume.
-    lines = sum(len(path.read_text().splitlines()) for path in folder.iterdir())
+    lines = sum(len(path.read_text().splitlines()) for path in folder.glob("*.jsonl"))
     assert lines == len(list(read_records(folder)))
     return list(read_records(folder, "balance"))

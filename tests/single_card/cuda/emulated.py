@@ -1,10 +1,10 @@
 """Builds the real CUDA source against emulator/, as a library whose device memory is the host's."""
 
 import ctypes
-import subprocess
 from pathlib import Path
 
 from paddle_qb.kernels import abi
+from tests.support import builds
 
 SOURCES = Path(abi.__file__).with_name("csrc")
 EMULATOR = Path(__file__).with_name("emulator")
@@ -32,9 +32,10 @@ class Gpu(ctypes.Structure):
 
 def build_emulator(folder):
     """Never with a sanitizer: only the CUDA source is to be judged."""
-    sources = sorted(EMULATOR.glob("*.cpp"))
-    subprocess.run([*COMPILE, *WARNINGS, "-O2", "-c", *sources], cwd=folder, check=True)
-    return [folder / f"{source.stem}.o" for source in sources]
+    objects = {source: folder / f"{source.stem}.o" for source in sorted(EMULATOR.glob("*.cpp"))}
+    for source, output in objects.items():
+        builds.run([*COMPILE, *WARNINGS, "-O2", "-c", source, "-o", output])
+    return list(objects.values())
 
 
 def build_library(output, emulator, *, sources=SOURCES, sanitizer=None, architecture=90):
@@ -42,6 +43,6 @@ def build_library(output, emulator, *, sources=SOURCES, sanitizer=None, architec
     command += [f"-I{EMULATOR}", f"-D__CUDA_ARCH__={architecture}0", "-O1"]
     if sanitizer:
         command += [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-g1"]
-    command += [*emulator, "-x", "c++", *(sources / "cuda").glob("*.cu"), "-o", output]
-    subprocess.run(command, check=True)
+    command += [*emulator, "-x", "c++", *sorted((sources / "cuda").glob("*.cu")), "-o", output]
+    builds.run(command)
     return output

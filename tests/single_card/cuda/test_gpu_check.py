@@ -11,6 +11,7 @@ import pytest
 from paddle_qb.kernels import toolchain
 from paddle_qb.kernels.abi import Library
 from tests.single_card.cuda.emulated import SOURCES
+from tests.support import builds
 from tests.support.cases import Case, routing_of
 
 TOOLS = SOURCES.parents[2] / "tools"
@@ -171,6 +172,8 @@ def test_the_plain_ops_do_the_whole_job(framework):
 
 @pytest.mark.slow
 def test_a_gpu_that_nvcc_does_not_know_gets_ptx(tool, nvcc, monkeypatch, tmp_path):
+    run, ptx = toolchain._run, "-gencode=arch=compute_80,code=compute_80"
+    monkeypatch.setattr(toolchain, "_run", lambda x: (builds.run if ptx in x else run)(x))
     monkeypatch.setattr(toolchain, "ARCHITECTURES", (80,))
     tool.Library(tool.build(tmp_path, (99, 0)))
     assert "code=compute_80" in toolchain.build_record("cuda", tmp_path)["command"]

@@ -10,6 +10,7 @@ import pytest
 
 from paddle_qb.kernels import toolchain
 from tests.single_card.cuda.emulated import SOURCES
+from tests.support import builds
 from tests.support.cases import Case, routing_of
 from tests.support.host_library import route_case
 
@@ -61,9 +62,7 @@ def build(nvcc, architectures, tmp_path_factory):
     path = tmp_path_factory.mktemp("nvcc") / "libqb_cuda.so"
     flags = ["-Xptxas=-v", "-Werror=all-warnings", "-Wno-deprecated-gpu-targets"]
     command = toolchain.cuda_command(nvcc, path, architectures=architectures, flags=flags)
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return path, list(read_usage(done.stdout + done.stderr))
+    return path, list(read_usage(builds.run(command)))
 
 
 def test_a_spill_would_be_seen(nvcc, tmp_path):

@@ -1,6 +1,5 @@
-"""The examples, and the real Trainer on two real ranks."""
+"""The examples that need no host."""
 
-import json
 import re
 import runpy
 from pathlib import Path
@@ -10,8 +9,7 @@ import pytest
 
 from tests.support.launch import launch
 
-HERE = Path(__file__).parent
-EXAMPLES = HERE.parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
 def assert_balance_improves(output, tokens):
@@ -31,14 +29,3 @@ def test_the_two_ranks_example(tmp_path):
     assert_balance_improves(run.logs[0], 2048)
     first, second = (re.search(r"bias: .*", log)[0] for log in run.logs)
     assert first == second
-
-
-@pytest.mark.slow
-def test_the_trainer_on_two_data_parallel_ranks(tmp_path):
-    script = HERE / "train_on_two_ranks.py"
-    launch(str(script), str(tmp_path), ranks=2, cwd=tmp_path, timeout=600, gloo_patches=True)
-    first, second = (json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in range(2))
-    assert first == second and len(first) == 2
-    for result in first.values():
-        assert (result["local_tokens"], result["tokens"]) == ([512, 512], [1024, 1024])
-        assert result["max_vio"][0] > 1 and np.mean(result["max_vio"][-4:]) < 0.4

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from paddle_qb.kernels import toolchain
+from tests.support import builds
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")]
 
@@ -29,7 +30,7 @@ def check(suite, folder, root):
     sanitizers, runtime = SUITES[suite]
     library = folder / f"{suite}.so"
     flags = ["-O1", "-g1", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
-    subprocess.run(toolchain.cpu_command(["g++"], library, flags=flags), check=True)
+    builds.run(toolchain.cpu_command(["g++"], library, flags=flags))
     environment = {
         "LD_PRELOAD": " ".join(map(path_of, [runtime, "libstdc++.so"])),
         "ASAN_OPTIONS": "detect_leaks=0",  # Python frees little at exit

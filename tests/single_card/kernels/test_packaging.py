@@ -1,6 +1,7 @@
 """Real builds and installs of a copy of the project. They fetch setuptools, as pip always does."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 
 from paddle_qb.kernels import toolchain
 from paddle_qb.kernels.abi import Library
-from tests.support import cases
+from tests.support import builds, cases
 from tests.support.host_library import route_case
 from tests.support.reference import assert_same
 
@@ -35,7 +36,9 @@ def project(request, tmp_path):
 
 def python(*arguments, cwd, **settings):
     """The CUDA tests compile that library, so here there is no nvcc."""
-    environment = os.environ | {"CUDACXX": "no-such-nvcc", "PADDLE_QB_KERNEL": ""} | settings
+    cxx = shlex.join([sys.executable, builds.__file__, *toolchain.find_cxx()])
+    ours = {"CXX": cxx, "CUDACXX": "no-such-nvcc", "PADDLE_QB_KERNEL": ""}
+    environment = os.environ | ours | settings
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

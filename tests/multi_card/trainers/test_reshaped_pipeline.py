@@ -1,10 +1,10 @@
-"""Launched on two ranks by test_reshape_in_trainer.py: the same run under 1F1B and reshaped."""
+"""PaddleFormers' Trainer on two pipeline stages, under 1F1B and with a reshaped schedule."""
 
-import sys
+from unittest import mock
 
 import numpy as np
 import paddle
-import paddle.distributed as dist
+from paddle.distributed import parallel_helper
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
 from examples.tiny_paddleformers import stand_in_for_gpu_packages, training_settings
@@ -44,16 +44,18 @@ def train(arguments, **settings):
     return staged.weights_of(model), trainer.model_wrapped.get_static_scheduler()
 
 
-pipeline = {"pipeline_model_parallel_size": 2, "gradient_accumulation_steps": 6}
-on_gloo = {"batch_p2p_comm": False, "partial_send_recv": False}
-options = training_settings(
-    sys.argv[1], max_steps=2, max_grad_norm=0, per_device_train_batch_size=4
-)
-arguments = TrainingArguments(**options, **pipeline, **on_gloo)
-usual, _ = train(arguments)
-weights, order = train(
-    arguments, forward=[1, 1], backward=[2, 2], link_delays=[2.5], max_in_flight=4
-)
-np.testing.assert_equal(weights, usual)
-print("order", order)
-dist.barrier()
+def test_a_callback_reshapes_the_schedule_and_the_weights_stay_those_of_1f1b(shared_folder):
+    pipeline = {"pipeline_model_parallel_size": 2, "gradient_accumulation_steps": 6}
+    on_gloo = {"batch_p2p_comm": False, "partial_send_recv": False}
+    options = training_settings(
+        str(shared_folder), max_steps=2, max_grad_norm=0, per_device_train_batch_size=4
+    )
+    # They leave fleet alone if the ranks are connected already, as they are in a shared launch.
+    with mock.patch.object(parallel_helper, "_is_parallel_ctx_initialized", lambda: False):
+        arguments = TrainingArguments(**options, **pipeline, **on_gloo)
+    usual, _ = train(arguments)
+    weights, order = train(
+        arguments, forward=[1, 1], backward=[2, 2], link_delays=[2.5], max_in_flight=4
+    )
+    np.testing.assert_equal(weights, usual)
+    assert paddle.distributed.get_rank() > 0 or order.startswith("f0;f1;f2;f3;b0")
