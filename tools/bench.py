@@ -1,6 +1,7 @@
 """Times the router beside what it replaces: the whole of it, its host time, and the choosing.
 
-python tools/bench.py [router] [host] [choosing] [paths] [--tokens 8192] [--rounds 7]
+python tools/bench.py [router] [gate] [host] [choosing] [paths] [--tokens 8192] [--rounds 7]
+python tools/bench.py router --torch PYTHON    also PyTorch's router, from that interpreter
 
 Each time is the best of several rounds, and each round runs every contender, so that a busy spell
 on the machine does not fall on one of them alone. Each figure that misses its target is starred.
@@ -10,6 +11,7 @@ import argparse
 import ctypes
 import functools
 import itertools
+import json
 import math
 import os
 import re
@@ -33,11 +35,14 @@ from paddle_qb.kernels.dispatch import describe
 from paddle_qb.kernels.plain import PlainRouter
 from paddle_qb.kernels.routing import CONTROL_PERIOD, Routing, Weighting
 from tests.support.cases import BENCHMARK_SHAPES, METHODS, Case, label_of, routing_of
+from tests.support.fleet_router import StandInRouter, make_router
 from tests.support.host_library import Call
 
 SPEEDUP_OVER_BARE = 8
+SPEEDUP_OVER_TORCH = 4  # eager or compiled, whichever is faster
 MOST_PERCENT_FOR_CONTROL = 10
-MOST_ADDITIONS = {"`Balancer`": 8, "`QuantileRouter`": 20}
+ATTACHED, BARE = "An attached PaddleFleet router", "A gate and the bare router"
+MOST_ADDITIONS = {"`Balancer`": 6, ATTACHED: 18}  # `QuantileRouter` must take fewer than BARE
 SPEEDUP_OVER_PLAIN = {64: 20, 256: 30, 896: 50}  # for `margin`; `k3` needs half
 SPEEDUP_OVER_TOPK = 7
 SPEEDUP_OF_TWO_THREADS = 1.6
@@ -80,6 +85,26 @@ def plain_ops(
     added.put_along_axis_(cells, paddle.ones([tokens * experts], "int32"), axis=0, reduce="add")
     histogram.add_(added.reshape(histogram.shape))
     return indices
+
+
+class TorchRouter:
+    """tools/bench_torch.py in a process of its own."""
+
+    def __init__(self, python: str) -> None:
+        command = [python, Path(__file__).with_name("bench_torch.py")]
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+        self.version = self._answer()
+
+    def seconds(self, tokens: int, routing: Routing, weighting: Weighting, mode: str) -> float:
+        request = {name: getattr(weighting, name) for name in ("score", "renormalize", "scale")}
+        request |= {"tokens": tokens, "experts": routing.num_experts, "top_k": routing.top_k}
+        print(json.dumps(request | {"mode": mode}), file=self._process.stdin, flush=True)
+        return float(self._answer())
+
+    def _answer(self) -> str:
+        return self._process.stdout.readline().strip() or sys.exit("PyTorch's process has failed")
 
 
 def balancer_of(routing: Routing, bias: paddle.Tensor | None = None) -> qb.Balancer:
@@ -145,8 +170,14 @@ def print_table(title: str, header: list[str], rows: Iterable[list[str]]) -> Non
         print(f"| {' | '.join(row)} |", flush=True)
 
 
-def router_row(shape: tuple[int, ...], weighting: Weighting, tokens: int, rounds: int) -> list[str]:
-    """What `QuantileRouter` does after its gate, beside the bare router."""
+def router_row(
+    shape: tuple[int, ...],
+    weighting: Weighting,
+    tokens: int,
+    rounds: int,
+    torch: TorchRouter | None,
+) -> list[str]:
+    """What `QuantileRouter` does after its gate, and its gradient, beside the bare routers."""
     routing = routing_of(shape)
     logits, upstream = paddle.randn([tokens, routing.num_experts]), paddle.randn([tokens, shape[1]])
     logits.stop_gradient = False
@@ -160,36 +191,72 @@ def router_row(shape: tuple[int, ...], weighting: Weighting, tokens: int, rounds
         name: lambda call=call: paddle.grad(call(), logits, upstream)
         for name, call in forward.items()
     }
+    best: dict[str, float] = {}
+    for _ in range(rounds):
+        seconds = best_seconds(both, 1)
+        for mode in ("eager", "compiled") if torch else ():
+            seconds[mode] = torch.seconds(tokens, routing, weighting, mode)
+        best = {name: min(each, best.get(name, math.inf)) for name, each in seconds.items()}
+    ours = over_all_steps(best["usual"], best["controlled"])
     cells = [label_of(routing), weighting.score + ", renormalised" * weighting.renormalize]
-    for calls, least in ((forward, 0), (both, SPEEDUP_OVER_BARE)):
-        without_control, with_control, bare = best_seconds(calls, rounds).values()
-        ours = over_all_steps(without_control, with_control)
-        cells += [f"{ours * 1e3:.2f}", f"{bare * 1e3:.1f}", figure(bare / ours, least)]
-    cells.append(
-        figure(100 * (ours / without_control - 1), -math.inf, MOST_PERCENT_FOR_CONTROL, "%")
-    )
+    cells += [f"{ours * 1e3:.2f}", f"{best['bare'] * 1e3:.1f}"]
+    cells.append(figure(best["bare"] / ours, SPEEDUP_OVER_BARE))
+    if torch:
+        peers = best["eager"], best["compiled"]
+        cells += [f"{each * 1e3:.1f}" for each in peers]
+        cells.append(figure(min(peers) / ours, SPEEDUP_OVER_TORCH))
+    cells.append(figure(100 * (ours / best["usual"] - 1), -math.inf, MOST_PERCENT_FOR_CONTROL, "%"))
     return cells + [f"{extra_megabytes(forward[name]):.1f}" for name in ("controlled", "bare")]
 
 
-def whole_router(tokens: int, rounds: int) -> None:
-    header = [
-        "E, k",
-        "Scores",
-        "Forward ms",
-        "Bare",
-        "Faster",
-        "With backward ms",
-        "Bare",
-        "Faster",
-    ]
+def whole_router(tokens: int, rounds: int, torch: TorchRouter | None = None) -> None:
+    header = ["E, k", "Scores", "ms", "Paddle's bare router", "Faster"]
+    header += [f"PyTorch {torch.version}", "Compiled", "Faster"] if torch else []
     rows = (
-        router_row(shape, weighting, tokens, rounds)
+        router_row(shape, weighting, tokens, rounds, torch)
         for weighting in (SIGMOID, SOFTMAX)
         for shape in BENCHMARK_SHAPES
     )
-    print_table(
-        "The whole router, one thread", [*header, "The control adds", "Forward MB", "Bare"], rows
-    )
+    title = "The whole router, forward and backward, one thread"
+    print_table(title, [*header, "The control adds", "Forward MB", "Bare"], rows)
+
+
+def with_the_gate(tokens: int, rounds: int) -> None:
+    """The gate's matmul is the same for both routers, and on a CPU it takes most of the time."""
+
+    def row(width: int, experts: int, top_k: int) -> list[str]:
+        router = qb.QuantileRouter(width, experts, top_k, renormalize=True, scale=2.5)
+        router.balancer.routed_layer.counter.has_callback = True
+        hidden, upstream = paddle.randn([tokens, width]), paddle.randn([tokens, top_k])
+        hidden.stop_gradient = False
+        leaves = [hidden, router.gate.weight]
+        calls = {
+            "ours": lambda: paddle.grad(router(hidden)[0], leaves, upstream),
+            "bare": lambda: paddle.grad(
+                bare_router(router.gate(hidden), top_k, SIGMOID), leaves, upstream
+            ),
+        }
+        ours, bare = best_seconds(calls, rounds).values()
+        times = [f"{each * 1e3:.0f}" for each in (ours, bare)]
+        return [f"{width}, {experts}, {top_k}", *times, figure(bare / ours)]
+
+    header = ["Width, E, k", "`QuantileRouter` ms", BARE, "Faster"]
+    rows = (row(*shape) for shape in [(2048, 64, 8), (7168, 256, 8)])
+    print_table("With the gate's matmul, forward and backward, one thread", header, rows)
+
+
+class OnlyChoosing(StandInRouter):
+    """A PaddleFleet router with nothing in its pass but the method that `attach` replaces."""
+
+    def forward(self, scores: paddle.Tensor, valid: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
+        return self._call_topk_method(self.topk_method, scores, 8, 1, 1, valid_mask=valid)
+
+
+def fleets_choice(
+    scores: paddle.Tensor, bias: paddle.Tensor, routing: Routing, histogram: paddle.Tensor
+) -> paddle.Tensor:
+    """What that method does in PaddleFleet, but for masking the padding."""
+    return scores.take_along_axis(plain_ops(scores.detach(), bias, routing, histogram), 1)
 
 
 def small_calls() -> tuple[Calls, Callable[[], None]]:
@@ -197,18 +264,24 @@ def small_calls() -> tuple[Calls, Callable[[], None]]:
     hidden, mask, balancer = paddle.rand([4, 64]), paddle.arange(4) < 3, qb.Balancer(64, 8)
     router = qb.QuantileRouter(64, 64, 8, renormalize=True, scale=2.5)
     gate, histogram = paddle.nn.Linear(64, 64, bias_attr=False), paddle.zeros([64, 1000], "int32")
+    sizes = {"n_routed_experts": 64, "num_experts_per_tok": 8}
+    attached, valid = make_router(stand_in=OnlyChoosing, **sizes), mask.unsqueeze(1)
+    qb.attach(attached)
+    scores = hidden.detach()
+    scores.stop_gradient = False
     calls = {
         "An addition": lambda: hidden + hidden,
         "`Balancer`": lambda: balancer(hidden),
         "`Balancer`, with a mask": lambda: balancer(hidden, mask),
+        ATTACHED: lambda: attached(scores, valid),
         "PaddleFleet's ops for the same": functools.partial(
-            plain_ops, hidden, balancer.bias, balancer.routing, histogram
+            fleets_choice, scores, balancer.bias, balancer.routing, histogram
         ),
         "`QuantileRouter`": lambda: router(hidden),
         "`QuantileRouter`, with a mask": lambda: router(hidden, mask),
-        "A gate and the bare router": lambda: bare_router(gate(hidden), 8, SIGMOID),
+        BARE: lambda: bare_router(gate(hidden), 8, SIGMOID),
     }
-    step = functools.partial(qb.QuantileBalancingCallback().step, [balancer, router])
+    step = functools.partial(qb.QuantileBalancingCallback().step, [balancer, router, attached])
     for call in calls.values():
         call()
     step()
@@ -242,14 +315,13 @@ def host_time(tokens: int, rounds: int) -> None:
                 call()
             best[name] = min(best[name], (time.perf_counter() - start) / repeats)
         step()
-    rows = []
+    additions = {name: each / best["An addition"] for name, each in best.items()}
+    rows, most = [], MOST_ADDITIONS | {"`QuantileRouter`": additions[BARE]}
     for (name, call), ops in zip(calls.items(), count_ops(), strict=True):
         with mock.patch.object(Library, "call", autospec=True, side_effect=Library.call) as ours:
             call()
-        additions = figure(
-            best[name] / best["An addition"], 0, MOST_ADDITIONS.get(name, math.inf), ""
-        )
-        rows.append([name, str(ops), str(ours.call_count), f"{best[name] * 1e6:.1f}", additions])
+        cost = figure(additions[name], 0, most.get(name, math.inf), "")
+        rows.append([name, str(ops), str(ours.call_count), f"{best[name] * 1e6:.1f}", cost])
     print_table("Host time", ["Call", "Paddle ops", "Kernel calls", "us", "In additions"], rows)
 
 
@@ -327,7 +399,13 @@ def paths(tokens: int, rounds: int) -> None:
     print_table("Each path from logits to weights, ms", header, rows)
 
 
-TABLES = {"router": whole_router, "host": host_time, "choosing": choosing, "paths": paths}
+TABLES = {
+    "router": whole_router,
+    "gate": with_the_gate,
+    "host": host_time,
+    "choosing": choosing,
+    "paths": paths,
+}
 
 
 def main() -> None:
@@ -335,6 +413,7 @@ def main() -> None:
     parser.add_argument("tables", nargs="*", help=f"of {', '.join(TABLES)}; by default all")
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--torch", metavar="PYTHON", help="an interpreter that has PyTorch")
     parser.add_argument("--mark-calls", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.tables) - set(TABLES):
@@ -346,9 +425,11 @@ def main() -> None:
         return mark_each_call()
     kernel = describe(routing_of(BENCHMARK_SHAPES[0]), "float32", paddle.CPUPlace())
     print(f"{options.tokens:,} tokens of float32, Paddle {paddle.__version__}, {kernel}")
-    for name in options.tables or TABLES:
+    torch = TorchRouter(options.torch) if options.torch else None
+    tables = TABLES | {"router": functools.partial(whole_router, torch=torch)}
+    for name in options.tables or tables:
         os.environ["PADDLE_QB_THREADS"] = "1"
-        TABLES[name](options.tokens, options.rounds)
+        tables[name](options.tokens, options.rounds)
     return None
 
 
