@@ -1,6 +1,7 @@
 """An all-reduce in which the other ranks do half of the work while they wait for a late one."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from itertools import pairwise
@@ -13,6 +14,7 @@ import paddle.distributed as dist
 from paddle_qb._compat import slice_view
 from paddle_qb.parallel.groups import has_peers
 from paddle_qb.stragglers.plan.late_rank import NOBODY, after_arrival, before_arrival, turns
+from paddle_qb.stragglers.remedies.ballot import Ballot
 
 
 def all_reduce_around(tensor: paddle.Tensor, *, late_rank: int, group: Any = None) -> None:
@@ -24,18 +26,46 @@ def all_reduce_around(tensor: paddle.Tensor, *, late_rank: int, group: Any = Non
         tensor: contiguous, and of the same shape and dtype on every rank.
         late_rank: the global rank that is expected last. Every rank must name the same one.
         group: by default, all ranks.
+
+    Raises:
+        ValueError: on every rank, if they differ in `late_rank`, or in the tensor's size or dtype.
+            The tensor may then hold a partial sum.
     """
     members = list((group or dist.get_group()).ranks) if group or has_peers() else [0]
-    _check(tensor, late_rank, members)
-    if len(members) == 1 or 0 in tensor.shape:
+    rank = dist.get_rank()
+    if rank not in members:
+        raise ValueError(f"rank {rank} is not in the group of ranks {members}")
+    if len(members) == 1:
+        _check(tensor, late_rank, members)
         return
-    flat = tensor.detach().reshape([-1])
-    order = (*(rank for rank in members if rank != late_rank), int(late_rank))
-    _reduce(
-        _chunks(flat, len(order) - 1), _parts(order, dist.get_rank()), group or dist.get_group()
-    )
-    if flat.data_ptr() != tensor.data_ptr():  # Paddle has no flat view of a scalar.
+    group = group or dist.get_group()
+    try:
+        _check(tensor, late_rank, members)
+    except ValueError:
+        _stand_by(Ballot.refusing(members), len(members), group)
+        raise
+    size, late_rank = math.prod(tensor.shape), int(late_rank)
+    ballot = Ballot(members, late_rank, f"{size:,} values of {tensor.dtype}")
+    order = (*(member for member in members if member != late_rank), late_rank)
+    parts, rounds_before = _parts(order, rank), len(order) - 2
+    flat = tensor.detach().reshape([-1]) if size else paddle.empty([0], tensor.dtype)
+    chunks = _chunks(flat, len(order) - 1)
+    # A rank waits for a vote only when it is about to wait for that rank's data anyway.
+    if ballot.agrees(order[:-1]):
+        _reduce(chunks, parts[:rounds_before], group)
+    else:
+        _stand_by(ballot, len(members), group)
+    ballot.require_agreement()
+    _reduce(chunks, parts[rounds_before:], group)
+    if size and flat.data_ptr() != tensor.data_ptr():  # Paddle has no flat view of a scalar.
         tensor.detach().copy_(flat.reshape(tensor.shape), True)
+
+
+def _stand_by(ballot: Ballot, ranks: int, group: Any) -> None:
+    """Where the others have begun without this rank, gloo needs it to count their turns."""
+    if punctual := ballot.agreed_without_me():
+        rank = dist.get_rank()
+        _reduce({}, _parts((*punctual, rank), rank)[: ranks - 2], group)
 
 
 class _Transfer(NamedTuple):
@@ -116,8 +146,6 @@ def _check(tensor: paddle.Tensor, late_rank: int, members: list[int]) -> None:
     """Before any transfer, so that a refused tensor is as it was."""
     if not isinstance(tensor, paddle.Tensor):
         raise ValueError(f"tensor must be a paddle.Tensor, not {type(tensor).__name__}")
-    if dist.get_rank() not in members:
-        raise ValueError(f"rank {dist.get_rank()} is not in the group of ranks {members}")
     if late_rank not in members:
         raise ValueError(f"late_rank must be one of the global ranks {members}, not {late_rank!r}")
     if not tensor.is_contiguous():

@@ -41,6 +41,30 @@ def test_a_subgroup_goes_by_global_ranks(ranks):
             all_reduce_around(paddle.ones([3]), late_rank=3, group=group)
 
 
+@pytest.mark.parametrize(
+    ("named", "difference"),
+    [
+        ([3, 3, 1, 3], "3 on ranks 0-1, 3; 1 on rank 2"),
+        ([3, 3, 3, 1], "3 on ranks 0-2; 1 on rank 3"),  # The others begin before it comes.
+        ([0, 1, 2, 3], "0 on rank 0; 1 on rank 1; 2 on rank 2; 3 on rank 3"),
+    ],
+)
+def test_ranks_that_name_different_late_ranks_all_get_an_error(named, difference):
+    with pytest.raises(ValueError, match=f"late_rank must be the same .* it is {difference}$"):
+        all_reduce_around(paddle.ones([9]), late_rank=named[dist.get_rank()])
+    assert_exact([9], late_rank=2)
+
+
+@pytest.mark.parametrize("odd", [0, 3])
+def test_one_ranks_other_tensor_or_bad_argument_is_an_error_on_all(odd):
+    is_odd = dist.get_rank() == odd
+    with pytest.raises(ValueError, match="same size and dtype"):
+        all_reduce_around(paddle.ones([0 if is_odd else 9]), late_rank=3)
+    with pytest.raises(ValueError, match="not None" if is_odd else f"arguments on rank {odd}"):
+        all_reduce_around(paddle.ones([9]), late_rank=None if is_odd else 3)
+    assert_exact([9], late_rank=2)
+
+
 def test_a_view_is_summed_in_place_and_its_neighbours_stay():
     whole, expected = (
         paddle.to_tensor(terms(dist.get_rank(), [3, 5])),
