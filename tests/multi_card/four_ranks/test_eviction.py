@@ -88,6 +88,19 @@ def test_ranks_may_wait_longer_than_the_timeout_for_one_that_evaluates(clock, sh
     assert list(shared_folder.glob("*.json")) == []
 
 
+def test_ranks_that_have_saved_wait_for_one_that_is_still_writing(clock, shared_folder):
+    def save(step):
+        until = time.monotonic() + 8 * (dist.get_rank() == 3)  # The others' patience is 7 s.
+        while time.monotonic() < until:
+            (shared_folder / "weights").write_bytes(bytes(1 << 18))
+            time.sleep(0.02)
+        return shared_folder / "weights"
+
+    job = Job(clock, shared_folder, save=save, heartbeat_timeout=2)
+    job.run(slow(clock, 1))
+    assert (job.verdict["exclude_ranks"], job.verdict["why_no_checkpoint"]) == ([1], None)
+
+
 def test_corruption_is_never_saved(clock, shared_folder):
     job = Job(clock, shared_folder, check_every=4)
     job.run(lambda step: (step, dist.get_rank()) == (5, 1) and flip_a_bit(job.model.last.weight))

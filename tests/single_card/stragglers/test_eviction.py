@@ -213,15 +213,37 @@ def write(file, size):
     time.sleep(0.01)
 
 
+def read(file):
+    if not file.exists():
+        file.write_bytes(bytes(1 << 18))
+    file.read_bytes()
+    time.sleep(0.01)
+
+
+def write_in_a_child(file):
+    """The parent only waits, as it does for an upload or for a worker that saves."""
+    script = 'for n in $(seq 100); do head -c 262144 /dev/zero > "$0"; sleep 0.01; done'
+    subprocess.run(["sh", "-c", script, file], check=True)
+
+
 @pytest.mark.parametrize(
     ("work", "is_hang"),
     [
         (lambda file, hung: write(file, 1 << 18), False),
+        (lambda file, hung: write_in_a_child(file), False),
+        (lambda file, hung: read(file), False),
         (lambda file, hung: Slow()(0.01), False),
         (lambda file, hung: write(file, 10), True),
         (lambda file, hung: type("Stuck", (Slow,), {"forward": lambda _: hung.wait(60)})()(), True),
     ],
-    ids=["a save", "another model's passes", "a log's lines", "a pass that is stuck"],
+    ids=[
+        "a save",
+        "a child's save",
+        "a load",
+        "another model's passes",
+        "a log's lines",
+        "a pass that is stuck",
+    ],
 )
 def test_only_work_that_makes_no_progress_is_a_hang(tmp_path, monkeypatch, work, is_hang):
     monkeypatch.setattr("paddle_qb.stragglers.remedies.eviction.triggers._force_exit_after", id)

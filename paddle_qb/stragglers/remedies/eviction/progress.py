@@ -1,7 +1,10 @@
-"""Work between two steps, which the stopwatch does not see: a save, or another model's passes."""
+"""Work between two steps, which the stopwatch does not see: a save, a load, or other passes."""
 
+import os
 import re
 import sys
+import threading
+from collections import defaultdict
 from pathlib import Path
 
 import paddle
@@ -12,16 +15,30 @@ _LAYER_CALL = paddle.nn.Layer.__call__.__code__
 
 
 class SideWork:
-    """Watches a training thread from another thread."""
+    """Watches the thread that makes it, from another thread."""
 
-    def __init__(self, training_thread: int) -> None:
-        self._thread = training_thread
-        self._bytes = _bytes_written()
+    def __init__(self) -> None:
+        self._thread, self._task = threading.get_ident(), threading.get_native_id()
+        self._bytes = self._count_bytes()
 
     def has_moved(self) -> bool:
-        """Whether the process has written much, or called a layer, since the last look."""
-        before, self._bytes = self._bytes, _bytes_written()
-        return self._is_in_new_layer_call() or self._bytes - before >= _LEAST_BYTES
+        """Whether the job has written or read much, or called a layer, since the last look."""
+        before, self._bytes = self._bytes, self._count_bytes()
+        most = max((count - before.get(key, 0) for key, count in self._bytes.items()), default=0)
+        return self._is_in_new_layer_call() or most >= _LEAST_BYTES
+
+    def _count_bytes(self) -> dict[tuple[str, str], int]:
+        """A save may run in a child process, and `write_bytes` grows during one long call too.
+
+        Only the training thread's reads count, since monitors go on reading in a hung job.
+        """
+        wanted = {str(pid): ("wchar", "write_bytes") for pid in _family(os.getpid())}
+        counts = {}
+        for source, names in (*wanted.items(), (f"self/task/{self._task}", ("rchar",))):
+            for name, count in re.findall(r"(\w+): (\d+)", _proc(f"{source}/io")):
+                if name in names:
+                    counts[source, name] = int(count)
+        return counts
 
     def _is_in_new_layer_call(self) -> bool:
         frame = sys._current_frames().get(self._thread)
@@ -35,10 +52,22 @@ class SideWork:
         return is_new
 
 
-def _bytes_written() -> int:
-    """By all of this process's threads; 0 where the system does not tell."""
+def _family(ancestor: int) -> list[int]:
+    """That process and all that descend from it."""
+    children = defaultdict(list)
+    for path in Path("/proc").glob("[0-9]*"):
+        # The fields follow the command's name, which may itself hold spaces and brackets.
+        if fields := _proc(f"{path.name}/stat").rpartition(")")[2].split():
+            children[int(fields[1])].append(int(path.name))
+    family = [ancestor]
+    for pid in family:
+        family += children.pop(pid, [])
+    return family
+
+
+def _proc(name: str) -> str:
+    """Empty where the system does not tell, or the process has ended."""
     try:
-        found = re.search(rb"wchar: (\d+)", Path("/proc/self/io").read_bytes())
+        return Path("/proc", name).read_text("utf-8", "replace")
     except OSError:
-        return 0
-    return int(found[1]) if found else 0
+        return ""

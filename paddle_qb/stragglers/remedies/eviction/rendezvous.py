@@ -52,9 +52,18 @@ class FileRendezvous:
             return ""
 
     def answer(self, answer: dict[str, Any], seconds: float) -> list[int]:
-        """The ranks that have answered, once all have or `seconds` are over."""
+        """The ranks that have answered, once all have or none has moved for `seconds`.
+
+        A rank that is still saving keeps the heartbeat going, and must not be left behind.
+        """
         _write(self._answers / f"{self._rank}.json", json.dumps(answer))
-        _wait(lambda: len(self._present()) == self._ranks or self.read("result"), seconds)
+
+        def is_complete() -> bool:
+            return len(self._present()) == self._ranks or bool(self.read("result"))
+
+        beat = None
+        while beat != (beat := self.read("heartbeat")) and not is_complete():
+            _wait(is_complete, seconds)
         return self._present()
 
     def answers(self) -> dict[int, dict[str, Any]]:

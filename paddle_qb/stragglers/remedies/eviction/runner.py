@@ -149,6 +149,8 @@ class EvictionRunner:
 
     def _end_between_steps(self, trigger: Trigger) -> NoReturn:
         self._is_saving = trigger.reason == SLOWDOWN
+        if not self._settings.heartbeat_timeout:
+            self._watchdog.start()  # Its heartbeat makes the others wait for a long save.
         report = self._save() if self._is_saving else {}
         self._watchdog.stop()
         self._conclude(trigger, self._timeout + self._grace, **report)

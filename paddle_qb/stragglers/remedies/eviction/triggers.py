@@ -122,7 +122,7 @@ class Watchdog(threading.Thread):
         super().__init__(name="paddle_qb watchdog", daemon=True)
         self.stopping = threading.Event()
         self._stopwatch = stopwatch
-        self._side_work = SideWork(threading.get_ident())  # The training thread makes the watchdog.
+        self._side_work = SideWork()  # The training thread makes the watchdog.
         self._rendezvous = rendezvous
         self._timeout = timeout
         self._on_hang = on_hang
@@ -153,7 +153,7 @@ class Watchdog(threading.Thread):
                 return False
             last_ticks, ticks = ticks, self._stopwatch.ticks
             last_beat, beat = beat, self._rendezvous.read("heartbeat")
-            has_moved = self._side_work.has_moved() or ticks != last_ticks
+            has_moved = ticks != last_ticks or self._side_work.has_moved()
             # Any rank's beat will do: the others may rightly wait while one evaluates or saves.
             if has_moved and beat == last_beat:
                 self._rendezvous.post("heartbeat", beat := uuid.uuid4().hex)
