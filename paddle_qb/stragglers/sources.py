@@ -12,8 +12,9 @@ from tqdm import tqdm
 from paddle_qb.stragglers.detect.analysis import analyse
 from paddle_qb.stragglers.detect.corruption import first_of_each
 from paddle_qb.stragglers.detect.findings import Diagnosis
+from paddle_qb.stragglers.detect.launches import analyse_launches
 from paddle_qb.stragglers.detect.timings import Timings
-from paddle_qb.stragglers.files.console_log import StepLog, read_steps, timings_of
+from paddle_qb.stragglers.files.console_log import Launch, read_launches, timings_of
 from paddle_qb.stragglers.files.csv_table import MOST_TITLE_LINES, find_header, read_table
 from paddle_qb.stragglers.files.opening import lines_of, open_bytes
 from paddle_qb.stragglers.files.profiler import read_profiles
@@ -39,11 +40,8 @@ def diagnose(path: str | os.PathLike[str]) -> Diagnosis:
         return diagnosis
     if profiles := [*filter(_is_profile, _files(path, "*.json"))]:
         return analyse(read_profiles(path, _with_progress(profiles)))
-    logs = {file: _steps_in(file) for file in _with_progress(_files(path, "workerlog.*[0-9]"))}
-    if timings := timings_of(logs.values()):
-        longest = max(logs, key=lambda file: max(logs[file].steps, default=-1))
-        _refuse_hidden_slowdown(logs[longest], f"in {longest}, ")
-        return analyse(timings)
+    if launches := timings_of(map(_launches_in, _with_progress(_files(path, "workerlog.*[0-9]")))):
+        return analyse_launches(launches)
     raise ValueError(f"{path} holds no timings. {_KINDS}")
 
 
@@ -51,8 +49,8 @@ def diagnose_run(folder: Path) -> Diagnosis | None:
     """None if no StragglerCallback wrote to the folder."""
     if (run := read_straggler_log(folder)) is None:
         return None
-    timings, corruption = run
-    diagnosis = analyse(timings)
+    launches, corruption = run
+    diagnosis = analyse_launches(launches)
     return replace(diagnosis, findings=(*first_of_each(corruption), *diagnosis.findings))
 
 
@@ -66,36 +64,20 @@ def _diagnose_file(path: Path) -> Diagnosis:
             raise ValueError("is a workbook or an archive; save the table as CSV, or unpack it")
         if _PROFILE in start or path.name == "stragglers.jsonl":
             raise ValueError("name its folder instead, as that is read as a whole")
-        return analyse(_timings_in(lines_of(file)))
+        return analyse_launches(_timings_in(lines_of(file)))
 
 
-def _timings_in(lines: Iterator[str]) -> Timings:
+def _timings_in(lines: Iterator[str]) -> list[Timings]:
     first = list(islice(lines, MOST_TITLE_LINES + 1))
     header = find_header(first)
     if header and not header.lacking:
-        return read_table(header, chain(first[header.line :], lines))
-    log = read_steps(chain(first, lines))
-    if timings := timings_of([log]):
-        _refuse_hidden_slowdown(log)
-        return timings
+        return [read_table(header, chain(first[header.line :], lines))]
+    if launches := timings_of([read_launches(chain(first, lines))]):
+        return launches
     cause = "it holds no timings"
     if header:
         cause = f"line {header.line}: a CSV's header lacks {' and '.join(header.lacking)}"
     raise ValueError(f"{cause}. {_KINDS}")
-
-
-def _refuse_hidden_slowdown(log: StepLog, where: str = "") -> None:
-    """A restart replaces the steps that it repeats, and a verdict must not miss what they held."""
-    for restart, steps in log.replaced:
-        timings = timings_of([StepLog(steps, [], [])])
-        assert timings is not None
-        episodes = [each for finding in analyse(timings).findings for each in finding.episodes]
-        if hidden := [first for first, _ in episodes if first >= restart]:
-            raise ValueError(
-                f"{where}a restart goes back from step {max(steps)} to step {restart}, and would "
-                f"hide a slowdown from step {min(hidden)}: split the log at that restart, and give "
-                "each part by itself"
-            )
 
 
 def _files(folder: Path, name: str) -> list[Path]:
@@ -109,9 +91,9 @@ def _is_profile(path: Path) -> bool:
         return ".paddle_trace." in path.name or _PROFILE in file.peek()
 
 
-def _steps_in(path: Path) -> StepLog:
+def _launches_in(path: Path) -> list[Launch]:
     with open_bytes(path) as file:
-        return read_steps(lines_of(file))
+        return read_launches(lines_of(file))
 
 
 def _with_progress(paths: list[Path]) -> Iterable[Path]:

@@ -10,7 +10,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -92,11 +92,24 @@ def read_records(
 
     Cut lines are skipped, and so are steps that a resume replaced. Each record gains `stream`.
     """
+    return _read(folder, kinds, standing)
+
+
+def read_all_attempts(folder: str | os.PathLike[str], kinds: Collection[str]) -> Iterator[Record]:
+    """As `read_records`, but with the steps that a resume replaced."""
+    return _read(folder, kinds, lambda streams: streams)
+
+
+def _read(
+    folder: str | os.PathLike[str],
+    kinds: Collection[str] | None,
+    choose: Callable[[list[list[Head]]], list[list[Head]]],
+) -> Iterator[Record]:
     kinds = [kinds] if isinstance(kinds, str) else kinds
     if not run_folder(folder).is_dir():
         raise ValueError(f"{folder} is not a folder; a run log is the folder given as log_dir")
     paths = sorted(path for path in run_folder(folder).glob("*.jsonl") if path.is_file())
-    for path, heads in zip(paths, standing([list(_heads(path)) for path in paths]), strict=True):
+    for path, heads in zip(paths, choose([list(_heads(path)) for path in paths]), strict=True):
         wanted = {head.line for head in heads if kinds is None or head.kind in kinds}
         for number, line in zip(range(max(wanted, default=-1) + 1), _lines(path), strict=False):
             if number in wanted and (record := _parse(line)):

@@ -1,10 +1,17 @@
 """Runs every detector on a table of timings and sums up their findings."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from paddle_qb.log import name_ranks
 from paddle_qb.stragglers.detect import communication, imbalance, robust, workers
-from paddle_qb.stragglers.detect.episodes import FEWEST_STEPS, LONGEST_TRANSIENT, Episode
+from paddle_qb.stragglers.detect.episodes import (
+    FEWEST_STEPS,
+    LONGEST_TRANSIENT,
+    LONGEST_WARM_UP,
+    Episode,
+)
 from paddle_qb.stragglers.detect.findings import Case, Cause, Diagnosis, findings_of
 from paddle_qb.stragglers.detect.peers import Comparison, Load
 from paddle_qb.stragglers.detect.timings import Timings
@@ -18,8 +25,11 @@ _WHY_NOBODY_IS_BLAMED = (
 STEPS_FOR_A_VERDICT = 2 * (LONGEST_TRANSIENT + 1)
 
 
-def analyse(timings: Timings, *, only_lasting: bool = False) -> Diagnosis:
-    """With `only_lasting`, the findings leave out the episodes that are over."""
+def analyse(timings: Timings, *, only_lasting: bool = False, first_row: int = 0) -> Diagnosis:
+    """With `only_lasting`, the findings leave out the episodes that are over.
+
+    The rows before `first_row` are of an earlier launch, and only show what is normal.
+    """
     measured = timings.seconds > 0
     if (steps := int(measured.any(axis=1).sum())) < FEWEST_STEPS:
         note = f"{steps} steps have timings, and a verdict takes {FEWEST_STEPS} or more."
@@ -30,14 +40,14 @@ def analyse(timings: Timings, *, only_lasting: bool = False) -> Diagnosis:
             timings=timings,
         )
     comparison = Comparison(timings)
-    cases = _cases(comparison)
+    cases = _from_row(_cases(comparison), first_row, len(timings.steps))
     judged = measured.sum(axis=0) >= FEWEST_STEPS
     shown = [case for case in cases if not only_lasting or case.stop == len(timings.steps)]
     comparable = judged.sum() > 1 or (timings.includes_waiting and steps >= STEPS_FOR_A_VERDICT)
     return Diagnosis(
         findings=findings_of(shown, timings),
-        change_points=_change_points(cases, timings),
-        slowdown=_slowdown(cases, comparison) if cases or comparable else None,
+        change_points=_change_points(cases, timings, first_row),
+        slowdown=_slowdown(cases, comparison, first_row) if cases or comparable else None,
         speed={} if timings.includes_waiting else _speeds(cases, timings, judged),
         notes=_notes(comparison, measured, judged),
         timings=timings,
@@ -59,10 +69,26 @@ def _cases(comparison: Comparison) -> list[Case]:
     return communication.with_waiting_ranks(cases, timings)
 
 
-def _change_points(cases: list[Case], timings: Timings) -> tuple[int, ...]:
+def _from_row(cases: list[Case], first: int, rows: int) -> list[Case]:
+    """The part of each case that belongs to the launch which begins at row `first`."""
+    if not first:
+        return cases
+    kept = []
+    for case in cases:
+        is_warm_up = first <= case.start < first + FEWEST_STEPS and not case.bad_worker
+        is_warm_up &= case.stop < rows and case.stop <= first + LONGEST_WARM_UP
+        cut = tuple(filter(None, (episode.from_row(first) for episode in case.episodes)))
+        if cut and case.stop - first >= min(FEWEST_STEPS, rows - first) and not is_warm_up:
+            kept.append(replace(case, episodes=cut))
+    return kept
+
+
+def _change_points(cases: list[Case], timings: Timings, first_row: int) -> tuple[int, ...]:
     rows = [row for case in cases for row in (case.start, case.stop)]
     rows += [row for case in cases for row, _ in case.episodes[0].levels[1:]]
-    ordered = np.sort([row for row in rows if 1 < row < len(timings.steps)]).astype(int)
+    ordered = np.sort(
+        [row for row in rows if max(first_row, 2) <= row < len(timings.steps)]
+    ).astype(int)
     clusters = np.split(ordered, np.flatnonzero(np.diff(ordered) > _SAME_CHANGE) + 1)
     return tuple(int(timings.steps[rows[(len(rows) - 1) // 2]]) for rows in clusters if len(rows))
 
@@ -91,7 +117,7 @@ def _notes(comparison: Comparison, measured: np.ndarray, judged: np.ndarray) -> 
     return tuple(notes)
 
 
-def _slowdown(cases: list[Case], comparison: Comparison) -> float:
+def _slowdown(cases: list[Case], comparison: Comparison, first_row: int) -> float:
     """The steps' time as measured, over their time with each case undone. Noise is in both."""
     if not cases:
         return 1.0
@@ -112,6 +138,7 @@ def _slowdown(cases: list[Case], comparison: Comparison) -> float:
                 seconds[episode.slow_rows, episode.column] /= np.exp(_excess(episode, comparison))
         else:
             of_all[rows] = np.maximum(of_all[rows], _excess(case.episodes[0], comparison))
+    real[:first_row] = seconds[:first_row] = 0
     return max(float(real @ np.exp(stretch) / (seconds.max(axis=1) @ np.exp(-of_all))), 1.0)
 
 

@@ -22,6 +22,7 @@ SMALLEST = 0.06
 """Healthy machines differ by a few percent; the smallest slowdown of interest is 10%."""
 LEAST_RATE = 0.09
 """Rarer pauses on one rank are as likely to be its checkpoints."""
+LONGEST_WARM_UP = 50
 
 _RAISED = 0.045
 _SLACK = 0.025
@@ -49,6 +50,13 @@ class Episode:
     @property
     def slow_rows(self) -> np.ndarray:
         return np.array(self.pauses) if self.pauses else np.arange(self.start, self.stop)
+
+    def from_row(self, first: int) -> "Episode | None":
+        """Without the rows before `first`; None if it has no others."""
+        pauses = tuple(row for row in self.pauses if row >= first)
+        if self.stop <= first or (self.pauses and not pauses):
+            return None
+        return replace(self, start=max(self.start, first), pauses=pauses)
 
     def at_level(self, level: float) -> "Episode":
         """The same, with its size measured in another way."""
@@ -85,7 +93,7 @@ def find_episodes(excess: np.ndarray) -> list[Episode]:
 
 def warm_up_steps(steps: int) -> int:
     """What is slow from the start, and over by then, is a first compilation or a cold cache."""
-    return min(max(steps // 10, 10), 50)
+    return min(max(steps // 10, 10), LONGEST_WARM_UP)
 
 
 def _screen(excess: np.ndarray, noise: float, shortest: int) -> np.ndarray:
@@ -271,10 +279,8 @@ def rises_over_the_past(
     normal = np.logical_or.accumulate(usual, axis=0)
     for episode in found:
         normal[episode.slow_rows, episode.column] = False
-    # A job that starts slower than it goes on is warming up, unless that comes back.
-    rising = {episode.column for episode in found if episode.start >= LONGEST_TRANSIENT - 1}
     rises = {}
-    for episode in (episode for episode in found if episode.column in rising):
+    for episode in (episode for episode in found if not _is_warm_up(episode, found)):
         rows = np.flatnonzero(normal[:, episode.column])
         end = max(np.searchsorted(rows, episode.start), LONGEST_TRANSIENT + 1)
         rows = rows[:end][-_STEPS_OF_HISTORY:]
@@ -285,6 +291,15 @@ def rises_over_the_past(
         ):
             rises[episode.at_level(rise)] = rows
     return rises
+
+
+def _is_warm_up(episode: Episode, found: list[Episode]) -> bool:
+    """A job that starts slower than it goes on is warming up, unless that is long and recurs."""
+    if episode.start >= LONGEST_TRANSIENT - 1:
+        return False
+    later = (one for one in found if one.column == episode.column and one.start > episode.start)
+    recurs = any(abs(one.level - episode.level) < SMALLEST for one in later)
+    return episode.stop <= LONGEST_WARM_UP or not recurs
 
 
 def over(series: np.ndarray, cells: np.ndarray) -> np.ndarray:

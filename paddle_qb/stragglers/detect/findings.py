@@ -59,6 +59,10 @@ class Finding:
     """Between each two episodes: the first step that was normal, and the next that was slow."""
     share: float | None = None
     """Of the time that a traced job loses, the part that this alone would cause."""
+    launch: int | None = None
+    """Set, from 1, when restarts repeated steps, so that a step's number does not say when."""
+    ended_with_launch: bool = False
+    """Whether it lasted until its launch ended. `recovered_step` is then the step after that."""
 
     @property
     def episodes(self) -> tuple[tuple[int, int | None], ...]:
@@ -78,9 +82,12 @@ class Finding:
     def headline(self) -> str:
         size = "" if self.size is None else f"{self.size:.2f}x slower "
         end = "" if self.recovered_step is None else f", recovered at step {self.recovered_step}"
+        if self.ended_with_launch:
+            end = ", until the launch ended"
+        of = "" if self.launch is None else f" of launch {self.launch}"
         cause = "cause unknown" if self.cause is Cause.UNKNOWN else f"likely cause: {self.cause}"
         times = f"in {len(self.episodes)} episodes " if self.breaks else ""
-        return f"{self.subject}: {size}{times}from step {self.first_step}{end}; {cause}"
+        return f"{self.subject}: {size}{times}from step {self.first_step}{of}{end}; {cause}"
 
     def __str__(self) -> str:
         return f"{self.headline}. {self.evidence}"
@@ -109,6 +116,7 @@ class Diagnosis:
     details: Mapping[str, Any] = field(default_factory=dict)
     """More keys for the JSON, such as a trace's shares of the slowdown."""
     timings: Timings | None = field(default=None, repr=False, compare=False)
+    """After restarts, each step as it was last run."""
 
     @property
     def slow_ranks(self) -> list[int]:

@@ -154,8 +154,9 @@ def _blame(
     cause, why = explain(timings, np.ix_(during, rose), np.ix_(before, rose))
     evidence = f"All ranks slowed down together, so no one of them is to blame. {why}"
     if timings.includes_waiting:
-        took, usual = (duration(robust.typical(timings.seconds[rows])) for rows in (during, before))
-        evidence = f"A step takes {took} against {usual}."
+        took = robust.typical(timings.seconds[during])
+        usual = duration(took / np.exp(rise.level))  # on the same batch size, which may have grown
+        evidence = f"A step takes {duration(took)} against {usual}, or {np.exp(rise.level):.2f}x."
     everyone = np.flatnonzero((comparison.cost == comparison.cost).any(axis=0))
     return [Case(episodes=on_columns(rise, everyone), cause=cause, evidence=evidence)]
 

@@ -1,87 +1,114 @@
 """Step times from what a trainer prints. They include waiting, so all ranks print the same."""
 
 import re
-from collections.abc import Iterable
-from itertools import islice
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby, islice
 
 import numpy as np
 
-from paddle_qb.stragglers.detect.episodes import LONGEST_TRANSIENT
+from paddle_qb.stragglers.detect.episodes import LONGEST_TRANSIENT, SMALLEST
 from paddle_qb.stragglers.detect.timings import RankLayout, Timings
 
 _STEP, _NUMBER = r"(?P<step>\d{1,15})", r"\d{1,15}(?:\.\d+)?(?:e-\d+)?"
-_STEP_LINES = {
+# By a word that such a line has: its fields, in order. Each is searched for after the one before,
+# since one pattern with gaps would take cubic time on a line that repeats its start.
+_FIELDS = {
     # The Trainer of PaddleFormers and of PaddleFleet. An interval has `logging_steps` steps.
-    "interval_runtime": re.compile(
-        rf"\bglobal_step: {_STEP},.*? interval_runtime: (?P<seconds>{_NUMBER}),"
-        rf".*? interval_steps_per_second: (?P<rate>{_NUMBER})"
+    "interval_runtime": (
+        rf"\bglobal_step: {_STEP},",
+        rf" interval_runtime: (?P<seconds>{_NUMBER}),",
+        rf" interval_steps_per_second: (?P<rate>{_NUMBER})",
     ),
-    # Megatron. Its batch may grow during a run.
-    "elapsed": re.compile(
-        rf"\biteration {_STEP}/.*? per iteration \(ms\): (?P<ms>{_NUMBER}) "
-        rf"(?:.*? global batch size: (?P<batch>\d{{1,15}}) )?"
-    ),
+    # Megatron.
+    "elapsed": (rf"\biteration {_STEP}/", rf" per iteration \(ms\): (?P<ms>{_NUMBER})(?= )"),
     # PaddleFleetX, and the other suites that follow Paddle's benchmark format.
-    "avg_batch_cost": re.compile(
-        rf"\bglobal[ _]step:? {_STEP}\b.*? avg_batch_cost: (?P<seconds>{_NUMBER}) s"
+    "avg_batch_cost": (
+        rf"\bglobal[ _]step:? {_STEP}\b",
+        rf" avg_batch_cost: (?P<seconds>{_NUMBER}) s",
     ),
 }
+_STEP_LINES = {word: list(map(re.compile, fields)) for word, fields in _FIELDS.items()}
+_BATCH = re.compile(r" global batch size: (?P<batch>\d{1,15}) ")  # Megatron's may grow in a run.
+_LINES_OUT_OF_ORDER = 2  # as where several ranks print to one file
+
+Launch = dict[int, tuple[float, float]]
+"""By step: its seconds, and its batch size or NaN."""
 
 
-_LINES_TO_COMPARE_WITH = 128
+def read_launches(lines: Iterable[str]) -> list[Launch]:
+    """A new launch begins wherever the steps go back."""
+    launches: list[Launch] = []
+    for fields in _step_lines(lines):
+        step, seconds = int(fields["step"]), fields.get("seconds", fields.get("ms", 0) / 1000)
+        if not launches or _is_restart(launches[-1], step):
+            launches.append({})
+        # The rate has too few digits to give a long step's time, but enough to count the steps.
+        count = max(round(seconds * fields.get("rate", 0)), 1)
+        launches[-1][step] = (seconds / count or np.nan, fields.get("batch", np.nan))
+    return launches
 
-_Steps = dict[int, tuple[float, float]]  # in order: a step's seconds, and its batch size or NaN
 
-
-class StepLog(NamedTuple):
-    steps: _Steps
-    restarts: list[int]
-    replaced: list[tuple[int, _Steps]]
-    """For each restart that dropped enough lines to hold a slowdown: its step, and those lines
-    after some that came before them."""
-
-
-def read_steps(lines: Iterable[str]) -> StepLog:
-    """After a restart, the new attempt replaces the old from its own first step on."""
-    log = StepLog({}, [], [])
+def _step_lines(lines: Iterable[str]) -> Iterator[dict[str, float]]:
     for line in lines:
-        for word, pattern in _STEP_LINES.items():
-            if word in line and (match := pattern.search(_plain(line))):
-                _add(log, {name: float(text) for name, text in match.groupdict().items() if text})
-    return log
+        for word, patterns in _STEP_LINES.items():
+            if word in line and (fields := _fields(_plain(line), patterns)):
+                yield fields
 
 
 def _plain(line: str) -> str:
     return " ".join(re.sub(r"\x1b\[[\d;]*m", "", line).split())
 
 
-def _add(log: StepLog, fields: dict[str, float]) -> None:
-    step, seconds = int(fields["step"]), fields.get("seconds", fields.get("ms", 0) / 1000)
-    if step < next(reversed(log.steps), 0):
-        log.restarts.append(step)
-        dropped = []
-        while next(reversed(log.steps), -1) >= step:
-            dropped.append(log.steps.popitem())
-        if len(dropped) > LONGEST_TRANSIENT:
-            before = islice(reversed(log.steps.items()), _LINES_TO_COMPARE_WITH)
-            log.replaced.append((step, dict(reversed([*dropped, *before]))))
-    # The rate has too few digits to give a long step's time, but enough to count the steps.
-    count = max(round(seconds * fields.get("rate", 0)), 1)
-    log.steps[step] = (seconds / count or np.nan, fields.get("batch", np.nan))
+def _fields(line: str, patterns: list[re.Pattern[str]]) -> dict[str, float] | None:
+    found: dict[str, str] = {}
+    position = 0
+    for pattern in patterns:
+        if not (match := pattern.search(line, position)):
+            return None
+        found, position = found | match.groupdict(), match.end()
+    if match := _BATCH.search(line, position):
+        found |= match.groupdict()
+    return {name: float(text) for name, text in found.items()}
 
 
-def timings_of(logs: Iterable[StepLog]) -> Timings | None:
-    """Where several ranks logged a step, the log that reaches the highest step wins."""
-    steps: _Steps = {}
-    for log in sorted(logs, key=lambda log: max(log.steps, default=0)):
-        steps |= log.steps
-        restarts = ", ".join(map(str, log.restarts[-8:]))
-    if not steps:
-        return None
-    numbers = np.array(sorted(steps))
-    seconds, batch = np.array([steps[step] for step in numbers.tolist()]).T[:, :, None]
-    notes = [f"The job restarted at step {restarts}; later steps replace earlier."] * bool(restarts)
+def _is_restart(launch: Launch, step: int) -> bool:
+    recent = list(islice(reversed(launch), _LINES_OUT_OF_ORDER + 1))
+    return len(recent) > _LINES_OUT_OF_ORDER and step < min(recent)
+
+
+def timings_of(files: Iterable[list[Launch]]) -> list[Timings]:
+    """The launches of all files, in the order of the steps that each file's last one ran."""
+    known: list[Launch] = []
+    own = []
+    for launches in sorted(files, key=lambda launches: -sum(map(len, launches))):
+        # Another rank's file repeats what is known. That of a host which was replaced may not.
+        if new := [each for each in launches if all(_differs(each, other) for other in known)]:
+            known += new
+            own.append(new)
+    own.sort(key=lambda launches: (min(launches[-1]), max(launches[-1])))
+    # A file of its own may go on where another ended, and then no step was repeated.
+    joined: list[Launch] = []
+    for launch in chain.from_iterable(own):
+        if joined and min(launch) > max(joined[-1]):
+            joined[-1] |= launch
+        else:
+            joined.append(dict(launch))
+    return [_timings(launch) for launch in joined]
+
+
+def _differs(launch: Launch, known: Launch) -> bool:
+    """Whether it has other steps or times for as long as a slowdown would last."""
+    is_other = (
+        step not in known or abs(seconds / known[step][0] - 1) > SMALLEST
+        for step, (seconds, _) in launch.items()
+    )
+    return any(other and len(list(run)) > LONGEST_TRANSIENT for other, run in groupby(is_other))
+
+
+def _timings(launch: Launch) -> Timings:
+    numbers = np.array(sorted(launch))
+    seconds, batch = np.array([launch[step] for step in numbers.tolist()]).T[:, :, None]
+    notes = []
     if len(numbers) > 1 and (every := int(np.median(np.diff(numbers)))) > 1:
         notes.append(f"A line covers {every} steps, and a change is placed at the last of them.")
     job = RankLayout(np.zeros(1, np.int64), np.zeros(1, np.int64), (None,))

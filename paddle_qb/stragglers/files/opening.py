@@ -15,19 +15,52 @@ from paddle_qb._reading import WESTERN_ENCODINGS, guess_encoding
 LONGEST_LINE = 100_000
 
 _SAMPLE_BYTES = 1 << 18
+# Real logs unpack to under 50 times their size. A line takes as long to read as 100 bytes of it.
+_MOST_GROWTH = 500
+_BYTES_A_LINE = 100
+
+
+class _CountedFile(io.FileIO):
+    bytes_read = 0
+
+    def readinto(self, buffer: Any) -> int:
+        self.bytes_read += (size := super().readinto(buffer) or 0)
+        return size
+
+
+class _Unzipped(gzip.GzipFile):
+    """Stops a small file that unpacks to gigabytes of nothing, which would take hours to read."""
+
+    def __init__(self, file: "io.BufferedReader[_CountedFile]") -> None:
+        super().__init__(fileobj=file)
+        self._packed, self._work = file.raw, 0
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or size < 0:
+            return b"".join(iter(partial(self.read, _SAMPLE_BYTES), b""))
+        data = super().read(size)
+        self._work += len(data) + _BYTES_A_LINE * max(data.count(b"\n"), data.count(b"\r"))
+        if self._work > _MOST_GROWTH * max(self._packed.bytes_read, _SAMPLE_BYTES):
+            raise ValueError(
+                "unpacks to far more than timings of its size can, so it is mostly blank or "
+                "repeated lines; if that is meant, unpack it first"
+            )
+        return data
 
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator["io.BufferedReader[Any]"]:
     """`peek()` gives the file's start. A ValueError inside the block gains the file's name."""
-    with io.BufferedReader(io.FileIO(os.fspath(path)), _SAMPLE_BYTES) as file:
+    with io.BufferedReader(_CountedFile(os.fspath(path)), _SAMPLE_BYTES) as file:
         try:
-            unzipped = io.BufferedReader(gzip.GzipFile(fileobj=file), _SAMPLE_BYTES)
+            unzipped = io.BufferedReader(_Unzipped(file), _SAMPLE_BYTES)
             yield unzipped if file.peek().startswith(b"\x1f\x8b") else file
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise ValueError(f"{path} is a damaged gzip file: {error}") from None
         except ValueError as error:
-            joint = {"line": ", ", "is": " "}.get(str(error).partition(" ")[0], ": ")
+            joint = {"line": ", ", "is": " ", "unpacks": " "}.get(
+                str(error).partition(" ")[0], ": "
+            )
             raise ValueError(f"{path}{joint}{error}") from None
 
 

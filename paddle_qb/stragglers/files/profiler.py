@@ -15,12 +15,18 @@ from paddle_qb.stragglers.detect.timings import ANY_AXIS, RankLayout, Timings
 from paddle_qb.stragglers.files.opening import open_bytes
 
 _COLLECTIVES = {
-    "Kernel": re.compile("(?i)[nxr]ccl|bkcl|deep_ep|nvshmem"),
+    # HybridEP's other kernels, such as its scan and its permutations, are a rank's own work.
+    "Kernel": re.compile(
+        r"(?i)[nxr]ccl|bkcl|deep_ep|nvshmem|ag_nvl_kernel"
+        r"|hybrid_ep(::|\d+)(dispatch|combine|device_sync)_kernel"
+    ),
     # On gloo, DataParallel all-reduces inside the accumulation of a bucket's last gradient.
     "Operator": re.compile("(?i)all_?(reduce|gather|to_?all)|reduce_?scatter|GradNodeAccumulation"),
 }
 _RANK = re.compile(r"(?i)^(?!.*host_).*(?:rank|worker|trainer)[_-]?(\d{1,9})")
 _HOST = re.compile(r"host_(.*)pid_\d+")
+_PYTORCH_KINDS = ("cpu_op", "user_annotation", "python_function", "cuda_runtime")
+_PYTORCH_NAMES = ("ProfilerStep#", "PyTorch Profiler")
 _ONLY_THE_HOST = (
     "The traces hold no GPU kernels. Waiting inside a pass counts as work, unless it is "
     "DataParallel's or lies in a RecordEvent of type Communication."
@@ -73,8 +79,15 @@ def read_profiles(folder: Path, paths: Iterable[Path]) -> Timings:
         with open_bytes(path) as file:
             try:
                 trace = json.load(file, object_hook=_without_details)
+                _refuse_pytorch(trace["traceEvents"])
                 found.setdefault(name, _Worker(name)).add(trace["traceEvents"])
-            except (KeyError, TypeError, RecursionError, json.JSONDecodeError) as error:
+            except (
+                AttributeError,
+                KeyError,
+                TypeError,
+                RecursionError,
+                json.JSONDecodeError,
+            ) as error:
                 raise ValueError(f"is not a whole trace of Paddle's profiler: {error}") from None
     by_rank = {int(match[1]): one for one in found.values() if (match := _RANK.search(one.name))}
     notes = [] if any(one.has_kernels for one in found.values()) else [_ONLY_THE_HOST]
@@ -92,6 +105,17 @@ def read_profiles(folder: Path, paths: Iterable[Path]) -> Timings:
     layout = RankLayout(np.array(ranks), stage, hosts, {ANY_AXIS: stage})
     parts: dict[str, Any] = {"data": data, "gc": 0 * data, "waits": {ANY_AXIS: waits}}
     return Timings(np.array(steps), layout, end - start - waits, notes=tuple(notes), **parts)
+
+
+def _refuse_pytorch(events: list[dict[str, Any]]) -> None:
+    if any(
+        event.get("cat") in _PYTORCH_KINDS or str(event.get("name")).startswith(_PYTORCH_NAMES)
+        for event in events
+    ):
+        raise ValueError(
+            "is a trace of PyTorch's profiler, and only Paddle's can be read. Give the job's "
+            "console log instead, or each rank's step times as a CSV"
+        )
 
 
 def _without_details(event: dict[str, Any]) -> dict[str, Any]:

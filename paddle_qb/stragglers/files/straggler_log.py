@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from paddle_qb.stragglers.detect.findings import Cause, Finding
+from paddle_qb.stragglers.detect.launches import of_launch
 from paddle_qb.stragglers.detect.timings import (
     MOST_CELLS,
     SIGNALS,
@@ -18,7 +19,7 @@ from paddle_qb.stragglers.detect.timings import (
 )
 from paddle_qb.telemetry.claims import Claim
 from paddle_qb.telemetry.earlier_jobs import set_aside
-from paddle_qb.telemetry.run_log import Record, RunLogWriter, damaged_lines, read_records
+from paddle_qb.telemetry.run_log import Record, RunLogWriter, damaged_lines, read_all_attempts
 
 _LAYOUT, _TIMINGS, _CORRUPTION = "straggler_layout", "straggler_timings", "straggler_corruption"
 _FIRST_STEP = 2  # that a new job times: step 1 may only start the clock
@@ -62,30 +63,36 @@ class StragglerLog:
         self._is_open = False
 
 
-def read_straggler_log(folder: Path) -> tuple[Timings, list[Finding]] | None:
-    """The timings and corruption since the layout last changed; None if there are no records."""
+def read_straggler_log(folder: Path) -> tuple[list[Timings], list[Finding]] | None:
+    """The timings and corruption since the layout last changed; None if there are no records.
+
+    A new launch begins wherever the steps go back.
+    """
     place, layout, notes = None, None, []
-    steps: dict[int, Timings] = {}
+    launches: list[list[Timings]] = []
+    cells = 0
     corruption: list[Finding] = []
-    for record in read_records(folder, (_LAYOUT, _TIMINGS, _CORRUPTION)):
+    for record in read_all_attempts(folder, (_LAYOUT, _TIMINGS, _CORRUPTION)):
         log = folder / f"{record['stream']}.jsonl"
         try:
             if record["kind"] == _CORRUPTION:
-                corruption.append(_corruption(record))
+                corruption.append(replace(_corruption(record), launch=max(len(launches), 1)))
             elif record["kind"] == _TIMINGS:
                 if layout is None:
                     raise ValueError(f"no {_LAYOUT} comes before it")
-                if len(steps) * len(layout.ranks) > MOST_CELLS:
+                if (cells := cells + len(layout.ranks)) > MOST_CELLS:
                     raise ValueError(f"the log passes the limit of {MOST_CELLS:,} timings")
-                steps[record["step"]] = _step(record, layout)
+                if not launches or record["step"] <= launches[-1][-1].steps[0]:
+                    launches.append([])
+                launches[-1].append(_step(record, layout))
             elif place != (
                 place := [record[name] for name in ("ranks", "stage", "hosts", "groups")]
             ):
-                if steps:  # The same rank number may now be another machine.
+                if launches:  # The same rank number may now be another machine.
                     notes = [
                         f"The layout changed at step {record['step']}; this is what came after."
                     ]
-                layout, steps, corruption = _layout(record), {}, []
+                layout, launches, corruption, cells = _layout(record), [], [], 0
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
             where = f"{log}, step {record['step']}"
@@ -97,8 +104,16 @@ def read_straggler_log(folder: Path) -> tuple[Timings, list[Finding]] | None:
             f"Damaged lines of {log.name} are left out: {len(lines)}, from line {lines[0]}."
         )
     nothing = Timings(np.zeros(0, np.int64), layout, np.zeros((0, len(layout.ranks))))
-    timings = concatenate([steps[step] for step in sorted(steps)] or [nothing])
-    return replace(timings, notes=tuple(notes)), corruption
+    timings = [replace(concatenate(each), notes=tuple(notes)) for each in launches or [[nothing]]]
+    return timings, [_dated(finding, timings) for finding in corruption]
+
+
+def _dated(corruption: Finding, launches: list[Timings]) -> Finding:
+    """Corruption lasts, unless a later launch went back to a checkpoint from before it."""
+    number = corruption.launch or 1
+    if any(later.steps[0] <= corruption.first_step for later in launches[number:]):
+        return of_launch(corruption, number, launches)
+    return replace(corruption, launch=number if launches[1:] else None)
 
 
 def _layout(record: Record) -> RankLayout:

@@ -13,6 +13,7 @@ from tests.support.launch import launch
 from tests.support.simulated_jobs import noisy
 
 ONSET = 18  # of delayed_rank.py
+NCCL = "ncclDevKernel_AllReduce_Sum_bf16_RING_LL"
 
 
 def gzipped(folder, copy):
@@ -115,7 +116,7 @@ def test_a_few_lines_give_no_verdict(tmp_path):
     assert diagnose(log).verdict.startswith("No verdict")
 
 
-def test_a_restart_replaces_the_steps_that_it_repeats(tmp_path):
+def test_a_launch_is_held_to_the_steps_that_led_to_its_checkpoint(tmp_path):
     first = [trainer_line(step, 700.0, 10) for step in range(10, 400, 10)]
     again = [trainer_line(step, 901.5, 10) for step in range(310, 600, 10)]
     write_log(tmp_path / "node0" / "workerlog.0", [*first, first[-1][:150], "\n", *again])
@@ -123,26 +124,84 @@ def test_a_restart_replaces_the_steps_that_it_repeats(tmp_path):
     write_log(tmp_path / "evicted" / "workerlog.0", first)
     diagnosis = diagnose(tmp_path)
     assert diagnosis.timings.seconds[:, 0].tolist() == [700] * 30 + [901.5] * 29
-    assert diagnosis.change_points == (310,)
-    assert "restarted at step 310" in diagnosis.notes[0] and "10 steps" in diagnosis.notes[1]
+    (finding,) = diagnosis.findings
+    assert finding.headline.startswith("the job: 1.29x slower from step 310 of launch 2;")
+    assert diagnosis.to_json()["launches"] == [[10, 390], [310, 590]]
+    assert "launch 2 ran steps 310 to 590" in diagnosis.notes[0]
+    assert "10 steps" in diagnosis.notes[1]
 
 
-@pytest.mark.parametrize("restart", [1, 50])
-@pytest.mark.parametrize("name", ["", "workerlog.0"], ids=["folder", "file"])
-def test_a_restart_cannot_hide_a_slowdown(tmp_path, restart, name):
-    first = [trainer_line(step, 2.0 if 60 <= step < 70 else 1.0) for step in range(1, 80)]
-    again = [trainer_line(step, 1.0) for step in range(restart, 100)]
-    write_log(tmp_path / "workerlog.0", first + again)
-    with pytest.raises(ValueError, match=rf"workerlog.0.* 79 to step {restart},.* from step 60"):
-        diagnose(tmp_path / name)
-    write_log(tmp_path / "workerlog.0", first)
-    assert diagnose(tmp_path / name).change_points == (60, 70)
+@pytest.mark.parametrize("restart", [1, 500, 1020])
+@pytest.mark.parametrize("where", ["file", "folder", "two hosts' folders"])
+def test_a_restart_hides_no_slowdown_of_the_steps_that_it_repeats(tmp_path, restart, where):
+    seconds, again = noisy(1031, 2, sigma=0.01).T
+    episodes = [(start, start + 25) for start in range(80, 1000, 110)]
+    for start, stop in episodes:
+        seconds[start - 1 : stop - 1] *= 1.5
+    first = list(map(trainer_line, range(1, 1031), seconds.tolist()))
+    second = list(map(trainer_line, range(restart, restart + 1031), again.tolist()))
+    if where == "two hosts' folders":
+        write_log(tmp_path / "evicted" / "workerlog.0", first)
+        write_log(tmp_path / "new" / "workerlog.0", second)
+    else:
+        write_log(tmp_path / "workerlog.0", first + second)
+    diagnosis = diagnose(tmp_path / "workerlog.0" if where == "file" else tmp_path)
+    (finding,) = diagnosis.findings
+    assert (list(finding.episodes), len(episodes)) == (episodes, 9)
+    assert "in 9 episodes from step 80 of launch 1," in finding.headline
+    assert diagnosis.slowdown == pytest.approx((seconds.mean() + 1) / 2, rel=0.005)
 
 
-def test_a_restart_within_a_slowdown_keeps_its_start(tmp_path):
+def test_a_slowdown_that_a_restart_ended_does_not_last(tmp_path):
     first = [trainer_line(step, 2.0 if step >= 40 else 1.0) for step in range(1, 80)]
     write_log(tmp_path / "workerlog.0", first + [trainer_line(n, 1.0) for n in range(60, 100)])
-    assert diagnose(tmp_path).change_points == (40, 60)
+    (finding,) = diagnose(tmp_path).findings
+    assert (finding.episodes, finding.ended_with_launch) == (((40, 80),), True)
+    assert "from step 40 of launch 1, until the launch ended" in finding.headline
+
+
+def test_ranks_that_print_slightly_out_of_order_are_one_launch(tmp_path):
+    steps = [step - lag for step in range(2, 100) for lag in (0, 1)]
+    diagnosis = diagnose(write_log(tmp_path / "out.txt", (suite_line(n, 1.0) for n in steps)))
+    assert (diagnosis.verdict, diagnosis.details) == ("The job never slowed down.", {})
+
+
+@pytest.mark.parametrize("later", [1.0, 1.09, 1.3])
+@pytest.mark.parametrize("restart", [False, True])
+def test_warm_up_is_no_episode_whatever_follows(tmp_path, later, restart):
+    seconds = noisy(200, 1, sigma=0.005)[:, 0]
+    seconds[:44] *= 1.3
+    seconds[120:170] *= later
+    first = 101 if restart else 1
+    before = [megatron_line(step, 1.0) for step in range(1, 120)] * restart
+    lines = before + list(map(megatron_line, range(first, first + 200), seconds.tolist()))
+    found = diagnose(write_log(tmp_path / "out.txt", lines)).findings
+    assert [one.episodes for one in found] == [((first + 120, first + 170),)] * (later > 1)
+    for finding in found:
+        assert finding.size == pytest.approx(later, abs=0.01)
+        assert finding.evidence.endswith(f"or {finding.size:.2f}x.")
+
+
+def test_a_line_that_repeats_its_fields_is_read_in_one_pass(tmp_path):
+    """With gaps in one pattern, each of these lines took minutes."""
+    starts = (
+        "global_step: 1, interval_runtime: 1.0, ",
+        "elapsed iteration 1/ per iteration (ms): x ",
+        "avg_batch_cost global step 1 ",
+    )
+    log = write_log(tmp_path / "out.txt", (start * 2000 + "\n" for start in starts * 20))
+    with pytest.raises(ValueError, match="The kinds that can be read"):
+        diagnose(log)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "filler"),
+    [("a.csv.gz", b"step,rank,seconds\n", b"\n"), ("rank0.json.gz", b'{"traceEvents":', b" ")],
+)
+def test_a_small_file_that_unpacks_to_a_gigabyte_is_refused(tmp_path, name, start, filler):
+    (tmp_path / name).write_bytes(gzip.compress(start) + gzip.compress(filler * 10**6) * 1000)
+    with pytest.raises(ValueError, match=f"{name} unpacks to far more than timings"):
+        diagnose(tmp_path if "json" in name else tmp_path / name)
 
 
 def test_step_times_alone_get_no_remedy(tmp_path, capsys):
@@ -155,7 +214,7 @@ def test_step_times_alone_get_no_remedy(tmp_path, capsys):
     assert "cannot tell" in result["ruled_out"]["evict"]
 
 
-def write_profile(path, steps, *, start=0.0, first=0, layer="Decoder", data=0):
+def write_profile(path, steps, *, start=0.0, first=0, layer="Decoder", data=0, wait=NCCL):
     """A GPU's trace. `steps` are milliseconds of its own work, and of the whole step."""
     events, now = [{"name": "process_name", "ph": "M", "args": {}}, {}], 1.8e12 + start
 
@@ -168,7 +227,7 @@ def write_profile(path, steps, *, start=0.0, first=0, layer="Decoder", data=0):
         add("Forward", layer, data, 5)
         add("Kernel", "cutlass::gemm", data, own / 2)
         add("Kernel", "flash_bwd_kernel", own / 4 + data, own * 0.75 - data)
-        add("Kernel", "ncclDevKernel_AllReduce_Sum_bf16_RING_LL", own - 10, whole - own + 10)
+        add("Kernel", wait, own - 10, whole - own + 10)
         now += whole
     path.write_text(json.dumps({"schemaVersion": "1.0.2", "traceEvents": events}))
 
@@ -183,6 +242,39 @@ def test_a_gpu_waits_only_while_a_collective_runs_alone(tmp_path):
     np.testing.assert_allclose(diagnosis.timings.seconds, [[0.1, 0.1, 0.15, 0.1]] * 6, atol=1e-5)
     assert (diagnosis.slow_ranks, diagnosis.timings.layout.hosts[2]) == ([2], "n10")
     assert "name no ranks" in diagnosis.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "is_waiting"),
+    [
+        ("void hybrid_ep::dispatch_kernel<unsigned short, 10, 128>(hybrid_ep::param_t)", True),
+        ("void hybrid_ep::combine_kernel<8>(hybrid_ep::combine_kernel_param_t)", True),
+        ("hybrid_ep::device_sync_kernel<64>", True),
+        ("_ZN9hybrid_ep18device_sync_kernelILi8EEEvPj", True),
+        ("void deep_ep::intranode::dispatch<8>", True),
+        ("void hybrid_ep::scan<256, 24>", False),
+    ],
+)
+def test_a_dispatcher_waits_in_its_exchanges_and_works_in_the_rest(tmp_path, kernel, is_waiting):
+    for rank in range(4):
+        steps = [(150 if rank == 2 else 100, 155)] * 5
+        write_profile(tmp_path / f"rank{rank}.json", steps, wait=kernel)
+    assert diagnose(tmp_path).slow_ranks == [2] * is_waiting
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        {"cat": "user_annotation", "name": "ProfilerStep#3"},
+        {"cat": "Operator", "name": "ProfilerStep#3"},  # of older releases
+        {"cat": "cpu_op", "name": "aten::mm"},  # without a schedule
+    ],
+)
+def test_a_trace_of_pytorch_is_named_as_that(tmp_path, event):
+    trace = {"schemaVersion": 1, "traceEvents": [{"ph": "X", "ts": 1, "dur": 5, **event}]}
+    (tmp_path / "host_7.1700.pt.trace.json").write_text(json.dumps(trace))
+    with pytest.raises(ValueError, match=r"pt\.trace\.json is a trace of PyTorch's profiler"):
+        diagnose(tmp_path)
 
 
 def test_a_slow_loader_shows_before_the_forward_pass(tmp_path):

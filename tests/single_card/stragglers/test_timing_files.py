@@ -249,11 +249,14 @@ def write_log(folder, timings):
     log.close()
 
 
-def test_a_resume_replaces_steps_and_a_new_layout_starts_afresh(tmp_path):
+def test_the_steps_that_a_resume_repeats_are_judged_and_a_new_layout_starts_afresh(tmp_path):
     write_log(tmp_path, table(noisy(50, 4) * [1, 1, 2, 1]))
     write_log(tmp_path, table(noisy(30, 4), first_step=40))
     diagnosis = diagnose(tmp_path)
-    assert (diagnosis.timings.steps.tolist(), diagnosis.change_points) == ([*range(70)], (40,))
+    assert diagnosis.timings.steps.tolist() == [*range(70)]
+    (finding,) = diagnosis.findings
+    assert (finding.ranks, finding.launch, finding.episodes) == ((2,), 1, ((0, 50),))
+    assert diagnosis.speed[2] == 1
     write_log(tmp_path, table(noisy(30, 3), first_step=70))
     diagnosis = diagnose(tmp_path)
     assert diagnosis.findings == ()
