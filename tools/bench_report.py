@@ -2,9 +2,13 @@
 
 The loads are simulated, but the log and its full sample of micro-batches come from the real
 writer with its default settings.
+
+With `--verdicts`, it checks the verdicts of runs on Granite's scores instead. That needs the router
+data in $PADDLE_QB_ROUTERS.
 """
 
 import argparse
+import itertools
 import resource
 import subprocess
 import sys
@@ -109,13 +113,34 @@ def megabytes(files: Iterable[Path]) -> float:
     return sum(path.stat().st_size for path in files) / 1e6
 
 
+def check_verdicts() -> None:
+    """On other seeds than the tests use."""
+    from tests.support.granite_runs import KINDS, disagreements, write_granite_run
+
+    print("| Runs | Verdicts with every figure and step right |\n|---|---|")
+    cases = list(itertools.product((40, 100, 250, 500, 1000), range(10, 16)))
+    for kind in KINDS:
+        right = 0
+        for steps, seed in cases:
+            with tempfile.TemporaryDirectory() as folder:
+                truth = write_granite_run(folder, kind, steps, seed)
+                if wrong := disagreements(Path(folder), truth):
+                    print(f"{kind}, {steps} steps, seed {seed}: {wrong}", file=sys.stderr)
+                right += not wrong
+        print(f"| {kind} | {right} of {len(cases)} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=92)
     parser.add_argument("--experts", type=int, default=896)
     parser.add_argument("--steps", type=int, default=100_000)
     parser.add_argument("--keep", type=Path, help="keep the log and the page here, for reuse")
+    parser.add_argument("--verdicts", action="store_true", help="check verdicts on Granite")
     arguments = parser.parse_args()
+    if arguments.verdicts:
+        check_verdicts()
+        return
     layers, experts, steps = arguments.layers, arguments.experts, arguments.steps
     with tempfile.TemporaryDirectory() as scratch:
         run = (arguments.keep or Path(scratch)).resolve() / "large"

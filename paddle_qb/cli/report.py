@@ -29,4 +29,4 @@ def run(arguments: argparse.Namespace) -> None:
     # `runs/* -o runs/report.html` also passes the previous report as a run.
     runs = [each for each in arguments.runs if each != arguments.output]
     print(write_report(runs, arguments.output, expert_parallel=arguments.expert_parallel))
-    print(f"Wrote {arguments.output}")
+    print(f"\nWrote {arguments.output}")

@@ -1,133 +1,202 @@
 """Whether each layer is balanced now, and since when."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 
-from paddle_qb.report.now import is_late
-from paddle_qb.report.run import LoggedLayer, Run, mean_of_known
-from paddle_qb.report.statements import Level, Link, Statement, Text, counted, figure, step_range
+from paddle_qb.report.now import Jump, Now, Series
+from paddle_qb.report.run import LoggedLayer, Run
+from paddle_qb.report.statements import (
+    Level,
+    Link,
+    News,
+    Number,
+    Statement,
+    Text,
+    Topic,
+    counted,
+    figure,
+    step_range,
+)
 
 _BALANCED_UP_TO = 0.5
 _TIMES_CHANCE = 2.0
-_FAR_OVER = 2.0  # times the limit
-_LEAST_SHARE_OVER = 0.25  # of the records, so that one huge spike does not decide by the mean
-_SMOOTHED_OVER = 5  # records, so that one spike does not reset "since step"
-_FEWEST_SWINGS = 3  # records
+_FAR = 2.0  # times the limit, or times the level before
+_SHARE_OF_SWINGS = 0.1
 
 
-def balance(run: Run) -> Iterator[Statement]:
-    """The first statement sums up."""
-    worst = run.worst_layer
-    if worst is None:
-        if run.layers:
-            yield Statement("warn", "No verdict on balance: no layer has counted a token lately.")
-        return
-    over = unbalanced_layers(run)
-    level: Level = "good"
-    if over:
-        is_far = any(_over_limit(layer, layer.now).mean() > _FAR_OVER for layer in over)
-        level = "bad" if is_far else "warn"
-        onsets = {since(layer) for layer in over}
-        share = f"{len(over)} of {counted(len(run.layers), 'layer')}"
-        first = "the first " * (len(onsets) > 1)
-        yield Statement(level, f"Unbalanced now in {share}, {first}since step {min(onsets):,}.")
-    else:
-        settled = max(since(layer) for layer in run.layers if layer.now.size)
-        yield Statement(level, f"Balanced since step {settled:,}.")
-    yield _worst_layer(run, over[0] if over else worst, level)
-    if others := [_onset(layer) for layer in over[1:]]:
-        yield Statement(level, "Also unbalanced:", others)
-    yield from _shadow(run)
-    yield from _swings(run)
+class Judged(NamedTuple):
+    """A layer that has counted tokens lately, and its MaxVio."""
 
-
-def unbalanced_layers(run: Run) -> list[LoggedLayer]:
-    """The worst first."""
-    return sorted(filter(_is_unbalanced, run.layers), key=lambda layer: -layer.max_vio)
-
-
-def since(layer: LoggedLayer) -> int:
-    """The step from which the layer has been on its present side of the limit."""
-    series = layer.series[~np.isnan(layer.series["max_vio"])]
-    padded = np.pad(_over_limit(layer, series), _SMOOTHED_OVER // 2, mode="edge")
-    smooth = np.median(np.lib.stride_tricks.sliding_window_view(padded, _SMOOTHED_OVER), axis=1)
-    # The current records were judged together, so they date a change only if it came among them.
-    is_early = series["step"] < layer.now["step"][0]
-    is_other_side = (smooth > 1) != _is_unbalanced(layer)
-    has_crossed_lately = is_other_side[is_early][-1:].any() and not is_other_side[-1]
-    others = np.flatnonzero(is_other_side & (is_early | has_crossed_lately))
-    return int(series["step"][others[-1] + 1 if others.size else 0])
-
-
-def by_chance(layer: LoggedLayer) -> float:
+    layer: LoggedLayer
+    now: Now
+    level: Level
+    chance: float
     """The MaxVio that independent tokens would give a perfect router; zero if unknown."""
-    return float(_by_chance(layer, layer.now).mean())
+    rose_at: int | None
+    """The step at which it became unbalanced, or far more so. None if it never was better."""
+    recovered_from: Now | None
+    jump: Jump | None
+    swings: float
+    """The share of now's steps that may be far over the limit."""
+
+    @property
+    def shadow(self) -> float:
+        """The MaxVio that it has now under our bias in the shadow; NaN without a shadow."""
+        series = Series(self.layer.series["step"], self.layer.series["shadow_max_vio"])
+        return series.now(self.now.first).figure if len(series) else math.nan
 
 
-def shadow_max_vio(layer: LoggedLayer) -> float:
-    return mean_of_known(layer.now["shadow_max_vio"])
+def judge(run: Run) -> list[Judged]:
+    """The unbalanced layers first, and then the worst first."""
+    judged = filter(None, (_judge(layer, run.first_recent_step) for layer in run.layers))
+    return sorted(judged, key=lambda each: (not each.now.is_over, -each.now.figure))
 
 
-def _by_chance(layer: LoggedLayer, records: np.ndarray) -> np.ndarray:
-    if not layer.snapshots or layer.snapshots[-1].load.size < 2:
-        return np.zeros(len(records))
+def balance(run: Run, layers: Sequence[Judged]) -> Topic:
+    if not layers:
+        text = "No verdict on balance: no layer has counted a token lately."
+        return Topic([News(Statement("warn", text))] * bool(run.layers))
+    worst = layers[0]
+    number = Number(
+        worst.level, "Worst MaxVio", figure(worst.now.figure), step_range(*worst.now[:2])
+    )
+    news = [_state(layers), *_jump(layers), *_swings(layers)]
+    return Topic(news, [number], [*_layers(layers), *_recovery(layers), *_shadow(layers)])
+
+
+def _judge(layer: LoggedLayer, first_recent_step: int) -> Judged | None:
+    rows = layer.each_step[~np.isnan(layer.each_step["max_vio"])]
+    if not rows.size or rows["step"][-1] < first_recent_step:
+        return None
+    chances = _by_chance(layer, rows)
+    limits = np.maximum(_BALANCED_UP_TO, _TIMES_CHANCE * chances)
+    # An older log has one step in each interval, but its peak may show that all were balanced.
+    last = layer.series[-1]
+    is_sparse = len(rows) > 1 and rows["step"][-1] - rows["step"][-2] == last["steps"] > 2
+    is_sure = bool(is_sparse and last["peak_max_vio"] <= limits[-1])
+    series = Series(rows["step"], rows["max_vio"], limit=limits, last_is_sure=is_sure)
+    now = series.now()
+    is_now = rows["step"] >= now.first
+    limit = float(limits[is_now].mean())
+    jump = series.jump(now, _FAR)
+    level: Level = "good" if not now.is_over else "bad" if now.figure > _FAR * limit else "warn"
+    # In an older log, only the peaks show the steps between log steps.
+    records = layer.series[layer.series["step"] - layer.series["steps"] >= now.first - 1]
+    highs = records["peak_max_vio"] if is_sparse else rows["max_vio"][is_now]
+    is_high = highs > _FAR * limit
+    return Judged(
+        layer,
+        now,
+        level,
+        chance=float(chances[is_now].mean()),
+        rose_at=_rise(series, now),
+        recovered_from=series.before(now.since) if now.has_crossed and not now.is_over else None,
+        jump=jump if jump and jump.figure > limits[-1] else None,
+        swings=float(is_high.mean()) if is_high.sum() > 2 else 0.0,
+    )
+
+
+def _rise(series: Series, now: Now) -> int | None:
+    if not now.is_over:
+        return None
+    before = series.before(now.first)
+    if before and now.first > now.since and now.figure > _FAR * before.figure:
+        return now.first
+    return now.since if now.has_crossed else None
+
+
+def _by_chance(layer: LoggedLayer, rows: np.ndarray) -> np.ndarray:
+    if layer.experts < 2:
+        return np.zeros(len(rows))
     step, load, *_ = layer.snapshots[-1]
     largest_of_normals = NormalDist().inv_cdf((load.size - 0.375) / (load.size + 0.25))
     # Steps differ in size: the last batch of an epoch is often small.
-    tokens = np.interp(step, layer.series["step"], layer.series["tokens"])
-    mean_loads = load.mean() * np.fmax(records["tokens"], 1) / np.fmax(tokens, 1)
+    tokens = np.interp(step, rows["step"], rows["tokens"])
+    mean_loads = load.mean() * np.fmax(rows["tokens"], 1) / np.fmax(tokens, 1)
     return largest_of_normals / np.sqrt(mean_loads)
 
 
-def _over_limit(layer: LoggedLayer, records: np.ndarray, field: str = "max_vio") -> np.ndarray:
-    """Each record's MaxVio as a multiple of the most that counts as balanced."""
-    return records[field] / np.maximum(_BALANCED_UP_TO, _TIMES_CHANCE * _by_chance(layer, records))
-
-
-def _is_unbalanced(layer: LoggedLayer) -> bool:
-    over = _over_limit(layer, layer.now)
-    return bool(over.size and over.mean() > 1 and (over > 1).mean() >= _LEAST_SHARE_OVER)
-
-
-def _worst_layer(run: Run, layer: LoggedLayer, level: Level) -> Statement:
-    onset = f", unbalanced since step {since(layer):,}" * _is_unbalanced(layer)
-    chance = f"; chance alone would give about {by_chance(layer):.2g}" * bool(by_chance(layer))
-    rest = (
-        f"{onset}: in {step_range(*layer.now['step'][[0, -1]])} its busiest expert took "
-        f"{1 + layer.max_vio:.2f} times its share (MaxVio {figure(layer.max_vio)}). "
-        f"The mean of all layers is {figure(run.max_vio)}{chance}."
+def _state(layers: Sequence[Judged]) -> News:
+    over = [each for each in layers if each.now.is_over]
+    if not over:
+        again = " again" * any(map(_has_recovered, layers))
+        since = max(each.now.since for each in layers)
+        return News(Statement("good", f"Balanced{again} since step {since:,}."))
+    level: Level = "bad" if any(each.level == "bad" for each in over) else "warn"
+    onsets = {each.now.since for each in over}
+    text = (
+        f"Unbalanced in {len(over)} of {counted(len(layers), 'layer')}"
+        f"{', the first' * (len(onsets) > 1)} since step {min(onsets):,}"
     )
-    return Statement(level, ("The worst layer is ", Link(layer.name), rest))
+    risen = [(each.rose_at, each.now.figure) for each in over if each.rose_at]
+    if (rose_at := over[0].rose_at) and rose_at > over[0].now.since:
+        text += f", and far more since step {rose_at:,}"
+    # A collapse outranks a wait that the job has always had.
+    cost = 1 + max((max_vio for _, max_vio in risen), default=0)
+    return News(Statement(level, f"{text}."), cost)
 
 
-def _onset(layer: LoggedLayer) -> Text:
-    return Link(layer.name), f": MaxVio {figure(layer.max_vio)}, since step {since(layer):,}"
+def _has_recovered(layer: Judged) -> bool:
+    """Most runs begin unbalanced, and that is no news."""
+    return bool(layer.recovered_from and layer.recovered_from.has_crossed)
 
 
-def _shadow(run: Run) -> Iterator[Statement]:
-    shadowed = [layer for layer in run.layers if not math.isnan(shadow_max_vio(layer))]
-    if shadowed:
-        would, had = np.mean([(shadow_max_vio(x), x.max_vio) for x in shadowed], axis=0)
-        yield Statement(
-            "note",
-            f"Quantile balancing, run in the shadow of {counted(len(shadowed), 'layer')}, would "
-            f"have had MaxVio {figure(would)} where the model had {figure(had)}.",
+def _jump(layers: Sequence[Judged]) -> Iterator[News]:
+    if jumps := [(each.jump, each.layer.name) for each in layers if each.jump]:
+        (step, max_vio), name = max(jumps, key=lambda each: each[0].figure)
+        text = (f"MaxVio jumped to {figure(max_vio)} at step {step:,}, in ", Link(name), ".")
+        advice = "log a few more steps, which will show whether the jump lasts."
+        yield News(Statement("warn", text), next_step=Statement("warn", advice))
+
+
+def _swings(layers: Sequence[Judged]) -> Iterator[News]:
+    """Where kinds of batch take turns, the mean may pass though some steps are far from even."""
+    balanced = (each for each in layers if not each.now.is_over)
+    worst = max(balanced, key=lambda each: each.swings, default=None)
+    if worst and worst.swings >= _SHARE_OF_SWINGS:
+        start = "Balanced on average, but MaxVio keeps rising far over its limit in "
+        advice = "mix the kinds of batch within each step. One bias cannot suit them in turn."
+        yield News(
+            Statement("warn", (start, Link(worst.layer.name), ".")),
+            next_step=Statement("warn", advice),
         )
 
 
-def _swings(run: Run) -> Iterator[Statement]:
-    """Where kinds of batch take turns, the log steps may all fall on the easy kind."""
-    for layer in run.layers:
-        if not layer.now.size or _is_unbalanced(layer):
-            continue
-        late = int(np.count_nonzero(is_late(layer.series["step"])))
-        records = layer.series[layer.series["step"] > since(layer)][-max(late, _FEWEST_SWINGS) :]
-        peaks = _over_limit(layer, records, "peak_max_vio")
-        if len(records) >= _FEWEST_SWINGS and np.median(peaks) > _FAR_OVER:
-            peak = figure(float(np.median(records["peak_max_vio"])))
-            start = f"Between log steps, MaxVio keeps rising to about {peak} in "
-            yield Statement("warn", (start, Link(layer.name), "."))
-            return
+def _layers(layers: Sequence[Judged]) -> Iterator[Statement]:
+    worst, mean = layers[0], np.mean([each.now.figure for each in layers])
+    chance = f", and chance alone would give about {worst.chance:.2g}" * bool(worst.chance)
+    rest = f". The layers' mean MaxVio is {figure(float(mean))}{chance}."
+    yield Statement("note", ("The worst layer is ", Link(worst.layer.name), rest))
+    if over := [each for each in layers if each.now.is_over]:
+        yield Statement("note", "Unbalanced layers:", [_onset(each) for each in over])
+
+
+def _onset(each: Judged) -> Text:
+    text = f": MaxVio {figure(each.now.figure)}, unbalanced since step {each.now.since:,}"
+    return Link(each.layer.name), text
+
+
+def _recovery(layers: Sequence[Judged]) -> Iterator[Statement]:
+    past = [
+        (x.recovered_from, x.layer.name) for x in layers if x.recovered_from and _has_recovered(x)
+    ]
+    if past:
+        then, name = max(past, key=lambda each: (each[0].last, each[0].figure))
+        when = step_range(then.since, then.last)
+        text = f" was unbalanced in {when}, with MaxVio {figure(then.figure)}, and has recovered."
+        yield Statement("note", (Link(name), text))
+
+
+def _shadow(layers: Sequence[Judged]) -> Iterator[Statement]:
+    pairs = [(shadow, each.now.figure) for each in layers if not math.isnan(shadow := each.shadow)]
+    if pairs:
+        would, had = np.mean(pairs, axis=0)
+        yield Statement(
+            "note",
+            f"Quantile balancing, run in the shadow of {counted(len(pairs), 'layer')}, would "
+            f"have had MaxVio {figure(would)} where the model had {figure(had)}.",
+        )

@@ -1,26 +1,20 @@
 """From run folders to a page on disk."""
 
-import dataclasses
 import os
-import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from paddle_qb._writing import write_whole
-from paddle_qb.log import printable
 from paddle_qb.report.cards import Card
 from paddle_qb.report.names import run_names
 from paddle_qb.report.page import render
 from paddle_qb.report.reading import read_run
 from paddle_qb.report.run import Run
-from paddle_qb.report.statements import Statement, Verdict, plain
 from paddle_qb.report.stragglers import stragglers
+from paddle_qb.report.terminal import as_text
 from paddle_qb.report.verdict import verdict
 
 _Path = str | os.PathLike[str]
-
-_ITEMS_IN_THE_TERMINAL = 10
-_LONGEST_ITEM = 400
 
 
 def write_report(
@@ -36,18 +30,18 @@ def write_report(
     read, verdicts = [], []
     straggler_cards: list[Card] = []
     for folder, name in run_names(folders).items():
-        run = _read(folder, name, expert_parallel)
-        statements, cards = stragglers(run)
-        if not (run.layers or run.metrics or statements):
+        run = read_run(folder, name, expert_parallel)
+        topic, cards = stragglers(run)
+        if not (run.layers or run.metrics or any(topic)):
             raise ValueError(_why_empty(run))
         read.append(run)
-        verdicts.append(verdict(run, statements))
+        verdicts.append(verdict(run, topic))
         straggler_cards += cards
     page = render(read, verdicts, straggler_cards)
     output.parent.mkdir(parents=True, exist_ok=True)
     with write_whole(output) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")
-    return "\n".join(map(_as_text, verdicts))
+    return as_text(verdicts)
 
 
 def _check_arguments(folders: list[Path], output: Path, expert_parallel: int | None) -> None:
@@ -59,18 +53,6 @@ def _check_arguments(folders: list[Path], output: Path, expert_parallel: int | N
         raise ValueError(f"the expert-parallel degree must be at least 2, not {expert_parallel}")
 
 
-def _read(folder: Path, name: str, expert_parallel: int | None) -> Run:
-    run = read_run(folder, name)
-    if expert_parallel is None:
-        return run
-    for layer in run.layers:
-        if layer.snapshots and (experts := len(layer.snapshots[-1].load)) % expert_parallel:
-            raise ValueError(
-                f"{expert_parallel} ranks do not divide the {experts} experts of {layer.name!r}"
-            )
-    return dataclasses.replace(run, asked_degree=expert_parallel)
-
-
 def _why_empty(run: Run) -> str:
     if streams := sorted(run.folder.glob("balance-*.jsonl")):
         return f"{streams[0]} is empty, or none of its lines is a whole record of a run log"
@@ -78,19 +60,3 @@ def _why_empty(run: Run) -> str:
     if inner:
         return f"{run.folder} holds no run log itself, but {', '.join(map(str, inner[:3]))} does"
     return f"{run.folder} holds no run log; give the callback a log_dir, and name that folder here"
-
-
-def _as_text(verdict: Verdict) -> str:
-    lines = [f"{verdict.run}: {' '.join(plain(each.text) for each in verdict.headline)}"]
-    for statement in filter(None, [*verdict.details, verdict.next_step]):
-        lines += _lines(statement)
-    return "\n".join(map(printable, lines))
-
-
-def _lines(statement: Statement) -> Iterator[str]:
-    yield f"  {plain(statement.text)}"
-    yield from (f"    {line}" for line in statement.code.splitlines())
-    for item in statement.items[:_ITEMS_IN_THE_TERMINAL]:
-        yield f"    {textwrap.shorten(plain(item), _LONGEST_ITEM)}"
-    if rest := statement.items[_ITEMS_IN_THE_TERMINAL:]:
-        yield f"    The page lists {len(rest):,} more."

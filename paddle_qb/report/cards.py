@@ -12,6 +12,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from paddle_qb.report.thinning import around_spikes, last_of, max_of, mean_of
+
 Card = dict[str, Any]
 Line = dict[str, Any] | None
 Rows = list[list[str]]
@@ -23,6 +25,7 @@ _FIRST_CODE = 40  # past the quotation mark, which JSON would escape
 class Section(NamedTuple):
     title: str
     cards: Sequence[Card]
+    note: str = ""
 
 
 class Scale(NamedTuple):
@@ -70,6 +73,15 @@ def line(
         steps, values = steps[is_known], values[is_known]
     y = _as_list(values, digits)
     return {"run": run, "x": steps.tolist(), "y": y, "style": style, "label": label}
+
+
+def thinned(run: str, steps: np.ndarray, values: np.ndarray, points: int, **look: Any) -> Line:
+    """A `line` of at most so many points: means, or for a faint line maxima."""
+    starts = around_spikes(values, points)
+    if not starts.size:
+        return None
+    thin = max_of if look.get("style") == "faint" else mean_of
+    return line(run, last_of(steps, starts), thin(values, starts), **look)
 
 
 def chart(

@@ -1,139 +1,205 @@
-"""The next thing to do about a run's experts: balance, place, or nothing."""
+"""The next thing to do about a run's experts: balance, place, look into a change, or nothing.
+
+Each function returns the words after "Next: " first, and then remarks for the details.
+"""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from paddle_qb.placement.forecast import forecast
-from paddle_qb.report.balance import by_chance, shadow_max_vio, since, unbalanced_layers
-from paddle_qb.report.now import is_late
-from paddle_qb.report.run import LoggedLayer, Run
+from paddle_qb.placement.forecast import FEWEST_SAMPLES, Forecast, forecast
+from paddle_qb.report.balance import Judged
+from paddle_qb.report.ranks import EVEN_UP_TO, Wait
+from paddle_qb.report.run import Run
 from paddle_qb.report.statements import Statement, command, counted, figure, multiple
 
-_NOTHING = "Next: nothing to balance or place."
+_NO_ROOM = 1.01
 _WORTH_MORE_DATA = 0.03  # a gain that may still be chance
+_SAMPLES_TO_RULE_OUT_A_GAIN = 24
+_SHARE_TO_FIT_AFTER_A_CHANGE = 0.5  # of the run
+
+Advice = list[Statement]
 
 
-def next_step(run: Run) -> Statement | None:
-    if not run.worst_layer:
-        return None
-    if not (uneven := unbalanced_layers(run)):
-        return _if_balanced(run)
-    if failing := [layer for layer in uneven if layer.now["updates"].any()]:
-        return _despite_balancing(run, failing)
-    if free := [layer for layer in uneven if not _why_not_balance(layer)]:
-        return _balance(run, free, "The unbalanced layers' MaxVio")
-    return _with_item(_place(run), _why_not_balance(uneven[0]))
+def next_step(run: Run, layers: Sequence[Judged], wait: Wait | None) -> Advice:
+    """Empty if there is no layer to judge."""
+    if not layers:
+        return []
+    if uneven := [each for each in layers if each.now.is_over]:
+        return _if_unbalanced(run, uneven, wait)
+    # Among many experts a dead one hardly shows in MaxVio, yet "nothing" would be wrong.
+    dying = [each for each in layers if each.layer.dead_since]
+    if updated := [each.layer for each in dying if each.layer.is_updated]:
+        first = min(min(layer.dead_since.values()) for layer in updated)
+        why = f"The bias is being updated, but some stay dead in {counted(len(updated), 'layer')}."
+        text = f"find why the router has passed over experts since step {first:,}."
+        return [Statement("warn", text, [why]), *_or_place(run, wait)]
+    return _if_left_alone(run, dying, wait) if dying else _place(run, wait, is_balanced=True)
 
 
-def _why_not_balance(layer: LoggedLayer) -> str:
+def _if_unbalanced(run: Run, layers: list[Judged], wait: Wait | None) -> Advice:
+    updated = [each for each in layers if each.layer.is_updated]
+    if not updated:
+        return _if_left_alone(run, layers, wait)
+    why = f"The bias is being updated, but does not even out {counted(len(updated), 'layer')}."
+    if held := [each for each in updated if each.layer.is_held_back]:
+        why += (
+            f" It is held back in {counted(len(held), 'layer')}, where it balanced no better than "
+            "none. Look there for scores that are saturated or tie."
+        )
+    elif all(each.layer.is_trained for each in updated):
+        why += " Without balance=True, install moves a trained model's bias only slowly."
+    if not _has_just_changed(run, updated) and (advice := _place(run, wait))[0].code:
+        return _because(advice, why)
+    if any(each.rose_at for each in updated):
+        return _because(_find_the_change(updated), why)
+    text = "let the run go on if it has just begun, or else see the callback's warnings."
+    return [Statement("warn", text, [why])]
+
+
+def _if_left_alone(run: Run, layers: list[Judged], wait: Wait | None) -> Advice:
+    """For layers that are unbalanced or have dead experts, and whose bias we do not move."""
+    if free := [each for each in layers if not _why_not_balance(each)]:
+        frozen = [each for each in free if each.layer.last_move and not each.layer.is_observed]
+        advice = _unfreeze(frozen) if frozen else _balance(free)
+        return [advice, *([] if _has_just_changed(run, layers) else _or_place(run, wait))]
+    advice_on_placing = (
+        _find_the_change(layers) if _has_just_changed(run, layers) else _place(run, wait)
+    )
+    return _because(advice_on_placing, _why_not_balance(layers[0]))
+
+
+def _why_not_balance(each: Judged) -> str:
     """Empty if nothing speaks against it."""
-    if not layer.has_bias:
+    if not each.layer.has_bias:
         return "Balancing is no option: the model has no bias, and could not be served with one."
-    if layer.is_trained:
+    if each.layer.is_trained:
         return "Balancing is not advised: a trained model pays for a new bias in loss."
-    if layer.series["updates"].any():
-        return "The bias is no longer updated. If that was not meant, see freeze_at_step."
-    if shadow_max_vio(layer) >= layer.max_vio:
+    if each.shadow >= each.now.figure:
         return "Balancing is not advised: it did no better in the shadow."
     return ""
 
 
-def _despite_balancing(run: Run, layers: list[LoggedLayer]) -> Statement:
-    changes = [onset for onset in map(since, layers) if onset > run.steps[0]]
-    fails = f"The bias is being updated, but does not even out {counted(len(layers), 'layer')}."
-    if held := [layer for layer in layers if layer.is_held_back]:
-        fails += (
-            f" It is held back in {counted(len(held), 'layer')}, where it balanced no better than "
-            "none. Look there for scores that are saturated or tie."
-        )
-    elif all(layer.is_trained for layer in layers):
-        fails += " Without balance=True, install moves a trained model's bias only slowly."
-    # A placement that is fitted across a recent change would not last.
-    is_recent = bool(changes) and max(changes) >= run.steps[is_late(run.steps)][0]
-    if not is_recent and (advice := _place(run)).code:
-        return _with_item(advice, fails)
-    if changes:
-        onset = min(changes)
-        text = f"Next: find what changed by step {onset:,}, such as the data or the learning rate."
-    else:
-        text = "Next: let the run go on if it has just begun, or else see the callback's warnings."
-    return Statement("warn", text, [fails])
+def _has_just_changed(run: Run, layers: list[Judged]) -> bool:
+    """A placement that is fitted on the loads from before a change would not suit those after."""
+    first, last = run.steps[[0, -1]]
+    recent = last - _SHARE_TO_FIT_AFTER_A_CHANGE * (last - first)
+    return any(each.rose_at and each.rose_at > recent for each in layers)
 
 
-def _if_balanced(run: Run) -> Statement:
-    """Among many experts a dead one hardly shows in MaxVio, yet "nothing" would be wrong."""
-    advice = _place(run)
-    layers = [layer for layer in run.layers if layer.now.size and layer.dead_since]
-    if advice.code or not layers:
-        return advice
-    if updated := [layer for layer in layers if layer.now["updates"].any()]:
-        first = min(min(layer.dead_since.values()) for layer in updated)
-        return Statement(
-            "warn",
-            f"Next: find why the router has passed over experts since step {first:,}.",
-            [f"The bias is being updated, but some stay dead in {counted(len(updated), 'layer')}."],
-        )
-    if free := [layer for layer in layers if not _why_not_balance(layer)]:
-        return _balance(run, free, "Where experts are dead, MaxVio")
-    return _with_item(advice, _why_not_balance(layers[0]))
+def _find_the_change(layers: list[Judged]) -> Advice:
+    step = min(each.rose_at for each in layers if each.rose_at)
+    text = f"find what changed by step {step:,}, such as the data or the learning rate."
+    return [Statement("warn", text)]
 
 
-def _with_item(statement: Statement, item: str) -> Statement:
-    return replace(statement, items=[*statement.items, item])
+def _because(advice: Advice, reason: str) -> Advice:
+    return [replace(advice[0], items=[*advice[0].items, reason]), *advice[1:]]
 
 
-def _balance(run: Run, layers: list[LoggedLayer], subject: str) -> Statement:
-    now = figure(float(np.mean([layer.max_vio for layer in layers])))
-    shadow = float(np.mean([shadow_max_vio(layer) for layer in layers]))
-    floor = float(np.mean([by_chance(layer) for layer in layers]))
-    gain = f"can fall from {now}" + f" to {floor:.2g} at best" * bool(floor)
-    if not math.isnan(shadow):
-        gain = f"would fall from {now} to {figure(shadow)}, as it did in the shadow"
-    if all(layer.is_observed for layer in layers):
-        # A shadow is refused without observing.
-        keys = ["observe", "shadow"] if any(map(_has_shadow, run.layers)) else ["observe"]
-        arguments = " and ".join(f"{key}=True" for key in keys)
-        how = f"Leave out {arguments}, or set this in paddle_qb.yaml:"
-        code = "\n".join(f"{key}: false" for key in keys)
-    else:
-        how, code = "Let the callback update the bias, which it has never done in this run.", ""
-    instead = "" if run.has_no_rank_figure else ": place its experts instead"
+def _unfreeze(layers: list[Judged]) -> Statement:
+    step = max(each.layer.last_move for each in layers)
     return Statement(
         "warn",
-        f"Next: balance, if this is pretraining. {subject} {gain}. {how}",
-        [f"A trained model pays for a new bias in loss{instead}."],
-        code,
+        f"let the bias move again. It has been frozen since step {step:,}.",
+        ["Raise freeze_at_step or leave it out. If a router is frozen by itself, unfreeze it."],
     )
 
 
-def _has_shadow(layer: LoggedLayer) -> bool:
-    return not math.isnan(shadow_max_vio(layer))
+def _balance(layers: list[Judged]) -> Statement:
+    now, shadow = np.mean([(each.now.figure, each.shadow) for each in layers], axis=0)
+    gain = [f"In the shadow, that took MaxVio from {figure(now)} to {figure(shadow)}."]
+    if math.isnan(shadow):
+        gain = []
+    text = "balance, if this is pretraining."
+    if not all(each.layer.is_observed for each in layers):
+        how = "Nothing has updated the bias in this run: see freeze_at_step and frozen routers."
+        return Statement("warn", text, [how, *gain])
+    # A shadow is refused without observing. Without `balance`, a resume would go on observing.
+    has_shadow = any(not math.isnan(each.shadow) for each in layers)
+    keys = ["observe", "shadow"] if has_shadow else ["observe"]
+    arguments = " and ".join(f"{key}=True" for key in keys)
+    return Statement(
+        "warn",
+        f"{text} Give install balance=True in place of {arguments}, or set in paddle_qb.yaml:",
+        gain,
+        "\n".join([*(f"{key}: false" for key in keys), "balance: true"]),
+    )
 
 
-def _place(run: Run) -> Statement:
-    ranks = run.asked_degree or run.expert_parallel.degree
-    if ranks == 1 or run.has_no_rank_figure:
-        return Statement("note", _NOTHING)
+def _or_place(run: Run, wait: Wait | None) -> Advice:
+    advice, *remarks = _place(run, wait)
+    return [replace(advice, level="note").after("Or "), *remarks] if advice.code else []
+
+
+def _place(run: Run, wait: Wait | None, *, is_balanced: bool = False) -> Advice:
+    if wait is None:
+        if note := run.expert_parallel.note:
+            text = (
+                "nothing to balance." if is_balanced else "look at this job's ranks in a profiler."
+            )
+            return [Statement("note", text, [f"Placing is left out: {note}."])]
+        text = "give --expert-parallel a number of ranks, to see what placing would gain."
+        return [Statement("note", text)]
+    ranks = wait.ranks.degree
+    if wait.now.figure < _NO_ROOM:  # That spares the fit, which is the slowest part of a report.
+        why = f"The {ranks} ranks have the same load to within {_NO_ROOM - 1:.0%}."
+        if wait.ranks.is_lower_bound:
+            return [_more_steps(wait, why)]
+        return [_nothing(why, is_balanced=is_balanced)]
     try:
         gain = forecast(run.folder, ranks, quick=True)
     except ValueError as why:
-        return Statement("note", "Next: nothing yet. No gain from placing can be told.", [str(why)])
+        if wait.ranks.is_lower_bound or wait.now.last - run.steps[0] < FEWEST_SAMPLES:
+            return [_more_steps(wait, str(why))]
+        return [Statement("note", "get the loads that a placement needs.", [str(why)])]
     change = (
         f"the busiest of {ranks} ranks from {multiple(gain.overall_now)} to "
         f"{multiple(gain.overall_placed)} the mean load, on held-out {gain.samples}"
     )
     if len(gain.layers) < len(run.layers):
         change += f" of {len(gain.layers)} of the {len(run.layers)} layers"
+    remarks = [Statement("note", note) for note in gain.notes]
     if not gain.worthwhile:
-        text = _NOTHING if gain.gain < _WORTH_MORE_DATA else "Next: log more steps."
-        why_not = f"Placing has no sure gain: it takes {change}."
-        return Statement("note", text, [why_not, *gain.notes])
-    return Statement(
+        return [_no_gain(run, wait, gain, change, is_balanced=is_balanced), *remarks]
+    where = "" if wait.ranks.is_real else f" for a job on {ranks} EP ranks"
+    advice = Statement(
         "warn",
-        f"Next: place the experts, which changes no route. That takes {change}: "
-        f"{gain.gain:.0%} less.",
-        gain.notes,
+        f"place the experts{where}, for {gain.gain:.0%} less load on the busiest rank.",
+        [f"That changes no route. It takes {change}."],
         command("place", run.folder, "--ranks", str(ranks), "-o", "placement.json"),
     )
+    return [advice, *remarks]
+
+
+def _no_gain(run: Run, wait: Wait, gain: Forecast, change: str, *, is_balanced: bool) -> Statement:
+    why = f"Placing has no sure gain: it takes {change}."
+    if all(layer.num_groups == wait.ranks.degree for layer in run.layers):
+        why = (
+            f"Placing cannot help: each of the {wait.ranks.degree} ranks holds one of the router's "
+            "expert groups, and a group must stay together."
+        )
+    else:
+        has_room = max(gain.overall_now, wait.now.figure) >= 1 + _WORTH_MORE_DATA
+        is_few = gain.fitted_on + gain.judged_on < _SAMPLES_TO_RULE_OUT_A_GAIN
+        if gain.whole_steps or gain.gain >= _WORTH_MORE_DATA or (has_room and is_few):
+            return _more_steps(wait, why)
+    if wait.now.figure < EVEN_UP_TO:
+        return _nothing(why, is_balanced=is_balanced)
+    # What is left differs from one micro-batch to the next, or lies within a group or an expert.
+    text = "try another EP degree, or give each micro-batch more tokens and mixed domains."
+    return Statement("note", text, [why])
+
+
+def _nothing(why: str, *, is_balanced: bool) -> Statement:
+    if is_balanced:
+        return Statement("good", "nothing to balance or place.", [why])
+    return Statement("note", "nothing to place, since the ranks are even.", [why])
+
+
+def _more_steps(wait: Wait, why: str) -> Statement:
+    if wait.ranks.is_lower_bound:
+        why = "The log has no micro-batches. This release keeps them from a run's first steps on."
+    return Statement("note", "log more steps, to see what placing would gain.", [why])

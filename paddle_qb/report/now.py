@@ -1,52 +1,202 @@
-"""Which records of a series describe the run as it is now."""
+"""The one rule for "now" and "since", for any figure that a run logs step by step.
+
+A series is a row of levels. "Now" is its last level: the steps since it last changed by more than
+its own noise explains. "Since" is where it came to its present side of a limit.
+"""
+
+import math
+from typing import NamedTuple
 
 import numpy as np
 
-_LATE_SHARE = 0.1
-_RECORDS_OF_NOISE = 50
-_STANDARD_ERRORS = 4
-# Ratios of two levels. Noise has a long tail, so one or two records must differ by far more.
-_SMALLEST_CHANGE, _SMALLEST_BRIEF_CHANGE = 1.25, 4
-_AS_GOOD_AS_ZERO = 0.01
-_LONGEST_BRIEF = 2  # records
+_SHORTEST_LEVEL = 3  # steps; anything shorter is a spike
+_STANDARD_ERRORS = 5
+_VALUES_FOR_NOISE = 64
+_WINDOW_GROWTH = 8
+_WIDTHS = (2, 3, 5, 8, 16, 64, 512, 4096)  # of the stretch before a change
+_FEW = 2  # spikes, in a level of any length
+_SPIKE = 3  # times the level's median
+_RARE = 0.02  # of the level's steps
 
 
-def is_late(steps: np.ndarray) -> np.ndarray:
-    """Whether each step lies in the last tenth."""
-    return steps >= steps[-1] - _LATE_SHARE * (steps[-1] - steps[0])
+class Now(NamedTuple):
+    first: int
+    last: int
+    """The steps that the figure is the mean of."""
+    figure: float
+    since: int
+    is_over: bool
+    """Whether it is over the limit."""
+    has_crossed: bool
+    """Whether a level on the other side of the limit came before."""
 
 
-def current_rows(steps: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """The indices of the last tenth's known values, from their last change of level on.
+class Jump(NamedTuple):
+    """A rise at the very end, too brief to be a level."""
 
-    The mean of the whole tenth would hide a collapse in the last steps of a long run.
+    step: int
+    figure: float
+
+
+class Series:
+    """A figure's known values, in the order of their steps.
+
+    Args:
+        limit: for all steps, or for each. Levels are those of the values over their limits.
+        floor: smaller ratios to the limit count as this one. Levels are compared by their ratio,
+            and 0.001 against 0.002 is no change.
+        last_is_sure: the last value stands for several steps, so it may be a level by itself.
     """
-    known = np.flatnonzero(~np.isnan(values))
-    rows = known[is_late(steps)[known]]
-    if len(rows) < 2:
-        return rows
-    # On a linear scale, one huge spike would pass for noise that hides a later collapse.
-    logs = np.log(np.maximum(values, _AS_GOOD_AS_ZERO), dtype=np.float64)
-    # Differences of neighbours measure the noise without being inflated by a change of level.
-    jumps = np.diff(logs[known[-max(len(rows), _RECORDS_OF_NOISE) :]])
-    noise = float(np.sqrt(np.mean(jumps**2) / 2))
-    while change := _change_of_level(logs[rows], noise):
-        rows = rows[change:]
-    return rows
+
+    def __init__(
+        self,
+        steps: np.ndarray,
+        values: np.ndarray,
+        *,
+        limit: np.ndarray | float = 1.0,
+        floor: float = 0.02,
+        last_is_sure: bool = False,
+    ) -> None:
+        is_known = np.isfinite(values)
+        self.steps, self.values = steps[is_known], values[is_known].astype(np.float64)
+        self._ratios = (values / limit)[is_known].astype(np.float64)
+        # A loss may be negative. Above the floor, this is a logarithm.
+        self._logs = np.arcsinh(self._ratios / floor)
+        self._last_is_sure = last_is_sure
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def now(self, earliest: int = 0) -> Now:
+        """It begins no earlier than step `earliest`, unless nothing is known since."""
+        return self._at(len(self), int(np.searchsorted(self.steps, earliest)))
+
+    def before(self, step: int) -> Now | None:
+        """What "now" was just before that step; None if nothing is known of that time."""
+        end = int(np.searchsorted(self.steps, step))
+        return self._at(end, 0) if end else None
+
+    def _at(self, end: int, earliest: int) -> Now:
+        start = max(self._level_start(end), min(earliest, end - 1))
+        is_over = self._mean(self._ratios, start, end) > 1
+        since, has_crossed = self._since(start, is_over)
+        start = max(start, since)
+        first, last, since_step = self.steps[[start, end - 1, since]].tolist()
+        figure = self._mean(self.values, start, end)
+        return Now(first, last, figure, since_step, is_over, has_crossed)
+
+    def jump(self, now: Now, factor: float) -> Jump | None:
+        """If the last values are `factor` times the level before them, and above all of it."""
+        start, end = int(np.searchsorted(self.steps, now.first)), len(self)
+        for row in range(max(end - _SHORTEST_LEVEL + 1, start + _SHORTEST_LEVEL), end):
+            before, after = self._ratios[start:row], self._ratios[row:]
+            if after.min() > max(before.max(), factor * abs(before.mean())):
+                return Jump(int(self.steps[row]), float(self.values[row:].mean()))
+        return None
+
+    def lowest(self, fewest_steps: int) -> float:
+        """The figure of the lowest level that lasted so long; infinity if none did."""
+        lowest, end = math.inf, len(self)
+        while end:
+            start = self._level_start(end)
+            if self.steps[end - 1] - self.steps[start] + 1 >= fewest_steps:
+                lowest = min(lowest, self._mean(self.values, start, end))
+            end = start
+        return lowest
+
+    def _since(self, start: int, is_over: bool) -> tuple[int, bool]:
+        """The first row of the levels on this side of the limit, and whether others came before."""
+        is_on_side = (self._ratios > 1) == is_over
+        off_side = np.flatnonzero(~is_on_side)
+        while start and (earlier := int(np.searchsorted(off_side, start))):
+            # Only a level that holds a value on the other side can lie there.
+            end = min(int(off_side[earlier - 1]) + _VALUES_FOR_NOISE, start)
+            before = self._level_start(end)
+            if (self._mean(self._ratios, before, end) > 1) != is_over:
+                # A level's edge may be a few steps off, and must name a step on this side.
+                after = end + int(is_on_side[end:].argmax())
+                return int(off_side[np.searchsorted(off_side, after) - 1]) + 1, True
+            start = before
+        return int(is_on_side.argmax()), False
+
+    def _level_start(self, end: int) -> int:
+        """The first row of the level that ends before row `end`."""
+        start, width, change = end, _VALUES_FOR_NOISE, 0
+        while start and not change:  # Most levels are short, so a long run is seldom searched.
+            start, width = max(end - width, 0), width * _WINDOW_GROWTH
+            change = self._change(start, end)
+        if change and start:  # With more of the level before it in view, it is placed better.
+            change = self._change(max(2 * start - end, 0), end) or change
+        while change and (later := self._change(change, end)):
+            change = later
+        return change
+
+    def _change(self, start: int, end: int) -> int:
+        """The row at which these rows most likely change their level; 0 if they do not.
+
+        Welch's test holds all rows after each split against the few or many just before it. A spike
+        widens the spread of its own side as much as it moves that side's mean, so it is no change.
+        """
+        if end - start < 3:
+            return 0
+        nearby = self._logs[max(min(start, end - _VALUES_FOR_NOISE), 0) : end]
+        noise = max(_noise(nearby), _noise(nearby[-_VALUES_FOR_NOISE:]))
+        sums = _Sums(self._logs[start:end], noise)
+        steps, rows = self.steps[start:end], end - start
+        lasts = steps[-1] - steps[1:] + 1 >= _SHORTEST_LEVEL
+        lasts[-1] = self._last_is_sure and end == len(self)
+        splits = 1 + np.flatnonzero(lasts)
+        after, after_error = sums.mean(splits, rows)
+        best, most_gain = 0, -math.inf
+        for width in (each for each in _WIDTHS if each < _WINDOW_GROWTH * rows):
+            firsts = np.maximum(splits - width, 0)
+            before, error = sums.mean(firsts, splits)
+            is_change = (after - before) ** 2 > _STANDARD_ERRORS**2 * (error + after_error)
+            is_change &= steps[splits - 1] - steps[firsts] + 1 >= _SHORTEST_LEVEL
+            if is_change.any():
+                firsts, at = firsts[is_change], splits[is_change]
+                gains = sums.misfit(firsts, rows) - sums.misfit(firsts, at) - sums.misfit(at, rows)
+                if gains.max() > most_gain:
+                    best, most_gain = start + int(at[gains.argmax()]), gains.max()
+        return best
+
+    def _mean(self, values: np.ndarray, start: int, end: int) -> float:
+        """Without rare spikes, of which one could outweigh the whole level."""
+        ratios = np.abs(self._ratios[start:end])
+        is_spike = ratios > _SPIKE * np.median(ratios)
+        if np.count_nonzero(is_spike) > max(_RARE * len(ratios), min(len(ratios) // 4, _FEW)):
+            return float(values[start:end].mean())
+        return float(values[start:end][~is_spike].mean())
 
 
-def _change_of_level(logs: np.ndarray, noise: float) -> int:
-    """Where the least-squares split into two levels puts the second; 0 if they hardly differ."""
-    if len(logs) < 2:
-        return 0
-    counts, sums = np.arange(1, len(logs)), np.cumsum(logs)
-    before, after = sums[:-1] / counts, (sums[-1] - sums[:-1]) / counts[::-1]
-    changes = np.abs(after - before)
-    scores = changes / np.sqrt(1 / counts + 1 / counts[::-1])
-    best = int(scores.argmax())
-    is_brief = len(logs) - counts[best] <= _LONGEST_BRIEF
-    if is_brief and after[best] < before[best]:
-        return 0  # One or two easy batches are no recovery.
-    smallest = _SMALLEST_BRIEF_CHANGE if is_brief else _SMALLEST_CHANGE
-    is_large = changes[best] > np.log(smallest)
-    return best + 1 if is_large and scores[best] > _STANDARD_ERRORS * noise else 0
+def _noise(logs: np.ndarray) -> float:
+    """From differences of neighbours, without the largest few: those may be changes of level."""
+    jumps = np.sort(np.abs(np.diff(logs)))
+    jumps = jumps[: max(len(jumps) - 2 - len(jumps) // 32, 1)]
+    return max(float(jumps.mean()), 1e-4)
+
+
+class _Sums:
+    """The mean and the spread of any stretch of values, in constant time.
+
+    No stretch is taken to spread less than `noise`: a few values may lie close by chance.
+    """
+
+    def __init__(self, values: np.ndarray, noise: float) -> None:
+        values = np.r_[0, values - values[-1]]
+        self._sums, self._squares, self._least = np.cumsum(values), np.cumsum(values**2), noise**2
+
+    def mean(self, start: np.ndarray, end: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
+        """And the square of its standard error."""
+        mean, variance = self._moments(start, end)
+        return mean, np.maximum(variance, self._least) / (end - start)
+
+    def misfit(self, start: np.ndarray, end: np.ndarray | int) -> np.ndarray:
+        """Minus twice the log likelihood of the stretch as one level."""
+        _, variance = self._moments(start, end)
+        taken = np.maximum(variance, self._least)
+        return (end - start) * (np.log(taken) + variance / taken)
+
+    def _moments(self, start: np.ndarray, end: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
+        mean = (self._sums[end] - self._sums[start]) / (end - start)
+        return mean, (self._squares[end] - self._squares[start]) / (end - start) - mean**2

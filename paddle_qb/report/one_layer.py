@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +11,12 @@ from paddle_qb.report import cards, ranks
 from paddle_qb.report.cards import TIMES, Axis, Card, Columns, Line, Rows, Scale
 from paddle_qb.report.run import LoggedLayer, Run, Snapshot
 from paddle_qb.report.statements import figure
-from paddle_qb.report.thinning import bucket_starts, last_of, max_of, mean_of, spread_over
+from paddle_qb.report.thinning import spread_over
 
 _MOST_COLUMNS = 200
 _FEWEST_COLUMNS = 2
 _LAYERS_A_TRIAL = 24
-_POINTS_A_COLUMN = 5
+_POINTS_A_COLUMN = 10
 _COLUMNS_A_SPIKE = 12
 _SPIKES_LISTED = 3
 _BUSIEST_LISTED = 8
@@ -38,8 +38,13 @@ class _Shown(NamedTuple):
         return Columns(steps, steps, are_samples=True)
 
 
-def layers(runs: Sequence[Run], budget: int) -> list[dict[str, Any]]:
-    """The menu's entries, with as many steps as fit in `budget` bytes."""
+def layers(
+    runs: Sequence[Run], budget: int, max_vio: Mapping[str, Mapping[str, float]]
+) -> list[dict[str, Any]]:
+    """The menu's entries, with as many steps as fit in `budget` bytes.
+
+    `max_vio` has the present figures, by run and by layer.
+    """
     by_name = defaultdict(list)
     for run in runs:
         for layer in run.layers:
@@ -50,9 +55,13 @@ def layers(runs: Sequence[Run], budget: int) -> list[dict[str, Any]]:
     columns, _ = _packed(some, budget * len(some) / max(len(every), 1), _MOST_COLUMNS)
     _, packed = _packed(every, budget, columns)
     return [
-        {"name": name, "max_vio": {run.name: figure(x.max_vio) for run, x in each}, "cards": text}
+        {"name": name, "max_vio": _figures(each, max_vio), "cards": text}
         for (name, each), text in zip(by_name.items(), packed, strict=True)
     ]
+
+
+def _figures(in_runs: _InRuns, max_vio: Mapping[str, Mapping[str, float]]) -> dict[str, str]:
+    return {run.name: figure(max_vio[run.name].get(layer.name, math.nan)) for run, layer in in_runs}
 
 
 def _packed(layers: list[_InRuns], budget: float, columns: int) -> tuple[int, list[str]]:
@@ -69,15 +78,20 @@ def _cards(in_runs: _InRuns, columns: int) -> list[Card]:
     shown = [_Shown(run, layer, _snapshots_to_show(layer, columns)) for run, layer in in_runs]
     mapped = [each for each in shown if each.snapshots]
 
-    def lines(field: str, thin: Callable = mean_of, **look: Any) -> list[Line]:
-        return [_line(each, field, thin, _POINTS_A_COLUMN * columns, **look) for each in shown]
+    points = _POINTS_A_COLUMN * columns
+
+    def lines(field: str, **look: Any) -> list[Line]:
+        return [_line(each, field, points, **look) for each in shown]
 
     max_vio = [
-        *lines("peak_max_vio", max_of, style="faint", label="highest"),
-        *lines("max_vio", label="at log steps"),
+        *(line for each in shown for line in _max_vio_lines(each, points)),
         *lines("shadow_max_vio", style="dashed", label="in the shadow"),
     ]
-    rank_peak = lines("rank_peak", has_gaps=False)  # An attempt's first record has none.
+    rank_peak = [
+        cards.thinned(run.name, layer.rank_peaks["step"], layer.rank_peaks["peak"], points)
+        for run, layer, _ in shown
+        if run.ranks and not run.ranks.is_lower_bound
+    ]
     on_rank = "Its load / the mean rank's, in each micro-batch."
     from_zero = {
         "bias_change": ("Bias change", "The most that a step moved a bias."),
@@ -95,13 +109,24 @@ def _cards(in_runs: _InRuns, columns: int) -> list[Card]:
     ]
 
 
-def _line(shown: _Shown, field: str, thin: Callable, points: int, **look: Any) -> Line:
+def _line(shown: _Shown, field: str, points: int, **look: Any) -> Line:
     series = shown.layer.series
     values = series[field]
     if field in ("gain", "bias_change", "rerouted"):
         values = np.where(series["updates"] > 0, values, np.nan)
-    starts = bucket_starts(len(series), points)
-    return cards.line(shown.run.name, last_of(series["step"], starts), thin(values, starts), **look)
+    return cards.thinned(shown.run.name, series["step"], values, points // 2, **look)
+
+
+def _max_vio_lines(shown: _Shown, points: int) -> list[Line]:
+    """The highest values get a line of their own only where the main one lacks some steps."""
+    name, rows, records = shown.run.name, shown.layer.drawn_steps, shown.layer.series
+    lines = [cards.thinned(name, rows["step"], rows["max_vio"], points, label="MaxVio")]
+    look: dict[str, Any] = {"style": "faint", "label": "highest"}
+    if len(shown.layer.each_step) < records["steps"].sum():
+        lines.append(cards.thinned(name, records["step"], records["peak_max_vio"], points, **look))
+    elif len(rows) > points:
+        lines.append(cards.thinned(name, rows["step"], rows["max_vio"], points, **look))
+    return lines
 
 
 def _snapshots_to_show(layer: LoggedLayer, columns: int) -> list[Snapshot]:
@@ -138,7 +163,7 @@ def _bias_map(shown: _Shown) -> Card:
     bias = np.nan_to_num(np.stack([each.bias for each in shown.snapshots], axis=1))
     bias = bias - bias.mean(axis=0, dtype=np.float64)  # An offset that all share chooses nothing.
     largest = float(f"{np.abs(bias).max():.2g}")
-    caption = "Less its mean. Green experts are helped, purple ones held back."
+    caption = "After the step's update, less its mean. Green is helped, purple held back."
     reach = largest or 1
     return cards.heat_map(
         shown.run.name,
@@ -152,7 +177,7 @@ def _bias_map(shown: _Shown) -> Card:
 
 
 def _busiest_experts(shown: _Shown) -> Card:
-    header = ["Expert", "Tokens", "Of the mean", "Bias"][: 3 + shown.layer.has_bias]
+    header = ["Expert", "Tokens", "Of the mean", "Bias after the step"][: 3 + shown.layer.has_bias]
     rows = {
         each.step: [row[: len(header)] for row in _busiest_rows(each)] for each in shown.snapshots
     }

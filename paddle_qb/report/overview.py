@@ -1,36 +1,27 @@
 """The cards of whole runs, which lie over each other."""
 
-import math
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from paddle_qb.report import cards, ranks
 from paddle_qb.report.cards import TIMES, Axis, Card, Columns, Line, Scale, Section
+from paddle_qb.report.loss import losses_first
 from paddle_qb.report.names import layer_labels
-from paddle_qb.report.now import is_late
-from paddle_qb.report.run import Run, mean_of_known
-from paddle_qb.report.statements import figure, multiple
-from paddle_qb.report.thinning import bucket_starts, last_of, max_of, mean_of, mean_of_rows
+from paddle_qb.report.run import Run, over_layers
+from paddle_qb.report.statements import listed
+from paddle_qb.report.thinning import bucket_starts, last_of, max_of
 
 _POINTS = 2000
 _COLUMNS = 300
-_MOST_METRICS = 5
+_METRICS_ON_TOP = 3
+_MOST_METRICS = 48  # More would make the page slow to draw.
 _MAX_VIO_SCALE = Scale("heat", (0.03, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16))
 
 
-def summary(runs: Sequence[Run]) -> tuple[list[str], list[list[str]]]:
-    """A header, and a row for each run as it is now."""
-    losses = [name for name in _metric_names(runs) if "loss" in name.lower()][:2]
-    header = ["Run", "Steps", "Layers x experts", "Busiest EP rank", "MaxVio", "Worst layer's"]
-    rows = [_summary_row(run.lately, losses) for run in runs if run.layers]
-    return [*header, "Dead experts", *losses], rows
-
-
 def over_time(runs: Sequence[Run]) -> Section:
-    metrics = [_metric_chart(runs, name) for name in _metric_names(runs)[:_MOST_METRICS]]
+    metrics = [_metric_chart(runs, name) for name in _metric_names(runs)[:_METRICS_ON_TOP]]
     runs = [run for run in runs if run.layers]
     first = [_busiest_rank_chart(runs), _max_vio_chart(runs), *metrics[:1]]
     return Section("Over time", [*first, _idle_chart(runs), _rerouted_chart(runs), *metrics[1:]])
@@ -40,55 +31,44 @@ def all_layers(runs: Sequence[Run]) -> Section:
     return Section("All layers", [_layer_map(run) for run in runs if len(run.layers) > 1])
 
 
-def _summary_row(run: Run, losses: Sequence[str]) -> list[str]:
-    experts = sorted({len(layer.snapshots[-1].load) for layer in run.layers if layer.snapshots})
-    peak = ranks.rank_peak(run)
-    return [
-        run.name,
-        f"{run.steps[-1]:,}",
-        f"{len(run.layers)} x {' or '.join(map(str, experts)) or 'unknown'}",
-        "not measured" if math.isnan(peak) else multiple(peak),
-        figure(run.max_vio),
-        figure(run.worst_layer.max_vio if run.worst_layer else math.nan),
-        f"{sum(len(layer.dead_since) for layer in run.layers):,}" if experts else "unknown",
-        *(_late_mean(*run.metrics[name]) if name in run.metrics else "" for name in losses),
-    ]
-
-
-def _late_mean(steps: np.ndarray, values: np.ndarray) -> str:
-    return f"{mean_of_known(values[is_late(steps)]):#.4g}"
+def other_metrics(runs: Sequence[Run]) -> Section:
+    names = _metric_names(runs)
+    charts = [_metric_chart(runs, name) for name in names[_METRICS_ON_TOP:_MOST_METRICS]]
+    if left_out := names[_MOST_METRICS:]:
+        note = f"Only {_MOST_METRICS} metrics are drawn. These are not: {listed(left_out)}."
+        return Section("Other metrics", charts, note)
+    return Section("Other metrics", charts)
 
 
 def _metric_names(runs: Sequence[Run]) -> list[str]:
-    names = dict.fromkeys(name for run in runs for name in run.metrics)
-    return sorted(names, key=lambda name: (name != "loss", "loss" not in name.lower()))
+    return losses_first(dict.fromkeys(name for run in runs for name in run.metrics))
 
 
-def _line(
-    run: Run, steps: np.ndarray, values: np.ndarray, thin: Callable = mean_of, **look: Any
-) -> Line:
-    starts = bucket_starts(len(steps), _POINTS)
-    return cards.line(run.name, last_of(steps, starts), thin(values, starts), **look)
+def _mean_of_layers(run: Run, rows: list[np.ndarray], field: str, **look: Any) -> Line:
+    steps, means, _ = over_layers(rows, field)
+    return cards.thinned(run.name, steps, means, _POINTS, **look)
 
 
-def _mean_of_layers(run: Run, field: str, **look: Any) -> Line:
-    return _line(run, run.steps, mean_of_rows(run.table(field)), **look)
+def _of_records(run: Run, field: str, **look: Any) -> Line:
+    return _mean_of_layers(run, [layer.series for layer in run.layers], field, **look)
 
 
 def _max_vio_chart(runs: Sequence[Run]) -> Card:
     lines = []
     for run in runs:
-        peaks = np.fmax.reduce(run.table("peak_max_vio"))
+        steps, _, highest = over_layers([layer.drawn_steps for layer in run.layers], "max_vio")
+        each_step = [layer.each_step for layer in run.layers]
         lines += [
-            _line(run, run.steps, peaks, max_of, style="faint", label="highest"),
-            _mean_of_layers(run, "max_vio", label="mean of the layers"),
-            _mean_of_layers(run, "shadow_max_vio", style="dashed", label="in the shadow"),
+            cards.thinned(run.name, steps, highest, _POINTS, style="faint", label="worst layer"),
+            _mean_of_layers(run, each_step, "max_vio", label="mean of the layers"),
+            _of_records(run, "shadow_max_vio", style="dashed", label="in the shadow"),
         ]
     return cards.chart("MaxVio", "Busiest expert's load / mean load - 1.", lines, logarithmic=True)
 
 
 def _metric_chart(runs: Sequence[Run], name: str) -> Card:
-    lines = [_line(run, *run.metrics[name], digits=6) for run in runs if name in run.metrics]
+    logged = [run for run in runs if name in run.metrics]
+    lines = [cards.thinned(run.name, *run.metrics[name], _POINTS, digits=6) for run in logged]
     return cards.chart(name, "As the training loop reported it.", lines)
 
 
@@ -96,13 +76,14 @@ def _idle_chart(runs: Sequence[Run]) -> Card:
     lines = []
     for run in runs:
         idle = np.where(run.table("tokens") > 0, run.table("idle_experts"), 0).sum(axis=0)
-        lines.append(_line(run, run.steps, idle, max_of))
+        starts = bucket_starts(len(idle), _POINTS)
+        lines.append(cards.line(run.name, last_of(run.steps, starts), max_of(idle, starts)))
     caption = "Experts of all layers that no token chose in a step."
     return cards.chart("Idle experts", caption, lines, include=(0, 5))
 
 
 def _rerouted_chart(runs: Sequence[Run]) -> Card:
-    lines = [_mean_of_layers(run, "rerouted") for run in runs]
+    lines = [_of_records(run, "rerouted") for run in runs]
     caption = "The share of choices that an update of the bias moves. Mean of the layers."
     return cards.chart("Rerouted", caption, lines, include=(0,))
 
@@ -110,26 +91,17 @@ def _rerouted_chart(runs: Sequence[Run]) -> Card:
 def _busiest_rank_chart(runs: Sequence[Run]) -> Card:
     lines = []
     for run in runs:
-        label = f"of {run.expert_parallel.degree}, in each micro-batch"
-        measured = _mean_of_layers(run, "rank_peak", label=label, has_gaps=False)
-        lines += [measured, _whole_step_line(run)]
+        if run.ranks:
+            count, is_real, is_lower_bound = run.ranks
+            of = f"of {count}{' imagined' * (not is_real)}"
+            measured = [] if is_lower_bound else [layer.rank_peaks for layer in run.layers]
+            whole = [ranks.whole_step_peaks(layer, count) for layer in run.layers]
+            lines += [
+                _mean_of_layers(run, measured, "peak", label=f"{of}, in each micro-batch"),
+                _mean_of_layers(run, whole, "peak", style="dashed", label=f"{of}, in whole steps"),
+            ]
     caption = "Its load / the mean rank's. Mean of the layers."
     return cards.chart("Busiest EP rank", caption, lines, unit=TIMES, include=(1,))
-
-
-def _whole_step_line(run: Run) -> Line:
-    busiest, degrees = defaultdict(list), set()
-    for layer in run.layers:
-        if count := ranks.rank_count(run, layer):
-            degrees.add(str(count))
-            peaks = ranks.rank_shares(layer.routine, count).max(axis=1)
-            for snapshot, peak in zip(layer.routine, peaks, strict=True):
-                busiest[snapshot.step].append(peak)
-    steps = sorted(busiest)
-    means = np.array([np.mean(busiest[step]) for step in steps])
-    imagined = " imagined" * (run.expert_parallel.degree == 1)
-    label = f"of {' or '.join(sorted(degrees))}{imagined}, in whole steps"
-    return cards.line(run.name, np.array(steps), means, style="dashed", label=label)
 
 
 def _layer_map(run: Run) -> Card:

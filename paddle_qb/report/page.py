@@ -14,11 +14,10 @@ from paddle_qb import __version__
 from paddle_qb.report import cards, one_layer, overview
 from paddle_qb.report.cards import Card, Section
 from paddle_qb.report.run import Run
-from paddle_qb.report.statements import Link, Statement, Text, Verdict, parts
+from paddle_qb.report.statements import Link, Number, Statement, Text, Verdict, counted, parts
 
 PAGE_BYTES = 9_800_000
 
-_LEVELS = ("good", "note", "warn", "bad")
 _ITEMS_IN_SIGHT = 5
 
 
@@ -27,22 +26,23 @@ def render(runs: Sequence[Run], verdicts: Sequence[Verdict], stragglers: Sequenc
         "title": escape(", ".join(run.name for run in runs)),
         "version": __version__,
         "verdicts": "".join(map(_verdict, verdicts)),
-        "summary": _summary(*overview.summary(runs)),
         "style": _asset("page.css"),
         "plotly": get_plotlyjs(),
         "script": "".join(map(_asset, ("view.js", "cards.js", "page.js"))),
     }
-    worst = [layer for run in runs if (layer := run.lately.worst_layer)]
-    sections = [overview.over_time(runs), overview.all_layers(runs)]
-    sections.append(Section("Stragglers", stragglers))
+    max_vio = {each.run: each.max_vio for each in verdicts}
+    worst = [(x, name) for each in verdicts for name, x in list(each.max_vio.items())[:1]]
+    above = [overview.over_time(runs), overview.all_layers(runs)]
+    below = [Section("Stragglers", stragglers), overview.other_metrics(runs)]
     data: dict[str, Any] = {
         "runs": [run.name for run in runs],
-        "worst_layer": max(worst, key=lambda layer: layer.max_vio).name if worst else None,
-        "sections": cards.packed([section._asdict() for section in sections]),
+        "worst_layers": [name for _, name in sorted(worst, reverse=True)],
+        "sections": cards.packed([section._asdict() for section in above + below]),
+        "sections_above_the_layer": len(above),
     }
     template = Template(_asset("page.html"))
     used = len(template.substitute(html, data=_as_json(data)).encode(errors="replace"))
-    data["layers"] = one_layer.layers(runs, PAGE_BYTES - used)
+    data["layers"] = one_layer.layers(runs, PAGE_BYTES - used, max_vio)
     return template.substitute(html, data=_as_json(data))
 
 
@@ -56,15 +56,29 @@ def _as_json(value: Any) -> str:
 
 
 def _verdict(verdict: Verdict) -> str:
-    run, headline, details, next_step = verdict
-    level = max((each.level for each in headline), key=_LEVELS.index)
+    run, extent, headline, numbers, next_step, details, _ = verdict
     return (
-        f'<article class="card verdict {level}" data-run="{escape(run)}"><h3>{escape(run)}</h3>'
-        + "".join(_statement("div", "headline", each) for each in headline)
-        + f"<ul>{''.join(_statement('li', 'detail', each) for each in details)}</ul>"
+        f'<article class="card verdict {headline.level}" data-run="{escape(run)}">'
+        f"<header><h3>{escape(run)}</h3><span>{escape(extent)}</span></header>"
+        + _statement("div", "headline", headline)
+        + f"<dl>{''.join(map(_number, numbers))}</dl>"
         + (_statement("div", "next", next_step) if next_step else "")
+        + (_details(details) if details else "")
         + "</article>"
     )
+
+
+def _number(number: Number) -> str:
+    label, value, note = map(escape, number[1:])
+    cells = f'<dt>{label}</dt><dd class="value">{value}</dd><dd>{note}</dd>'
+    return f'<div class="{number.level}">{cells}</div>'
+
+
+def _details(details: Sequence[Statement]) -> str:
+    warnings = sum(each.level in ("warn", "bad") for each in details)
+    summary = "Details" + f", with {counted(warnings, 'warning')}" * bool(warnings)
+    items = "".join(_statement("li", "detail", each) for each in details)
+    return f'<details class="details"><summary>{summary}</summary><ul>{items}</ul></details>'
 
 
 def _statement(tag: str, kind: str, statement: Statement) -> str:
@@ -85,14 +99,3 @@ def _text(text: Text) -> str:
 
 def _link(link: Link) -> str:
     return f'<a href="#{urlencode({"layer": link.layer})}">{escape(link.layer)}</a>'
-
-
-def _summary(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Each row begins with its run's name."""
-
-    def cells(tag: str, texts: Sequence[str]) -> str:
-        return "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts)
-
-    body = "".join(f'<tr data-run="{escape(row[0])}">{cells("td", row)}</tr>' for row in rows)
-    table = f"<table><tr>{cells('th', header)}</tr>{body}</table>"
-    return f'<div class="card summary">{table}</div>' if rows else ""

@@ -1,115 +1,167 @@
 """What the step waits for: the busiest expert-parallel (EP) rank of each micro-batch."""
 
-import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from paddle_qb.report.now import current_rows
-from paddle_qb.report.run import LoggedLayer, Run, Snapshot, mean_of_known
-from paddle_qb.report.statements import Level, Link, Statement, Text, multiple, step_range
-from paddle_qb.report.thinning import mean_of_rows
+from paddle_qb.log import printable
+from paddle_qb.report.now import Now, Series
+from paddle_qb.report.run import RANK_PEAKS, LoggedLayer, Run, ShownRanks, Snapshot, over_layers
+from paddle_qb.report.statements import (
+    Level,
+    Link,
+    News,
+    Number,
+    Statement,
+    Topic,
+    multiple,
+    step_range,
+)
+from paddle_qb.telemetry.load_sample import read_segments
+
+EVEN_UP_TO = 1.1
 
 _IMAGINED_DEGREES = (8, 4, 2)
-_EVEN_UP_TO = 1.1
 _FAR_FROM_EVEN = 1.5
 
-
-class Waiting(NamedTuple):
-    lead: Statement | None
-    """For the headline; None if the run's ranks give no figure."""
-    detail: Text | None
-    """Where the figure comes from, or how to get it."""
+_Peaks = list[tuple[int, float, int]]  # rows of RANK_PEAKS
 
 
-def waiting(run: Run) -> Waiting:
+class Wait(NamedTuple):
+    """The mean over the layers of the busiest rank's load / the mean rank's."""
+
+    ranks: ShownRanks
+    now: Now
+
+
+def on_shown_ranks(run: Run, asked: int | None) -> Run:
+    """The run with every layer's `rank_peaks` for one EP degree, from the best loads it has."""
     degree, is_assumed, note = run.expert_parallel
-    if not run.worst_layer:
-        return Waiting(None, None)
-    if run.has_no_rank_figure:
-        return Waiting(None, f"No figure for what the step waits for: {note}.")
-    if not math.isnan(peak := rank_peak(run)):
-        lead = _lead(multiple(peak), _level(peak), degree, is_real=not is_assumed)
-        return Waiting(lead, _how_measured(run))
-    bound = mean_of_known(np.array([_whole_step_peak(run, layer) for layer in run.layers]))
-    if (ranks := run.asked_degree or degree) == 1 or math.isnan(bound):
-        return Waiting(None, _how_to_measure(run, bound))
-    level = "note" if _level(bound) == "good" else _level(bound)
-    lead = _lead(f"at least {multiple(bound)}", level, ranks, is_real=1 < degree == ranks)
-    return Waiting(lead, _how_to_measure(run, bound))
+    for layer in run.layers:
+        if asked and layer.experts % asked:
+            raise ValueError(
+                f"{asked} ranks do not divide the {layer.experts} experts of {layer.name!r}"
+            )
+    count = asked or (degree if degree > 1 else _imagined_degree(run))
+    peaks = [layer.rank_peaks[layer.rank_peaks["ranks"] == count] for layer in run.layers]
+    is_logged = any(each.size and each["step"][-1] >= run.first_recent_step for each in peaks)
+    if not count or (note and count == degree and not is_logged):
+        return _with_peaks(run, None, [each[:0] for each in peaks])
+    is_real = count == degree and not is_assumed
+    if not is_logged:
+        sampled = _sampled_peaks(run, count)
+        peaks = [np.array(sampled[layer.name], RANK_PEAKS) for layer in run.layers]
+    if is_lower_bound := not any(each.size for each in peaks):
+        peaks = [whole_step_peaks(layer, count) for layer in run.layers]
+    return _with_peaks(run, ShownRanks(count, is_real, is_lower_bound), peaks)
 
 
-def rank_peak(run: Run) -> float:
-    """The mean over the layers, now; NaN if it was not measured."""
-    return mean_of_known(run.table("rank_peak")[:, _current_columns(run)])
+def wait_of(run: Run, earliest: int) -> Wait | None:
+    """Most steps measure no `rank_peak`, so `earliest` says since when the loads are as now."""
+    steps, means, _ = over_layers([layer.rank_peaks for layer in run.layers], "peak")
+    if not run.ranks or not steps.size:
+        return None
+    now = Series(steps, means - 1).now(earliest)  # What changes by a factor is the excess.
+    return Wait(run.ranks, now._replace(figure=1 + now.figure))
+
+
+def waiting(run: Run, wait: Wait | None) -> Topic:
+    if wait is None:
+        if note := run.expert_parallel.note:
+            why = Statement("note", f"No figure for what the step waits for: {note}.")
+            return Topic([], [Number("note", "Busiest rank", "no figure")], [why])
+        return Topic()
+    (count, is_real, is_lower_bound), peak = wait.ranks, wait.now.figure
+    level: Level = "good" if peak < EVEN_UP_TO else "warn" if peak < _FAR_FROM_EVEN else "bad"
+    level = "note" if is_lower_bound and level == "good" else level
+    load = "at least " * is_lower_bound + multiple(peak)
+    text = f"The step waits for a rank with {load} the mean load."
+    if not is_real:
+        text = f"On {count} EP ranks, the step would wait for {load} the mean load."
+    news = [News(Statement(level, text), peak if is_real else 1.0)] * (peak >= EVEN_UP_TO)
+    note = "imagined, " * (not is_real) + step_range(*wait.now[:2])
+    number = Number(level, f"Busiest of {count} ranks", load, note)
+    return Topic(news, [number], list(_how_measured(run, wait)))
 
 
 def rank_count(run: Run, layer: LoggedLayer) -> int | None:
-    """The EP degree to show. A run without EP is shown as it would fare with it."""
-    if not layer.snapshots or run.has_no_rank_figure:
-        return None
-    experts, degree = len(layer.snapshots[-1].load), run.asked_degree or run.expert_parallel.degree
-    if degree > 1:
-        return degree if experts % degree == 0 else None
-    return next((n for n in _IMAGINED_DEGREES if experts % n == 0 and n < experts), None)
+    """None if the layer's load on ranks cannot be shown."""
+    is_shown = run.ranks and layer.experts and not layer.experts % run.ranks.degree
+    return run.ranks.degree if run.ranks and is_shown else None
 
 
 def rank_shares(snapshots: list[Snapshot], ranks: int) -> np.ndarray:
     """[snapshots, ranks] multiples of the mean load, with the experts placed as numbered."""
-    loads = np.stack([each.load for each in snapshots])
-    by_rank = loads.reshape(len(loads), ranks, -1).sum(axis=-1, dtype=np.float64)
+    by_rank = _by_rank(np.stack([each.load for each in snapshots]), ranks)
     return by_rank / by_rank.mean(axis=-1, keepdims=True)
 
 
-def _current_columns(run: Run) -> np.ndarray:
-    return current_rows(run.steps, mean_of_rows(run.table("rank_peak")) - 1)
-
-
-def _whole_step_peak(run: Run, layer: LoggedLayer) -> float:
+def whole_step_peaks(layer: LoggedLayer, ranks: int) -> np.ndarray:
     """A lower bound of `rank_peak`: the micro-batches' peaks partly cancel in their sum."""
-    if not (ranks := rank_count(run, layer)):
-        return math.nan
-    peaks = rank_shares(layer.routine, ranks).max(axis=1)
-    steps = np.array([each.step for each in layer.routine])
-    return float(peaks[current_rows(steps, peaks - 1)].mean())
+    if not layer.experts or layer.experts % ranks:
+        return np.zeros(0, RANK_PEAKS)
+    peaks = zip(layer.routine, rank_shares(layer.routine, ranks).max(axis=1), strict=True)
+    return np.array([(each.step, peak, ranks) for each, peak in peaks], RANK_PEAKS)
 
 
-def _level(peak: float) -> Level:
-    return "good" if peak < _EVEN_UP_TO else "warn" if peak < _FAR_FROM_EVEN else "bad"
+def _by_rank(loads: np.ndarray, ranks: int) -> np.ndarray:
+    return loads.reshape(len(loads), ranks, -1).sum(axis=-1, dtype=np.float64)
 
 
-def _lead(load: str, level: Level, ranks: int, *, is_real: bool) -> Statement:
-    if is_real:
-        return Statement(level, f"The step waits for a rank with {load} the mean load.")
-    return Statement(level, f"On {ranks} EP ranks, the step would wait for {load} the mean load.")
+def _with_peaks(run: Run, ranks: ShownRanks | None, peaks: list[np.ndarray]) -> Run:
+    layers = [replace(x, rank_peaks=each) for x, each in zip(run.layers, peaks, strict=True)]
+    return replace(run, layers=layers, ranks=ranks)
 
 
-def _how_measured(run: Run) -> Text:
-    columns = _current_columns(run)
-    peaks = mean_of_rows(run.table("rank_peak")[:, columns].T)
-    worst = int(np.nanargmax(peaks))
-    start = (
-        f"That is the busiest of {run.expert_parallel.degree} EP ranks in each micro-batch, over "
-        f"{step_range(*run.steps[columns[[0, -1]]])} and the layers. It is highest in "
-    )
-    left_out = f" Some layers give no figure: {note}." if (note := run.expert_parallel.note) else ""
-    return start, Link(run.layers[worst].name), f": {multiple(peaks[worst])}.{left_out}"
+def _imagined_degree(run: Run) -> int:
+    """A run without EP is shown as it would fare with it. Zero if no usual degree suits."""
+    shapes = Counter((layer.experts, layer.num_groups) for layer in run.layers if layer.experts)
+    experts, groups = shapes.most_common(1)[0][0] if shapes else (0, 1)
+    degrees = [n for n in _IMAGINED_DEGREES if experts % n == 0 and n < experts]
+    # With one group on each rank, no placement could change anything.
+    return min(degrees, key=lambda n: n == groups, default=0)
 
 
-def _how_to_measure(run: Run, bound: float) -> str:
-    if run.expert_parallel.degree > 1:
-        return (
-            "This log has no rank_peak, only the loads of whole steps. The step waits for the "
-            "busiest rank of each micro-batch, which may have far more. This release of paddle-qb "
-            "logs that: train for a few log steps with it."
+def _sampled_peaks(run: Run, ranks: int) -> dict[str, _Peaks]:
+    """From the micro-batches that each stage's last attempt kept, by the layers' names."""
+    ends = {layer.name: layer.series["step"][-1] for layer in run.layers}
+    peaks: dict[str, _Peaks] = defaultdict(list)
+    attempts: dict[str, int] = {}
+    for source, steps, loads in filter(None, read_segments(run.folder)):
+        for name, its_steps, its_loads in zip(source.layers, steps, loads, strict=True):
+            staged = printable(f"stage {source.stage}: {name}")
+            name = staged if staged in ends else printable(str(name))
+            if source.attempt > attempts.setdefault(name, source.attempt):
+                peaks[name], attempts[name] = [], source.attempt
+            if source.attempt < attempts[name] or not its_loads.size or its_loads.shape[1] % ranks:
+                continue
+            by_rank = _by_rank(its_loads, ranks)
+            for step in np.unique(its_steps[its_steps <= ends.get(name, 0)]).tolist():
+                own = by_rank[its_steps == step]
+                peaks[name].append((step, own.max(axis=1).sum() / own.mean(axis=1).sum(), ranks))
+    return peaks
+
+
+def _how_measured(run: Run, wait: Wait) -> Iterator[Statement]:
+    (degree, _, note), (count, _, is_lower_bound) = run.expert_parallel, wait.ranks
+    of_now = {x.name: x.rank_peaks[x.rank_peaks["step"] >= wait.now.first] for x in run.layers}
+    means = {name: float(rows["peak"].mean()) for name, rows in of_now.items() if rows.size}
+    if len(run.layers) > 1:
+        name = max(means, key=means.__getitem__)
+        start = "The busiest rank's figure is the layers' mean. It is highest in "
+        yield Statement("note", (start, Link(name), f": {multiple(means[name])}."))
+    if note and count == degree:
+        yield Statement("note", f"Some layers give no figure for the busiest rank: {note}.")
+    if is_lower_bound:
+        yield Statement(
+            "note",
+            "This log has only the loads of whole steps. The step waits for the busiest rank of "
+            "each micro-batch, which may have far more.",
         )
-    ranks = next(filter(None, (rank_count(run, layer) for layer in run.layers)), "N")
-    known = (
-        ""
-        if run.asked_degree or math.isnan(bound)
-        else f" On {ranks} ranks the busiest would have at least {multiple(bound)} the mean load."
-    )
-    return (
-        f"This run has no expert parallelism (EP).{known} To measure what each micro-batch would "
-        f"wait for, give the callback expert_parallel={ranks}."
-    )
+    elif count != degree:
+        had = "had no EP" if degree == 1 else f"was measured on {degree} EP ranks"
+        text = f"The run {had}, so these ranks are imagined. --expert-parallel sets their number."
+        yield Statement("note", text)

@@ -9,9 +9,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from paddle_qb.log import printable
+from paddle_qb.report.ranks import on_shown_ranks
 from paddle_qb.report.run import (
+    BIAS_FIELDS,
+    EACH_STEP,
     OPTIONAL_FIELDS,
+    RANK_PEAKS,
     SERIES,
+    Idle,
     LoggedEP,
     LoggedLayer,
     LoggedSpike,
@@ -24,7 +29,8 @@ _MOST_SNAPSHOTS = 400  # of each layer, routine or not; more than a heat map has
 _MOST_STAGES = 4096
 
 
-def read_run(folder: Path, name: str) -> Run:
+def read_run(folder: Path, name: str, expert_parallel: int | None = None) -> Run:
+    """With `expert_parallel`, its figures are for that many ranks, whatever the run had."""
     reader = _Reader()
     add = {"balance": reader.add_balance, "loads": reader.add_loads, "metrics": reader.add_metrics}
     damaged = 0
@@ -33,7 +39,7 @@ def read_run(folder: Path, name: str) -> Run:
             add[record["kind"]](record)
         except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
             damaged += 1
-    return Run(
+    run = Run(
         name,
         folder,
         reader.layers(),
@@ -42,6 +48,15 @@ def read_run(folder: Path, name: str) -> Run:
         missing_stages=reader.missing_stages(),
         damaged_records=damaged,
     )
+    return on_shown_ranks(run, expert_parallel)
+
+
+class _Rows(NamedTuple):
+    """What a `balance` record says of its layers. Each is [rows, layers]."""
+
+    series: np.ndarray
+    each_step: np.ndarray
+    rank_peaks: np.ndarray
 
 
 class _Stage(NamedTuple):
@@ -55,21 +70,25 @@ class _Track:
 
     attempt: int = 0
     series: list[np.ndarray] = field(default_factory=list)
+    each_step: list[np.ndarray] = field(default_factory=list)
+    rank_peaks: list[np.ndarray] = field(default_factory=list)
     spikes: list[LoggedSpike] = field(default_factory=list)
     routine: list[Snapshot] = field(default_factory=list)
     around_spikes: list[Snapshot] = field(default_factory=list)
     last: Snapshot | None = None
-    idle_since: dict[int, int] = field(default_factory=dict)
+    idle: Idle = field(default_factory=Idle)
+    num_groups: int = 1
     routine_seen: int = 0
     stride: int = 1
 
-    def add(self, snapshot: Snapshot, idle_since: dict[int, int], watched_from: int) -> None:
+    def note_idle(self, step: int, since: list[tuple[int, int]], watched_from: int) -> None:
+        # A resumed run does not know how long an expert had been idle before.
+        known = dict(self.idle.since) if since else {}
+        dated = ((x, known.get(x, at) if at <= watched_from else at) for x, at in since)
+        self.idle = Idle(step, tuple(dated))
+
+    def add(self, snapshot: Snapshot) -> None:
         if snapshot.load.any():
-            # A resumed run does not know how long an expert had been idle before.
-            self.idle_since = {
-                expert: self.idle_since.get(expert, step) if step <= watched_from else step
-                for expert, step in idle_since.items()
-            }
             self.last = snapshot
         if snapshot.is_routine:
             self._add_routine(snapshot)
@@ -95,23 +114,24 @@ class _Reader:
     def __init__(self) -> None:
         self.expert_parallel = LoggedEP()
         self._newest = (0, 1)  # the last attempt, and its number of stages
-        self._rows: dict[tuple[_Stage, tuple[str, ...]], list[np.ndarray]] = defaultdict(list)
+        self._rows: dict[tuple[_Stage, tuple[str, ...]], list[_Rows]] = defaultdict(list)
         self._tracks: dict[tuple[_Stage, str], _Track] = defaultdict(_Track)
         self._metrics: dict[str, dict[int, float]] = defaultdict(dict)
 
     def add_balance(self, record: Record) -> None:
         stage, names = _stage(record), tuple(map(str, record["layers"]))
-        row = np.empty(len(names), SERIES)
-        for name in SERIES.names or ():
-            values = record.get(name) if name in OPTIONAL_FIELDS else record[name]
-            row[name] = _numbers(values, SERIES[name])
+        rows = _rows(record, len(names))
+        idle = list(zip(names, map(_pairs, record.get("idle_since", ())), strict=False))
+        watched_from = int(record["watched_from"]) if idle else 0
         spikes = [
             (str(n), LoggedSpike(int(s), float(v), float(u))) for n, s, v, u in record["spikes"]
         ]
         if record["attempt"] >= self._newest[0]:
             self.expert_parallel = _expert_parallel(record)
             self._newest = (record["attempt"], stage.stages)
-        self._rows[stage, names].append(row)
+        self._rows[stage, names].append(rows)
+        for name, since in idle:
+            self._tracks[stage, name].note_idle(record["step"], since, watched_from)
         for name in names:
             self._tracks[stage, name].attempt = record["attempt"]
         for name, spike in spikes:
@@ -119,16 +139,17 @@ class _Reader:
 
     def add_loads(self, record: Record) -> None:
         columns = (record[name] for name in ("layers", "load", "bias", "idle_since"))
-        for name, load, bias, idle in zip(*columns, strict=True):
+        groups = record.get("num_groups") or [1] * len(record["layers"])
+        for name, load, bias, idle, num_groups in zip(*columns, groups, strict=True):
             load = _numbers(load, np.float32)
             bias = np.zeros_like(load) if bias is None else _numbers(bias, np.float32)
             if load.ndim != 1 or not load.size or load.shape != bias.shape or not load.min() >= 0:
                 raise ValueError("not one load and one bias for each expert")
-            self._tracks[_stage(record), str(name)].add(
-                Snapshot(record["step"], load, bias, record["why"] != "spike"),
-                {int(expert): int(step) for expert, step in idle},
-                int(record["watched_from"]),
-            )
+            track = self._tracks[_stage(record), str(name)]
+            if load.any() and record["step"] >= track.idle.step:
+                track.note_idle(record["step"], _pairs(idle), int(record["watched_from"]))
+            track.num_groups = int(num_groups)
+            track.add(Snapshot(record["step"], load, bias, record["why"] != "spike"))
 
     def add_metrics(self, record: Record) -> None:
         for name, value in record["values"].items():
@@ -148,8 +169,13 @@ class _Reader:
 
     def layers(self) -> list[LoggedLayer]:
         for (stage, names), rows in self._rows.items():
-            for name, series in zip(names, np.stack(rows, axis=1), strict=True):
-                self._tracks[stage, name].series.append(series)
+            tables = [np.concatenate(parts).T for parts in zip(*rows, strict=True)]
+            rows.clear()
+            for name, series, each_step, rank_peaks in zip(names, *tables, strict=True):
+                track = self._tracks[stage, name]
+                track.series.append(series)
+                track.each_step.append(each_step)
+                track.rank_peaks.append(rank_peaks)
         tracks = {key: track for key, track in self._tracks.items() if track.series}
         stages_of: dict[tuple[int, str], int] = defaultdict(int)
         for stage, name in tracks:
@@ -163,6 +189,44 @@ class _Reader:
                 tracks[stage, name]
             )
         return [_joined(printable(name), each) for name, each in by_name.items()]
+
+
+def _rows(record: Record, layers: int) -> _Rows:
+    row = np.zeros((1, layers), SERIES)
+    for name in SERIES.names or ():
+        if name in record or name not in BIAS_FIELDS:
+            values = record.get(name) if name in OPTIONAL_FIELDS else record[name]
+            row[name] = _numbers(values, SERIES[name])
+    if BIAS_FIELDS[0] not in record:
+        _infer_bias_moves(row)
+    # Release 0.2 and those before it logged only the log step itself.
+    logged = record.get("each_step") or [[record["step"], record["tokens"], record["max_vio"]]]
+    each_step = np.empty((len(logged), layers), EACH_STEP)
+    for cells, (step, tokens, max_vio) in zip(each_step, logged, strict=True):
+        cells["step"], cells["tokens"], cells["max_vio"] = step, tokens, max_vio
+    logged = record.get("rank_peaks", [[record["step"], record.get("rank_peak")]])
+    peaks = np.empty((len(logged), layers), RANK_PEAKS)
+    peaks["ranks"] = record["expert_parallel"]
+    for cells, (step, peak) in zip(peaks, logged, strict=True):
+        cells["step"], cells["peak"] = step, np.array(peak, np.float32)
+    for values in (each_step["tokens"], each_step["max_vio"], peaks["peak"]):
+        _numbers(values, np.float32)
+    return _Rows(row, each_step, peaks)
+
+
+def _infer_bias_moves(row: np.ndarray) -> None:
+    """Older logs only count the updates. Those before a freeze are the first of their interval."""
+    left_out: np.ndarray = row["steps"] - np.nan_to_num(row["updates"] + row["skipped"]).astype(
+        np.int64
+    )
+    is_still = (left_out > 0) & (row["tokens"] > 0) & (row["observed"] != 1)
+    is_still &= (row["bias_change"] == 0) | (row["updates"] == 0)
+    row["last_still"] = np.where(is_still, row["step"], 0)
+    row["last_moved"] = np.where(row["updates"] > 0, row["step"] - left_out * is_still, 0)
+
+
+def _pairs(logged: Any) -> list[tuple[int, int]]:
+    return [(int(expert), int(step)) for expert, step in logged]
 
 
 def _stage(record: Record) -> _Stage:
@@ -191,15 +255,15 @@ def _unevenness(snapshot: Snapshot) -> float:
 
 def _joined(name: str, tracks: list[_Track]) -> LoggedLayer:
     """The tracks end to end, each cut where the next one begins."""
-    series = np.empty(0, SERIES)
+    series, each_step, peaks = (np.empty(0, dtype) for dtype in (SERIES, EACH_STEP, RANK_PEAKS))
     snapshots: list[Snapshot] = []
     spikes: list[LoggedSpike] = []
-    idle_since: dict[int, int] = {}
+    idle, num_groups = Idle(), 1
     for track in sorted(tracks, key=lambda track: track.attempt):
-        added = np.concatenate(track.series)
-        added = added[np.unique(added["step"], return_index=True)[1]]
-        first = added["step"][0]
-        series = np.concatenate([series[series["step"] < first], added])
+        first = min(each["step"].min() for each in track.series)
+        series = _continued(series, first, track.series)
+        each_step = _continued(each_step, first, track.each_step)
+        peaks = _continued(peaks, first, track.rank_peaks)
         spikes = [each for each in spikes if each.step < first] + track.spikes
         if track.last is None:
             continue
@@ -210,6 +274,16 @@ def _joined(name: str, tracks: list[_Track]) -> LoggedLayer:
             if each.load.shape == track.last.load.shape and each.load.any()
         }
         snapshots = [by_step[step] for step in sorted(by_step)]
-        idle_since = track.idle_since
+        idle, num_groups = track.idle, track.num_groups
     spikes.sort(key=lambda spike: -spike.max_vio)
-    return LoggedLayer(name, series, snapshots, spikes, idle_since)
+    peaks = peaks[~np.isnan(peaks["peak"])]
+    return LoggedLayer(name, series, each_step, peaks, snapshots, spikes, idle, num_groups)
+
+
+def _continued(earlier: np.ndarray, first: int, parts: list[np.ndarray]) -> np.ndarray:
+    """The earlier rows before step `first`, and then the parts' rows, with one for each step."""
+    parts = [each for each in (earlier[earlier["step"] < first], *parts) if each.size] or parts
+    rows = np.concatenate(parts) if parts[1:] else parts[0]  # A copy would double the memory.
+    if (np.diff(rows["step"]) > 0).all():
+        return rows
+    return rows[np.unique(rows["step"], return_index=True)[1]]

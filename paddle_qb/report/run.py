@@ -1,5 +1,6 @@
 """A run as the report sees it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -7,18 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paddle_qb.report.now import current_rows, is_late
+from paddle_qb.telemetry.anomalies import DEAD_AFTER_STEPS
 
 # The per-layer fields of a `balance` record, and its `step` and `steps`. NaN is unknown.
-OPTIONAL_FIELDS = (
-    "rank_peak",
-    "rerouted",
-    "shadow_max_vio",
-    "observed",
-    "has_bias",
-    "trained",
-    "bias_moves",
-)
+OPTIONAL_FIELDS = ("rank_peak", "rerouted", "shadow_max_vio", "observed", "has_bias", "trained")
+BIAS_FIELDS = ("last_moved", "last_still")
 SERIES = np.dtype(
     [
         ("step", "i8"),
@@ -33,9 +27,15 @@ SERIES = np.dtype(
         ("updates", "f4"),
         ("skipped", "f4"),
         *((name, "f4") for name in OPTIONAL_FIELDS),
+        *((name, "i8") for name in BIAS_FIELDS),
     ]
 )
-DEAD_AFTER_STEPS = 10
+EACH_STEP = np.dtype([("step", "i8"), ("max_vio", "f4"), ("tokens", "f4")])
+RANK_PEAKS = np.dtype([("step", "i8"), ("peak", "f4"), ("ranks", "i4")])
+
+_RECORDS_HELD_BACK = 3
+_STEPS_WITHOUT_A_MOVE = 10  # A job's own rule may skip a few.
+_LAST_SHARE = 0.1  # of the steps, in which a layer must have been logged to be judged
 
 
 class Snapshot(NamedTuple):
@@ -57,22 +57,36 @@ class LoggedEP(NamedTuple):
     note: str | None = None  # why the job gave no `rank_peak`
 
 
+class ShownRanks(NamedTuple):
+    """The EP ranks that every figure of the report is for."""
+
+    degree: int
+    is_real: bool  # The job ran on them.
+    is_lower_bound: bool  # The log has only whole steps' loads.
+
+
+class Idle(NamedTuple):
+    """The experts that have gone without a token, as of the last step that names them."""
+
+    step: int = 0
+    since: tuple[tuple[int, int], ...] = ()  # expert, step
+
+
 @dataclass(frozen=True, eq=False)
 class LoggedLayer:
     name: str
     series: np.ndarray  # SERIES, by step
+    each_step: np.ndarray  # EACH_STEP; only the log steps in a log of release 0.2 or before
+    rank_peaks: np.ndarray  # RANK_PEAKS, of the steps that measured one
     snapshots: list[Snapshot]  # by step
     spikes: list[LoggedSpike]  # the largest first
-    idle_since: dict[int, int]  # expert: step, at the last snapshot
-
-    @cached_property
-    def now(self) -> np.ndarray:
-        """The records that the verdict is about; none if no token was counted lately."""
-        return self.series[current_rows(self.series["step"], self.series["max_vio"])]
+    idle: Idle
+    num_groups: int = 1
 
     @property
-    def max_vio(self) -> float:
-        return mean_of_known(self.now["max_vio"])
+    def experts(self) -> int:
+        """Zero if no loads were kept."""
+        return len(self.snapshots[-1].load) if self.snapshots else 0
 
     @property
     def is_observed(self) -> bool:
@@ -92,30 +106,58 @@ class LoggedLayer:
     @property
     def is_held_back(self) -> bool:
         """Whether `margin` has lately had a gain of 0, as it has while a layer is on probation."""
-        gains = self.now["gain"][self.now["updates"] > 0]
+        gains = self.series["gain"][self.series["updates"] > 0][-_RECORDS_HELD_BACK:]
         return bool(gains.size) and not gains.any()
 
     @property
-    def bias_still_since(self) -> int | None:
-        """The step since which the job has not moved this observed bias, if not lately either."""
-        moves, steps = self.series["bias_moves"], self.series["step"]
-        if np.isnan(moves[-1]) or not self.now.size or np.nansum(self.now["bias_moves"]):
-            return None
-        earlier = np.flatnonzero(moves != 0)  # with a move, or where the log does not say
-        return int(steps[earlier[-1] if earlier.size else 0])
+    def last_move(self) -> int:
+        """The last step that moved the bias; 0 if none did."""
+        return int(self.series["last_moved"].max())
+
+    @property
+    def is_updated(self) -> bool:
+        """Whether quantile balancing still moves the bias."""
+        return not self.is_observed and self.last_move > self.series["last_still"].max()
+
+    @property
+    def is_still(self) -> bool:
+        """Whether the bias is known to have stopped moving, or never to have moved."""
+        still_for = self.series["last_still"].max() - self.last_move
+        is_sporadic = self.is_observed and self.last_move
+        return bool(still_for >= (_STEPS_WITHOUT_A_MOVE if is_sporadic else 1))
+
+    @property
+    def drawn_steps(self) -> np.ndarray:
+        """`each_step`, and the spikes between the log steps of a log that has only those."""
+        steps = self.each_step["step"]
+        spikes = np.array([(x.step, x.max_vio, np.nan) for x in self.spikes], EACH_STEP)
+        if not (spikes := spikes[~np.isin(spikes["step"], steps)]).size:
+            return self.each_step
+        return np.sort(np.concatenate([self.each_step, spikes]), order="step")
 
     @property
     def routine(self) -> list[Snapshot]:
         """The snapshots that were not kept for a spike alone, and the last."""
         return [each for each in self.snapshots[:-1] if each.is_routine] + self.snapshots[-1:]
 
-    @property
+    @cached_property
     def dead_since(self) -> dict[int, int]:
-        return {
-            expert: step
-            for expert, step in self.idle_since.items()
-            if self.snapshots[-1].step - step + 1 >= DEAD_AFTER_STEPS
-        }
+        """By expert."""
+        later = self._later_than_idle
+        if later.size and not later["idle_experts"].all():
+            return {}
+        latest = self.idle.step + 1 - DEAD_AFTER_STEPS
+        return {expert: step for expert, step in self.idle.since if step <= latest}
+
+    @property
+    def may_hide_dead_experts(self) -> bool:
+        """Logs of release 0.2 and before only count the idle experts of most log steps."""
+        counts = self._later_than_idle["idle_experts"]
+        return bool(counts.size) and counts[-2:].min() > len(self.dead_since)
+
+    @property
+    def _later_than_idle(self) -> np.ndarray:
+        return self.series[(self.series["step"] > self.idle.step) & (self.series["tokens"] > 0)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +167,7 @@ class Run:
     layers: list[LoggedLayer]
     metrics: dict[str, tuple[np.ndarray, np.ndarray]]  # name: (steps, values)
     expert_parallel: LoggedEP = field(default_factory=LoggedEP)
-    asked_degree: int | None = None  # `--expert-parallel`
+    ranks: ShownRanks | None = None
     missing_stages: list[int] = field(default_factory=list)
     damaged_records: int = 0
 
@@ -135,29 +177,16 @@ class Run:
         return np.unique(np.concatenate([layer.series["step"] for layer in self.layers]))
 
     @cached_property
-    def lately(self) -> "Run":
-        """Without layers whose log ends before the last tenth, as when a resume renamed them."""
-        if not self.layers:
-            return self
-        first = self.steps[is_late(self.steps)][0]
-        return replace(self, layers=[x for x in self.layers if x.series["step"][-1] >= first])
+    def first_recent_step(self) -> int:
+        """What was last logged before it is out of date, and is not judged."""
+        first, last = self.steps[[0, -1]]
+        return int(last - _LAST_SHARE * (last - first))
 
     @cached_property
-    def has_no_rank_figure(self) -> bool:
-        """As under a dispatcher whose ranks do not compute their own experts."""
-        degree, _, note = self.expert_parallel
-        if degree == 1 or note is None:
-            return False
-        return bool(np.isnan(self.table("rank_peak")[:, is_late(self.steps)]).all())
-
-    @property
-    def max_vio(self) -> float:
-        return mean_of_known(np.array([layer.max_vio for layer in self.layers]))
-
-    @property
-    def worst_layer(self) -> LoggedLayer | None:
-        counted = [layer for layer in self.layers if layer.now.size]
-        return max(counted, key=lambda layer: layer.max_vio, default=None)
+    def lately(self) -> "Run":
+        """Without layers whose log ends early, as when a resume renamed them."""
+        recent = [x for x in self.layers if x.series["step"][-1] >= self.first_recent_step]
+        return replace(self, layers=recent)
 
     def table(self, name: str) -> np.ndarray:
         """One field of the series as [layer, step], with NaN where a layer was not logged."""
@@ -167,6 +196,17 @@ class Run:
         return table
 
 
-def mean_of_known(values: np.ndarray) -> float:
-    known = values[~np.isnan(values)]
-    return float(known.mean()) if known.size else np.nan
+def over_layers(rows: Sequence[np.ndarray], name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Every step of these layers' rows, and the mean and the maximum of a field in each."""
+    steps = rows[0]["step"] if rows else np.zeros(0, np.int64)
+    for each in rows[1:]:
+        if not np.array_equal(each["step"], steps):
+            steps = np.union1d(steps, each["step"])
+    (sums, counts), highest = np.zeros((2, len(steps))), np.full(len(steps), np.nan)
+    for each in rows:
+        known = each[~np.isnan(each[name])]
+        at = np.searchsorted(steps, known["step"])
+        sums[at] += known[name]
+        counts[at] += 1
+        highest[at] = np.fmax(highest[at], known[name])
+    return steps, sums / np.where(counts, counts, np.nan), highest

@@ -3,12 +3,13 @@
 import math
 import os
 import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 Level = Literal["good", "note", "warn", "bad"]
+LEVELS: tuple[Level, ...] = ("good", "note", "warn", "bad")
 
 _NAMED = 5
 
@@ -34,12 +35,47 @@ class Statement:
     code: str = ""
     """A command or a setting to paste."""
 
+    def after(self, words: str) -> "Statement":
+        return replace(self, text=(words, *parts(self.text)))
+
+
+class Number(NamedTuple):
+    """One of the few labelled numbers on the first screen."""
+
+    level: Level
+    label: str
+    value: str
+    note: str = ""
+
+
+class News(NamedTuple):
+    """Something that could be a run's headline."""
+
+    statement: Statement
+    cost: float = 1.0
+    """How many times longer it makes the work; infinite if it spoils the model. It breaks ties."""
+    next_step: Statement | None = None
+    """As the words after "Next: ". None where the advice on the experts is the answer."""
+
+
+class Topic(NamedTuple):
+    """What one part of the report has to say."""
+
+    news: Sequence[News] = ()
+    numbers: Sequence[Number] = ()
+    details: Sequence[Statement] = ()
+
 
 class Verdict(NamedTuple):
     run: str
-    headline: Sequence[Statement]
-    details: Sequence[Statement]
+    extent: str
+    """The run's steps and layers."""
+    headline: Statement
+    numbers: Sequence[Number]
     next_step: Statement | None
+    details: Sequence[Statement]
+    max_vio: Mapping[str, float]
+    """Now, by layer, the worst first."""
 
 
 def parts(text: Text) -> tuple[str | Link, ...]:

@@ -1,6 +1,9 @@
 """The report's stragglers: their part of the verdict, a rank x step map, and the findings."""
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +12,17 @@ from paddle_qb.log import name_ranks
 from paddle_qb.report import cards
 from paddle_qb.report.cards import TIMES, Axis, Card, Columns, Scale
 from paddle_qb.report.run import Run
-from paddle_qb.report.statements import Level, Statement, command, counted, multiple, step_range
+from paddle_qb.report.statements import (
+    Level,
+    News,
+    Number,
+    Statement,
+    Topic,
+    command,
+    counted,
+    multiple,
+    step_range,
+)
 from paddle_qb.report.thinning import last_of, max_of, mean_of
 from paddle_qb.stragglers.detect import robust
 from paddle_qb.stragglers.detect.findings import Cause, Diagnosis, Finding
@@ -19,12 +32,16 @@ from paddle_qb.stragglers.sources import diagnose_run
 
 _MOST_ROWS, _MOST_COLUMNS = 128, 300
 _MOST_STATEMENTS, _MOST_FINDINGS, _MOST_OUTLINES = 3, 50, 200
+_LABEL = "Stragglers"
+_FAR_SLOWER = 1.5
 _UNEVEN_WORK = (Cause.UNEVEN_TOKENS, Cause.UNEVEN_EXPERTS)
+# Causes that `plan` can act on, though no worker is bad.
+_NOBODYS_FAULT = (Cause.HEAVY_STAGE, Cause.CORRUPTION, Cause.SLOW_LINK, Cause.LINK_JITTER)
 _SCALE = Scale("heat", (1, 1.04, 1.1, 1.25, 1.5, 2, 4, 8, 16), TIMES)
 
 
 class Stragglers(NamedTuple):
-    statements: Sequence[Statement] = ()
+    topic: Topic = Topic()
     cards: Sequence[Card] = ()
 
 
@@ -35,46 +52,74 @@ def stragglers(run: Run) -> Stragglers:
     except ValueError as error:
         if not run.layers:
             raise
-        return Stragglers([Statement("warn", f"Stragglers are left out: {error}.")])
+        return Stragglers(Topic(details=[Statement("warn", f"Stragglers are left out: {error}.")]))
     if diagnosis is None:
         return Stragglers()
     findings = sorted(diagnosis.findings, key=lambda one: one.recovered_step is not None)
     shown = []
     if diagnosis.timings and diagnosis.timings.seconds.size:
-        shown.append(_map(run.name, diagnosis.timings, findings))
+        shown.append(_map(run.name, diagnosis.timings, _on_the_map(diagnosis)))
     if findings:
         shown.append(_table(run.name, findings))
-    return Stragglers(list(_statements(run, diagnosis, findings)), shown)
+    return Stragglers(_topic(run, diagnosis, findings), shown)
 
 
-def _statements(run: Run, diagnosis: Diagnosis, findings: list[Finding]) -> Iterator[Statement]:
-    if not findings:
-        if diagnosis.slowdown is None or not diagnosis.timings:
-            yield Statement("note", "Stragglers: too little to compare.", diagnosis.notes)
-        else:
-            when = step_range(*diagnosis.timings.steps[[0, -1]])
-            level: Level = "note" if diagnosis.notes else "good"
-            yield Statement(level, f"No stragglers in {when}.")
-            yield from (Statement("note", note) for note in diagnosis.notes)
-        return
-    for one in findings[:_MOST_STATEMENTS]:
-        level = "note" if one.recovered_step is not None else "bad" if one.bad_worker else "warn"
-        yield Statement(level, f"{one.headline[:1].upper()}{one.headline[1:]}.")
-    text, code = diagnosis.verdict, ""
-    if len(findings) > _MOST_STATEMENTS:
-        text = f"There are {counted(len(findings), 'finding')} in all. {text}"
-    if findings[0].recovered_step is None:
-        text, code = f"{text} To rank the remedies:", command("plan", run.folder)
-    yield Statement("note", text, code=code)
-    yield from (Statement("note", note) for note in diagnosis.notes)
+def _topic(run: Run, diagnosis: Diagnosis, findings: list[Finding]) -> Topic:
+    details = [*_past(diagnosis, findings), *(Statement("note", note) for note in diagnosis.notes)]
+    if lasting := [one for one in findings if one.recovered_step is None]:
+        news = [_news(run, one) for one in lasting]
+        worst = max(news, key=lambda each: (each.statement.level == "bad", each.cost))
+        one = lasting[news.index(worst)]
+        value = "corrupt" if one.size is None else f"{multiple(one.size)} slower"
+        number = Number(worst.statement.level, _LABEL, value, one.subject)
+        shown = [worst, *(each for each in news if each is not worst)][:_MOST_STATEMENTS]
+        return Topic(shown, [number], details)
+    if not diagnosis.timings or (diagnosis.slowdown is None and not findings):
+        news = [News(Statement("note", "Stragglers: too little to compare."))]
+        return Topic(news, [Number("note", _LABEL, "unknown", "too little to compare")], details)
+    first, last = diagnosis.timings.steps[[0, -1]]
+    level: Level = "note" if diagnosis.notes else "good"
+    when = step_range(first, last)
+    text = "No stragglers now." if findings else f"No stragglers in {when}."
+    note = f"{counted(len(findings), 'finding')} earlier" if findings else when
+    return Topic([News(Statement(level, text))], [Number(level, _LABEL, "none", note)], details)
+
+
+def _news(run: Run, finding: Finding) -> News:
+    cost = math.inf if finding.size is None else finding.size
+    level: Level = "bad" if finding.bad_worker or cost >= _FAR_SLOWER else "warn"
+    has_remedy = finding.bad_worker or finding.cause in (*_UNEVEN_WORK, *_NOBODYS_FAULT)
+    advice = Statement(
+        level,
+        "see which remedy is worth its cost.",
+        [finding.evidence],
+        command("plan", run.folder),
+    )
+    if not has_remedy:
+        step = finding.episodes[-1][0]
+        text = f"find what changed by step {step:,}, such as the data, storage or network."
+        advice = Statement(level, text, [finding.evidence])
+    return News(Statement(level, _sentence(finding)), cost, advice)
+
+
+def _past(diagnosis: Diagnosis, findings: list[Finding]) -> Iterator[Statement]:
+    over = [one for one in findings if one.recovered_step is not None]
+    yield from (Statement("note", _sentence(one)) for one in over[:_MOST_STATEMENTS])
+    if findings:
+        count = f"There are {len(findings):,} findings in all. " * (len(findings) > 1)
+        yield Statement("note", count + diagnosis.verdict)
+
+
+def _sentence(finding: Finding) -> str:
+    return f"{finding.headline[:1].upper()}{finding.headline[1:]}."
 
 
 def _table(run: str, findings: list[Finding]) -> Card:
     rows = [
         [
             one.subject,
-            f"{one.first_step:,}",
-            "no" if one.recovered_step is None else f"step {one.recovered_step:,}",
+            f"{one.first_step:,}" + f" of launch {one.launch}" * bool(one.launch),
+            _end_of(one),
             "" if one.size is None else multiple(one.size),
             str(one.cause),
             one.evidence,
@@ -85,6 +130,26 @@ def _table(run: str, findings: list[Finding]) -> Card:
     cut = f" These are {len(rows)} of {len(findings):,}." * (len(rows) < len(findings))
     caption = f"Of the whole run, and first those that last.{cut}"
     return cards.table(run, "Findings", caption, header, rows) | {"wide": True}
+
+
+def _end_of(finding: Finding) -> str:
+    if finding.ended_with_launch:
+        return "not in that launch"
+    return "no" if finding.recovered_step is None else f"step {finding.recovered_step:,}"
+
+
+def _on_the_map(diagnosis: Diagnosis) -> list[Finding]:
+    """The findings without the steps that a later launch ran again: the map shows that one's."""
+    starts = [first for first, _ in diagnosis.details.get("launches", ())]
+    shown = []
+    for one in diagnosis.findings:
+        end = min(starts[one.launch :], default=None) if one.launch else None
+        if end is None:
+            shown.append(one)
+        elif spans := [(a, min(b or end, end)) for a, b in one.episodes if a < end]:
+            breaks = tuple((stop, start) for (_, stop), (start, _) in pairwise(spans))
+            shown.append(replace(one, recovered_step=spans[-1][1], breaks=breaks))
+    return shown
 
 
 def _map(run: str, timings: Timings, findings: list[Finding]) -> Card:

@@ -1,19 +1,24 @@
-"""A run in words: what the step waits for, its balance, what went wrong, and the next step."""
+"""A run in words: its worst news, a few numbers, the next step, and then the details."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from paddle_qb.report.balance import balance
+from paddle_qb.report.balance import Judged, balance, judge
+from paddle_qb.report.dead import dead_experts
+from paddle_qb.report.loss import loss
 from paddle_qb.report.next_step import next_step
-from paddle_qb.report.ranks import waiting
-from paddle_qb.report.run import DEAD_AFTER_STEPS, LoggedLayer, Run
+from paddle_qb.report.now import Series
+from paddle_qb.report.ranks import wait_of, waiting
+from paddle_qb.report.run import LoggedLayer, Run, over_layers
 from paddle_qb.report.statements import (
+    LEVELS,
     Level,
     Link,
+    News,
     Statement,
-    Text,
+    Topic,
     Verdict,
     counted,
     figure,
@@ -22,53 +27,57 @@ from paddle_qb.report.statements import (
 )
 
 
-def verdict(run: Run, on_stragglers: Sequence[Statement] = ()) -> Verdict:
+def verdict(run: Run, stragglers: Topic) -> Verdict:
     now = run.lately
-    lead, on_ranks = waiting(now)
-    statements = [*balance(now), *_dead_experts(now), *on_stragglers, *_metrics(run)]
-    statements += [*_bad_rows(run), *_spikes(run), *_updates(now), *_gaps(run)]
-    # A page must not open in green over dead experts or a loss of NaN.
-    statements.sort(key=lambda statement: statement.level != "bad")
-    first, *details = statements or [Statement("note", "No balance records in this log.")]
-    if on_ranks:
-        details.insert(0 if lead else len(details), Statement("note", on_ranks))
-    return Verdict(run.name, [lead, first] if lead else [first], details, next_step(now))
+    layers = judge(now)
+    wait = wait_of(now, _last_change_of_loads(layers)) if layers else None
+    on_ranks, on_balance, on_dead = waiting(now, wait), balance(now, layers), dead_experts(now)
+    topics = [on_ranks, on_balance, on_dead, stragglers, loss(run)]
+    # Among equals, the first leads.
+    ordered = [on_balance, on_ranks, on_dead, *topics[3:]]
+    news = sorted((each for topic in ordered for each in topic.news), key=_badness, reverse=True)
+    lead, *others = news or [News(Statement("note", "No balance records in this log."))]
+    on_experts = next_step(now, layers, wait)
+    first = lead.next_step or next(iter(on_experts), None)
+    details = [each.statement for each in others if each.statement.level in ("warn", "bad")]
+    details += _later_steps(first, [*on_experts[:1], *(each.next_step for each in others)])
+    details += on_experts[1:]
+    details += [each for topic in topics for each in topic.details]
+    details += [*_bad_rows(run), *_spikes(run), *_updates(now, layers), *_gaps(run)]
+    details.sort(key=lambda each: each.level not in ("warn", "bad"))
+    numbers = [number for topic in topics for number in topic.numbers]
+    first = first and first.after("Next: ")
+    max_vio = {each.layer.name: each.now.figure for each in layers}
+    return Verdict(run.name, _extent(run), lead.statement, numbers, first, details, max_vio)
 
 
-def _dead_experts(run: Run) -> Iterator[Statement]:
-    dead = {layer.name: since for layer in run.layers if (since := layer.dead_since)}
-    if not dead:
-        if any(layer.snapshots for layer in run.layers):
-            yield Statement("good", "No expert is dead.")
-        return
-    total = sum(len(since) for since in dead.values())
-    first = min(min(each.values()) for each in dead.values())
-    where = f"{counted(total, 'dead expert')} in {counted(len(dead), 'layer')}"
-    yield Statement("bad", f"{where}, {'the first ' * (total > 1)}since step {first:,}.")
-    layers = [_dead_in(name, since) for name, since in dead.items()]
-    yield Statement("bad", f"Dead, with no token in {DEAD_AFTER_STEPS} steps or more:", layers)
+def _badness(news: News) -> tuple[int, float]:
+    """A note, such as that there is too little to compare, leads only if nothing else can."""
+    level = news.statement.level
+    return (-1 if level == "note" else LEVELS.index(level)), news.cost
 
 
-def _dead_in(layer: str, since: dict[int, int]) -> Text:
-    by_step = defaultdict(list)
-    for expert, step in sorted(since.items()):
-        by_step[step].append(str(expert))
-    groups = (f"{', '.join(by_step[step])} (since step {step:,})" for step in sorted(by_step))
-    return Link(layer), f": expert{'s' * (len(since) > 1)} {', '.join(groups)}"
+def _last_change_of_loads(layers: Sequence[Judged]) -> int:
+    steps, means, _ = over_layers([each.layer.each_step for each in layers], "max_vio")
+    return Series(steps, means).now().first
 
 
-def _metrics(run: Run) -> Iterator[Statement]:
-    for name, (steps, values) in run.metrics.items():
-        is_known = ~np.isnan(values)
-        if "loss" not in name.lower() or is_known.all():
-            continue
-        if is_known[-1]:
-            times = counted(int((~is_known).sum()), "step")
-            first = steps[~is_known][0]
-            yield Statement("warn", f"{name} was not finite in {times}, first in step {first:,}.")
-        else:
-            since = steps[np.flatnonzero(is_known)[-1] + 1 if is_known.any() else 0]
-            yield Statement("bad", f"{name} has not been finite since step {since:,}.")
+def _later_steps(first: Statement | None, steps: Sequence[Statement | None]) -> Iterator[Statement]:
+    """Advice that did not lead is kept if it has something else to paste."""
+    pasted = {"", first.code if first else ""}
+    for step in filter(None, steps):
+        if step.code not in pasted:
+            pasted.add(step.code)
+            yield replace(step, level="note").after("After that, ")
+
+
+def _extent(run: Run) -> str:
+    if not run.layers:
+        return ""
+    layers = run.lately.layers
+    experts = " or ".join(map(str, sorted({layer.experts for layer in layers} - {0})))
+    sizes = counted(len(layers), "layer") + f" of {experts} experts" * bool(experts)
+    return f"{step_range(*run.steps[[0, -1]])}, {sizes}"
 
 
 def _bad_rows(run: Run) -> Iterator[Statement]:
@@ -88,49 +97,41 @@ def _bad_rows(run: Run) -> Iterator[Statement]:
 
 
 def _spikes(run: Run) -> Iterator[Statement]:
-    """With the highest MaxVio, which need not be a spike: it may have been high before."""
-    spikes = [(spike, layer.name) for layer in run.layers for spike in layer.spikes]
-    if not spikes:
-        return
-    worst, name = max(spikes, key=lambda each: each[0].max_vio)
-    steps = counted(len({spike.step for spike, _ in spikes}), "step")
-    text: Text = (
-        f"MaxVio spiked in {steps}: it jumped beyond a layer's noise, to over twice its recent "
-        f"median. The largest spike is in step {worst.step:,}, from {figure(worst.usual)} to "
-        f"{figure(worst.max_vio)} in ",
-        Link(name),
-        ".",
-    )
-    peaks = np.nan_to_num(run.table("peak_max_vio")[:, 1:])
-    if peaks.size and peaks.max() > 1.01 * worst.max_vio:
-        row, column = np.unravel_index(peaks.argmax(), peaks.shape)
-        when = step_range(run.steps[column] + 1, run.steps[column + 1])
-        start = f" The highest MaxVio after the first step is {figure(peaks.max())}, in {when} in "
-        text = (*text, start, Link(run.layers[row].name), ".")
-    yield Statement("note", text)
+    if spikes := [(spike, layer.name) for layer in run.layers for spike in layer.spikes]:
+        worst, name = max(spikes, key=lambda each: each[0].max_vio)
+        steps = counted(len({spike.step for spike, _ in spikes}), "step")
+        start = (
+            f"MaxVio spiked in {steps}. The largest spike is in step {worst.step:,}, from "
+            f"{figure(worst.usual)} to {figure(worst.max_vio)} in "
+        )
+        yield Statement("note", (start, Link(name), "."))
 
 
-def _updates(run: Run) -> Iterator[Statement]:
+def _updates(run: Run, judged: Sequence[Judged]) -> Iterator[Statement]:
     def where(layers: list[LoggedLayer], all_of_them: str) -> str:
-        return all_of_them if layers == run.layers else listed([each.name for each in layers])
+        return all_of_them if len(layers) == len(run.layers) else listed([x.name for x in layers])
 
     if skipped := max((int(np.nansum(each.series["skipped"])) for each in run.layers), default=0):
         yield Statement("note", f"An overflow skipped the update in {counted(skipped, 'step')}.")
-    if unused := [layer.name for layer in run.layers if not layer.now.size]:
+    used = {each.layer for each in judged}
+    if unused := [layer.name for layer in run.layers if layer not in used]:
         yield Statement("warn", f"No token was counted lately in {listed(unused)}.")
     if observed := [layer for layer in run.layers if layer.is_observed]:
         text = f"Only observed: the model chose its own experts in {where(observed, 'all layers')}."
         yield Statement("note", text)
-    if unmoved := {x: step for x in observed if (step := x.bias_still_since) is not None}:
+    still = [layer for layer in run.layers if layer in used and layer.is_still]
+    if unmoved := [layer for layer in still if layer.is_observed]:
         # A trained model's bias is often meant to stay. Elsewhere it is all that would balance.
         level: Level = "note" if all(layer.is_trained for layer in unmoved) else "warn"
-        layers, since = where(list(unmoved), "any layer"), max(unmoved.values())
+        layers = where(unmoved, "any layer")
+        since = max(layer.last_move or layer.series["step"][0] for layer in unmoved)
         text = f"The job's own bias does not move in {layers}: it is the same since step {since:,}."
         yield Statement(level, text)
-    balanced = [layer for layer in run.layers if layer.now.size and not layer.is_observed]
-    if still := [layer for layer in balanced if not layer.now["updates"].any()]:
-        text = f"Quantile balancing has not updated the bias lately in {where(still, 'any layer')}."
-        yield Statement("note", text)
+    if frozen := [layer for layer in still if not layer.is_observed]:
+        last_move = max(layer.last_move for layer in frozen)
+        when = f"since step {last_move:,}" if last_move else "from the start"
+        layers = where(frozen, "all layers")
+        yield Statement("note", f"The bias has been frozen {when} in {layers}.")
 
 
 def _gaps(run: Run) -> Iterator[Statement]:

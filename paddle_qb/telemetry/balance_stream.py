@@ -113,7 +113,6 @@ class BalanceStream:
             trained=stats.trained,
             expert_parallel_assumed=stats.expert_parallel_assumed,
             **{name: values.round(4) for name, values in window.last_measured.items()},
-            **({} if np.isnan(window.bias_moves).all() else {"bias_moves": window.bias_moves}),
             **({"rank_peak_note": window.note} if window.note else {}),
             each_step=window.each_step,
             rank_peaks=window.rank_peaks,
@@ -182,7 +181,6 @@ class _Window:
         self.bad_rows = np.zeros(layers, np.int64)
         self.updates = np.zeros(layers, np.int64)
         self.skipped = np.zeros(layers, np.int64)
-        self.bias_moves = np.full(layers, np.nan)  # steps in which the job moved an observed bias
         self.spikes: list[list[Any]] = []
         self.last_measured = {name: np.full(layers, np.nan) for name in _MEASURED_AT_SOME_STEPS}
         self.note: str | None = None
@@ -214,7 +212,6 @@ class _Window:
     def compare_biases(self, step: int, before: "StepStats", after: "StepStats") -> None:
         for layer in np.flatnonzero(after.observed & after.has_bias):
             has_moved = before.bias[layer].tobytes() != after.bias[layer].tobytes()
-            self.bias_moves[layer] = np.nansum([self.bias_moves[layer], has_moved])
             (self.last_moved if has_moved else self.last_still)[layer] = step
 
 

@@ -3,6 +3,7 @@
 const MOST_ROW_LABELS = 16;
 const MOST_MARKERS = 12;
 const RUN_COLOURS = 7;
+const DOUBLE_CLICK_MS = 400;
 const FONT = getComputedStyle(document.body).fontFamily;
 const tooltip = document.getElementById("tooltip");
 
@@ -68,6 +69,8 @@ async function plot(body, traces, layout, handlers) {
     automargin: true,
   };
   body.style.height = `${layout.height}px`;
+  // A drawing repeats the hover, which the last drawing's handler would take for other cells.
+  for (const event of Object.keys(handlers)) body.removeAllListeners?.(`plotly_${event}`);
   await Plotly.react(
     body,
     traces,
@@ -83,12 +86,15 @@ async function plot(body, traces, layout, handlers) {
       xaxis: { ...axis, title: { text: "step", standoff: 6 }, showline: true, ...layout.xaxis },
       yaxis: { ...axis, fixedrange: true, ticklabelstandoff: 4, ...layout.yaxis },
     },
-    { displayModeBar: false, doubleClick: false, showTips: false, showAxisDragHandles: false },
+    {
+      displayModeBar: false,
+      doubleClick: false,
+      doubleClickDelay: DOUBLE_CLICK_MS,
+      showTips: false,
+      showAxisDragHandles: false,
+    },
   );
-  for (const [event, handler] of Object.entries(handlers)) {
-    body.removeAllListeners(`plotly_${event}`);
-    body.on(`plotly_${event}`, handler);
-  }
+  for (const [event, handler] of Object.entries(handlers)) body.on(`plotly_${event}`, handler);
 }
 
 /** A drag chooses the steps for the whole page, and a double click all steps. */
@@ -96,8 +102,19 @@ function zooming(zoom, stepsBetween = (left, right) => [Math.round(left), Math.r
   return {
     relayout: ({ "xaxis.range[0]": left, "xaxis.range[1]": right }) =>
       left === undefined || zoom(...stepsBetween(left, right)),
-    doubleclick: () => zoom(-Infinity, Infinity),
+    doubleclick: () => {
+      clearTimeout(pendingClick);
+      zoom(-Infinity, Infinity);
+    },
   };
+}
+
+let pendingClick;
+
+/** A click that scrolled the page at once would move the map from under a second click. */
+function unlessDoubled(action, { detail }) {
+  clearTimeout(pendingClick);
+  if (detail < 2) pendingClick = setTimeout(action, DOUBLE_CLICK_MS);
 }
 
 function stepAxis({ from, to }) {
@@ -194,7 +211,8 @@ async function drawMap(body, card, view, { zoom, openLayer }) {
     ...zooming(zoom, axis?.stepsBetween),
     hover: ({ points, event }) => showTooltip(describe(points[0].pointNumber), event),
     unhover: () => (tooltip.hidden = true),
-    click: ({ points }) => card.opens_layers && openLayer(rows.names[points[0].pointNumber[0]]),
+    click: ({ points: [{ pointNumber }], event }) =>
+      card.opens_layers && unlessDoubled(() => openLayer(rows.names[pointNumber[0]]), event),
   });
 }
 

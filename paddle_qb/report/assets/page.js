@@ -3,7 +3,7 @@
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const menu = byId("layer-menu");
-const ofRuns = document.querySelectorAll("[data-run]"); // the verdicts and the summary's rows
+const ofRuns = document.querySelectorAll("[data-run]"); // the verdicts
 
 async function unpack(text) {
   const bytes = Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
@@ -19,22 +19,27 @@ function fill(section, cards) {
   grid.replaceChildren(...cards.map(cardElement));
 }
 
-const sections = (await unpack(data.sections)).map(({ title, cards }) => {
+const sections = (await unpack(data.sections)).map(({ title, cards, note }) => {
   const grid = element("div", { className: "grid" });
   const section = element("section", {}, element("h2", {}, title), grid);
+  if (note) section.append(element("p", {}, note));
   fill(section, cards);
   return section;
 });
 const layerSection = byId("layer");
-layerSection.before(...sections.slice(0, -1));
-layerSection.after(sections.at(-1));
+layerSection.before(...sections.slice(0, data.sections_above_the_layer));
+layerSection.after(...sections.slice(data.sections_above_the_layer));
 
 // The view
 
+const layersOf = ({ isShown }) =>
+  data.layers.filter(({ max_vio }) => Object.keys(max_vio).some(isShown));
+
+/** The chosen layer if a shown run has it, and else their worst. */
 const layerOf = (view) =>
-  [view.layer, data.worst_layer]
-    .map((name) => data.layers.find((layer) => layer.name === name))
-    .find(Boolean) ?? data.layers[0];
+  [view.layer, ...data.worst_layers]
+    .map((name) => layersOf(view).find((layer) => layer.name === name))
+    .find(Boolean) ?? layersOf(view)[0];
 
 const stepsOfRuns = (view) =>
   sections.flatMap(({ cards }) => cards.flatMap((card) => stepsOf(card, view)));
@@ -53,13 +58,12 @@ function noticeOf(view) {
   const runs = data.runs.filter(isShown);
   const steps = stepsOfRuns(view);
   const [first, last] = [Math.min(...steps), Math.max(...steps)];
-  const layer = layerOf(view);
-  const hasLayer = !layer || runs.some((run) => Object.hasOwn(layer.max_vio, run));
+  const isReplaced = view.layer !== null && view.layer !== layerOf(view)?.name;
   const sentences = [
     ignored.length && `Ignored in the URL: ${ignored.join(", ")}.`,
     !runs.length && "No run is chosen.",
     steps.length && (from > last || to < first) && `The log has only ${stepRange(first, last)}.`,
-    runs.length && !hasLayer && `The chosen runs have no layer ${layer.name}.`,
+    runs.length && isReplaced && `The chosen runs have no layer ${view.layer}.`,
   ];
   return sentences.filter(Boolean).join(" ");
 }
@@ -76,7 +80,8 @@ function showControls(view) {
   data.layers.forEach(({ name, max_vio }, i) => {
     const figures = data.runs.filter((run) => isShown(run) && Object.hasOwn(max_vio, run));
     const label = figures.map((run) => max_vio[run]).join(", ");
-    menu.options[i].text = label ? `${name} (MaxVio ${label})` : name;
+    const text = label ? `${name} (MaxVio ${label})` : name;
+    Object.assign(menu.options[i], { text, hidden: !label, disabled: !label });
   });
   menu.selectedIndex = data.layers.indexOf(layerOf(view));
 }
@@ -153,11 +158,15 @@ byId("steps").onchange = () => {
 };
 byId("reset").onclick = () => change({ hidden: [], from: -Infinity, to: Infinity });
 
-const chooseLayer = (index) => change({ layer: data.layers.at(index % data.layers.length).name });
+function stepThroughLayers(by) {
+  const view = readView();
+  const layers = layersOf(view);
+  change({ layer: layers.at((layers.indexOf(layerOf(view)) + by) % layers.length).name });
+}
 menu.append(...data.layers.map(() => new Option()));
-menu.onchange = () => chooseLayer(menu.selectedIndex);
-byId("previous-layer").onclick = () => chooseLayer(menu.selectedIndex - 1);
-byId("next-layer").onclick = () => chooseLayer(menu.selectedIndex + 1);
+menu.onchange = () => change({ layer: data.layers[menu.selectedIndex].name });
+byId("previous-layer").onclick = () => stepThroughLayers(-1);
+byId("next-layer").onclick = () => stepThroughLayers(1);
 
 for (const link of document.querySelectorAll(".verdict a")) {
   link.onclick = (event) => {

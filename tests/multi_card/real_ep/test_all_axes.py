@@ -1,5 +1,7 @@
 """EP, moe_sharding, a pipeline and sequence-parallel TP at once, on eight ranks."""
 
+import re
+
 import numpy as np
 import paddle.distributed as dist
 
@@ -23,4 +25,4 @@ def test_the_report_shows_both_stages_busiest_ranks(train, shared_folder, capsys
         logged = [layer.series["rank_peak"] for layer in read_run(log, "run").layers]
         np.testing.assert_allclose(logged, computed, rtol=1e-3)
         assert main(["report", str(log), "-o", str(page)]) == 0
-        assert f"{computed[:, -1].mean():.2f}x the mean" in capsys.readouterr().out
+        assert re.search(rf"ranks +{computed.mean():.2f}x  steps 1 to 2", capsys.readouterr().out)

@@ -176,11 +176,14 @@ def shown_layer(page):
 def test_the_verdict_comes_first_and_the_worst_layer_is_open(page):
     assert page.locator("section").first.get_attribute("id") == "verdict"
     assert page.locator(".headline").all_inner_texts() == [
-        "The step waits for a rank with at least 1.17x the mean load.",
-        "Unbalanced now in 1 of 3 layers, since step 1.",
+        "1 dead expert in 1 layer, since step 141.",
         "Balanced since step 1.",
     ]
-    assert page.locator(".verdict > :last-child").last.inner_text().startswith("Next: nothing")
+    first = page.locator(".verdict").first
+    assert first.locator(".value").all_inner_texts()[:3] == ["at least 1.17x", "1.80", "1"]
+    assert first.locator(".next").inner_text().startswith("Next: ")
+    assert not first.locator(".detail").first.is_visible()
+    assert first.bounding_box()["height"] < 450
     assert shown_layer(page) == MARKUP
 
 
@@ -188,7 +191,7 @@ def test_runs_lie_over_each_other(page):
     first, second = traces(body(page, "loss"), "y")
     np.testing.assert_allclose(first, 100 / np.arange(1, 201), rtol=1e-3)
     assert second == [3] * 200
-    assert traces(body(page, "MaxVio"), "y")[1] == [1] * 15 + [0.6] * 6
+    assert traces(body(page, "MaxVio"), "y")[1] == [1] * 140 + [0.6] * 60
 
 
 def test_the_maps_show_the_logged_numbers(page):
@@ -212,11 +215,13 @@ def test_names_stay_text(page):
 
 def test_a_link_a_row_and_the_arrows_open_a_layer(page):
     page.mouse.click(*point(body(page, "Highest MaxVio"), 95, 1))
+    page.wait_for_url("**#layer=*")
     assert shown_layer(page) == CLOSING
     page.click("#previous-layer")
     assert shown_layer(page) == "calm"
     assert page.get_by_role("heading", name="Load on each expert").count() == 2
-    page.locator(".verdict li li a").click()  # in the list of dead experts
+    page.locator(".details").first.evaluate("details => details.open = true")
+    page.locator(".verdict li li a").last.click()  # in the list of dead experts
     assert shown_layer(page) == MARKUP
     assert page.locator("#layer figure").first.bounding_box()["y"] < 200
 
@@ -239,11 +244,43 @@ def test_a_drag_on_one_chart_zooms_all_and_outlasts_a_change_of_layer(page):
     page.wait_for_url("**#layer=calm")
 
 
+@pytest.mark.parametrize("title", ["Highest MaxVio", "Load on each expert"])
+def test_a_double_click_on_a_map_shows_all_steps_and_opens_no_layer(page, title):
+    go_to(page, "#steps=100-150")
+    wait(page)
+    page.mouse.dblclick(*point(body(page, title), 120 if "Max" in title else 2, 1))
+    page.wait_for_timeout(600)  # longer than a single click waits
+    assert page.evaluate("location.hash") == ""
+
+
+def test_hiding_a_run_takes_its_layers_out_of_the_view_and_the_menu(page):
+    assert shown_layer(page) == MARKUP
+    page.locator("#runs input").first.uncheck()
+    assert (shown_layer(page), notice(page)) == ("calm", "")
+    assert page.locator("#layer-menu option:enabled").all_text_contents() == ["calm (MaxVio 0.00)"]
+    page.click("#next-layer")
+    assert shown_layer(page) == "calm"
+
+
+def test_zooming_to_a_spike_between_log_steps_shows_its_height(browser, tmp_path):
+    write_run(
+        tmp_path, lambda step: {"a": with_max_vio(6.5 if step == 2504 else 0.2)}, range(1, 3001)
+    )
+    with opened(browser, tmp_path, tmp_path / "report.html", 1280) as page:
+        go_to(page, "#steps=2503-2505")
+        wait(page)
+        for chart in (body(page, "MaxVio"), body(page, "MaxVio", "#layer")):
+            for x, y in zip(traces(chart, "x"), traces(chart, "y"), strict=True):
+                assert np.interp([2503, 2504, 2505], x, y).tolist() == [0.2, 6.5, 0.2]
+        assert "Bias after the step" in card(page, "Busiest experts").inner_text()
+        assert "After the step's update" in card(page, "Bias").inner_text()
+
+
 def test_keys_alone_choose_the_view_which_the_url_keeps_and_reset_undoes(page):
+    page.locator("#layer-menu").press("Home")
     page.locator("#runs input").first.focus()
     for keys in ("Space", "Tab", "Tab", *"100", "Tab", *"150", "Enter"):
         page.keyboard.press(keys)
-    page.locator("#layer-menu").press("Home")
     assert page.url.endswith("&steps=100-150&layer=calm")
     page.reload()
     assert shown_layer(page) == "calm"
@@ -261,7 +298,7 @@ def test_keys_alone_choose_the_view_which_the_url_keeps_and_reset_undoes(page):
 
 
 def test_a_focused_link_is_not_covered_by_the_controls(page):
-    link = page.locator(".verdict a").first
+    link = page.locator(".verdict summary").first
     link.evaluate("link => scrollBy(0, link.getBoundingClientRect().top - 10)")
     link.focus()
     assert link.bounding_box()["y"] >= page.locator("#controls").bounding_box()["height"]
@@ -290,13 +327,14 @@ def notice(page):
 
 def test_the_page_says_why_it_shows_less_than_the_url_asks(page):
     both = urlencode({"hide": [MARKUP, "other"]}, doseq=True)
+    of_hidden_run = urlencode({"hide": MARKUP, "layer": MARKUP})
     for fragment, said in {
         "#steps=x&layer=<i>&hide=gone&step=5": (
             "Ignored in the URL: steps=x, layer=<i>, hide=gone, step=5."
         ),
         "#steps=9,860-10,000": "The log has only steps 1 to 200.",
         f"#{both}": "No run is chosen.",
-        f"#{urlencode({'hide': MARKUP})}": f"The chosen runs have no layer {MARKUP}.",
+        f"#{of_hidden_run}": f"The chosen runs have no layer {MARKUP}.",
         "#steps=150": "",
     }.items():
         go_to(page, fragment)

@@ -14,14 +14,17 @@ from paddle_qb.report.one_layer import layers
 from paddle_qb.report.reading import read_run
 from paddle_qb.telemetry.run_log import RunLogWriter
 from tests.single_card.report.contents import cells_of, unpacked
-from tests.support.run_logs import EVEN, UNEVEN, write_run
+from tests.support.run_logs import EVEN, UNEVEN, stats_of_micro_batches, write_run
 
 FORMAT_1 = Path(__file__).parents[2] / "fixtures" / "format_1" / "run"
 
 
+def data_of(page):
+    return json.loads(re.search(r'id="data">(.*?)</script>', page.read_text(encoding="utf-8"))[1])
+
+
 def card_of_first_layer(page, title):
-    data = re.search(r'id="data">(.*?)</script>', page.read_text(encoding="utf-8"))[1]
-    cards = unpacked(json.loads(data)["layers"][0]["cards"])
+    cards = unpacked(data_of(page)["layers"][0]["cards"])
     return next(card for card in cards if card["title"] == title)
 
 
@@ -88,7 +91,7 @@ def test_mistakes_get_one_line_and_no_page(tmp_path, monkeypatch, capsys, argume
 def test_runs_of_one_name_are_told_apart_and_names_cannot_drive_the_terminal(tmp_path):
     runs = [write_run(tmp_path / name / "log", lambda _: {"\x1b[2J": EVEN}, [1]) for name in "ab"]
     words = write_report([*runs, runs[0]], tmp_path / "page.html")
-    assert re.findall(r"^\S+", words, re.MULTILINE) == ["a/log:", "b/log:"]
+    assert re.findall(r"^\S+:", words, re.MULTILINE) == ["a/log:", "b/log:"]
     assert r"worst layer is \x1b[2J" in words
 
 
@@ -137,8 +140,43 @@ def test_heat_maps_shrink_to_the_budget_and_keep_the_ends_and_the_spike(tmp_path
         return {"a": random.poisson(1000, 256) + 5000 * np.eye(256, dtype=int)[0] * (step == 777)}
 
     run = read_run(write_run(tmp_path, loads_at, range(1, 2001)), "run")
-    assert len(layers([run], 10**6)[0]["cards"]) > 40_000
-    (layer,) = layers([run], 20_000)
+    assert len(layers([run], 10**6, {"run": {}})[0]["cards"]) > 40_000
+    (layer,) = layers([run], 20_000, {"run": {}})
     assert 10_000 < len(layer["cards"]) <= 20_000
     (loads,) = (x for x in unpacked(layer["cards"]) if x["title"] == "Load on each expert")
     assert {1, 776, 777, 778, 2000} <= set(loads["columns"]["first"])
+    (chart,) = (x for x in unpacked(layer["cards"]) if x["title"] == "MaxVio")
+    for drawn in chart["lines"]:
+        assert len(drawn["x"]) < 1000
+        assert np.interp([776, 777, 778], drawn["x"], drawn["y"]) == pytest.approx(
+            [0, 4.9, 0], abs=0.2
+        )
+
+
+@pytest.mark.slow
+def test_the_terminal_gives_one_headline_a_few_numbers_and_one_next_step(tmp_path):
+    loads = np.tile([[1500] * 4 + [500] * 4, [500] * 4 + [1500] * 4], (4, 1))
+    stats = stats_of_micro_batches({"a": loads}, 2)
+    run = write_run(tmp_path / "run", lambda _: stats, loss_at=lambda _: 2.5)
+    first_screen, _ = write_report(run, tmp_path / "page.html").split("\n\nDetails of run")
+    assert first_screen.splitlines()[:8] == [
+        "run: The step waits for a rank with 1.50x the mean load.",
+        " !! Busiest of 2 ranks  1.50x  steps 1 to 100",
+        "    Worst MaxVio        0.00   steps 1 to 100",
+        "    Dead experts        0",
+        "    Loss                2.500  steps 90 to 100",
+        "",
+        "    Next: place the experts, for 33% less load on the busiest rank.",
+        f"      paddle-qb place {run} --ranks 2 -o placement.json",
+    ]
+
+
+@pytest.mark.slow
+def test_every_metric_is_drawn_or_named_as_left_out(tmp_path):
+    values = {f"metric {number}": number for number in range(50)}
+    RunLogWriter(tmp_path, "metrics-0").append("metrics", 1, values=values)
+    write_report(tmp_path, tmp_path / "page.html")
+    sections = unpacked(data_of(tmp_path / "page.html")["sections"])
+    titles = [card["title"] for each in sections for card in each["cards"] if card["lines"]]
+    assert titles == list(values)[:48]
+    assert sections[-1]["note"].endswith("These are not: metric 48, metric 49.")

@@ -1,4 +1,4 @@
-"""What the step waits for, which leads the verdict, and the next step, which ends it."""
+"""What the step waits for, and the next step."""
 
 import os
 import re
@@ -12,7 +12,7 @@ import pytest
 from paddle_qb.cli import main
 from paddle_qb.report import write_report
 from paddle_qb.report.statements import command
-from tests.single_card.report.contents import said
+from tests.single_card.report.contents import as_of_release_0_2, line, said
 from tests.support.run_logs import (
     EVEN,
     UNEVEN,
@@ -28,8 +28,8 @@ DOMAINS = np.tile([[1500] * 4 + [500] * 4, [500] * 4 + [1500] * 4], (4, 1))
 SKEWED = np.tile([2400, 2400, 1000, 1000, 300, 300, 300, 300], (8, 1))  # 1.7x on 2 ranks
 
 
-def write_micro_batches(folder, loads, **fields):
-    return write_run(folder, lambda _: stats_of_micro_batches({"a": loads}, 2, **fields))
+def write_micro_batches(folder, loads, ranks=2, **fields):
+    return write_run(folder, lambda _: stats_of_micro_batches({"a": loads}, ranks, **fields))
 
 
 def observed(*, has_bias, trained=False, **more):
@@ -40,10 +40,9 @@ def observed(*, has_bias, trained=False, **more):
 def test_a_balanced_run_leads_with_its_busiest_rank_and_ends_with_placing(tmp_path):
     words = said(write_micro_batches(tmp_path, DOMAINS))
     assert words[0] == "bad: The step waits for a rank with 1.50x the mean load."
-    assert words[1] == "good: Balanced since step 1."
-    assert "busiest of 2 EP ranks" in words[2]
-    assert words[-1].startswith("warn: Next: place the experts")
-    assert "from 1.50x to 1.00x the mean load, on held-out micro-batches: 33% less" in words[-1]
+    assert words[1] == "bad: Busiest of 2 ranks = 1.50x (steps 1 to 100)"
+    assert words[-1].startswith("warn: Next: place the experts, for 33% less load")
+    assert "from 1.50x to 1.00x the mean load, on held-out micro-batches" in words[-1]
 
 
 def test_the_busiest_rank_is_that_of_now(tmp_path):
@@ -53,12 +52,13 @@ def test_the_busiest_rank_is_that_of_now(tmp_path):
 
     words = said(write_run(tmp_path, stats_at, range(10, 10_001, 10)))
     assert "with 1.80x the mean load" in words[0]
-    assert words[2].endswith("steps 9,860 to 10,000 and the layers. It is highest in b: 2.00x.")
+    assert words[1].endswith("(steps 9,860 to 10,000)")
+    assert line(words, "highest").endswith("It is highest in b: 2.00x.")
 
 
 def test_the_advised_command_runs_as_pasted_and_agrees(tmp_path, monkeypatch, capsys):
     folder = write_micro_batches(tmp_path / "it's a $run; *", DOMAINS)
-    advice, pasted, *_ = said(folder)[-1].split(" | ")
+    _, pasted, advice = said(folder)[-1].split(" | ")
     monkeypatch.chdir(tmp_path)
     assert main(as_the_shell_reads(pasted)[1:]) == 0
     printed = capsys.readouterr().out
@@ -80,9 +80,9 @@ def as_the_shell_reads(line):
 
 def test_even_ranks_leave_nothing_to_do(tmp_path):
     words = said(write_micro_batches(tmp_path, np.full((8, 8), 1000)))
-    assert words[0] == "good: The step waits for a rank with 1.00x the mean load."
+    assert words[1] == "good: Busiest of 2 ranks = 1.00x (steps 1 to 100)"
     assert words[-1].startswith(
-        "note: Next: nothing to balance or place. | Placing has no sure gain"
+        "good: Next: nothing to balance or place. | The 2 ranks have the same"
     )
 
 
@@ -108,30 +108,45 @@ def test_observed_pretraining_is_told_to_balance_with_the_shadows_figure(tmp_pat
     )
     assert any("would have had MaxVio 0.0800 where the model had 1.4" in each for each in words)
     assert "note: Only observed: the model chose its own experts in all layers." in words
-    assert re.match(
-        r"warn: Next: balance, .* from 1\.4\d to 0\.0800.* \| observe: false", words[-1]
-    )
+    assert re.match(r"warn: Next: balance, .* from 1\.4\d to 0\.0800", words[-1], re.DOTALL)
+    assert "| paddle-qb place " in line(words, "Or place the experts")
 
 
 def test_the_advised_setting_also_ends_the_shadow(tmp_path):
     write_micro_batches(tmp_path, SKEWED, **observed(has_bias=True, shadow_max_vio=0.08))
     words = write_report(tmp_path, tmp_path / "report.html")
-    assert "Leave out observe=True and shadow=True" in words
-    assert "\n    observe: false\n    shadow: false\n" in words
+    assert "balance=True in place of observe=True and shadow=True" in " ".join(words.split())
+    assert "\n      observe: false\n      shadow: false\n      balance: true\n" in words
 
 
-def test_a_bias_that_never_moved_is_told_to_and_one_that_was_frozen_is_not(tmp_path):
-    write_run(tmp_path / "never", lambda _: stats_of({"a": UNEVEN}, updated=False))
-    write_run(tmp_path / "frozen", lambda step: stats_of({"a": UNEVEN}, updated=step < 30))
-    assert "Next: balance, if this is pretraining." in said(tmp_path / "never")[-1]
-    assert "can fall from 3.00 to 0.045 at best" in said(tmp_path / "never")[-1]
-    assert "Next: balance" not in said(tmp_path / "frozen")[-1]
-    assert "freeze_at_step" in said(tmp_path / "frozen")[-1]
+def test_a_bias_that_never_moved_is_told_to(tmp_path):
+    words = said(write_run(tmp_path, lambda _: stats_of({"a": UNEVEN}, updated=False)))
+    assert words[-1].startswith("warn: Next: balance, if this is pretraining. | Nothing has")
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+@pytest.mark.parametrize("frozen_at", [180, 183, 197])
+def test_a_frozen_bias_is_dated_to_its_step_and_is_not_called_updated(tmp_path, frozen_at, is_old):
+    def stats_at(step):
+        change = np.array([0.001 * (step <= frozen_at)])
+        loads = {"a": UNEVEN if step >= 186 else EVEN}
+        return stats_of(loads, updated=step <= frozen_at, bias_change=change)
+
+    write_run(tmp_path, stats_at, range(1, 201))
+    words = said(as_of_release_0_2(tmp_path) if is_old else tmp_path)
+    assert words[0] == f"bad: Unbalanced in 1 of 1 layer since step {190 if is_old else 186}."
+    assert f"let the bias move again. It has been frozen since step {frozen_at}." in words[-1]
+    assert "is being updated" not in " ".join(words)
+
+
+def test_a_skipped_last_step_is_no_freeze(tmp_path):
+    words = said(write_run(tmp_path, lambda step: stats_of({"a": UNEVEN}, skipped=step == 100)))
+    assert "frozen" not in " ".join(words)
 
 
 def test_a_collapse_under_balancing_is_to_be_looked_into(tmp_path):
     write_run(tmp_path, lambda step: {"a": with_max_vio(3 * (step > 75))})
-    assert said(tmp_path)[-1].startswith("warn: Next: find what changed by step 80")
+    assert said(tmp_path)[-1].startswith("warn: Next: find what changed by step 76")
 
 
 def test_the_first_layer_to_change_dates_the_search(tmp_path):
@@ -146,12 +161,12 @@ def test_the_first_layer_to_change_dates_the_search(tmp_path):
     [
         ({}, "warn: Next: find why the router has passed over experts since step 1."),
         ({"updated": False}, "warn: Next: balance"),
-        (observed(has_bias=False), "note: Next: nothing to balance or place. | Balancing is no"),
+        (observed(has_bias=False), "note: Next: log more steps"),
     ],
 )
 def test_a_dead_expert_shapes_the_next_step_though_max_vio_is_low(tmp_path, fields, advice):
     words = said(write_run(tmp_path, lambda _: stats_of({"a": [*EVEN[1:], 0]}, **fields)))
-    assert "good: Balanced since step 1." in words
+    assert "good: Worst MaxVio = 0.143 (steps 1 to 100)" in words
     assert words[-1].startswith(advice)
 
 
@@ -171,14 +186,14 @@ def test_a_bias_that_the_control_holds_back_is_named_as_the_cause(tmp_path, trai
 
 def test_too_little_data_gives_no_gain(tmp_path):
     write_run(tmp_path, lambda _: stats_of_micro_batches({"a": DOMAINS[:2]}, 2), [1])
-    assert said(tmp_path)[-1].startswith("note: Next: nothing yet. No gain")
+    assert said(tmp_path)[-1].startswith("note: Next: log more steps")
 
 
 def test_a_gain_that_may_be_chance_asks_for_more_steps(tmp_path):
     # Two are held out, and only one of those gains.
     loads = np.array([*DOMAINS[:5], EVEN])
     write_run(tmp_path, lambda _: stats_of_micro_batches({"a": loads}, 2), [1])
-    assert said(tmp_path)[-1].startswith("note: Next: log more steps. | Placing has no sure gain")
+    assert said(tmp_path)[-1].startswith("note: Next: log more steps, to see what placing would")
 
 
 def test_a_dispatcher_that_moves_experts_gets_no_figure_and_no_placement(tmp_path):
@@ -188,19 +203,37 @@ def test_a_dispatcher_that_moves_experts_gets_no_figure_and_no_placement(tmp_pat
     )
     words = said(write_run(tmp_path, lambda _: stats))
     assert f"note: No figure for what the step waits for: {note}." in words
-    assert not re.search(r"\dx|paddle-qb place", " ".join(words))
+    assert not re.search(r"\dx|paddle-qb place|nothing", " ".join(words))
 
 
-def test_a_run_without_ep_is_told_how_to_get_the_figure(tmp_path):
-    write_run(tmp_path, lambda _: {"a": with_max_vio(0.35)})
-    words = said(tmp_path)
-    assert words[0] == "good: Balanced since step 1."
-    assert "On 4 ranks the busiest would have at least 1.15x the mean load." in words[-2]
-    assert words[-2].endswith("give the callback expert_parallel=4.")
-    assert words[-1] == "note: Next: nothing to balance or place."
-    assert said(tmp_path, asked_degree=2)[0] == (
-        "note: On 2 EP ranks, the step would wait for at least 1.05x the mean load."
-    )
+def test_a_run_without_ep_is_judged_on_imagined_ranks(tmp_path):
+    words = said(write_micro_batches(tmp_path, DOMAINS, ranks=1))
+    assert words[0] == "bad: On 4 EP ranks, the step would wait for 1.50x the mean load."
+    assert words[-1].startswith("warn: Next: place the experts for a job on 4 EP ranks, for 33%")
+    assert " --ranks 4 " in words[-1]
+
+
+def test_nothing_to_do_is_not_said_of_whole_steps_or_of_a_few_micro_batches(tmp_path):
+    write_run(tmp_path / "whole", lambda _: {"a": EVEN})
+    assert "The log has no micro-batches" in said(tmp_path / "whole")[-1]
+    loads = np.random.default_rng(0).poisson(20, (9, 8))
+    write_run(tmp_path / "few", lambda _: stats_of_micro_batches({"a": loads}, 2), [1])
+    assert said(tmp_path / "few")[-1].startswith("note: Next: log more steps")
+
+
+def test_an_asked_degree_replaces_the_runs_own_everywhere(tmp_path):
+    loads = np.tile([2400, 1600, 1000, 1000, 600, 600, 400, 400], (8, 1))
+    words = said(write_micro_batches(tmp_path, loads, ranks=4, **observed(has_bias=False)), 2)
+    assert words[1] == "bad: Busiest of 2 ranks = 1.50x (imagined, steps 1 to 100)"
+    assert "the busiest of 2 ranks from 1.50x" in words[-1]
+    assert "2.00x" not in " ".join(words)
+
+
+def test_one_group_on_each_rank_is_named_as_why_placing_cannot_help(tmp_path):
+    groups = {"num_groups": np.array([2]), "top_groups": np.array([1])}
+    advice = said(write_micro_batches(tmp_path, DOMAINS, **groups))[-1]
+    assert "each of the 2 ranks holds one of the router's expert groups" in advice
+    assert "nothing" not in advice
 
 
 def test_an_assumed_degree_is_not_told_as_fact(tmp_path):
@@ -212,6 +245,5 @@ def test_a_log_without_rank_peak_gives_a_lower_bound_and_says_so(tmp_path):
     log = shutil.copytree(FORMAT_1, tmp_path / "run") / "balance-0.jsonl"
     log.write_text(log.read_text().replace('"expert_parallel":1', '"expert_parallel":2'))
     words = said(log.parent)
-    assert re.search(r"The step waits for a rank with at least 1\.\d\dx", words[0])
-    assert not words[0].startswith("good")
-    assert "only the loads of whole steps" in words[2]
+    assert re.match(r"(note|warn): Busiest of 2 ranks = at least 1\.\d\dx", words[1])
+    assert line(words, "only the loads of whole steps")

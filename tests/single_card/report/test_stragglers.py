@@ -5,8 +5,8 @@ import pytest
 
 from paddle_qb.report.reading import read_run
 from paddle_qb.report.stragglers import stragglers
-from tests.single_card.report.contents import cells_of, said
-from tests.support.run_logs import write_timings
+from tests.single_card.report.contents import cells_of, line, said
+from tests.support.run_logs import EVEN, write_run, write_timings
 from tests.support.simulated_jobs import noisy, table
 
 BLANK = 1.04  # The map has no colour up to here.
@@ -21,7 +21,7 @@ def test_a_healthy_job_has_a_blank_map(tmp_path):
     seconds = noisy(3000, 8, sigma=0.01)
     seconds[::100] *= 5  # checkpoints
     assert (map_of(tmp_path, seconds) <= BLANK).mean() > 0.99
-    assert said(tmp_path) == ["good: No stragglers in steps 0 to 2,999."]
+    assert said(tmp_path)[0] == "good: No stragglers in steps 0 to 2,999."
 
 
 def test_a_rank_that_pauses_now_and_then_is_coloured(tmp_path):
@@ -87,14 +87,35 @@ def test_ranks_that_are_still_slow_come_before_those_that_recovered(tmp_path):
     write_timings(tmp_path, table(seconds))
     words = said(tmp_path)
     assert words[0].startswith("bad: Rank 9:")
-    assert words[1].startswith("note: Rank") and "recovered" in words[1]
-    assert words[3].startswith("note: There are 4 findings in all.")
-    assert words[3].endswith(f"| paddle-qb plan {tmp_path}")
+    assert words[1] == "bad: Stragglers = 1.30x slower (rank 9)"
+    assert words[2].startswith("note: Rank") and "recovered" in words[2]
+    assert line(words, "There are 4 findings in all.")
+    assert f"| paddle-qb plan {tmp_path} |" in words[-1]
+
+
+def test_a_job_that_became_slower_leads_a_balanced_run_and_decides_the_next_step(tmp_path):
+    write_run(tmp_path, lambda _: {"a": EVEN}, range(1, 301))
+    write_timings(tmp_path, table(noisy(300, 8, sigma=0.002) * np.repeat([1, 1.59], 150)[:, None]))
+    words = said(tmp_path)
+    assert words[0].startswith("bad: Ranks 0-7: 1.59x slower from step 150;")
+    assert words[-1].startswith("bad: Next: find what changed by step 150,")
+
+
+def test_a_slow_rank_of_a_launch_that_ended_is_past_and_off_the_map(tmp_path):
+    seconds = noisy(100, 4, sigma=0.01)
+    seconds[30:, 2] *= 2
+    write_timings(tmp_path, table(seconds))
+    write_timings(tmp_path, table(noisy(60, 4, sigma=0.01), first_step=60))
+    words = said(tmp_path)
+    assert words[0].endswith("No stragglers now.")
+    assert "from step 30 of launch 1, until the launch ended" in line(words, "Rank 2")
+    (outline,) = stragglers(read_run(tmp_path, "run")).cards[0]["outlines"]
+    assert outline["steps"] == (30, 59)
 
 
 def test_steps_that_were_not_judged_are_not_called_free_of_stragglers(tmp_path):
     write_timings(tmp_path, table(noisy(70, 4)))
     write_timings(tmp_path, table(noisy(60, 3), first_step=70))
-    headline, note = said(tmp_path)
+    headline, _, note = said(tmp_path)
     assert headline == "note: No stragglers in steps 70 to 129."
     assert "layout changed at step 70" in note
