@@ -44,6 +44,11 @@ class Judged(NamedTuple):
     """The share of now's steps that may be far over the limit."""
 
     @property
+    def has_recovered(self) -> bool:
+        """From a collapse. Most runs begin unbalanced, and that is no news."""
+        return bool(self.recovered_from and self.recovered_from.has_crossed)
+
+    @property
     def shadow(self) -> float:
         """The MaxVio that it has now under our bias in the shadow; NaN without a shadow."""
         series = Series(self.layer.series["step"], self.layer.series["shadow_max_vio"])
@@ -60,12 +65,8 @@ def balance(run: Run, layers: Sequence[Judged]) -> Topic:
     if not layers:
         text = "No verdict on balance: no layer has counted a token lately."
         return Topic([News(Statement("warn", text))] * bool(run.layers))
-    worst = layers[0]
-    number = Number(
-        worst.level, "Worst MaxVio", figure(worst.now.figure), step_range(*worst.now[:2])
-    )
     news = [_state(layers), *_jump(layers), *_swings(layers)]
-    return Topic(news, [number], [*_layers(layers), *_recovery(layers), *_shadow(layers)])
+    return Topic(news, [_number(layers)], [*_layers(layers), *_recovery(layers), *_shadow(layers)])
 
 
 def _judge(layer: LoggedLayer, first_recent_step: int) -> Judged | None:
@@ -120,10 +121,19 @@ def _by_chance(layer: LoggedLayer, rows: np.ndarray) -> np.ndarray:
     return largest_of_normals / np.sqrt(mean_loads)
 
 
+def _number(layers: Sequence[Judged]) -> Number:
+    """A jump is shown where the level before it would make the run look better than it ends."""
+    level, (first, last, value, *_) = layers[0].level, layers[0].now
+    for each in layers:
+        if each.jump and each.jump.figure > value and not layers[0].now.is_over:
+            level, (first, value), last = "warn", each.jump, each.now.last
+    return Number(level, "Worst MaxVio", figure(value), step_range(first, last))
+
+
 def _state(layers: Sequence[Judged]) -> News:
     over = [each for each in layers if each.now.is_over]
     if not over:
-        again = " again" * any(map(_has_recovered, layers))
+        again = " again" * any(each.has_recovered for each in layers)
         since = max(each.now.since for each in layers)
         return News(Statement("good", f"Balanced{again} since step {since:,}."))
     level: Level = "bad" if any(each.level == "bad" for each in over) else "warn"
@@ -138,11 +148,6 @@ def _state(layers: Sequence[Judged]) -> News:
     # A collapse outranks a wait that the job has always had.
     cost = 1 + max((max_vio for _, max_vio in risen), default=0)
     return News(Statement(level, f"{text}."), cost)
-
-
-def _has_recovered(layer: Judged) -> bool:
-    """Most runs begin unbalanced, and that is no news."""
-    return bool(layer.recovered_from and layer.recovered_from.has_crossed)
 
 
 def _jump(layers: Sequence[Judged]) -> Iterator[News]:
@@ -182,7 +187,7 @@ def _onset(each: Judged) -> Text:
 
 def _recovery(layers: Sequence[Judged]) -> Iterator[Statement]:
     past = [
-        (x.recovered_from, x.layer.name) for x in layers if x.recovered_from and _has_recovered(x)
+        (x.recovered_from, x.layer.name) for x in layers if x.recovered_from and x.has_recovered
     ]
     if past:
         then, name = max(past, key=lambda each: (each[0].last, each[0].figure))

@@ -14,11 +14,12 @@ from paddle_qb.report.balance import Judged
 from paddle_qb.report.ranks import EVEN_UP_TO, Wait
 from paddle_qb.report.run import Run
 from paddle_qb.report.statements import Statement, command, counted, figure, multiple
+from paddle_qb.telemetry.load_sample import segment_files
 
 _NO_ROOM = 1.01
 _WORTH_MORE_DATA = 0.03  # a gain that may still be chance
 _SAMPLES_TO_RULE_OUT_A_GAIN = 24
-_SHARE_TO_FIT_AFTER_A_CHANGE = 0.5  # of the run
+_SHARE_TO_FIT_AFTER_A_CHANGE = 0.5  # of the steps whose micro-batches are kept
 
 Advice = list[Statement]
 
@@ -36,7 +37,12 @@ def next_step(run: Run, layers: Sequence[Judged], wait: Wait | None) -> Advice:
         why = f"The bias is being updated, but some stay dead in {counted(len(updated), 'layer')}."
         text = f"find why the router has passed over experts since step {first:,}."
         return [Statement("warn", text, [why]), *_or_place(run, wait)]
-    return _if_left_alone(run, dying, wait) if dying else _place(run, wait, is_balanced=True)
+    if dying:
+        return _if_left_alone(run, dying, wait)
+    recovery = max((each.now.since for each in layers if each.has_recovered), default=0)
+    if wait and _is_too_recent(run, recovery):
+        return [_more_steps(wait, f"Most of the kept loads are from before step {recovery:,}.")]
+    return _place(run, wait, is_balanced=True)
 
 
 def _if_unbalanced(run: Run, layers: list[Judged], wait: Wait | None) -> Advice:
@@ -83,10 +89,14 @@ def _why_not_balance(each: Judged) -> str:
 
 
 def _has_just_changed(run: Run, layers: list[Judged]) -> bool:
+    return _is_too_recent(run, max(each.rose_at or 0 for each in layers))
+
+
+def _is_too_recent(run: Run, change: int) -> bool:
     """A placement that is fitted on the loads from before a change would not suit those after."""
-    first, last = run.steps[[0, -1]]
-    recent = last - _SHARE_TO_FIT_AFTER_A_CHANGE * (last - first)
-    return any(each.rose_at and each.rose_at > recent for each in layers)
+    oldest = min((file.step for file in segment_files(run.folder)), default=0)
+    first, last = max(run.steps[0], oldest), run.steps[-1]
+    return bool(change > last - _SHARE_TO_FIT_AFTER_A_CHANGE * (last - first))
 
 
 def _find_the_change(layers: list[Judged]) -> Advice:
@@ -152,7 +162,8 @@ def _place(run: Run, wait: Wait | None, *, is_balanced: bool = False) -> Advice:
     try:
         gain = forecast(run.folder, ranks, quick=True)
     except ValueError as why:
-        if wait.ranks.is_lower_bound or wait.now.last - run.steps[0] < FEWEST_SAMPLES:
+        measured = max(len(layer.rank_peaks) for layer in run.layers)
+        if wait.ranks.is_lower_bound or measured < FEWEST_SAMPLES:
             return [_more_steps(wait, str(why))]
         return [Statement("note", "get the loads that a placement needs.", [str(why)])]
     change = (

@@ -80,7 +80,8 @@ def disagreements(folder, truth):
     numbers = {number.label.split()[0]: number for number in told.numbers}
     onsets = re.findall(r"^(\d): MaxVio (\S+), unbalanced since step (\d+)", text, re.MULTILINE)
     checks = {
-        "the side": (numbers["Worst"].level != "good") == is_unbalanced == (len(onsets) == 3),
+        "the side": len(onsets) == _LAYERS * is_unbalanced,
+        "the colour": (numbers["Worst"].level != "good") == (is_unbalanced or "jumped" in text),
         "the headline": ("Unbalanced" in plain(told.headline.text)) == is_unbalanced,
         "MaxVio": _is_near(numbers["Worst"], lambda rows: truth.max_vio[rows].mean(0).max(), 0.05),
         "the busiest rank": _is_near(numbers["Busiest"], lambda x: truth.rank_peak[x].mean(), 0.1),

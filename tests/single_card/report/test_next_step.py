@@ -184,6 +184,14 @@ def test_a_bias_that_the_control_holds_back_is_named_as_the_cause(tmp_path, trai
     assert "balance=True" not in advice
 
 
+@pytest.mark.parametrize(("end", "advice"), [(100, "log more steps"), (400, "nothing to balance")])
+def test_no_placement_is_fitted_on_a_collapse_that_is_over(tmp_path, end, advice):
+    def stats_at(step):
+        return stats_of_micro_batches({"a": SKEWED if 60 < step <= 90 else [EVEN] * 8}, 2)
+
+    assert f"Next: {advice}" in said(write_run(tmp_path, stats_at, range(1, end + 1)))[-1]
+
+
 def test_too_little_data_gives_no_gain(tmp_path):
     write_run(tmp_path, lambda _: stats_of_micro_batches({"a": DOMAINS[:2]}, 2), [1])
     assert said(tmp_path)[-1].startswith("note: Next: log more steps")

@@ -65,6 +65,7 @@ def test_a_collapse_in_the_last_steps_is_not_averaged_away(tmp_path, before, ste
 def test_a_jump_that_is_too_brief_to_judge_still_leads(tmp_path, steps):
     words = said(write_max_vios(tmp_path, [0.1] * (100 - steps) + [2.7] * steps))
     assert words[0] == f"warn: MaxVio jumped to 2.70 at step {101 - steps}, in a."
+    assert line(words, "Worst").startswith("warn: Worst MaxVio = 2.70 (step")
     assert words[-1].startswith("warn: Next: log a few more steps")
 
 
