@@ -121,7 +121,7 @@ class _Reader:
     def add_balance(self, record: Record) -> None:
         stage, names = _stage(record), tuple(map(str, record["layers"]))
         rows = _rows(record, len(names))
-        idle = list(zip(names, map(_pairs, record.get("idle_since", ())), strict=False))
+        idle = list(map(_pairs, record.get("idle_since", ())))
         watched_from = int(record["watched_from"]) if idle else 0
         spikes = [
             (str(n), LoggedSpike(int(s), float(v), float(u))) for n, s, v, u in record["spikes"]
@@ -130,8 +130,9 @@ class _Reader:
             self.expert_parallel = _expert_parallel(record)
             self._newest = (record["attempt"], stage.stages)
         self._rows[stage, names].append(rows)
-        for name, since in idle:
-            self._tracks[stage, name].note_idle(record["step"], since, watched_from)
+        for name, since, tokens in zip(names, idle, rows.series["tokens"][0], strict=False):
+            if tokens > 0:
+                self._tracks[stage, name].note_idle(record["step"], since, watched_from)
         for name in names:
             self._tracks[stage, name].attempt = record["attempt"]
         for name, spike in spikes:
