@@ -42,6 +42,8 @@ class Judged(NamedTuple):
     jump: Jump | None
     swings: float
     """The share of now's steps that may be far over the limit."""
+    steps_over: np.ndarray
+    """If it is balanced, the steps that were over the limit all the same."""
 
     @property
     def has_recovered(self) -> bool:
@@ -95,9 +97,10 @@ def _judge(layer: LoggedLayer, first_recent_step: int) -> Judged | None:
         level,
         chance=float(chances[is_now].mean()),
         rose_at=_rise(series, now),
-        recovered_from=series.before(now.since) if now.has_crossed and not now.is_over else None,
+        recovered_from=series.stretch_before(now) if now.has_crossed and not now.is_over else None,
         jump=jump if jump and jump.figure > limits[-1] else None,
         swings=float(is_high.mean()) if is_high.sum() > 2 else 0.0,
+        steps_over=rows["step"][(rows["max_vio"] > limits) & (not now.is_over)],
     )
 
 
@@ -134,8 +137,7 @@ def _state(layers: Sequence[Judged]) -> News:
     over = [each for each in layers if each.now.is_over]
     if not over:
         again = " again" * any(each.has_recovered for each in layers)
-        since = max(each.now.since for each in layers)
-        return News(Statement("good", f"Balanced{again} since step {since:,}."))
+        return News(Statement("good", f"Balanced{again} since step {_all_balanced_at(layers):,}."))
     level: Level = "bad" if any(each.level == "bad" for each in over) else "warn"
     onsets = {each.now.since for each in over}
     text = (
@@ -148,6 +150,15 @@ def _state(layers: Sequence[Judged]) -> News:
     # A collapse outranks a wait that the job has always had.
     cost = 1 + max((max_vio for _, max_vio in risen), default=0)
     return News(Statement(level, f"{text}."), cost)
+
+
+def _all_balanced_at(layers: Sequence[Judged]) -> int:
+    """The last layer's "since", or the next step if another layer had a spike in that one."""
+    last = max(layers, key=lambda each: each.now.since)
+    steps = last.layer.each_step["step"]
+    steps = steps[steps >= last.now.since]
+    calm = np.setdiff1d(steps, np.concatenate([each.steps_over for each in layers]))
+    return int(calm[0]) if calm.size else last.now.since
 
 
 def _jump(layers: Sequence[Judged]) -> Iterator[News]:

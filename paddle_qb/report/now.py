@@ -76,6 +76,13 @@ class Series:
         end = int(np.searchsorted(self.steps, step))
         return self._at(end, 0) if end else None
 
+    def stretch_before(self, now: Now) -> Now:
+        """All the steps on the other side of the limit, which it must have crossed."""
+        end = int(np.searchsorted(self.steps, now.since))
+        then = self._at(end, 0)
+        start = int(np.searchsorted(self.steps, then.since))
+        return then._replace(first=then.since, figure=self._mean(self.values, start, end))
+
     def _at(self, end: int, earliest: int) -> Now:
         start = max(self._level_start(end), min(earliest, end - 1))
         is_over = self._mean(self._ratios, start, end) > 1

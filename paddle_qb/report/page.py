@@ -70,7 +70,8 @@ def _verdict(verdict: Verdict) -> str:
 
 def _number(number: Number) -> str:
     label, value, note = map(escape, number[1:])
-    cells = f'<dt>{label}</dt><dd class="value">{value}</dd><dd>{note}</dd>'
+    notes = "".join(f"<dd>{each}</dd>" for each in note.split(", "))
+    cells = f'<dt>{label}</dt><dd class="value">{value}</dd>{notes}'
     return f'<div class="{number.level}">{cells}</div>'
 
 

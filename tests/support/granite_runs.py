@@ -96,13 +96,18 @@ def disagreements(folder, truth):
         )
         true_size = series[truth.bad.start - 1 :].mean()
         checks[f"layer {layer}'s size"] = abs(float(figure) / true_size - 1) < 0.1
+    settled = truth.bad.stop or 1
+    past = re.search(r"(\d) was unbalanced in steps (\d+) to (\d+), with MaxVio (\S+),", text)
+    if past:  # In a few runs the balancer itself loses a layer for some steps.
+        series = truth.max_vio[int(past[2]) - 1 : int(past[3]), int(past[1])]
+        checks["the past collapse"] = min(series[0], series[-1], series.mean()) > LIMIT
+        checks["its size"] = abs(float(past[4]) / series.mean() - 1) < 0.05
+        settled = max(settled, int(past[3]) + 1)
     if match := re.search(r"Balanced( again)? since step (\d+)", text):
-        first, settled = int(match[2]), truth.bad.stop or 1
-        checks["balanced since"] = (
-            first >= settled and (worst[settled - 1 : first - 1] > LIMIT).all()
-        )
+        first = int(match[2])
+        checks["balanced since"] = first >= settled and all(worst[settled - 1 : first - 1] > LIMIT)
         checks["balanced in that step"] = worst[first - 1] <= LIMIT
-        checks["the recovery"] = bool(match[1]) == bool(truth.bad)
+        checks["the recovery"] = bool(match[1]) == bool(past) >= bool(truth.bad)
     if match := re.search(r"spike is in step (\d+), from \S+ to (\S+) in (\d)", text):
         true_spike = truth.max_vio[int(match[1]) - 1, int(match[3])]
         checks["the spike"] = abs(float(match[2]) / true_spike - 1) < 0.01

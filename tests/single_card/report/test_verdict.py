@@ -33,6 +33,13 @@ def test_a_run_that_settles_is_balanced_despite_a_spike(tmp_path):
     assert line(words, "spiked").endswith("largest spike is in step 70, from 0.00 to 3.00 in a.")
 
 
+def test_balanced_since_names_no_step_in_which_another_layer_had_a_spike(tmp_path):
+    def loads_at(step):
+        return {"a": UNEVEN if step < 25 else EVEN, "b": UNEVEN if step == 25 else EVEN}
+
+    assert said(write_run(tmp_path, loads_at))[0] == "good: Balanced since step 26."
+
+
 def test_the_worst_layer_and_since_when(tmp_path):
     write_run(tmp_path, lambda step: {"fine": EVEN, "worst": UNEVEN if step > 55 else EVEN})
     words = said(tmp_path)
