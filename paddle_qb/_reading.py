@@ -1,5 +1,6 @@
 """Reading the files that people write: bytes, text and YAML settings, each within a limit."""
 
+import io
 import json
 import math
 import os
@@ -12,13 +13,11 @@ import yaml
 SETTINGS_BYTES = 64 << 10
 SETTINGS_DEPTH = 8
 
-# What editors save text in. Among all code pages, a guess from a few letters is often wrong.
-WESTERN_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
-_ENCODINGS = [*WESTERN_ENCODINGS, "gb18030", "cp1251", "cp932"]
+_NOT_UNICODE = "not UTF-8 text; save the file as UTF-8"
 
 
 def encoding_of(start: bytes) -> str:
-    """Of JSON or YAML, by its first four bytes. All zeros, which a crash leaves, mean UTF-8."""
+    """UTF-8, 16 or 32, by a file's first bytes. All zeros, which a crash leaves, mean UTF-8."""
     return json.detect_encoding(start[:4] if any(start[:4]) else b"")
 
 
@@ -46,24 +45,19 @@ def read_json_object(file: Path, *, limit: int) -> dict[str, Any]:
 
 
 def read_text(path: str | Path, *, limit: int) -> str:
-    """A text file of at most `limit` bytes, with `\\n` lines. For commands only."""
+    """A Unicode text file of at most `limit` bytes, with `\\n` lines.
+
+    A code page is refused, since a wrong guess at it would change the text unnoticed.
+    """
     data = read_bytes(path, limit=limit)
-    encoding = guess_encoding(data, _ENCODINGS)
-    if encoding is None or "\0" in (text := data.decode(encoding)):
-        raise ValueError(f"{path} is not text in a known encoding; save the file as UTF-8")
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def guess_encoding(data: bytes, among: list[str]) -> str | None:
-    import charset_normalizer  # here, so that a training job does not load it
-
-    matches = charset_normalizer.from_bytes(
-        data, cp_isolation=among, threshold=math.inf, preemptive_behaviour=False
-    )
-    # Not `best()`, which takes valid UTF-8 with few or rare letters for another encoding.
-    if any("utf_8" in one.could_be_from_charset for one in matches):
-        return "utf_8"
-    return matches[0].encoding if matches else None
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), encoding_of(data)).read()
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path}, line {line}: {_NOT_UNICODE}") from None
+    if "\0" in text:
+        raise ValueError(f"{path} is {_NOT_UNICODE}")
+    return text
 
 
 def read_settings(path: str | Path) -> dict[str, Any]:
@@ -71,13 +65,19 @@ def read_settings(path: str | Path) -> dict[str, Any]:
     data = read_bytes(path, limit=SETTINGS_BYTES)
     text = data.decode(encoding_of(data), "replace")  # so a comment may be in any code page
     try:
-        # Text pasted from a web page has non-breaking spaces, which YAML takes for letters.
-        settings = yaml.load(re.sub(r"\xa0?:\xa0|\xa0:", ": ", text), _SettingsLoader)
+        settings = yaml.load(text, _SettingsLoader)
+    except yaml.scanner.ScannerError as error:  # It is noticed later than where it begins.
+        mark: Any = error.context_mark or error.problem_mark
+        cause = f"{error.problem} in {[*text.splitlines(), ''][mark.line]!r:.80}"
+        raise ValueError(f"{path}, line {mark.line + 1}: {cause}") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ValueError(f"{path}{line}: {error.problem}") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise ValueError(f"{path}: {str(error).splitlines()[0]}") from None
+    except yaml.reader.ReaderError as error:
+        number, cause = text.count("\n", 0, error.position) + 1, text[error.position]
+        raise ValueError(f"{path}, line {number}: YAML does not allow {cause!r}") from None
+    except (ValueError, OverflowError) as error:  # from an escape that is no character
+        raise ValueError(f"{path}: {error}") from None
     if not isinstance(settings, dict | None):
         raise ValueError(f"{path} must hold `name: value` lines, with a space after each colon")
     return settings or {}
@@ -110,7 +110,10 @@ class _SettingsLoader(yaml.SafeLoader):
         if is_alias and not isinstance(self.anchors.get(event.anchor), yaml.ScalarNode):
             raise _problem(f"*{event.anchor} must stand for a single value", event)
         if isinstance(event, yaml.ScalarEvent) and "\ufffd" in event.value:
-            raise _problem("not UTF-8 text; save the file as UTF-8", event)
+            raise _problem(_NOT_UNICODE, event)
+        # Text that was pasted from a web page has these, and YAML takes them for letters.
+        if isinstance(event, yaml.ScalarEvent) and not event.style and "\xa0" in event.value:
+            raise _problem("this has a non-breaking space; type a plain one in its place", event)
         return event
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:

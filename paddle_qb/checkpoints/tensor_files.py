@@ -20,15 +20,6 @@ DTYPES = {
     for size in sizes
 } | {"BF16": np.dtype(ml_dtypes.bfloat16), "BOOL": np.dtype(bool)}
 
-_CAUSES = {
-    "header too": "is not a safetensors file",
-    "invalid header length": "is cut short: it ends inside its header",
-    "not fully covered": "is cut short, or longer than its header says",
-    "invalid offset": "has tensors that overlap or leave a gap",
-    "unknown variant": "has a dtype that the installed safetensors package does not know",
-    "expected a string": "has a metadata value or a dtype that is not a string",
-}
-
 
 def safetensors_in(file: Path) -> list[StoredTensor]:
     require_file(file)
@@ -38,8 +29,10 @@ def safetensors_in(file: Path) -> list[StoredTensor]:
             forms = {name: (each.get_dtype(), each.get_shape()) for name, each in slices.items()}
             framework = (opened.metadata() or {}).get("format")
     except SafetensorError as error:
-        cause = next((_CAUSES[text] for text in _CAUSES if text in str(error)), "is malformed")
-        raise ValueError(f"{file} {cause} ({error!s:.200})") from None
+        raise ValueError(
+            f"{file} is cut short, damaged, or not a safetensors file that the installed "
+            f"safetensors package can read ({error!s:.200})"
+        ) from None
     except OSError as error:  # It names no file. Some FUSE file systems refuse mmap.
         raise ValueError(f"{file} cannot be memory-mapped ({error})") from None
     has_hub_layout = None if framework is None else framework == "pt"

@@ -57,11 +57,11 @@ def diagnose_run(folder: Path) -> Diagnosis | None:
 def _diagnose_file(path: Path) -> Diagnosis:
     with open_bytes(path) as file:  # only once, as it may be a pipe
         if not (start := file.peek()):
-            raise ValueError("is empty")
+            raise ValueError("it is empty")
         if start.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
             return diagnose_trace(file)
         if _ARCHIVE.match(start):
-            raise ValueError("is a workbook or an archive; save the table as CSV, or unpack it")
+            raise ValueError("it is a workbook or an archive; save the table as CSV, or unpack it")
         if _PROFILE in start or path.name == "stragglers.jsonl":
             raise ValueError("name its folder instead, as that is read as a whole")
         return analyse_launches(_timings_in(lines_of(file)))

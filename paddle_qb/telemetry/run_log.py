@@ -10,7 +10,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +23,6 @@ LONGEST_LINE = 2**26  # characters; the loads and bias of 92 x 896 experts take 
 
 _ENVELOPE = ("format", "attempt", "kind", "step", "stream")
 _LINES_TO_RECOGNISE_A_STREAM = 100
-_OUR_LINE = re.compile(
-    rf'\{{"format":{FORMAT},"attempt":(\d{{1,18}}),"kind":"(\w+)","step":(\d{{1,18}})'
-    r'(?:,"stage":\d+,"stages":(\d{1,18}))?[,}]'
-)
 
 Record = dict[str, Any]
 
@@ -92,28 +88,22 @@ def read_records(
 
     Cut lines are skipped, and so are steps that a resume replaced. Each record gains `stream`.
     """
-    return _read(folder, kinds, standing)
-
-
-def read_all_attempts(folder: str | os.PathLike[str], kinds: Collection[str]) -> Iterator[Record]:
-    """As `read_records`, but with the steps that a resume replaced."""
-    return _read(folder, kinds, lambda streams: streams)
-
-
-def _read(
-    folder: str | os.PathLike[str],
-    kinds: Collection[str] | None,
-    choose: Callable[[list[list[Head]]], list[list[Head]]],
-) -> Iterator[Record]:
     kinds = [kinds] if isinstance(kinds, str) else kinds
     if not run_folder(folder).is_dir():
         raise ValueError(f"{folder} is not a folder; a run log is the folder given as log_dir")
     paths = sorted(path for path in run_folder(folder).glob("*.jsonl") if path.is_file())
-    for path, heads in zip(paths, choose([list(_heads(path)) for path in paths]), strict=True):
+    # Only a stream's end shows which steps were replaced, and a log may not fit in memory.
+    every_head = [[_head(*each) for each in _numbered_records(path)] for path in paths]
+    for path, heads in zip(paths, standing(every_head), strict=True):
         wanted = {head.line for head in heads if kinds is None or head.kind in kinds}
         for number, line in zip(range(max(wanted, default=-1) + 1), _lines(path), strict=False):
             if number in wanted and (record := _parse(line)):
                 yield record | {"stream": path.stem}
+
+
+def read_all_attempts(path: Path) -> Iterator[Record]:
+    """One stream's records, with the steps that a resume replaced."""
+    return (record for _, record in _numbered_records(path))
 
 
 def damaged_lines(path: Path) -> list[int]:
@@ -161,21 +151,20 @@ def _without_nan(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _heads(path: Path) -> Iterator[Head]:
-    """Where each record belongs, without parsing the megabytes that may follow its step."""
-    recognised = False
+def _numbered_records(path: Path) -> Iterator[tuple[int, Record]]:
+    """A file that does not begin like a stream is someone else's, and is not read to its end."""
+    is_stream = False
     for number, line in enumerate(_lines(path)):
-        if (match := _OUR_LINE.match(line)) and line.count("{") == line.count("}"):
-            stages = int(match[4]) if match[4] else None
-            yield Head(number, int(match[1]), match[2], int(match[3]), stages)
-        elif (record := _parse(line)) and _is_ours(record, path):
-            stages = record["stages"] if type(record.get("stages")) is int else None
-            yield Head(number, record["attempt"], record["kind"], record["step"], stages)
-        elif recognised or number < _LINES_TO_RECOGNISE_A_STREAM:
-            continue
-        else:
+        if (record := _parse(line)) and _is_ours(record, path):
+            is_stream = True
+            yield number, record
+        elif not is_stream and number >= _LINES_TO_RECOGNISE_A_STREAM:
             return
-        recognised = True
+
+
+def _head(number: int, record: Record) -> Head:
+    stages = record["stages"] if type(record.get("stages")) is int else None
+    return Head(number, record["attempt"], record["kind"], record["step"], stages)
 
 
 def _is_ours(record: Record, path: Path) -> bool:

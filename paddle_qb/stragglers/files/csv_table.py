@@ -5,10 +5,9 @@ import functools
 import math
 import re
 import unicodedata
-from collections import defaultdict
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, compress, islice, product
-from operator import itemgetter
+from itertools import chain, islice, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +20,8 @@ _REQUIRED = ("step", "rank", "seconds")
 _AMOUNTS, _LABELS = ("seconds", "tokens", "expert_load"), ("step", "rank", "stage", "host")
 _DELIMITERS = ",;\t|"
 _FIRST_ROWS = 50_000  # They settle the decimal mark.
-_ROWS = 500  # so few that they stay in the cache, and the garbage collector stays idle
-_MOST_SPELLINGS = 1 << 17
+_ROWS_AT_A_TIME = 500
+_COUNTS_REMEMBERED = 100_000
 _LARGEST = 1e15
 _MISSING = {"", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "?", "na", "n/a", "#n/a", "<na>", "#nv"}
 _MISSING |= {"nan", "none", "null", "\\n"}
@@ -57,37 +56,35 @@ def read_table(header: Header, lines: Iterable[str]) -> Timings:
     """`lines` are those below the header."""
     if twice := [name for name in (*_AMOUNTS, *_LABELS) if header.names.count(name) > 1]:
         raise ValueError(f"line {header.line}: two columns are named {twice[0]}")
-    table, width, step = _Table(header), len(header.names), itemgetter(header.names.index("step"))
-    for numbers, rows in _blocks(header, lines):
-        if set(map(len, rows)) != {width} or not all(map(str.isdigit, set(map(step, rows)))):
-            kept = [_is_data(row, line, header) for line, row in zip(numbers, rows, strict=True)]
-            rows = [(row + [""] * width)[:width] for row in compress(rows, kept)]
-            numbers = numbers[kept]
-        if rows:
-            table.add(numbers, dict(zip(header.names, zip(*rows, strict=True), strict=True)))
+    rows = _rows(header, lines)
+    batch = list(islice(rows, _FIRST_ROWS))
+    table = _Table(header, [row[header.names.index("seconds")] for _, row in batch])
+    while batch:
+        table.add(*zip(*batch, strict=True))
+        batch = list(islice(rows, _ROWS_AT_A_TIME))
     return table.timings()
 
 
-def _blocks(header: Header, lines: Iterable[str]) -> Iterator[tuple[np.ndarray, list[list[str]]]]:
-    """Rows of cells, with the number of each one's first line."""
+def _rows(header: Header, lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
+    """The rows of data, each as wide as the header and with the number of its first line."""
     reader = csv.reader(chain(lines, "\n"), delimiter=header.delimiter, skipinitialspace=True)
-    line, size = header.line + 1, _FIRST_ROWS
+    width, step = len(header.names), header.names.index("step")
+    line = next_line = header.line + 1
     try:
-        while rows := list(islice(reader, size)):
-            numbers, last, size = line + np.arange(len(rows), dtype=np.uint32), rows[-1], _ROWS
-            if (line := header.line + reader.line_num + 1) > numbers[-1] + 1:
-                breaks = ["".join(row).count("\n") for row in rows[:-1]]  # in quoted cells
-                numbers += np.cumsum([0, *breaks], dtype=np.uint32)
-            yield numbers, rows
+        for row in reader:
+            line, next_line = next_line, header.line + reader.line_num + 1
+            if len(row) == width and row[step].isdigit():
+                yield line, row
+            elif _is_data(row, line, header):
+                yield line, (row + [""] * width)[:width]
     except csv.Error as error:
-        raise ValueError(f"line {line} or later: {error}; is a quote never closed?") from None
-    if last:  # The blank line that we added became part of a cell.
-        raise ValueError(f"line {numbers[-1]}: a quote is never closed")
+        raise ValueError(f"line {next_line}: {error}; is a quote never closed?") from None
+    if row:  # The blank line that we added became part of a cell.
+        raise ValueError(f"line {line}: a quote is never closed")
 
 
 def _is_data(row: list[str], line: int, header: Header) -> bool:
-    if len(row) == len(header.names) and row[header.names.index("step")].isdigit():
-        return True
+    """False for a blank row, a comment, or the header of another file that was appended."""
     if not "".join(row).strip() or row[0].lstrip().startswith("#"):
         return False
     misfit = f"line {line}: the header has {len(header.names)} cells, but this row has {len(row)}"
@@ -98,42 +95,38 @@ def _is_data(row: list[str], line: int, header: Header) -> bool:
     return _column_name(row[header.names.index("step")]) != "step"
 
 
-class _Parsed(dict[str, float]):
-    """Parses each spelling once. It takes half the time of `functools.lru_cache`."""
-
-    def __init__(self, parse: Callable[[str], float]) -> None:
-        self._parse = parse
-
-    def __missing__(self, cell: str) -> float:
-        if len(self) > _MOST_SPELLINGS:
-            self.clear()
-        return self.setdefault(cell, self._parse(cell))
-
-
 class _Table:
-    """Takes blocks of cells, and keeps them as numbers. Labels are numbered as they appear."""
+    """Takes rows of cells, and keeps them as numbers. Labels are numbered as they appear.
 
-    def __init__(self, header: Header) -> None:
-        self._header, self._decimal, self._decimal_is_sure = header, "", False
-        self._blocks: dict[str, list[np.ndarray]] = defaultdict(list)
+    The decimal mark of `first_seconds` says whether 1.000 tokens are one or a thousand.
+    """
+
+    def __init__(self, header: Header, first_seconds: Sequence[str]) -> None:
+        marks = [max(".,", key=cell.rfind) for cell in first_seconds if "." in cell or "," in cell]
+        mark = self._decimal = max(".,", key=marks.count)
+        self._decimal_is_sure = (mark == "." and header.delimiter != ";") or any(
+            mark in cell and not _GROUPED[mark].fullmatch(cell.strip()) for cell in first_seconds
+        )
         self._codes: dict[str, dict[Any, int]] = {name: {None: -1} for name in _LABELS}
-        self._parsers: dict[str, Callable[[str], float]] = {"seconds": self._seconds}
-        for name in (*_LABELS, *_AMOUNTS[1:]):
-            parse = functools.partial(self._code, name) if name in _LABELS else self._count
-            self._parsers[name] = _Parsed(parse).__getitem__
+        self._values: dict[str, array[Any]] = {name: array("i") for name in (*_LABELS, "line")}
+        self._values |= {name: array("f") for name in _AMOUNTS if name in header.names}
+        self._names = header.names
+        self._parsers: dict[str, Callable[[str], float]] = {
+            **{name: functools.cache(functools.partial(self._code, name)) for name in _LABELS},
+            **dict.fromkeys(_AMOUNTS, functools.lru_cache(_COUNTS_REMEMBERED)(self._count)),
+            "seconds": self._seconds,
+        }
 
-    def add(self, lines: np.ndarray, block: dict[str, Any]) -> None:
-        if not self._decimal:
-            self._settle_decimal_mark(block["seconds"])
-        for name in (name for name in self._parsers if name in block):
-            cells, dtype = iter(block[name]), np.int32 if name in _LABELS else np.float32
+    def add(self, lines: Sequence[int], rows: Sequence[list[str]]) -> None:
+        self._values["line"].extend(lines)
+        for name, cells in zip(self._names, zip(*rows, strict=True), strict=True):
             try:
-                self._blocks[name].append(np.fromiter(map(self._parsers[name], cells), dtype))
+                if name in self._parsers:
+                    self._values[name].extend(map(self._parsers[name], cells))
             except ValueError as error:
-                line = lines[-1 - sum(1 for _ in cells)]
+                line = self._values["line"][len(self._values[name])]
                 raise ValueError(f"line {line}: {name} {error}") from None
-        self._blocks["line"].append(lines)
-        steps, ranks = (len(self._codes[name]) - 1 for name in ("step", "rank"))
+        steps, ranks = len(self._codes["step"]) - 1, len(self._codes["rank"]) - 1
         if steps * ranks > MOST_CELLS:
             cause = f"{steps:,} steps x {ranks:,} ranks pass the limit of {MOST_CELLS:,} timings"
             raise ValueError(f"line {lines[-1]}: {cause}")
@@ -146,7 +139,7 @@ class _Table:
         stages = self._stages(ranks, column, lines)
         layout = RankLayout(ranks, stages, tuple(hosts[code] for code in last_hosts))
         tables: dict[str, Any] = {}
-        for name in (name for name in _AMOUNTS if name in self._header.names):
+        for name in (name for name in _AMOUNTS if name in self._values):
             values = self._take(name)
             tables[name] = table = np.full((len(steps), len(ranks)), np.nan, np.float32)
             table[row, column] = values
@@ -159,21 +152,10 @@ class _Table:
         tables["seconds"][tables["seconds"] == 0] = np.nan  # No work takes no time.
         return Timings(steps, layout, **tables)
 
-    def _settle_decimal_mark(self, seconds: Sequence[str]) -> None:
-        """The mark that the timings use says whether 1.000 tokens are one or a thousand."""
-        marks = [max(".,", key=cell.rfind) for cell in seconds if "." in cell or "," in cell]
-        mark = self._decimal = max(".,", key=marks.count)
-        self._decimal_is_sure = (mark == "." and self._header.delimiter != ";") or any(
-            mark in cell and not _GROUPED[mark].fullmatch(cell.strip()) for cell in seconds
-        )
-
     def _seconds(self, cell: str) -> float:
         """A lone mark is a decimal one here: 1,250 is far likelier 1.25 than 1250."""
-        try:  # Most cells end here, and `suppress` would double their time.
-            if 0.0 <= (value := float(cell.replace(",", "."))) < _LARGEST:
-                return value
-        except ValueError:
-            pass
+        if cell.replace(".", "", 1).isdecimal() and (value := float(cell)) < _LARGEST:
+            return value
         is_lone = cell.count(",") + cell.count(".") == 1
         return _number(cell, max(".,", key=cell.rfind) if is_lone else self._decimal)
 
@@ -194,7 +176,7 @@ class _Table:
         return self._codes[name].setdefault(label, len(self._codes[name]) - 1)
 
     def _take(self, name: str) -> np.ndarray:
-        return np.concatenate(self._blocks.pop(name, [np.zeros(0, np.int32)]))
+        return np.asarray(self._values.pop(name))
 
     def _in_order(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """A column's distinct numbers, sorted, and each row's place among them."""

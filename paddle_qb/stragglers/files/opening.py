@@ -1,5 +1,6 @@
 """Opens a file that may be gzipped, or a pipe, and too large to hold in memory."""
 
+import codecs
 import gzip
 import io
 import os
@@ -10,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from paddle_qb._reading import WESTERN_ENCODINGS, guess_encoding
+from paddle_qb._reading import encoding_of
 
 LONGEST_LINE = 100_000
 
@@ -18,6 +19,7 @@ _SAMPLE_BYTES = 1 << 18
 # Real logs unpack to under 50 times their size. A line takes as long to read as 100 bytes of it.
 _MOST_GROWTH = 500
 _BYTES_A_LINE = 100
+_AS_WINDOWS_1252 = "paddle_qb.as_windows_1252"
 
 
 class _CountedFile(io.FileIO):
@@ -42,7 +44,7 @@ class _Unzipped(gzip.GzipFile):
         self._work += len(data) + _BYTES_A_LINE * max(data.count(b"\n"), data.count(b"\r"))
         if self._work > _MOST_GROWTH * max(self._packed.bytes_read, _SAMPLE_BYTES):
             raise ValueError(
-                "unpacks to far more than timings of its size can, so it is mostly blank or "
+                "it unpacks to far more than timings of its size can, so it is mostly blank or "
                 "repeated lines; if that is meant, unpack it first"
             )
         return data
@@ -58,18 +60,18 @@ def open_bytes(path: Path) -> Iterator["io.BufferedReader[Any]"]:
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise ValueError(f"{path} is a damaged gzip file: {error}") from None
         except ValueError as error:
-            joint = {"line": ", ", "is": " ", "unpacks": " "}.get(
-                str(error).partition(" ")[0], ": "
-            )
-            raise ValueError(f"{path}{joint}{error}") from None
+            raise ValueError(f"{path}: {error}") from None
 
 
 def lines_of(file: io.BufferedReader) -> Iterator[str]:
     """A longer line than `LONGEST_LINE` comes in pieces."""
-    sample = file.peek()
-    while len(sample) > _SAMPLE_BYTES // 2 and not sample[-1:].isascii():
-        sample = sample[:-4]  # It must not end inside a character.
-    # A few letters among numbers cannot tell code pages apart: "Zürich" is also valid GB 18030.
-    encoding = guess_encoding(sample, WESTERN_ENCODINGS) or "utf-8"
-    text = io.TextIOWrapper(file, encoding, errors="backslashreplace")
+    text = io.TextIOWrapper(file, encoding_of(file.peek()), errors=_AS_WINDOWS_1252)
     return iter(partial(text.readline, LONGEST_LINE), "")
+
+
+def _as_windows_1252(error: Any) -> tuple[str, int]:
+    return error.object[error.start : error.end].decode("cp1252", "backslashreplace"), error.end
+
+
+# Excel saves a CSV in that code page. In any other, the numbers still read the same.
+codecs.register_error(_AS_WINDOWS_1252, _as_windows_1252)

@@ -88,7 +88,7 @@ def read_profiles(folder: Path, paths: Iterable[Path]) -> Timings:
                 RecursionError,
                 json.JSONDecodeError,
             ) as error:
-                raise ValueError(f"is not a whole trace of Paddle's profiler: {error}") from None
+                raise ValueError(f"it is not a whole trace of Paddle's profiler: {error}") from None
     by_rank = {int(match[1]): one for one in found.values() if (match := _RANK.search(one.name))}
     notes = [] if any(one.has_kernels for one in found.values()) else [_ONLY_THE_HOST]
     if len(by_rank) < len(found):
@@ -113,7 +113,7 @@ def _refuse_pytorch(events: list[dict[str, Any]]) -> None:
         for event in events
     ):
         raise ValueError(
-            "is a trace of PyTorch's profiler, and only Paddle's can be read. Give the job's "
+            "it is a trace of PyTorch's profiler, and only Paddle's can be read. Give the job's "
             "console log instead, or each rank's step times as a CSV"
         )
 

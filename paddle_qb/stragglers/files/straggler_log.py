@@ -22,6 +22,7 @@ from paddle_qb.telemetry.earlier_jobs import set_aside
 from paddle_qb.telemetry.run_log import Record, RunLogWriter, damaged_lines, read_all_attempts
 
 _LAYOUT, _TIMINGS, _CORRUPTION = "straggler_layout", "straggler_timings", "straggler_corruption"
+_STREAM = "stragglers"
 _FIRST_STEP = 2  # that a new job times: step 1 may only start the clock
 
 
@@ -29,8 +30,8 @@ class StragglerLog:
     """One rank writes for all."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._writer = RunLogWriter(folder, "stragglers")
-        self._claim = Claim(self._writer.path.parent, "stragglers", self.close)
+        self._writer = RunLogWriter(folder, _STREAM)
+        self._claim = Claim(self._writer.path.parent, _STREAM, self.close)
         self._is_open = self._has_layout = False
 
     def open(self, first_timed_step: int) -> None:
@@ -40,7 +41,7 @@ class StragglerLog:
             folder = self._writer.path.parent
             if first_timed_step <= _FIRST_STEP:
                 set_aside(folder, [self._writer.path])
-            self._writer = RunLogWriter(folder, "stragglers")  # Each training is an attempt.
+            self._writer = RunLogWriter(folder, _STREAM)  # Each training is an attempt.
             self._is_open, self._has_layout = True, False
 
     def write(self, timings: Timings, corruption: Iterable[Finding] = ()) -> None:
@@ -72,8 +73,8 @@ def read_straggler_log(folder: Path) -> tuple[list[Timings], list[Finding]] | No
     launches: list[list[Timings]] = []
     cells = 0
     corruption: list[Finding] = []
-    for record in read_all_attempts(folder, (_LAYOUT, _TIMINGS, _CORRUPTION)):
-        log = folder / f"{record['stream']}.jsonl"
+    log = folder.expanduser() / f"{_STREAM}.jsonl"
+    for record in read_all_attempts(log) if log.is_file() else ():
         try:
             if record["kind"] == _CORRUPTION:
                 corruption.append(replace(_corruption(record), launch=max(len(launches), 1)))
@@ -85,7 +86,7 @@ def read_straggler_log(folder: Path) -> tuple[list[Timings], list[Finding]] | No
                 if not launches or record["step"] <= launches[-1][-1].steps[0]:
                     launches.append([])
                 launches[-1].append(_step(record, layout))
-            elif place != (
+            elif record["kind"] == _LAYOUT and place != (
                 place := [record[name] for name in ("ranks", "stage", "hosts", "groups")]
             ):
                 if launches:  # The same rank number may now be another machine.
@@ -99,7 +100,7 @@ def read_straggler_log(folder: Path) -> tuple[list[Timings], list[Finding]] | No
             raise ValueError(f"{where}: cannot read its {record['kind']}: {cause}") from None
     if layout is None:
         return None
-    if lines := damaged_lines(log.expanduser()):
+    if lines := damaged_lines(log):
         notes.append(
             f"Damaged lines of {log.name} are left out: {len(lines)}, from line {lines[0]}."
         )

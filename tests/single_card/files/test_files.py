@@ -1,7 +1,5 @@
 import errno
 import os
-import subprocess
-import sys
 
 import pytest
 
@@ -57,9 +55,19 @@ def test_a_full_disk_leaves_the_old_file_alone(tmp_path, monkeypatch):
     assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
 
 
-def test_non_breaking_spaces_around_a_colon_are_spaces(tmp_path):
-    (tmp_path / "pasted.yaml").write_text("a:\xa01\nb\xa0: 2\n", "utf-8")
-    assert read_settings(tmp_path / "pasted.yaml") == {"a": 1, "b": 2}
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a: 1\nb\xa0: 2\n", "line 2: this has a non-breaking space"),
+        ("a:\xa01\nb: 2\n", "line 1: this has a non-breaking space"),
+        ("a: 1\nb:\xa02\nc: 3\n", r"line 2: could not find expected ':' in 'b:\\xa02'"),
+        ("a: 1\nb: \x1b[0m\n", r"line 2: YAML does not allow '\\x1b'"),
+    ],
+)
+def test_a_character_that_cannot_be_seen_is_named_with_its_line(tmp_path, text, cause):
+    (tmp_path / "pasted.yaml").write_text(text, "utf-8")
+    with pytest.raises(ValueError, match=cause):
+        read_settings(tmp_path / "pasted.yaml")
 
 
 @pytest.mark.parametrize("error", [OSError(errno.EFBIG, "Too large"), OSError("9 of 20 written")])
@@ -117,8 +125,8 @@ def test_an_alias_may_stand_for_a_single_value(tmp_path):
         ("rank,host\n0,т\n", "utf-8"),
         ("█ é ñ ü 🚀", "utf-8"),
         ("# coding: cp1252\ncafé", "utf-8"),
-        ("Größe der Straße\n" * 3, "cp1252"),
-        ("step,host\n1,节点一\n2,节点二\n", "gbk"),
+        ("Größe der Straße\n" * 3, "utf-8-sig"),
+        ("节点一\n节点二\n", "utf-16"),
         ("two\nlines", "utf-32"),
     ],
 )
@@ -127,10 +135,8 @@ def test_a_text_reads_as_it_was_written(tmp_path, text, encoding):
     assert read_text(tmp_path / "text", limit=1000) == text
 
 
-def test_reading_settings_loads_no_detector_of_encodings(tmp_path):
-    (tmp_path / "ours.yaml").write_text("a: 1")
-    script = (
-        "import sys; from paddle_qb._reading import read_settings; read_settings(sys.argv[1]); "
-        "sys.exit('charset_normalizer' in sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", script, tmp_path / "ours.yaml"], check=True)
+@pytest.mark.parametrize(("word", "encoding"), [("Größe", "cp1252"), ("节点", "gbk")])
+def test_a_text_in_a_code_page_is_refused_and_not_guessed_at(tmp_path, word, encoding):
+    (tmp_path / "text").write_text(f"plain\n{word}\n", encoding)
+    with pytest.raises(ValueError, match="text, line 2: not UTF-8 text; save the file as UTF-8"):
+        read_text(tmp_path / "text", limit=1000)

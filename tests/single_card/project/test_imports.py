@@ -35,7 +35,6 @@ def test_a_training_job_loads_none_of_the_commands_libraries():
     loaded = set(done.stdout.splitlines()[-1].split())
     assert "paddle_qb" in loaded
     assert not loaded & {
-        "charset_normalizer",
         "ml_dtypes",
         "plotly",
         "pyarrow",

@@ -200,7 +200,7 @@ def test_a_line_that_repeats_its_fields_is_read_in_one_pass(tmp_path):
 )
 def test_a_small_file_that_unpacks_to_a_gigabyte_is_refused(tmp_path, name, start, filler):
     (tmp_path / name).write_bytes(gzip.compress(start) + gzip.compress(filler * 10**6) * 1000)
-    with pytest.raises(ValueError, match=f"{name} unpacks to far more than timings"):
+    with pytest.raises(ValueError, match=f"{name}: it unpacks to far more than timings"):
         diagnose(tmp_path if "json" in name else tmp_path / name)
 
 
@@ -273,7 +273,7 @@ def test_a_dispatcher_waits_in_its_exchanges_and_works_in_the_rest(tmp_path, ker
 def test_a_trace_of_pytorch_is_named_as_that(tmp_path, event):
     trace = {"schemaVersion": 1, "traceEvents": [{"ph": "X", "ts": 1, "dur": 5, **event}]}
     (tmp_path / "host_7.1700.pt.trace.json").write_text(json.dumps(trace))
-    with pytest.raises(ValueError, match=r"pt\.trace\.json is a trace of PyTorch's profiler"):
+    with pytest.raises(ValueError, match=r"pt\.trace\.json: it is a trace of PyTorch's profiler"):
         diagnose(tmp_path)
 
 

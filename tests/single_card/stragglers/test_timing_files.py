@@ -61,16 +61,15 @@ BROKEN = {
     "line 2: tokens is '1.250', .* or thousands": "step;rank;seconds;tokens\n1;0;1.250;1.250",
     "line 2: a quote is never closed": 'step,rank,seconds,host\n1,0,1,"a\n2,0,1,b',
     "line 1: two columns are named rank": "step,rank,Rank,seconds\n",
-    "is a workbook": "PK\3\4",
-    "is empty": "",
+    "it is a workbook": "PK\3\4",
+    "it is empty": "",
 }
 
 
-@pytest.fixture(params=["one block", "many blocks"])
+@pytest.fixture(params=["among the first rows", "past the first rows"])
 def path(request, tmp_path, monkeypatch):
-    if request.param == "many blocks":
+    if request.param == "past the first rows":
         monkeypatch.setattr(csv_table, "_FIRST_ROWS", 1)
-        monkeypatch.setattr(csv_table, "_ROWS", 1)
     return tmp_path / "timings.csv"
 
 
@@ -103,7 +102,7 @@ def test_a_csv_reads_the_same_however_it_was_saved(path, form):
 @pytest.mark.parametrize("message", BROKEN)
 def test_a_broken_csv_gets_its_line_and_cause(path, message):
     path.write_text(BROKEN[message], "utf-8")
-    with pytest.raises(ValueError, match=rf"timings\.csv,? {message}"):
+    with pytest.raises(ValueError, match=rf"timings\.csv: {message}"):
         read_csv(path)
 
 
@@ -127,6 +126,14 @@ def test_a_cell_of_two_lines_does_not_move_the_line_of_an_error(path):
 def test_a_host_in_windows_1252_keeps_its_name(path, host):
     path.write_text(f"step,rank,seconds,host\n1,0,1.5,{host}\n", "cp1252")
     assert read_csv(path).layout.hosts == (host,)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_first_accent_may_come_late_in_a_long_file(tmp_path, encoding):
+    rows = [f"{step},0,1.5,a" for step in range(30_000)]
+    text = "\n".join(["step,rank,seconds,host", *rows, "1,1,1.5,ÄÖÜ"])
+    (tmp_path / "t.csv").write_text(text, encoding)
+    assert read_csv(tmp_path / "t.csv").layout.hosts == ("a", "ÄÖÜ")
 
 
 @pytest.mark.parametrize("encoding", ["gb18030", "cp1251", "cp932"])
@@ -205,7 +212,7 @@ def test_a_pipe_is_read_whole():
 
 
 @pytest.mark.parametrize("shift", range(3))
-def test_the_encoding_is_not_judged_by_half_a_character(tmp_path, shift):
+def test_a_character_may_straddle_two_reads(tmp_path, shift):
     rows = [f"{step},0,1,{'节' * 40}" for step in range(2500)]
     text = "\n".join(["#" * shift, "step,rank,seconds,host", *rows])
     (tmp_path / "t.csv").write_text(text, "utf-8")
