@@ -40,6 +40,14 @@ float largest(Floats values) {
   return max(values, _mm256_permute_ps(values, 0b10110001))[0];
 }
 
+bool any_at_least(Floats a, Floats b) { return _mm256_movemask_ps(Floats(a >= b)); }
+
+float sum_by_halves(Floats values) {
+  const __m128 four = _mm256_castps256_ps128(values) + _mm256_extractf128_ps(values, 1);
+  const __m128 two = four + _mm_movehl_ps(four, four);
+  return two[0] + two[1];
+}
+
 Floats swap_middle_pairs(Floats v) { return Floats(_mm256_permute4x64_pd(__m256d(v), 0b11011000)); }
 Floats evens(Floats a, Floats b) { return swap_middle_pairs(_mm256_shuffle_ps(a, b, 0b10001000)); }
 Floats odds(Floats a, Floats b) { return swap_middle_pairs(_mm256_shuffle_ps(a, b, 0b11011101)); }

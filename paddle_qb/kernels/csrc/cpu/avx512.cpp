@@ -15,6 +15,14 @@ Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 Floats square_root(Floats v) { return _mm512_sqrt_ps(v); }
 float largest(Floats values) { return _mm512_reduce_max_ps(values); }
+bool any_at_least(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
+
+float sum_by_halves(Floats values) {
+  const __m256 eight = _mm512_castps512_ps256(values) + _mm512_extractf32x8_ps(values, 1);
+  const __m128 four = _mm256_castps256_ps128(eight) + _mm256_extractf128_ps(eight, 1);
+  const __m128 two = four + _mm_movehl_ps(four, four);
+  return two[0] + two[1];
+}
 
 Floats evens(Floats a, Floats b) { return _mm512_permutex2var_ps(a, __m512i(lanes() * 2), b); }
 Floats odds(Floats a, Floats b) { return _mm512_permutex2var_ps(a, __m512i(lanes() * 2 + 1), b); }

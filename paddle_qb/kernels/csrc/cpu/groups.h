@@ -17,6 +17,8 @@ TwoBest fold(const TwoBest& a, const TwoBest& b) {
   return both;
 }
 
+bool limits_groups(const QbRouteArgs& args) { return args.top_groups < args.groups; }
+
 // In stages, like TopK: weigh, choose, apply.
 class GroupChooser {
  public:
@@ -24,10 +26,11 @@ class GroupChooser {
       : groups_(args.groups),
         top_groups_(args.top_groups),
         size_(args.experts / args.groups),
-        strengths_(round_up(groups_, kWidth)),
-        gaps_(round_up(groups_, kWidth)),
-        ceilings_(round_up(groups_, kWidth)),
-        keys_(round_up(groups_, kWidth)) {}
+        length_(limits_groups(args) ? round_up(groups_, kWidth) : 0),
+        strengths_(length_),
+        gaps_(length_),
+        ceilings_(length_),
+        keys_(length_) {}
 
   void weigh(const float* biased) {
     for (int first = 0; first < groups_; first += kWidth) {
@@ -82,7 +85,7 @@ class GroupChooser {
     return top;
   }
 
-  const int groups_, top_groups_, size_;
+  const int groups_, top_groups_, size_, length_;
   Buffer<float> strengths_, gaps_;
   Buffer<float> ceilings_;  // +inf for an allowed group, and -inf for the others
   Buffer<int32_t> keys_;

@@ -1,6 +1,20 @@
 // Bins a tile of tokens, and then counts it a few experts at a time, so that their counters stay in
 // the first cache: a token's own would lie on as many cache lines as there are experts.
 
+// margin_bin_chosen for each key of a distance. Looking it up is twice as fast as clipping the key.
+struct ChosenBins {
+  constexpr ChosenBins() {
+    for (int key = 0; key < kKeys; ++key) {
+      bins[key] = kMarginSide - 1 - std::clamp(key - kMarginFirstKey, 0, kMarginSide - 1);
+    }
+  }
+  int of(float distance) const { return bins[(bits_of(distance) >> kMarginKeyShift) % kKeys]; }
+
+  static constexpr int kKeys = 1 << (31 - kMarginKeyShift);
+  uint8_t bins[kKeys] = {};
+};
+constexpr ChosenBins kChosenBins;
+
 class TileHistogram {
  public:
   explicit TileHistogram(const QbRouteArgs& args)
@@ -29,7 +43,7 @@ class TileHistogram {
       const Ints keys = (Ints(distance) >> kMarginKeyShift) - kMarginFirstKey;
       store(bins + e, shorten(kMarginSide + keys));
     }
-    for (int i = 0; i < top_k; ++i) bins[best[i]] = margin_bin_chosen(biased[best[i]], first_out);
+    for (int i = 0; i < top_k; ++i) bins[best[i]] = kChosenBins.of(biased[best[i]] - first_out);
   }
 
   void add_k3(const float* scores, float first_out) {
@@ -48,9 +62,13 @@ class TileHistogram {
   void count(int32_t* histogram, const char* upcoming, const char* end) {
     int first = 0;
     for (; first + kTogether <= experts_; first += kTogether) {
-      count_experts<kTogether>(histogram, first, upcoming, end);
+      if (bins_ == kMarginBins) {  // A constant frees the registers that would hold the offsets.
+        count_experts<kTogether>(histogram, kMarginBins, first, upcoming, end);
+      } else {
+        count_experts<kTogether>(histogram, bins_, first, upcoming, end);
+      }
     }
-    for (; first < experts_; ++first) count_experts<1>(histogram, first, upcoming, end);
+    for (; first < experts_; ++first) count_experts<1>(histogram, bins_, first, upcoming, end);
     rows_ = 0;
   }
 
@@ -58,8 +76,9 @@ class TileHistogram {
   static constexpr int kTogether = 8;
 
   template <int kCount>
-  void count_experts(int32_t* histogram, int first, const char*& upcoming, const char* end) const {
-    const size_t bins = bins_, stride = stride_;
+  QB_LANEWISE void count_experts(int32_t* histogram, size_t bins, int first, const char*& upcoming,
+                                 const char* end) const {
+    const size_t stride = stride_;
     int32_t* counters = histogram + first * bins;
     const uint16_t* row = &tile_[first];
     for (int left = rows_; left > 0; --left, row += stride) {
@@ -67,7 +86,7 @@ class TileHistogram {
         __builtin_prefetch(upcoming, 0, 2);
         upcoming += kCount * sizeof(float);
       }
-      for (int i = 0; i < kCount; ++i) ++counters[i * bins + row[i]];
+      for (int i = 0; i < kCount; ++i) ++(counters + i * bins)[row[i]];
     }
   }
 

@@ -17,21 +17,27 @@ constexpr int kCacheLine = 64;
 // Threads take tokens a tile at a time, and count a tile's bins together.
 constexpr int kTileTokens = 128;
 
-// Uninitialised memory that starts on a cache line.
+// Uninitialised memory that starts on a cache line. An empty one is null, and costs nothing.
 template <typename T>
 class Buffer {
  public:
-  explicit Buffer(size_t size)
-      : data_(static_cast<T*>(::operator new(size * sizeof(T), std::align_val_t{kCacheLine}))) {}
+  explicit Buffer(size_t size) : memory_(size ? new char[size * sizeof(T) + kSlack] : nullptr) {
+    data_ = reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(memory_.get()) + kSlack) & ~kSlack);
+  }
   Buffer(size_t size, T value) : Buffer(size) { std::fill_n(get(), size, value); }
-  T* get() const { return data_.get(); }
-  T& operator[](size_t index) const { return get()[index]; }
+  T* get() const { return data_; }
+  T& operator[](size_t index) const { return data_[index]; }
 
  private:
-  struct Free {
-    void operator()(T* data) const { ::operator delete(data, std::align_val_t{kCacheLine}); }
-  };
-  std::unique_ptr<T, Free> data_;
+  // An aligned allocation is much slower than one with slack. Only speed needs the alignment, so
+  // the sanitizer gets no slack, in which it would miss an overrun.
+#ifdef __SANITIZE_ADDRESS__
+  static constexpr uintptr_t kSlack = 0;
+#else
+  static constexpr uintptr_t kSlack = kCacheLine - 1;
+#endif
+  std::unique_ptr<char[]> memory_;
+  T* data_;
 };
 
 // Where one thread counts. Each is null where that of QbRouteArgs is.

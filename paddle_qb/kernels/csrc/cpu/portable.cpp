@@ -16,6 +16,12 @@ Floats square_root(Floats v) {
   return Floats{std::sqrt(v[0]), std::sqrt(v[1]), std::sqrt(v[2]), std::sqrt(v[3])};
 }
 float largest(Floats v) { return std::max(std::max(v[0], v[1]), std::max(v[2], v[3])); }
+bool any_at_least(Floats a, Floats b) {
+  const Ints is_so = a >= b;
+  return is_so[0] | is_so[1] | is_so[2] | is_so[3];
+}
+// Adds the upper half of the lanes to the lower, until one is left.
+float sum_by_halves(Floats v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 
 // Every other lane of `a`, and then of `b`.
 Floats evens(Floats a, Floats b) { return Floats{a[0], a[2], b[0], b[2]}; }

@@ -1,6 +1,7 @@
 // Reads a token's input: widened, scored, jittered and biased.
 
-#define QB_LANEWISE inline __attribute__((always_inline))
+#define QB_INLINE __attribute__((always_inline))
+#define QB_LANEWISE inline QB_INLINE
 #include "../score_functions.h"
 
 Floats jittered(Floats scores, uint32_t seed, int first_expert) {
@@ -19,13 +20,19 @@ struct InputRow {
         dtype(dtype),
         experts(experts) {}
 
-  // The vector from expert `first` on, with zeros past the last.
-  QB_LANEWISE Floats at(int first) const {
-    const char* from = start + first * dtype_bytes(dtype);
-    if (first + kWidth <= experts) return widen(from);
+  // Calls `visit(first expert, vector)` for each vector, with `filler` past the last expert.
+  template <class Visit>
+  QB_LANEWISE void each_vector(float filler, Visit visit) const {
+    const int whole = experts & -kWidth;
+    if (dtype == QB_FLOAT32) {  // The usual dtype gets a loop with no branch on it.
+      for (int e = 0; e < whole; e += kWidth) visit(e, load<Floats>(start + e * sizeof(float)));
+    } else {
+      for (int e = 0; e < whole; e += kWidth) visit(e, widen(start + e * sizeof(uint16_t)));
+    }
+    if (whole == experts) return;
     char tail[sizeof(Floats)] = {};
-    memcpy(tail, from, (experts - first) * dtype_bytes(dtype));
-    return widen(tail);
+    memcpy(tail, start + whole * dtype_bytes(dtype), (experts - whole) * dtype_bytes(dtype));
+    visit(whole, lanes() < experts - whole ? widen(tail) : splat(filler));
   }
 
   QB_LANEWISE Floats widen(const void* from) const {
@@ -38,34 +45,33 @@ struct InputRow {
   int dtype, experts;
 };
 
+// In stages, like TopK. Each writes whole vectors of a row's `values`.
 class ScoreReader {
  public:
   explicit ScoreReader(const QbRouteArgs& args)
-      : args_(args),
-        bias_(round_up(args.experts, kWidth), -INFINITY),
-        exponentials_(round_up(args.experts, kWidth)) {
+      : args_(args), length_(round_up(args.experts, kWidth)), bias_(length_, -INFINITY) {
     for (int e = 0; e < args.experts; ++e) bias_[e] = args.bias ? args.bias[e] : 0;
   }
 
   InputRow row(int64_t token) const { return {args_.scores, args_.dtype, args_.experts, token}; }
 
-  // Also leaves the row's exponentials for `read`.
-  QbSoftmax softmax(int64_t token) {
-    const InputRow input = row(token);
-    float* values = exponentials_.get();
+  // Softmax's first stage. It leaves the logits in `values`.
+  float find_peak(int64_t token, float* values) const {
     Floats peaks = splat(-INFINITY);
-    int e = 0;
-    for (; e < input.experts; e += kWidth) {
-      const Floats logits = lanes() < input.experts - e ? input.at(e) : splat(-INFINITY);
+    row(token).each_vector(-INFINITY, [&](int e, Floats logits) QB_INLINE {
       store(values + e, logits);
       peaks = max(peaks, logits);
-    }
-    const int end = e;
-    const float peak = largest(peaks);
+    });
+    return largest(peaks);
+  }
+
+  // Softmax's second stage. It turns those logits into exponentials.
+  float sum_exponentials(float peak, float* values) const {
     constexpr int kVectors = kPartialSums / kWidth;
+    const int length = length_;
     Floats sums[kVectors] = {};
-    for (e = 0; e < end; e += kPartialSums) {
-      for (int i = 0; i < kVectors && e + i * kWidth < end; ++i) {
+    for (int e = 0; e < length; e += kPartialSums) {
+      for (int i = 0; i < kVectors && e + i * kWidth < length; ++i) {
         const Floats exponentials = exp_of_negative(load<Floats>(values + e + i * kWidth) - peak);
         store(values + e + i * kWidth, exponentials);
         sums[i] += exponentials;
@@ -74,65 +80,52 @@ class ScoreReader {
     for (int half = kVectors / 2; half > 0; half /= 2) {
       for (int i = 0; i < half; ++i) sums[i] += sums[i + half];
     }
-    return {peak, sum_by_halves(sums[0])};
+    return sum_by_halves(sums[0]);
   }
 
-  // Fills whole vectors of `biased`, with -inf past the last expert, and of `scores` unless that is
-  // null. False if a biased score is NaN or +inf. Choosing on softmax needs the row's `total`.
-  bool read(int64_t token, float total, float* scores, float* biased) const {
+  // Writes the biased scores, with -inf past the last expert, and `scores` unless that is null.
+  // Choosing on softmax needs the exponentials in `values`, and their `total`. If a biased score is
+  // NaN or +inf, all become -inf, which leaves the row no expert to choose.
+  void read(int64_t token, float total, float* scores, float* values) const {
     switch (selection_score(args_)) {
       case QB_SIGMOID:
-        return read_as<QB_SIGMOID>(token, total, scores, biased);
+        return read_as<QB_SIGMOID>(token, total, scores, values);
       case QB_SOFTMAX:
-        return read_as<QB_SOFTMAX>(token, total, scores, biased);
+        return read_as<QB_SOFTMAX>(token, total, scores, values);
       case QB_SQRT_SOFTPLUS:
-        return read_as<QB_SQRT_SOFTPLUS>(token, total, scores, biased);
+        return read_as<QB_SQRT_SOFTPLUS>(token, total, scores, values);
       default:
-        return read_as<QB_IDENTITY>(token, total, scores, biased);
+        return read_as<QB_IDENTITY>(token, total, scores, values);
     }
   }
 
  private:
-  static float sum_by_halves(Floats values) {
-    float sums[kWidth];
-    store(sums, values);
-    for (int half = kWidth / 2; half > 0; half /= 2) {
-      for (int i = 0; i < half; ++i) sums[i] += sums[i + half];
-    }
-    return sums[0];
-  }
-
   template <QbScore kScore>
-  bool read_as(int64_t token, float total, float* scores, float* biased) const {
-    // The usual dtype gets a loop with no branch on it.
-    if (args_.dtype != QB_FLOAT32)
-      return read_row<kScore>(row(token), token, total, scores, biased);
-    return read_row<kScore>({args_.scores, QB_FLOAT32, args_.experts, token}, token, total, scores,
-                            biased);
-  }
-
-  template <QbScore kScore>
-  QB_LANEWISE bool read_row(InputRow input, int64_t token, float total, float* scores,
-                            float* biased) const {
-    const float *bias = bias_.get(), *exponentials = exponentials_.get();
+  QB_LANEWISE void read_as(int64_t token, float total, float* scores, float* values) const {
+    const float* bias = bias_.get();
     const bool jitter = args_.jitter_step;
     const uint32_t seed = jitter ? jitter_seed(*args_.jitter_step, token) : 0;
-    const float reciprocal = kScore == QB_SOFTMAX ? 1 / total : 0;
+    const int length = length_;
     Floats peak = {};
-    for (int e = 0; e < input.experts; e += kWidth) {
-      Floats score =
-          kScore == QB_SOFTMAX ? load<Floats>(exponentials + e) * reciprocal : input.at(e);
+    const auto add_bias = [&](int e, Floats score) QB_INLINE {
       if (kScore == QB_SIGMOID) score = sigmoid(score);
       if (kScore == QB_SQRT_SOFTPLUS) score = sqrt_softplus(score);
       if (jitter) score = jittered(score, seed, e);
       if (scores) store(scores + e, score);
       const Floats sum = score + load<Floats>(bias + e);
-      store(biased + e, sum);
+      store(values + e, sum);
       peak = max(peak, min(sum, splat(INFINITY)));  // `min` turns NaN into +inf
+    };
+    if (kScore == QB_SOFTMAX) {
+      const float reciprocal = 1 / total;
+      for (int e = 0; e < length; e += kWidth) add_bias(e, load<Floats>(values + e) * reciprocal);
+    } else {
+      row(token).each_vector(0, add_bias);
     }
-    return largest(peak) < INFINITY;
+    if (any_at_least(peak, splat(INFINITY))) std::fill_n(values, length, -INFINITY);
   }
 
   const QbRouteArgs& args_;
-  Buffer<float> bias_, exponentials_;
+  const int length_;
+  Buffer<float> bias_;
 };

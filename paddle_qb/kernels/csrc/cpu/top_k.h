@@ -84,9 +84,11 @@ class TopK {
     for (int i = 0; i < count; i += kWidth) store(keys_ + i, sort_keys(load<Floats>(values_ + i)));
     const int32_t* ids = ids_.get();
     for (int first = 0; first < count; first += kWidth) {
-      int32_t ranks[kWidth];
-      store(ranks, ranks_of(keys_, first, count));
-      for (int i = 0; i < kWidth; ++i) best_[ranks[i]] = ids[first + i];
+      store(ranks_ + first, ranks_of(keys_, first, count));
+    }
+    // A loop of its own, or the compiler would take the ranks out of their vector one by one.
+    for (int first = 0; first < count; first += kWidth) {
+      for (int i = 0; i < kWidth; ++i) best_[ranks_[first + i]] = ids[first + i];
     }
   }
 
@@ -108,7 +110,7 @@ class TopK {
   }
 
   alignas(kCacheLine) float values_[kMostRanked];  // of the piles, and later of the candidates
-  int32_t keys_[kMostRanked];
+  int32_t keys_[kMostRanked], ranks_[kMostRanked];
   int32_t best_[kMostRanked];
   const int wanted_, piles_, length_;
   float floor_;

@@ -25,16 +25,24 @@ class Weigher {
     }
     if (args_.renormalize) divisor = sum == 0.0f ? divisor : sum;
     for (int j = 0; j < top_k; ++j) {
-      values_[j] = experts_[j] < 0 ? Floats{} : values_[j] / divisor;
+      const Floats share = experts_[j] < 0 ? Floats{} : values_[j] / divisor;
+      values_[j] = share * args_.scale;
       slopes_[j] = slopes_[j] / divisor * args_.scale;
+      shares_[j] = args_.renormalize ? share : Floats{};
     }
     scatter(first, count, softmaxes);
   }
 
  private:
   void gather(int64_t first, int count) {
-    const int top_k = args_.top_k, experts = args_.experts, dtype = args_.dtype;
-    for (int j = 0; j < top_k; ++j) experts_[j] = splat(-1), logits_[j] = splat(-INFINITY);
+    for (int j = 0; j < args_.top_k; ++j) experts_[j] = splat(-1), logits_[j] = splat(-INFINITY);
+    // The usual dtype gets a loop with no branch on it.
+    args_.dtype == QB_FLOAT32 ? gather(first, count, QB_FLOAT32)
+                              : gather(first, count, args_.dtype);
+  }
+
+  QB_LANEWISE void gather(int64_t first, int count, int dtype) {
+    const int top_k = args_.top_k, experts = args_.experts;
     for (int i = 0; i < count; ++i) {
       if (takes_masked_turn(args_, first + i)) continue;
       const int64_t* indices = args_.indices + (first + i) * top_k;
@@ -49,65 +57,73 @@ class Weigher {
 
   void scatter(int64_t first, int count, const QbSoftmax* softmaxes) const {
     const int top_k = args_.top_k;
-    const float scale = args_.scale;
-    const bool renormalize = args_.renormalize;
     for (int i = 0; i < count; ++i) {
       float* weights = args_.weights + (first + i) * top_k;
-      for (int j = 0; j < top_k; ++j) weights[j] = values_[j][i] * scale;
-      if (!args_.saved) continue;
+      if (!args_.saved) {
+        for (int j = 0; j < top_k; ++j) weights[j] = values_[j][i];
+        continue;
+      }
       const SavedRow saved = saved_row(args_.saved, top_k, first + i);
       *saved.softmax = softmaxes[i];
       for (int j = 0; j < top_k; ++j) {
-        saved.choices[j] = {experts_[j][i], slopes_[j][i], renormalize ? values_[j][i] : 0.0f};
+        weights[j] = values_[j][i];
+        saved.choices[j] = {experts_[j][i], slopes_[j][i], shares_[j][i]};
       }
     }
   }
 
   const QbRouteArgs& args_;
   Ints experts_[QB_MAX_TOP_K];
-  Floats logits_[QB_MAX_TOP_K], values_[QB_MAX_TOP_K], slopes_[QB_MAX_TOP_K];
+  Floats logits_[QB_MAX_TOP_K], values_[QB_MAX_TOP_K], slopes_[QB_MAX_TOP_K], shares_[QB_MAX_TOP_K];
 };
 
 // factor * exp(z - peak) for the whole row.
-void write_softmax(const InputRow& logits, float peak, float factor, float* to) {
-  for (int e = 0; e < logits.experts; e += kWidth) {
-    const Floats values = exp_of_negative(logits.at(e) - peak) * factor;
-    if (e + kWidth <= logits.experts) {
-      store(to + e, values);
-    } else {
-      memcpy(to + e, &values, (logits.experts - e) * sizeof(float));
-    }
-  }
+QB_LANEWISE void write_softmax(const InputRow logits, float peak, float factor, float* to) {
+  logits.each_vector(0, [&](int e, Floats z) QB_INLINE {
+    const Floats values = exp_of_negative(z - peak) * factor;
+    if (e + kWidth <= logits.experts) return store(to + e, values);
+    float tail[kWidth];
+    store(tail, values);
+    std::copy_n(tail, logits.experts - e, to + e);
+  });
 }
 
-void backward_row(const QbBackwardArgs& args, int64_t token) {
+// Without `logits`, the row's gradient must be zero already.
+QB_LANEWISE void backward_row(const QbBackwardArgs& args, int64_t token) {
   const int top_k = args.top_k, experts = args.experts;
   const SavedRow saved = saved_row(args.saved, top_k, token);
+  const QbChoice* choices = saved.choices;
   const float* given = args.weights_grad + token * top_k;
   float* gradient = args.logits_grad + token * experts;
-  const auto is_expert = [&](int j) { return names_expert(saved.choices[j].expert, experts); };
   float by_share = 0, by_slope = 0;
   for (int j = 0; j < top_k; ++j) {
-    if (!is_expert(j)) continue;
-    by_share += given[j] * saved.choices[j].share;
-    by_slope += given[j] * saved.choices[j].slope;
+    if (!names_expert(choices[j].expert, experts)) continue;
+    by_share += given[j] * choices[j].share;
+    by_slope += given[j] * choices[j].slope;
   }
   // A masked row has no slope, and its logits may be NaN.
   if (args.logits && by_slope != 0) {
     write_softmax(InputRow(args.logits, args.dtype, experts, token), saved.softmax->peak,
                   -by_slope / saved.softmax->sum, gradient);
-  } else {
+  } else if (args.logits) {
     std::fill_n(gradient, experts, 0.0f);
   }
   for (int j = 0; j < top_k; ++j) {
-    const QbChoice& choice = saved.choices[j];
-    if (is_expert(j)) gradient[choice.expert] += choice.slope * (given[j] - by_share);
+    if (!names_expert(choices[j].expert, experts)) continue;
+    gradient[choices[j].expert] += choices[j].slope * (given[j] - by_share);
   }
 }
 
-void backward_tiles(const QbBackwardArgs& args, Tiles& tiles) {
-  for (int64_t first = tiles.claim(); first < args.tokens; first = tiles.claim()) {
-    const int64_t end = std::min(first + kTileTokens, args.tokens);
-    for (int64_t token = first; token < end; ++token) backward_row(args, token);
+void backward_tiles(const QbBackwardArgs& shared, Tiles& tiles) {
+  const QbBackwardArgs args = shared;  // The compiler knows that no store can change a copy.
+  // Rows are cleared together, as many as stay in the first cache.
+  const int together = std::max(1, 4096 / args.experts);
+  for (int64_t token = tiles.claim(); token < args.tokens; token = tiles.claim()) {
+    for (const int64_t last = std::min(token + kTileTokens, args.tokens); token < last;) {
+      const int64_t end = std::min(token + together, last);
+      float* rows = args.logits_grad + token * args.experts;
+      if (!args.logits) std::fill_n(rows, (end - token) * args.experts, 0.0f);
+      for (; token < end; ++token) backward_row(args, token);
+    }
   }
 }

@@ -14,14 +14,16 @@ struct Row {
   Row(const QbRouteArgs& args, int length)
       : top_k(args.top_k, length),
         groups(args),
-        scores(length),
+        scores(args.method == QB_K3 ? length : 0),
         biased(length + kWidth, -INFINITY),
-        eligible(length + kWidth, -INFINITY),
-        gaps(length + kWidth, 0) {}
+        eligible(limits_groups(args) ? length + kWidth : 0, -INFINITY),
+        gaps(limits_groups(args) ? length + kWidth : 0, 0) {}
 
   TopK top_k;
   GroupChooser groups;
-  Buffer<float> scores, biased, eligible, gaps;
+  Buffer<float> scores;  // only under k3
+  Buffer<float> biased;
+  Buffer<float> eligible, gaps;  // only with groups
   int64_t token;
 };
 
@@ -30,7 +32,7 @@ class Worker {
   Worker(const QbRouteArgs& args, Counters counters)
       : args_(args),
         counters_(counters),
-        grouped_(args.top_groups < args.groups),
+        grouped_(limits_groups(args)),
         reader_(args),
         histogram_(args),
         weigher_(args) {
@@ -71,7 +73,26 @@ class Worker {
     masked_turn_ = -1;
     while (token < end) {
       Row *const first = rows_.data(), *last = first;
-      for (; token < end && last < first + rows_.size(); ++token) last += read(token, *last);
+      for (; token < end && last < first + rows_.size(); ++token) {
+        if (!takes_masked_turn(args_, token)) {
+          last++->token = token;
+        } else if (!args_.is_given) {
+          spread(token, next_masked_turn(token));
+        }
+      }
+      if (needs_softmax(args_)) {
+        for (Row* row = first; row < last; ++row) {
+          softmax_of(*row).peak = reader_.find_peak(row->token, row->biased.get());
+        }
+        for (Row* row = first; row < last; ++row) {
+          QbSoftmax& softmax = softmax_of(*row);
+          softmax.sum = reader_.sum_exponentials(softmax.peak, row->biased.get());
+        }
+      }
+      if (args_.is_given) continue;
+      for (Row* row = first; row < last; ++row) {
+        reader_.read(row->token, softmax_of(*row).sum, row->scores.get(), row->biased.get());
+      }
       if (grouped_) {
         for (Row* row = first; row < last; ++row) row->groups.weigh(row->biased.get());
         for (Row* row = first; row < last; ++row) row->groups.choose();
@@ -93,21 +114,7 @@ class Worker {
 
   bool counts(int64_t token) const { return counters_.load && (!args_.mask || args_.mask[token]); }
 
-  // False if the token has its experts without a search: it is masked or bad, or they were given.
-  bool read(int64_t token, Row& row) {
-    if (takes_masked_turn(args_, token)) {
-      if (!args_.is_given) spread(token, next_masked_turn(token));
-      return false;
-    }
-    QbSoftmax& softmax = softmaxes_[token % kTileTokens];
-    if (needs_softmax(args_)) softmax = reader_.softmax(token);
-    if (args_.is_given) return false;
-    row.token = token;
-    float* scores = args_.method == QB_K3 ? row.scores.get() : nullptr;
-    const bool good = reader_.read(token, softmax.sum, scores, row.biased.get());
-    if (!good) reject(token);
-    return good;
-  }
+  QbSoftmax& softmax_of(const Row& row) { return softmaxes_[size_t(row.token) % kTileTokens]; }
 
   void finish(const Row& row) {
     const int32_t* best = row.top_k.best();
