@@ -25,11 +25,14 @@ _Result = TypeVar("_Result")
 empty = paddle._C_ops.empty
 # (shape, value, dtype, place), likewise.
 full = paddle._C_ops.full
+# (x, y, transpose x, transpose y), likewise.
+matmul = paddle._C_ops.matmul
 # False once a tensor's memory was released, or offloaded and not restored.
 holds_memory = paddle.Tensor._is_initialized
 # `==` on places compares identities.
 same_place = paddle.base.core.Place._equals
 
+_reshape = paddle._C_ops.reshape
 _flags = paddle.base.core.globals()
 _masked_fill = getattr(paddle._C_ops, "masked_fill", paddle.masked_fill)  # an op in newer releases
 
@@ -82,6 +85,8 @@ def is_capturing_cuda_graph() -> bool:
 
 # Modes
 
+_tracer, _AMP_OFF = paddle.base.framework._dygraph_tracer, paddle.base.core.AmpLevel.O0
+
 
 class amp_off:
     """Unlike `auto_cast(enable=False)`, this does not leave AMP's global dtype at float16.
@@ -89,11 +94,9 @@ class amp_off:
     A class, as a generator would cost each call of a router one more Paddle op's time.
     """
 
-    _OFF = paddle.base.core.AmpLevel.O0
-
     def __enter__(self) -> None:
-        self._tracer = tracer = paddle.base.framework._dygraph_tracer()
-        self._level, tracer._amp_level = tracer._amp_level, self._OFF
+        self._tracer = tracer = _tracer()
+        self._level, tracer._amp_level = tracer._amp_level, _AMP_OFF
 
     def __exit__(self, *_: object) -> None:
         self._tracer._amp_level = self._level
@@ -131,11 +134,15 @@ def as_function_of(
     `PyLayer.apply` also leaks a reference to its class, and through that to Paddle's modules and
     every process group. The store's server then runs on while the process exits, and can crash it.
     """
-    with amp_off():
-        link = paddle._C_ops.reshape(source, source.shape)
+    tracer = _tracer()  # As `amp_off`, without its three Python calls.
+    level, tracer._amp_level = tracer._amp_level, _AMP_OFF
+    try:
+        link = _reshape(source, source.shape)  # `flatten` is cheaper, but has no second derivative.
         result._share_underline_tensor_to(link)
         link._register_grad_hook(backward)
-        return paddle._C_ops.reshape(link, result.shape)
+        return _reshape(link, result.shape)
+    finally:
+        tracer._amp_level = level
 
 
 _BACKWARD_CALLS = {
@@ -286,7 +293,8 @@ def forward_post_hooks_of(layer: paddle.nn.Layer) -> dict[int, Callable[..., Any
 
 
 def has_forward_hooks(layer: paddle.nn.Layer) -> bool:
-    return bool(layer._forward_pre_hooks or layer._forward_post_hooks)
+    """Also true if its `forward` was replaced."""
+    return bool(layer._forward_pre_hooks or layer._forward_post_hooks) or "forward" in vars(layer)
 
 
 def found_overflow(scaler: Any) -> bool | paddle.Tensor:

@@ -382,8 +382,8 @@ def choosing(tokens: int, rounds: int) -> None:
 def paths_row(library: Library, shape: tuple[int, ...], tokens: int, rounds: int) -> list[str]:
     case = Case(routing_of(shape), "skewed", tokens, weighting=SIGMOID)
     given, counts = case.inputs(), Counts.zeros(case.routing)
-    inputs = paddle.to_tensor(given.scores), paddle.to_tensor(given.bias), None, counts
-    fallback = {"plain": lambda: PlainRouter(case.routing, SIGMOID).route(*inputs)}
+    inputs = paddle.to_tensor(given.scores), paddle.to_tensor(given.bias)
+    fallback = {"plain": lambda: PlainRouter(case.routing, SIGMOID, counts).route(*inputs)}
     calls = {
         name: Call(library, case, instruction_set=INSTRUCTION_SETS[name]).forward
         for name in library.instruction_sets()

@@ -19,7 +19,7 @@ def in_backward() -> bool:
     flag is not enough either: all threads share it, and a reentrant layer's inner backward clears
     it. But backward runs on the thread that called it, so that call is on the stack.
     """
-    if _has_entered_backward(sys._getframe()):
+    if _has_entered_backward(sys._getframe(1)):
         return True
     return is_backward_flag_set() and not any(
         map(_has_entered_backward, sys._current_frames().values())
@@ -65,7 +65,7 @@ def _frames() -> Iterator[FrameType]:
 
 
 def _has_entered_backward(frame: FrameType | None) -> bool:
-    while frame:
+    while frame is not None:
         if frame.f_code.co_name in _ENTRY_POINTS:  # noqa: SIM102  (the first test is the cheap one)
             if frame.f_globals.get("__name__", "").startswith("paddle."):
                 return True

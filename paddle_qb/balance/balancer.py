@@ -54,7 +54,7 @@ class Balancer(UncastLayer):
 
     def forward(self, scores: paddle.Tensor, mask: paddle.Tensor | None = None) -> paddle.Tensor:
         """`scores [..., experts]` and `mask [...]`, true for a real token -> `[..., top_k]`."""
-        return self.routed_layer.select(scores, mask, self.training)
+        return self.routed_layer.route(scores, None, mask, self.training)[1]
 
     @property
     def routing(self) -> Routing:
@@ -95,7 +95,7 @@ class Balancer(UncastLayer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "routed_layer" in vars(self):
-            refuse_resizing(self.routing, name, value)
+            refuse_change(vars(self.routing), name, value)
         super().__setattr__(name, value)
 
     def _after_move(self) -> None:
@@ -121,10 +121,10 @@ def routing_for(
     return Routing(num_experts, top_k, method, num_bins, num_groups, top_groups)
 
 
-def refuse_resizing(routing: Routing, name: str, value: Any) -> None:
+def refuse_change(fixed: dict[str, Any], name: str, value: Any) -> None:
     """For `__setattr__`: Python would take `router.top_k = 4`, and nothing would read it."""
-    if name in vars(routing) and value != getattr(routing, name):
+    if name in fixed and (isinstance(value, paddle.Tensor) or value != fixed[name]):
         raise ValueError(
-            f"{name} is fixed at {getattr(routing, name)!r} when a router is built: build a new "
-            f"one with {name}={value!r}, and load this one's state dict"
+            f"{name} is fixed at {fixed[name]!r} when a router is built: build a new one, and load "
+            "this one's state dict"
         )

@@ -37,7 +37,11 @@ class Estimator:
         self.bin_range: paddle.Tensor | None = None
         # The most that one update moves any expert's bias. Every rank must have the same value.
         self.max_change = math.inf
+        self._control = ControlState(state["steps"], state["gain"], state["drift"])
 
     def control_state(self) -> ControlState:
-        state = self.state
-        return ControlState(state["steps"], state["gain"], state["drift"])
+        """The same object until one of its tensors is rebound, so that a prepared call stays."""
+        state, (steps, gain, drift) = self.state, self._control
+        if not (state["steps"] is steps and state["gain"] is gain and state["drift"] is drift):
+            self._control = ControlState(state["steps"], state["gain"], state["drift"])
+        return self._control

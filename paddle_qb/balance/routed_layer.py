@@ -55,6 +55,7 @@ class RoutedLayer:
         sequence_parallel: whether TP ranks give this layer different tokens; None if not known.
         spread_masked: route masked rows round-robin. Otherwise they go by their scores, and the
             mask only keeps them out of the counts.
+        any_mask_shape: take a mask of any shape that has one value for each token.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class RoutedLayer:
         sequence_parallel: bool | None = None,
         jitter: bool = False,
         spread_masked: bool = True,
+        any_mask_shape: bool = False,
     ) -> None:
         assert bias is not None or estimator is None
         self.routing = routing
@@ -86,8 +88,7 @@ class RoutedLayer:
         self.why_no_recording: str | None = None  # Such a layer cannot replay either.
         self.why_no_replay: str | None = None
         self.why_no_rank_peak: str | None = None
-        self._kernel = RouterKernel(routing)
-        self._padding_kernel = RouterKernel(routing)  # A kernel remembers the counts it checked.
+        self._kernel = RouterKernel(routing, any_mask_shape)
         self._lock = threading.Lock()  # the CPU kernel adds to the counts without the GIL
 
     def __getstate__(self) -> dict[str, Any]:
@@ -120,46 +121,39 @@ class RoutedLayer:
         )
 
     @untraced
-    def select(
-        self,
-        scores: Tensor,  # [..., experts]
-        mask: Tensor | None = None,
-        training: bool = True,
-        choose: Callable[[Tensor], Tensor] | None = None,
-        layout: TokenLayout | None = None,  # by default, from the shape of the scores
-    ) -> Tensor:  # int64 [..., top_k]
-        """Each token's experts. `choose`, given `[tokens, experts]`, stands in for the kernel."""
-        if self.selector is None and choose is None:
-            return self._route(scores, None, mask, self.counter.is_counting(training), training)[1]
-        ours = functools.partial(self._select, training=training)
-        pick = ours if choose is None else functools.partial(self._follow, choose)
-        return self._through_selector(scores, mask, training, pick, layout)
-
-    @untraced
     def route(
         self,
         logits: Tensor,  # [..., experts]
-        weighting: Weighting,
+        weighting: Weighting | None,  # None: they are scores, and no weights are wanted
         mask: Tensor | None = None,
         training: bool = True,
         choose: Callable[[Tensor], Tensor] | None = None,
-        layout: TokenLayout | None = None,
+        layout: TokenLayout | None = None,  # by default, from the shape of the logits
     ) -> tuple[Tensor, Tensor]:
-        """As `select`, with the differentiable weights first. Both are `[..., top_k]`."""
+        """Each token's differentiable weights and its int64 experts, both `[..., top_k]`.
+
+        `choose`, given `[tokens, experts]`, stands in for the kernel.
+        """
         if self.selector is None and choose is None:
-            return self._route(
-                logits, weighting, mask, self.counter.is_counting(training), training
-            )
+            counted = self.counter.is_counting(training)
+            return self._route(logits, weighting, mask, counted, training)
 
-        def ours(rows: Tensor, mask: Tensor | None, counted: bool) -> Tensor:
-            return self._route(rows, weighting, mask, counted, training)[1]
+        def pick(rows: Tensor, mask: Tensor | None, counted: bool) -> Tensor:
+            if choose is None:
+                return self._route(rows, weighting, mask, counted, training)[1]
+            indices = choose(rows)
+            if counted:
+                self.count_choices(indices, mask)
+            return indices
 
-        pick = ours if choose is None else functools.partial(self._follow, choose)
         given = self._through_selector(logits, mask, training, pick, layout)
-        with self._lock:
-            return self._kernel.route(
-                logits, self._bias(), weighting, mask, None, None, None, self.spread_masked, given
-            )
+        return (None, given) if weighting is None else self.weigh(logits, weighting, mask, given)
+
+    def weigh(
+        self, logits: Tensor, weighting: Weighting, mask: Tensor | None, indices: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """As `route`, for experts that are chosen already. Nothing is counted."""
+        return self._route(logits, weighting, mask, counted=False, training=False, given=indices)
 
     @untraced
     def observe(
@@ -202,7 +196,7 @@ class RoutedLayer:
 
     def best_of(self, scores: Tensor) -> Tensor:
         """Our kernel's choice, which is neither counted nor shown to the selector."""
-        return self._select(scores, None, False, False)
+        return self._route(scores, None, None, counted=False, training=False)[1]
 
     def observes_pass(self, training: bool) -> bool:
         """Whether `observe` counts now. The first pass that trains ends `counts_evaluation`."""
@@ -225,12 +219,11 @@ class RoutedLayer:
         """
         with self._lock:
             if (row := self.counter.last_row) is not None:
-                only_row = self.counts._replace(load=paddle.zeros_like(self.counts.load))
-                self._padding_kernel.count(indices, mask.logical_not(), only_row, row)
+                self._kernel.count(indices, mask, self.counts, row, padding=True)
 
     def count_scores(self, scores: Tensor, mask: Tensor | None) -> None:
-        """Count as `select` would. The caller knows that this pass counts."""
-        self._select(scores, mask, True, True)
+        """Count as `route` would. The caller knows that this pass counts."""
+        self._route(scores, None, mask, counted=True, training=True)
 
     def _count_observed(
         self, indices: Tensor | None, mask: Tensor | None, scores: Tensor | None
@@ -242,15 +235,9 @@ class RoutedLayer:
         if self.shadow and scores is not None:
             self.shadow.count_scores(scores, mask)
 
-    def _bias(self) -> Tensor:
-        return self.bias.read() if self.bias else self._zero_bias
-
     @functools.cached_property
     def _zero_bias(self) -> Tensor:
         return paddle.zeros_like(self.counts.load, "float32")
-
-    def _select(self, scores: Tensor, mask: Tensor | None, counted: bool, training: bool) -> Tensor:
-        return self._route(scores, None, mask, counted, training)[1]
 
     def _route(
         self,
@@ -259,33 +246,19 @@ class RoutedLayer:
         mask: Tensor | None,
         counted: bool,
         training: bool,
+        given: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        counts = row = step = control = None
-        if self.jitter and training and self.estimator:
-            step = self.estimator.state["steps"]
+        counts = row = control = None
+        estimator, spread = self.estimator, self.spread_masked
+        bias = self.bias.read() if self.bias else self._zero_bias
+        step = estimator.state["steps"] if self.jitter and training and estimator else None
         with self._lock:
             if counted and isinstance(logits, Tensor):  # If not, the kernel says what is wrong.
                 counts, row = self.counter.admit(math.prod(logits.shape[:-1]))
-                control = self.estimator.control_state() if self.estimator else None
+                control = estimator.control_state() if estimator else None
             return self._kernel.route(
-                logits,
-                self._bias(),
-                weighting,
-                mask,
-                counts,
-                row,
-                step,
-                self.spread_masked,
-                control=control,
+                logits, bias, weighting, mask, counts, row, step, spread, given, control
             )
-
-    def _follow(
-        self, choose: Callable[[Tensor], Tensor], rows: Tensor, mask: Tensor | None, counted: bool
-    ) -> Tensor:
-        indices = choose(rows)
-        if counted:
-            self.count_choices(indices, mask)
-        return indices
 
     def _through_selector(
         self,
@@ -297,7 +270,7 @@ class RoutedLayer:
     ) -> Tensor:
         experts = self.routing.num_experts
         if not isinstance(scores, Tensor) or scores.shape[-1:] != [experts]:
-            return self._select(scores, mask, False, training)  # The kernel says what is wrong.
+            return self.best_of(scores)  # The kernel says what is wrong.
         leading = scores.shape[:-1]
         rows = scores.detach().reshape([math.prod(leading), experts])
         if mask is not None:

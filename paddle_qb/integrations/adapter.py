@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
@@ -59,10 +60,11 @@ class Adapter:
         self.biases: list[HostBias] = []  # those that we write
         self.job_is_frozen = False  # the callback will not update in the coming step
         self.takes_one_from_each_group = False  # of as many groups as it chooses experts
+        self.was_fused = False  # the stock gate chooses in a fused kernel, which we turned off
         self._options = options
         self._weighting = Weighting(score=None)
 
-    @property
+    @functools.cached_property
     def layer(self) -> RoutedLayer:
         """Of a gate that has only one."""
         return self.layers[""]
@@ -140,7 +142,7 @@ class Adapter:
             layer.add_shadow(bias.read())
         return layer
 
-    @property
+    @functools.cached_property
     def _sizes(self) -> tuple[int, int, int]:
         """The hosts' `k`, `n_group` and `topk_group`."""
         routing = self.layer.routing
@@ -157,13 +159,12 @@ class Adapter:
         self,
         scores: paddle.Tensor,
         mask: paddle.Tensor | None,
-        choose: _Chooser | None,
         layout: TokenLayout,
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
         """As the hosts' `_topk_noaux_tc`: unbiased weights and indices, both `[tokens, k]`."""
-        layer, training = self.layer, self.gate.training
+        layer, training, choose = self.layer, self.gate.training, self._chooser()
         weights, indices = layer.route(scores, self._weighting, mask, training, choose, layout)
-        return weights if weights.dtype == scores.dtype else weights.astype(scores.dtype), indices
+        return weights if scores.dtype is paddle.float32 else weights.astype(scores.dtype), indices
 
     def _chooser(self) -> _Chooser | None:
         """The host's own top-k, if it might choose otherwise than our kernel; else None.
@@ -172,8 +173,9 @@ class Adapter:
         cannot be lifted above that, and the host's choice is the one that will be served. The bias
         is not looked at, since a load can change it at any time and leaves no sign.
         """
-        has_groups = zero_mask.excludes_groups(self.layer.routing)
-        is_hosts_turn = has_groups and (self.job_is_frozen or self.biases[0].stays())
+        # A fused kernel masks groups with -inf, as ours does, whatever the bias.
+        may_differ = zero_mask.excludes_groups(self.layer.routing) and not self.was_fused
+        is_hosts_turn = may_differ and (self.job_is_frozen or self.biases[0].stays())
         return self._hosts_choice if is_hosts_turn else None
 
     def _follow_move(self) -> None:

@@ -45,7 +45,7 @@ class DeepseekAdapter(FormersAdapter):
         """`scores [..., experts]` -> `[tokens, top_k]`."""
         scores = self._as_rows(scores)
         real, layout = self._rows(scores.shape[0])
-        return self.layer.select(scores, real, self.gate.training, self._chooser(), layout)
+        return self.layer.route(scores, None, real, self.gate.training, self._chooser(), layout)[1]
 
     def _hosts_choice(self, scores: paddle.Tensor) -> paddle.Tensor:
         """The host's own code, but for one check of indices, which would wait for the device."""

@@ -66,13 +66,9 @@ def layout_of(inputs: Iterable[Any]) -> TokenLayout:
     return FLAT
 
 
-def real_rows(
-    scores: paddle.Tensor, valid_mask: paddle.Tensor | None, *, is_told: bool
-) -> paddle.Tensor | None:
+def rows_with_scores(scores: paddle.Tensor) -> paddle.Tensor:
     """bool `[tokens]`. A version that gives its top-k no mask zeroes the padding's scores."""
-    if valid_mask is not None:
-        return valid_mask.flatten()
-    return None if is_told else scores.detach().astype("bool").any(-1)
+    return scores.detach().astype("bool").any(-1)
 
 
 def unknown_path(router: paddle.nn.Layer, consequence: str) -> ValueError:

@@ -30,8 +30,10 @@ from paddle_qb.kernels.routing import Weighting
 
 _ACCUMULATE = "_accumulate_qb_histogram"
 _NORM = "norm_topk_prob"
-# Its value for the rest of a pass that our kernel normalizes: falsy, but told from a user's False.
+# Its value for the rest of a pass that our kernel normalizes. None: we turned it off. False: the
+# user did.
 _NORMALIZED = None
+_WEIGHTINGS = {each: Weighting(score=None, renormalize=each) for each in (False, True)}
 _NO_DISPATCHER = "the router's config names no moe_token_dispatcher_type"
 _PAUSED = "paddle_qb_paused"  # on a recompute's context: the layers that its first pass paused
 
@@ -58,13 +60,14 @@ class FleetAdapter(Adapter):
         super().__init__(router, ancestors, options)
         bias = None
         if fleet.uses_bias(router):
-            bias = HostBias(router, keeps_bin_range=own_bins is not None)
+            bias = HostBias(router, uses_quantiles=own_bins is not None)
         layer = self._add_layer(
             bias.tensor().shape[-1] if bias else router.num_experts,
             router.num_experts_per_tok,
             bias,
             groups=groups_of(router),
             sequence_parallel=fleet.is_sequence_parallel(router),
+            any_mask_shape=True,
         )
         # The MoE layer may have fallen back from the dispatcher that its config names.
         holders = (*ancestors[:1], getattr(router, "config", None))
@@ -72,7 +75,7 @@ class FleetAdapter(Adapter):
         self._shares_histogram = own_bins is not None and options == Options("k3", own_bins)
         self._top_k_method = None if self.observes else self._find_top_k_method()
         self._is_given_mask = "valid_mask" in parameter_names(router, self._top_k_method)
-        self._was_fused = self._may_normalize = False
+        self._may_normalize = False
         # In the router's current pass: whether it let us choose, and whether it called us at all.
         self._has_chosen = self._was_reached = False
         self._layout = FLAT
@@ -104,7 +107,7 @@ class FleetAdapter(Adapter):
         unfused = fleet.without_fusion(router)
         for attribute, value in unfused.items():
             patch(router, attribute, value)
-        self._was_fused = bool(unfused)
+        self.was_fused = bool(unfused)
         # The fused kernel of `noaux_tc` also normalizes the weights, which saves three launches.
         was_normalized = "config" in unfused and fleet.topk_method(router) != fleet.QUANTILE
         self._may_normalize = was_normalized and bool(vars(router).get(_NORM))
@@ -113,7 +116,7 @@ class FleetAdapter(Adapter):
         """Turn the router's normalizing off for the rest of this pass, if our kernel does it."""
         attributes = vars(self.gate)
         normalizes = attributes[_NORM] is _NORMALIZED or bool(attributes[_NORM])
-        self._weighting = Weighting(score=None, renormalize=normalizes)
+        self._weighting = _WEIGHTINGS[normalizes]
         if normalizes:
             attributes[_NORM] = _NORMALIZED
 
@@ -176,13 +179,13 @@ class FleetAdapter(Adapter):
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
         """The host has zeroed the padding's scores, and will turn its indices to -1."""
         self._has_chosen = self._was_reached = True
-        mask = fleet.real_rows(scores, valid_mask, is_told=self._is_given_mask)
+        if valid_mask is None and not self._is_given_mask:
+            valid_mask = fleet.rows_with_scores(scores)
         self._check_sizes(k, n_group, topk_group)
         self._share_histogram()
         if self._may_normalize:
             self._take_over_norm()
-        # The fused kernel masks groups with -inf, as ours does, whatever the bias.
-        return self._weigh(scores, mask, None if self._was_fused else self._chooser(), self._layout)
+        return self._weigh(scores, valid_mask, self._layout)
 
     @untraced
     def _accumulate(
@@ -200,8 +203,7 @@ class FleetAdapter(Adapter):
         # The host accumulates only with grad: reentrant recompute gets here in backward alone.
         if self.gate.training and not (self._is_paused() or in_non_reentrant_recompute()):
             self._share_histogram()
-            mask = None if valid_mask is None else valid_mask.reshape(raw_scores.shape[:-1])
-            self.layer.count_scores(raw_scores, mask)
+            self.layer.count_scores(raw_scores, valid_mask)
 
     def _is_paused(self) -> bool:
         """A pass that recompute repeats is paused if its first pass was."""

@@ -36,7 +36,7 @@ class HistogramReader(Adapter):
         self._add_layer(
             experts,
             router.num_experts_per_tok,
-            HostBias(router, keeps_bin_range=True),
+            HostBias(router, uses_quantiles=True),
             groups=groups_of(router),
             sequence_parallel=is_sequence_parallel(router),
         )

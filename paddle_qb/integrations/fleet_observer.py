@@ -95,8 +95,10 @@ class FleetObserver:
         if not self._awaits_routes:
             return None
         scores = arguments["gates" if "gates" in arguments else "scores"]
-        mask = arguments.get("valid_mask")
-        real = fleet.real_rows(scores, mask, is_told=self._is_told_of_padding)
+        if (real := arguments.get("valid_mask")) is not None:
+            real = real.flatten()
+        elif not self._is_told_of_padding:
+            real = fleet.rows_with_scores(scores)
         own = result[1]
         if self._was_fused and excludes_groups(self._layer.routing):
             # Tokens without a route must choose as the fused kernel would. Like ours, and unlike

@@ -28,6 +28,7 @@ class HostBias(BiasRef):
     Args:
         gate: the layer whose weight tells whether this router trains.
         holder: the layer that has the bias, if that is another.
+        uses_quantiles: whether the host's own rule is `k3`, for which it keeps a bin range.
     """
 
     is_hosts = True
@@ -39,17 +40,16 @@ class HostBias(BiasRef):
         holder: paddle.nn.Layer | None = None,
         row: int | None = None,
         weight_name: str = "weight",
-        keeps_bin_range: bool = False,
+        uses_quantiles: bool = False,
     ) -> None:
         self.holder = gate if holder is None else holder
         look_up = functools.partial(attribute_of, self.holder, BIAS)
         super().__init__(look_up, row=row, masks_with_zero=True)
         self.under_lora = False  # which saves only what trains
-        self.host_uses_quantiles = keeps_bin_range
+        self.host_uses_quantiles = uses_quantiles
         self._gate_has_no_rate = False
         self._gate = gate
         self._weight_name = weight_name
-        self._keeps_bin_range = keeps_bin_range
         self._has_usage = hasattr(self.holder, "expert_usage")  # A miss is slow.
 
     @property
@@ -85,7 +85,7 @@ class HostBias(BiasRef):
 
     def mirrors(self) -> Mirrors:
         usage = attribute_of(self.holder, "expert_usage") if self._has_usage else None
-        if self._keeps_bin_range:
+        if self.host_uses_quantiles:
             low = attribute_of(self.holder, "qb_bin_min")
             if isinstance(low, paddle.Tensor):
                 return Mirrors(usage, low, attribute_of(self.holder, "qb_bin_max"))

@@ -11,7 +11,6 @@ from paddle_qb.balance.routed_layer import RoutedLayer
 from paddle_qb.balance.update import zero_mask
 from paddle_qb.integrations import fleet, trainer
 from paddle_qb.integrations.attachment import Gate, balanced_by_hand, survey
-from paddle_qb.integrations.fleet_adapter import FleetAdapter
 from paddle_qb.integrations.host_bias import HostBias, is_lora_model
 from paddle_qb.integrations.trained_weights import has_trained_norms
 
@@ -96,5 +95,5 @@ def _needs_lift(biased: _Biased) -> bool:
 
 def _is_fused(gate: Gate) -> bool:
     """Whether the stock router is. While we balance, its fusion is turned off."""
-    was_fused = isinstance(gate.adapter, FleetAdapter) and gate.adapter._was_fused
+    was_fused = gate.adapter is not None and gate.adapter.was_fused
     return was_fused or (fleet.is_router(gate.layer) and bool(fleet.without_fusion(gate.layer)))

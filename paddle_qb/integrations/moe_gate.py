@@ -71,7 +71,7 @@ class MoEGateAdapter(FormersAdapter):
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
         self._check_sizes(k, n_group, topk_group)
         real, layout = self._rows(scores.shape[0])
-        weights, indices = self._weigh(scores, real, self._chooser(), layout)
+        weights, indices = self._weigh(scores, real, layout)
         self._count_padding(indices)
         return weights, indices
 

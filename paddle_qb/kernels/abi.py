@@ -5,7 +5,7 @@ from pathlib import Path
 
 from paddle_qb.kernels.routing import Routing, Weighting
 
-ABI_VERSION = 4
+ABI_VERSION = 5
 METHODS = {"margin": 0, "k3": 1}
 DTYPES = {"float32": 0, "bfloat16": 1, "float16": 2}
 SCORES = {None: 0, "sigmoid": 1, "softmax": 2, "sqrt-softplus": 3}
@@ -72,7 +72,9 @@ class BackwardArgs(ctypes.Structure):
 
 
 class CountArgs(ctypes.Structure):
-    _fields_ = _fields("indices mask load micro_batch stream", "experts top_k index_bytes device")
+    _fields_ = _fields(
+        "indices mask load micro_batch stream", "experts top_k index_bytes counts_masked device"
+    )
 
 
 def saved_words(top_k: int) -> int:

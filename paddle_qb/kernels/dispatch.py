@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import paddle
 
@@ -17,52 +18,73 @@ from paddle_qb.kernels.routing import Routing, Weighting
 from paddle_qb.kernels.tensor_checks import (
     MaskReader,
     check,
+    check_control,
     check_counts,
     contiguous,
     readable,
     shape_of,
 )
 
-_KERNEL_FLOATS = tuple(DTYPE_NAMES)
+# By identity, which is five times as fast as `==` on dtypes.
+_KERNEL_FLOATS = set(map(id, DTYPE_NAMES))
 _KERNEL_INTEGERS = (paddle.int64, paddle.int32)
 _SHORT_INTEGERS = (paddle.int16, paddle.int8, paddle.uint8)
+_address, _FLOAT32 = paddle.Tensor.data_ptr, paddle.float32
 
 
-class _Path(NamedTuple):
-    conditions: tuple[object, ...]
-    place: Place
-    router: NativeRouter | PlainRouter
+class _Prepared:
+    """One kind of call, for a layer's tensors that have passed their checks."""
 
+    def __init__(
+        self,
+        router: NativeRouter | PlainRouter,
+        conditions: tuple[object, ...] | None,  # None: prepare the next call anew
+        place: Place,
+        counts: Counts | None,
+        control: ControlState | None,
+    ) -> None:
+        self.router = router
+        self.rows = len(counts.micro_batches) if counts else 0
+        self.bias: Any = self  # No bias has been checked yet.
+        self.bias_at = 0
+        self._conditions, self._place = conditions, place
+        self._counts, self._control = counts, control
+        self._tensors = [each for each in (*(counts or ()), *(control or ())) if each is not None]
+        self._addresses = list(map(_address, self._tensors))
 
-class _Checked(NamedTuple):
-    """Tensors that passed. One that is released, moved or cast in place gets another address."""
-
-    tensors: Any
-    addresses: object = None
-    path: _Path | None = None
-    rows: int = 0
+    def holds(
+        self,
+        conditions: tuple[object, ...],
+        place: Place,
+        counts: Counts | None,
+        control: ControlState | None,
+    ) -> bool:
+        """A tensor that is released, moved or cast in place gets another address."""
+        return (
+            counts is self._counts
+            and control is self._control
+            and conditions == self._conditions
+            and [*map(_address, self._tensors)] == self._addresses
+            and same_place(place, self._place)
+        )
 
 
 class RouterKernel:
     """One routed layer's calls to the kernels, as csrc/qb.h defines them.
 
-    A call on a few tokens is all host time, so the path, the bias and the counts are checked again
-    only when they change.
+    A kernel sees only addresses, and would fault on a wrong one, so every tensor is checked here.
+    A call on a few tokens is all host time. So a batch's own tensors are checked in each call, and
+    the layer's only when a call is prepared, which is when they have changed.
     """
 
-    def __init__(self, routing: Routing) -> None:
-        self._routing = routing
-        self._bias_shapes = [routing.num_experts], [1, routing.num_experts]
-        self._paths: dict[Callable[..., None], _Path] = {}  # the last one taken, for each proof
-        self._bias = self._counts = self._control = _Checked(object())
-        self.masks = MaskReader()
+    def __init__(self, routing: Routing, any_mask_shape: bool = False) -> None:
+        self.routing = routing
+        self.masks = MaskReader(any_shape=any_mask_shape)
+        # Passes that count take turns with those that do not, so each kind keeps its own.
+        self._prepared: dict[str, _Prepared] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RouterKernel, (self._routing,)
-
-    @property
-    def routing(self) -> Routing:
-        return self._routing
+        return RouterKernel, (self.routing, self.masks.any_shape)
 
     def route(
         self,
@@ -78,111 +100,104 @@ class RouterKernel:
         control: ControlState | None = None,  # to count `counts.control` too
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
         """Differentiable float32 weights and int64 indices, both `[..., k]`."""
-        routing, shape = self._routing, shape_of("scores", logits)
-        *leading, experts = shape or [0]
-        if experts != routing.num_experts:
+        routing, shape = self.routing, shape_of("scores", logits)
+        if not shape or shape[-1] != routing.num_experts:
             raise ValueError(
                 f"scores have shape {list(shape)}, but num_experts={routing.num_experts}"
             )
         dtype, place = logits.dtype, logits.place
-        if dtype not in _KERNEL_FLOATS:
+        if id(dtype) not in _KERNEL_FLOATS and dtype not in DTYPE_NAMES:
             if dtype != paddle.float64:
                 raise ValueError(f"scores must be floating point, not {dtype}")
             logits, dtype = logits.astype("float32"), paddle.float32
+        if not logits.is_contiguous():
+            logits = contiguous(logits)
         if mask is not None:
-            mask = self.masks.as_booleans(mask, leading)
-        if 0 in leading:
-            return _no_tokens(logits, leading, routing.top_k)
-
-        path = self._path(proof.prove_route, dtype, weighting, place)
-        known = self._bias
-        if not (
-            known.tensors is bias
-            and known.addresses == bias.data_ptr()
-            and known.path is path
-            and bias.dtype is paddle.float32  # A second cast may get the first address back.
-        ):
-            bias = self._readable_bias(bias, path)
-        if mask is not None:
-            mask = readable(mask, place)
+            mask = readable(self.masks.as_booleans(mask, shape[:-1]), place)
+        if 0 in shape:
+            return _no_tokens(logits, shape[:-1], routing.top_k)
         if jitter_step is not None:
             check("jitter_step", jitter_step, paddle.int64, [1])
             jitter_step = readable(jitter_step, place)
         if given is not None:
             given, counts = _as_indices("given", given, (paddle.int64,)), None
-            check("given", given, paddle.int64, [*leading, routing.top_k])
+            check("given", given, paddle.int64, [*shape[:-1], routing.top_k])
             given = readable(given, place)
-        if counts is not None:
-            self._check_counts(counts, row, path)
-            control = control and self._readable_control(control, path)
-        return path.router.route(
-            contiguous(logits), bias, mask, counts, row, jitter_step, spread_masked, given, control
-        )
+
+        kind = "route" if counts is None else "route and count"
+        conditions = dtype, weighting, fallback.raw_switch()
+        call = self._prepared.get(kind)
+        if not (call and call.holds(conditions, place, counts, control)):
+            call = self._prepare(kind, weighting, dtype, place, counts, control, conditions)
+        # A tensor that is cast in place and back again may get its first address.
+        if not (bias is call.bias and _address(bias) == call.bias_at and bias.dtype is _FLOAT32):
+            experts = routing.num_experts
+            check("bias", bias, paddle.float32, [experts], [1, experts])
+            call.bias = bias = readable(bias, place)  # If this copies, the next call checks again.
+            call.bias_at = _address(bias)
+        if row is not None and counts is not None and not 0 <= row < call.rows:
+            raise _no_such_row(row, call)
+        return call.router.route(logits, bias, mask, row, jitter_step, spread_masked, given)
 
     def count(
-        self, indices: paddle.Tensor, mask: paddle.Tensor | None, counts: Counts, row: int | None
+        self,
+        indices: paddle.Tensor,  # [..., any k]; ids of no expert are left out
+        mask: paddle.Tensor | None,
+        counts: Counts,
+        row: int | None,
+        *,
+        padding: bool = False,
     ) -> None:
-        """Adds `indices [..., any k]` to the load, but for masked rows and ids of no expert."""
+        """Adds real rows to the load and to `row`; with `padding`, the others to `row` alone."""
+        assert not padding or (mask is not None and row is not None)
         indices = _as_indices("indices", indices, _KERNEL_INTEGERS)
         shape, place = indices.shape, indices.place
         if not shape:
             raise ValueError("indices must have shape [..., top_k], not []")
         if mask is not None:
-            mask = self.masks.as_booleans(mask, shape[:-1])
+            mask = readable(self.masks.as_booleans(mask, shape[:-1]), place)
         if 0 in shape:
             return
-        path = self._path(proof.prove_count, paddle.float32, None, place)
-        self._check_counts(counts, row, path)
-        path.router.count(
-            contiguous(indices), mask if mask is None else readable(mask, place), counts, row
-        )
+        conditions, call = (fallback.raw_switch(),), self._prepared.get("count")
+        if not (call and call.holds(conditions, place, counts, None)):
+            call = self._prepare("count", None, paddle.float32, place, counts, None, conditions)
+        if row is not None and not 0 <= row < call.rows:
+            raise _no_such_row(row, call)
+        call.router.count(contiguous(indices), mask, row, padding=padding)
 
-    def _path(
+    def _prepare(
         self,
-        prove: Callable[..., None],
-        dtype: paddle.dtype,
+        kind: str,
         weighting: Weighting | None,
+        dtype: paddle.dtype,
         place: Place,
-    ) -> _Path:
-        conditions, path = (dtype, weighting, fallback.raw_switch()), self._paths.get(prove)
-        if path and path.conditions == conditions and same_place(path.place, place):
-            return path
-        routing = self._routing
+        counts: Counts | None,
+        control: ControlState | None,
+        conditions: tuple[object, ...] | None,
+    ) -> _Prepared:
+        """Checks the layer's tensors, and chooses between the kernel and plain ops."""
+        routing = self.routing
+        if counts is not None:
+            check_counts(counts, routing, place)
+        if control is not None:
+            check_control(control, routing)
+            moved = ControlState(*(readable(each, place) for each in control))
+            if not all(map(operator.is_, moved, control)):
+                control = moved  # The next call's differs from this copy, so it is copied again.
+        prove = proof.prove_count if kind == "count" else proof.prove_route
+        router: NativeRouter | PlainRouter
         if _why_plain(prove, routing, weighting, dtype, place):
-            path = _Path(conditions, place, PlainRouter(routing, weighting))
+            router = PlainRouter(routing, weighting, counts, control)
         else:
-            path = _Path(conditions, place, NativeRouter(routing, weighting, dtype, place))
-        if not is_capturing_cuda_graph():  # or the proof is still to come
-            self._paths[prove] = path
-        return path
+            router = NativeRouter(routing, weighting, dtype, place, counts, control)
+        if is_capturing_cuda_graph():  # The kernel's first-use check may be still to come.
+            conditions = None
+        call = self._prepared[kind] = _Prepared(router, conditions, place, counts, control)
+        return call
 
-    def _readable_bias(self, bias: paddle.Tensor, path: _Path) -> paddle.Tensor:
-        check("bias", bias, paddle.float32, *self._bias_shapes)
-        bias = readable(bias, path.place)  # If this copies, the next call checks again.
-        self._bias = _Checked(bias, bias.data_ptr(), path)
-        return bias
 
-    def _readable_control(self, control: ControlState, path: _Path) -> ControlState:
-        steps, gain, drift = control
-        known = self._control
-        addresses = steps.data_ptr(), gain.data_ptr(), drift.data_ptr()
-        if known.addresses == addresses and known.path is path:
-            return known.tensors
-        check("steps", steps, paddle.int64, [1])
-        check("gain", gain, paddle.float32, [1])
-        check("drift", drift, paddle.float32, [self._routing.num_experts])
-        control = ControlState(*(readable(each, path.place) for each in control))
-        # If that made a copy, the next call checks again.
-        self._control = _Checked(control, tuple(each.data_ptr() for each in control), path)
-        return control
-
-    def _check_counts(self, counts: Counts, row: int | None, path: _Path) -> None:
-        addresses, known = [each.data_ptr() for each in counts if each is not None], self._counts
-        if not (known.tensors is counts and known.addresses == addresses and known.path is path):
-            check_counts(counts, self._routing, path.place)
-            self._counts = known = _Checked(counts, addresses, path, counts.micro_batches.shape[0])
-        if row is not None and not 0 <= row < known.rows:
-            raise ValueError(f"row={row}, but micro_batches has {known.rows} rows")
+def _no_such_row(row: int, call: _Prepared) -> ValueError:
+    return ValueError(f"row={row}, but micro_batches has {call.rows} rows")
 
 
 def describe(

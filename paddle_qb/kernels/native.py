@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
-import math
 import os
+from math import prod
 
 import paddle
 
@@ -32,6 +33,7 @@ from paddle_qb.kernels.tensor_checks import check, readable
 DTYPE_NAMES = {paddle.float32: "float32", paddle.bfloat16: "bfloat16", paddle.float16: "float16"}
 _DEFAULT_THREADS_AT_MOST = 8
 _TILE_TOKENS = 128  # Threads take this many at a time.
+_copy_of_args = RouteArgs.from_buffer_copy
 _HOW_TO_GET_A_COMPILER = {
     "cpu": "install g++ or clang++",
     "cuda": "put a CUDA toolkit's nvcc on PATH, no newer than the driver supports",
@@ -47,35 +49,48 @@ def library_for(place: Place) -> Library:
 
 
 class NativeRouter:
-    """One kind of call on one device. Its tensors must be checked, contiguous and there."""
+    """One kind of call on one device. Its tensors must be checked, contiguous and there.
+
+    It keeps the kernel's arguments, with the addresses of the `counts` and the `control` in them.
+    """
 
     def __init__(
-        self, routing: Routing, weighting: Weighting | None, dtype: paddle.dtype, place: Place
+        self,
+        routing: Routing,
+        weighting: Weighting | None,
+        dtype: paddle.dtype,
+        place: Place,
+        counts: Counts | None = None,
+        control: ControlState | None = None,
     ) -> None:
         self.routing, self.weighting, self.dtype, self.place = routing, weighting, dtype, place
         self.uses_whole_row = bool(weighting and weighting.uses_whole_row)
         self._library = library_for(place)
         self._gpu = None if place.is_cpu_place() else place.gpu_device_id()
-        self._args = RouteArgs.of(routing, DTYPE_NAMES[dtype], weighting)
+        self._counts, self._control = counts, control  # They must outlive their addresses.
+        kept = counts._asdict() if counts else {}
+        kept |= control._asdict() if control else {"control": None}
+        addresses = {name: each.data_ptr() for name, each in kept.items() if each is not None}
+        self._first_row = addresses.pop("micro_batches", None)
+        self._row_bytes = 4 * routing.num_experts
+        self._args = RouteArgs.of(routing, DTYPE_NAMES[dtype], weighting, **addresses)
 
     def route(
         self,
         logits: paddle.Tensor,
         bias: paddle.Tensor,
         mask: paddle.Tensor | None = None,
-        counts: Counts | None = None,
         row: int | None = None,
         jitter_step: paddle.Tensor | None = None,
         spread_masked: bool = True,
         given: paddle.Tensor | None = None,
-        control: ControlState | None = None,
         saved: paddle.Tensor | None = None,  # from `empty_saved`, to call `backward` by hand
     ) -> tuple[paddle.Tensor | None, paddle.Tensor]:
         """As `RouterKernel.route`; no weights without a weighting."""
-        *leading, _ = logits.shape
-        shape, place = [*leading, self.routing.top_k], self.place
-        args = RouteArgs.from_buffer_copy(self._args)  # Two threads may be here at once.
-        args.tokens, args.scores, args.bias = math.prod(leading), logits.data_ptr(), bias.data_ptr()
+        shape, place, args = logits.shape, self.place, _copy_of_args(self._args)
+        args.tokens = tokens = prod(shape) // shape[-1]
+        args.scores, args.bias = logits.data_ptr(), bias.data_ptr()
+        shape[-1] = self.routing.top_k
         if given is None:
             indices = empty(shape, paddle.int64, place)
         else:
@@ -90,22 +105,17 @@ class NativeRouter:
             weights = unwritten_floats(shape, place)
             args.weights = weights.data_ptr()
             if needs_grad := not logits.stop_gradient and paddle.is_grad_enabled():
-                saved = self.empty_saved(leading)
+                saved = self.empty_saved(shape[:-1])
             if saved is not None:
                 args.saved = saved.data_ptr()
-        if counts is not None:
-            self._set_loads(args, counts, row)
-            args.bad_rows = counts.bad_rows.data_ptr()
-            if counts.histogram is not None:
-                args.histogram = counts.histogram.data_ptr()
-            if control is not None and counts.control is not None:
-                args.control, args.steps = counts.control.data_ptr(), control.steps.data_ptr()
-                args.gain, args.drift = control.gain.data_ptr(), control.drift.data_ptr()
+        if self._first_row:
+            if row is not None:
+                args.micro_batch = self._first_row + row * self._row_bytes
             if self._gpu is not None:
                 # Paddle reuses memory in stream order, so this may be freed before the kernel runs.
                 workspace = empty([self._library.workspace_bytes(args)], paddle.uint8, place)
                 args.workspace = workspace.data_ptr()
-        self._launch("qb_route", args)
+        self._launch("qb_route", args, tokens)
         if needs_grad:
             weights = as_function_of(logits, weights, _Backward(self, logits, saved))
         return weights, indices
@@ -124,38 +134,39 @@ class NativeRouter:
             saved=saved.data_ptr(),
             weights_grad=weights_grad.data_ptr(),
             logits_grad=gradient.data_ptr(),
-            tokens=math.prod(leading),
+            tokens=prod(leading),
             experts=self.routing.num_experts,
             top_k=top_k,
             dtype=self._args.dtype,
         )
-        self._launch("qb_route_backward", args)
+        self._launch("qb_route_backward", args, args.tokens)
         return gradient
 
     def count(
-        self, indices: paddle.Tensor, mask: paddle.Tensor | None, counts: Counts, row: int | None
+        self,
+        indices: paddle.Tensor,
+        mask: paddle.Tensor | None,
+        row: int | None,
+        *,
+        padding: bool = False,
     ) -> None:
-        *leading, top_k = indices.shape
-        args = CountArgs(
-            indices=indices.data_ptr(),
-            mask=None if mask is None else mask.data_ptr(),
-            tokens=math.prod(leading),
-            experts=self.routing.num_experts,
-            top_k=top_k,
-            index_bytes=indices.element_size(),
-        )
-        self._set_loads(args, counts, row)
+        shape, args = indices.shape, CountArgs()
+        args.indices, args.index_bytes = indices.data_ptr(), indices.element_size()
+        args.tokens, args.top_k = prod(shape[:-1]), shape[-1]
+        args.experts, args.load = self.routing.num_experts, self._args.load
+        if mask is not None:
+            args.mask = mask.data_ptr()
+        if row is not None:
+            args.micro_batch = self._first_row + row * self._row_bytes
+        if padding:
+            args.load, args.micro_batch, args.counts_masked = args.micro_batch, None, True
         self._launch("qb_count", args)
 
-    def _set_loads(self, args: RouteArgs | CountArgs, counts: Counts, row: int | None) -> None:
-        args.load = counts.load.data_ptr()
-        if row is not None:
-            args.micro_batch = counts.micro_batches.data_ptr() + 4 * int(row) * args.experts
-
-    def _launch(self, export: str, args: RouteArgs | BackwardArgs | CountArgs) -> None:
+    def _launch(self, export: str, args: ctypes.Structure, tokens: int = 0) -> None:
+        """`tokens` are those that the CPU's threads may share."""
         if self._gpu is not None:
             args.device, args.stream = self._gpu, current_stream(self._gpu)
-        elif args.tokens > _TILE_TOKENS and not isinstance(args, CountArgs):
+        elif tokens > _TILE_TOKENS:
             args.threads = thread_count()
         self._library.call(export, args)
 

@@ -45,22 +45,28 @@ def exactly_on(place: Place) -> Iterator[None]:
 class PlainRouter:
     """The same calls as `NativeRouter`."""
 
-    def __init__(self, routing: Routing, weighting: Weighting | None) -> None:
+    def __init__(
+        self,
+        routing: Routing,
+        weighting: Weighting | None,
+        counts: Counts | None = None,
+        control: ControlState | None = None,
+    ) -> None:
         self._routing, self._weighting = routing, weighting
+        self._counts, self._control = counts, control
 
     def route(
         self,
         logits: paddle.Tensor,
         bias: paddle.Tensor,
         mask: paddle.Tensor | None = None,
-        counts: Counts | None = None,
         row: int | None = None,
         jitter_step: paddle.Tensor | None = None,
         spread_masked: bool = True,
         given: paddle.Tensor | None = None,
-        control: ControlState | None = None,
     ) -> tuple[paddle.Tensor | None, paddle.Tensor]:
         routing, weighting = self._routing, self._weighting
+        counts, control = self._counts, self._control
         shape, has_grad = [*logits.shape[:-1], routing.top_k], paddle.is_grad_enabled()
         with exactly_on(logits.place):
             mask = None if mask is None else mask.reshape([-1, 1])
@@ -87,9 +93,18 @@ class PlainRouter:
                 return weights.reshape(shape), indices.reshape(shape)
 
     def count(
-        self, indices: paddle.Tensor, mask: paddle.Tensor | None, counts: Counts, row: int | None
+        self,
+        indices: paddle.Tensor,
+        mask: paddle.Tensor | None,
+        row: int | None,
+        *,
+        padding: bool = False,
     ) -> None:
+        counts = self._counts
+        assert counts is not None
         with exactly_on(indices.place):
+            if padding and mask is not None:
+                mask, counts = ~mask, counts._replace(load=paddle.zeros_like(counts.load))
             indices = indices.reshape([-1, indices.shape[-1]]).astype("int64")
             counted = (indices >= 0) & (indices < self._routing.num_experts)
             if mask is not None:

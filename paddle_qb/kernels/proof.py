@@ -7,6 +7,9 @@ first call may come inside recompute, which counts the tensors that are saved.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 import numpy as np
 import paddle
 
@@ -22,30 +25,31 @@ _TOKENS = 139  # more than the CPU's tile, and a prime, so that every kernel has
 _ROWS, _ROW = 3, 1
 
 _Answers = dict[str, np.ndarray]
+_Prepare = Callable[..., NativeRouter | PlainRouter]  # from the counts and the control
 
 
 def prove_route(
     routing: Routing, weighting: Weighting | None, dtype: paddle.dtype, place: Place
 ) -> None:
     """Raises KernelError if the kernels cannot launch, or differ from plain ops."""
-    native, cpu = NativeRouter(routing, weighting, dtype, place), paddle.CPUPlace()
-    wanted = _routed(PlainRouter(routing, weighting), routing, dtype, cpu)
-    _compare(native, _routed(native, routing, dtype, place), wanted)
+    native = functools.partial(NativeRouter, routing, weighting, dtype, place)
+    plain = functools.partial(PlainRouter, routing, weighting)
+    wanted = _routed(plain, routing, dtype, paddle.CPUPlace())
+    _compare(native(), _routed(native, routing, dtype, place), wanted)
     if weighting:
-        _prove_weights(native, weighting)
+        _prove_weights(native(), weighting)
 
 
 def prove_count(
     routing: Routing, weighting: Weighting | None, dtype: paddle.dtype, place: Place
 ) -> None:
-    native, cpu = NativeRouter(routing, weighting, dtype, place), paddle.CPUPlace()
-    wanted = _counted(PlainRouter(routing, weighting), routing, cpu)
-    _compare(native, _counted(native, routing, place), wanted)
+    native = functools.partial(NativeRouter, routing, weighting, dtype, place)
+    plain = functools.partial(PlainRouter, routing, weighting)
+    wanted = _counted(plain, routing, paddle.CPUPlace())
+    _compare(native(), _counted(native, routing, place), wanted)
 
 
-def _routed(
-    router: NativeRouter | PlainRouter, routing: Routing, dtype: paddle.dtype, place: Place
-) -> _Answers:
+def _routed(prepare: _Prepare, routing: Routing, dtype: paddle.dtype, place: Place) -> _Answers:
     with exactly_on(place):
         scores, bias, mask, step = (paddle.to_tensor(x, place=place) for x in _batch(routing))
         scores, counts = scores.astype(dtype), _zeros_beside(scores, routing)
@@ -54,25 +58,27 @@ def _routed(
             ControlState(paddle.full([1], steps, "int64"), paddle.full([1], gain, "float32"), -bias)
             for steps, gain in ((CONTROL_PERIOD - 1, 1), (CONTROL_PERIOD, -1))
         )
+        first, second = prepare(counts, usual), prepare(counts, on_probation)
         answers = {
-            "indices": router.route(scores, bias, mask, counts, _ROW, control=usual)[1],
-            "jittered indices": router.route(
-                scores, bias, mask, counts, None, step, False, control=on_probation
-            )[1],
-            "uncounted indices": router.route(scores, bias)[1],
+            "indices": first.route(scores, bias, mask, _ROW)[1],
+            "jittered indices": second.route(scores, bias, mask, None, step, False)[1],
+            "uncounted indices": prepare().route(scores, bias)[1],
             **counts._asdict(),
         }
         return _as_arrays(answers)
 
 
-def _counted(router: NativeRouter | PlainRouter, routing: Routing, place: Place) -> _Answers:
+def _counted(prepare: _Prepare, routing: Routing, place: Place) -> _Answers:
     rng = np.random.default_rng(0)
     indices = rng.integers(-2, routing.num_experts + 2, (_TOKENS, 5))
     with exactly_on(place):
         mask = paddle.to_tensor(rng.random(_TOKENS) < 0.8, place=place)
+        wide, short = (paddle.to_tensor(indices.astype(x), place=place) for x in ("i8", "i4"))
         counts = _zeros_beside(mask, routing)
-        router.count(paddle.to_tensor(indices, place=place), mask, counts, _ROW)
-        router.count(paddle.to_tensor(indices.astype(np.int32), place=place), None, counts, None)
+        router = prepare(counts)
+        router.count(wide, mask, _ROW)
+        router.count(short, None, None)
+        router.count(wide, mask, _ROW + 1, padding=True)
         return _as_arrays(counts._asdict())
 
 

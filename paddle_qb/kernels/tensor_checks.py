@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import paddle
+from paddle import Tensor
 
 from paddle_qb._compat import (
     Place,
@@ -13,7 +16,7 @@ from paddle_qb._compat import (
     same_place,
     to_device,
 )
-from paddle_qb.kernels.counts import Counts
+from paddle_qb.kernels.counts import ControlState, Counts
 from paddle_qb.kernels.routing import Routing
 
 _BOOLEAN_MASKS = (
@@ -24,7 +27,7 @@ _BOOLEAN_MASKS = (
 
 def shape_of(name: str, tensor: paddle.Tensor) -> list[int]:
     """The shape of a dense local tensor, which holds memory unless it has no elements."""
-    if not isinstance(tensor, paddle.Tensor):
+    if not isinstance(tensor, Tensor):
         raise ValueError(f"{name} must be a paddle.Tensor, not {type(tensor).__name__}")
     shape = tensor.shape
     if not holds_memory(tensor) and 0 not in shape:
@@ -45,6 +48,8 @@ def check(name: str, tensor: paddle.Tensor, dtype: paddle.dtype, *shapes: list[i
 
 def readable(tensor: paddle.Tensor, place: Place) -> paddle.Tensor:
     """`tensor`, contiguous and on `place`."""
+    if tensor.is_contiguous() and same_place(tensor.place, place):
+        return tensor
     return contiguous(to_device(tensor, place))
 
 
@@ -62,14 +67,20 @@ class MaskReader:
     In an additive attention mask, 0 marks a real token. In a mask of 0 and 1, it marks padding.
     Only the values show which is meant, and reading them waits for the device. So they are read
     only until a mask of that dtype has had a positive value, which is usually in the first call.
+
+    Args:
+        any_shape: take a mask of any shape that has one value for each token, and leave it in that
+            shape. It saves an op where a host is known to keep the tokens' order.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, any_shape: bool = False) -> None:
+        self.any_shape = any_shape
         self._known_dtypes = {"paddle.uint8"}  # whose masks are positive for a real token
 
     def as_booleans(self, mask: paddle.Tensor, shape: list[int]) -> paddle.Tensor:
         """The mask is never broadcast: with tokens = experts a guess would be silent."""
-        if shape_of("mask", mask) != shape:
+        given = shape_of("mask", mask)
+        if given != shape and not (self.any_shape and math.prod(given) == math.prod(shape)):
             raise ValueError(
                 f"mask has shape {list(mask.shape)}, but the tokens have shape {list(shape)}"
             )
@@ -105,6 +116,12 @@ def _refuse_additive(values: np.ndarray, *, is_float: bool) -> None:
             "mask holds only zeros. In an additive mask they are real tokens, and in a mask of 0 "
             f"and 1 they are padding. {_BOOLEAN_MASKS}"
         )
+
+
+def check_control(control: ControlState, routing: Routing) -> None:
+    check("steps", control.steps, paddle.int64, [1])
+    check("gain", control.gain, paddle.float32, [1])
+    check("drift", control.drift, paddle.float32, [routing.num_experts])
 
 
 def check_counts(counts: Counts, routing: Routing, place: Place) -> None:

@@ -121,3 +121,8 @@ def check_count(library, indices, mask, experts, memory=HostMemory, **fields):
     wanted = reference.count(indices, mask, experts)
     np.testing.assert_array_equal(memory.download(tensors["load"]), wanted + 1)
     np.testing.assert_array_equal(memory.download(tensors["micro_batch"]), wanted + 2)
+    if mask is not None:  # With the masked rows too, all are counted.
+        library.call("qb_count", CountArgs(**given | fields, counts_masked=True))
+        memory.synchronize()
+        of_all = reference.count(indices, None, experts)
+        np.testing.assert_array_equal(memory.download(tensors["load"]), of_all + 1)

@@ -46,8 +46,8 @@
 // The control, with which `margin` checks its bias. In one step of 8, the same rows choose once
 // more under another bias, and those choices are only counted, in `control`:
 //
-//   gain < 0   the layer is on probation. If steps % 8 == 0, the other bias is `drift`, the
-//   candidate. otherwise  if steps % 8 == 7, the other bias is zero.
+//   If gain < 0, the layer is on probation: at steps % 8 == 0, the other bias is `drift`.
+//   Otherwise, at steps % 8 == 7, the other bias is zero.
 //
 // Weights agree between the paths to rounding, not to the bit. Each is `scale` times its expert's
 // score, without bias or jitter; with `renormalize`, over the sum of the row's, unless that is 0.
@@ -63,7 +63,7 @@ extern "C" {
 
 #define QB_EXPORT __attribute__((visibility("default")))
 
-enum { QB_ABI_VERSION = 4, QB_MAX_EXPERTS = 4096, QB_MAX_TOP_K = 64, QB_MAX_BINS = 65536 };
+enum { QB_ABI_VERSION = 5, QB_MAX_EXPERTS = 4096, QB_MAX_TOP_K = 64, QB_MAX_BINS = 65536 };
 enum QbMethod { QB_MARGIN, QB_K3 };
 enum QbDtype { QB_FLOAT32, QB_BFLOAT16, QB_FLOAT16 };
 enum QbScore { QB_IDENTITY, QB_SIGMOID, QB_SOFTMAX, QB_SQRT_SOFTPLUS };
@@ -131,6 +131,7 @@ typedef struct {
   void* stream;
   int64_t tokens;
   int32_t experts, top_k, index_bytes;
+  int32_t counts_masked;  // count the masked rows instead, and leave out the others
   int32_t device;
 } QbCountArgs;
 

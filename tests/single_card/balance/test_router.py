@@ -108,16 +108,37 @@ def test_wrong_arguments_are_named():
 
 
 @pytest.mark.parametrize("options", [{"scale": float("nan")}, {"renormalize": "false"}], ids=str)
-def test_a_bad_weighting_is_refused_when_given_and_when_set(options):
-    ((name, value),) = options.items()
-    with pytest.raises(ValueError, match=f"{name} must be"):
+def test_a_bad_weighting_is_refused(options):
+    with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
         qb.QuantileRouter(16, 8, 2, **options)
-    with pytest.raises(ValueError, match=f"{name} must be"):
-        setattr(qb.QuantileRouter(16, 8, 2), name, value)
 
 
 def test_renormalize_may_be_none_as_in_a_config():
-    assert qb.QuantileRouter(16, 8, 2, renormalize=None).renormalize is False
+    assert qb.QuantileRouter(16, 8, 2, renormalize=None).weighting.renormalize is False
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *((name, lambda: 4) for name in ("top_k", "num_experts", "num_groups", "hidden_size")),
+        ("score", lambda: "softmax"),
+        ("scale", lambda: 2.5),
+        ("scale", lambda: paddle.create_parameter([1], "float32")),
+    ],
+)
+def test_an_assignment_that_nothing_would_read_is_refused(name, value):
+    with pytest.raises(ValueError, match=f"{name} is fixed at"):
+        setattr(qb.QuantileRouter(16, 8, 2), name, value())
+
+
+@pytest.mark.parametrize(("select_on", "expert"), [("scores", 1), ("logits", 0)])
+def test_the_bias_is_added_to_scores_or_to_logits(select_on, expert):
+    router = qb.QuantileRouter(1, 2, 1, select_on=select_on)
+    router.gate.weight.set_value(np.array([[6, 3]], "f4"))
+    router.balancer.bias.set_value(np.array([0, 0.5], "f4"))
+    weights, indices = router(paddle.ones([1, 1]))
+    assert indices.item() == expert
+    assert weights.item() == pytest.approx(sigmoid(6 - 3 * expert))
 
 
 @pytest.mark.parametrize("is_wrapped", [False, True])
@@ -134,78 +155,6 @@ def test_a_patched_or_wrapped_balancer_chooses(is_wrapped):
     np.testing.assert_allclose(weights.numpy(), np.take_along_axis(scores, wanted, 1), rtol=1e-5)
 
 
-def test_the_weighting_can_be_changed_later():
-    router, hidden = qb.QuantileRouter(16, 8, 2), paddle.randn([4, 16])
-    router(hidden)
-    router.score, router.renormalize, router.scale = "sqrt_softplus", True, 3
-    assert (router.score, router.renormalize, router.scale) == ("sqrt-softplus", True, 3.0)
-    np.testing.assert_allclose(router(hidden)[0].numpy().sum(1), 3, rtol=1e-6)
-
-
-@pytest.mark.parametrize("shape", [[], [1]])
-def test_a_tensor_can_be_the_scale_and_is_read_at_each_call(shape):
-    router, hidden = qb.QuantileRouter(16, 8, 2, renormalize=True, scale=5), paddle.randn([4, 16])
-    keys, mask = list(router.state_dict()), paddle.to_tensor([True, True, True, False])
-    router.scale = scale = paddle.full(shape, 2.0)
-    assert router.scale is scale and list(router.state_dict()) == keys
-    np.testing.assert_allclose(router(hidden, mask)[0].sum(1), [2, 2, 2, 0], rtol=1e-6)
-    scale.fill_(3)
-    np.testing.assert_allclose(router(hidden)[0].sum(1), 3, rtol=1e-6)
-    router.scale = 4
-    np.testing.assert_allclose(router(hidden)[0].sum(1), 4, rtol=1e-6)
-
-
-@pytest.mark.parametrize("start", [1.0, 2.5])
-def test_a_parameter_as_the_scale_is_learned_saved_and_copied(start):
-    router, hidden = qb.QuantileRouter(16, 8, 2, renormalize=True), paddle.randn([4, 16])
-    constant = paddle.nn.initializer.Constant(start)
-    router.scale = router.create_parameter([1], default_initializer=constant)
-    router(hidden)[0].sum().backward()
-    np.testing.assert_allclose(router.scale.grad, [4], rtol=1e-6)
-    assert router.state_dict()["scale"].item() == start
-    twin = copy.deepcopy(router).to(dtype="bfloat16")
-    router.scale.set_value(paddle.zeros([1]))
-    weights = twin(hidden)[0]
-    assert weights.dtype == paddle.float32
-    np.testing.assert_allclose(weights.sum(1).numpy(), start, rtol=1e-6)
-
-
-def test_a_numpy_array_of_one_number_can_be_the_scale():
-    router = qb.QuantileRouter(16, 8, 2)
-    router.scale = np.array(2.5)
-    assert router.scale == 2.5
-
-
-def test_a_scale_of_several_numbers_is_refused():
-    router = qb.QuantileRouter(16, 8, 2, scale=2)
-    with pytest.raises(ValueError, match=r"scale must be one number, but has shape \[2\]"):
-        router.scale = paddle.ones([2])
-    assert router.scale == 2
-
-
-def test_a_gate_of_another_width_can_be_put_in():
-    router = qb.QuantileRouter(16, 8, 2)
-    router.gate = paddle.nn.Linear(32, 8)
-    router.hidden_size = 32
-    assert router(paddle.randn([4, 32]))[1].shape == [4, 2]
-
-
-@pytest.mark.parametrize("name", ["top_k", "num_experts", "num_groups", "hidden_size"])
-def test_a_size_cannot_be_changed_later(name):
-    with pytest.raises(ValueError, match=f"{name} is fixed at"):
-        setattr(qb.QuantileRouter(16, 8, 2), name, 4)
-
-
-@pytest.mark.parametrize(("select_on", "expert"), [("scores", 1), ("logits", 0)])
-def test_the_bias_is_added_to_scores_or_to_logits(select_on, expert):
-    router = qb.QuantileRouter(1, 2, 1, select_on=select_on)
-    router.gate.weight.set_value(np.array([[6, 3]], "f4"))
-    router.balancer.bias.set_value(np.array([0, 0.5], "f4"))
-    weights, indices = router(paddle.ones([1, 1]))
-    assert indices.item() == expert
-    assert weights.item() == pytest.approx(sigmoid(6 - 3 * expert))
-
-
 @pytest.mark.parametrize("score", FORMULAS)
 def test_a_hook_on_the_balancer_sees_the_scores_and_changes_nothing(score):
     plain, hidden, seen = qb.QuantileRouter(16, 8, 2, score=score), paddle.randn([9, 16]), []
@@ -218,6 +167,19 @@ def test_a_hook_on_the_balancer_sees_the_scores_and_changes_nothing(score):
     assert not seen[0].stop_gradient
     np.testing.assert_array_equal(hooked.balancer.counts.load, plain.balancer.counts.load)
     np.testing.assert_array_equal(hooked.gate.weight.grad, plain.gate.weight.grad)
+
+
+def test_a_hook_on_the_gate_sees_logits_that_can_carry_a_loss_of_their_own():
+    router, hidden, seen = qb.QuantileRouter(16, 8, 2), paddle.randn([9, 16]), []
+    router.gate.register_forward_post_hook(lambda _gate, _inputs, logits: seen.append(logits))
+    weights, _ = router(hidden)
+    (of_weights,) = paddle.grad(weights.sum(), router.gate.weight, retain_graph=True)
+    (weights.sum() + seen[0].sum()).backward()
+    np.testing.assert_allclose(
+        seen[0].numpy(), hidden.numpy() @ router.gate.weight.numpy(), 0, 1e-5
+    )
+    wanted = of_weights.numpy() + hidden.numpy().sum(0)[:, None]
+    np.testing.assert_allclose(router.gate.weight.grad.numpy(), wanted, atol=1e-5)
 
 
 def test_amp_keeps_its_dtype(monkeypatch):

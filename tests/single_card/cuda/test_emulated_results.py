@@ -84,9 +84,11 @@ def test_loads_are_counted_without_a_histogram(library, gpu):
 @pytest.mark.parametrize("thread_limit", [32, 1024])
 def test_choices_made_elsewhere_are_counted_in_one_launch(library, gpu, thread_limit):
     gpu.thread_limit = thread_limit
-    for launches, case in enumerate(cases.counting_cases(), 1):
-        check_count(library, *case)
-        assert gpu.launches == launches
+    for indices, mask, experts in cases.counting_cases():
+        before = gpu.launches
+        check_count(library, indices, mask, experts)
+        calls = 1 if mask is None else 2  # The second counts the masked rows.
+        assert gpu.launches - before == calls
 
 
 def test_counts_are_added_to_what_was_there(library):

@@ -45,11 +45,12 @@ def test_it_runs_on_the_scores_device_and_its_current_stream(
         patch.setattr(native, "unwritten_floats", lambda shape, _: paddle.zeros(shape))
         patch.setattr(native, "_load", {"cuda": library}.get)
         counted = counts if is_counting else None
-        router = native.NativeRouter(CASE.routing, CASE.weighting, scores.dtype, GpuPlace(DEVICE))
+        kind = CASE.routing, CASE.weighting, scores.dtype, GpuPlace(DEVICE)
+        router = native.NativeRouter(*kind, counted)
         saved = router.empty_saved([CASE.tokens])
-        weights, indices = router.route(scores, bias, None, counted, saved=saved)
+        weights, indices = router.route(scores, bias, saved=saved)
         gradient = router.backward(paddle.to_tensor(CASE.weights_grad()), saved, None)
-        router.count(indices, None, recounted, 0)
+        native.NativeRouter(*kind, recounted).count(indices, None, 0)
     right, *right_counts = CASE.expected()
     assert_same(
         Routed(*(each.numpy() for each in (indices, *counts[:3]))),

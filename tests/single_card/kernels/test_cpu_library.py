@@ -185,5 +185,5 @@ def test_a_library_of_another_version_or_none_at_all_is_refused(tmp_path, monkey
     with pytest.raises(KernelError, match=r"cannot load .*cut\.so"):
         Library(tmp_path / "cut.so")
     monkeypatch.setattr("paddle_qb.kernels.abi.ABI_VERSION", 1)
-    with pytest.raises(KernelError, match="ABI version 4, not 1"):
+    with pytest.raises(KernelError, match=r"ABI version \d+, not 1"):
         Library(toolchain.library_path("cpu"))

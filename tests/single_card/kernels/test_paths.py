@@ -173,6 +173,43 @@ def test_choices_made_elsewhere_are_counted_but_for_padding_and_strays(dtype):
     np.testing.assert_array_equal(counts.micro_batches, np.outer([0, 0, 1], first))
 
 
+def test_padding_can_be_added_to_its_micro_batch_alone():
+    indices, mask = cases.some_indices(60, 5, 12), GIVEN.mask[:60]
+    counts = Counts.zeros(ROUTING, rows=3, histogram=False)
+    RouterKernel(ROUTING).count(tensor(indices), tensor(mask), counts, 1, padding=True)
+    padding = reference.count(indices, ~mask, 12)
+    assert padding.any() and not counts.load.numpy().any()
+    np.testing.assert_array_equal(counts.micro_batches, np.outer([0, 1, 0], padding))
+
+
+def test_passes_that_count_and_passes_that_do_not_are_each_prepared_once(monkeypatch):
+    kernel, counts, kinds = RouterKernel(ROUTING), Counts.zeros(ROUTING), []
+    prepare, biases = kernel._prepare, tensor(np.stack([0 * GIVEN.bias, GIVEN.bias]))
+    monkeypatch.setattr(
+        kernel, "_prepare", lambda *given: kinds.append(given[0]) or prepare(*given)
+    )
+    for tokens in (5, 67, 20):  # A row of a bias is a new tensor each time.
+        wanted = reference.route(GIVEN.scores[:tokens], GIVEN.bias, ROUTING).indices
+        for each in (counts, None):
+            _, indices = kernel.route(tensor(GIVEN.scores[:tokens]), biases[1], None, counts=each)
+            np.testing.assert_array_equal(indices, wanted)
+        kernel.count(indices, None, counts, None)
+    assert kinds == ["route and count", "route", "count"]
+
+
+def test_a_strided_bias_and_control_are_read_anew_in_each_call():
+    kernel, counts, both = RouterKernel(ROUTING), Counts.zeros(ROUTING), paddle.zeros([12, 2])
+    bias, scores = both[:, 0], tensor(GIVEN.scores)
+    state = ControlState(paddle.zeros([1], "int64"), -paddle.ones([1]), both[:, 1])
+    kernel.route(scores, bias, None, counts=counts, control=state)
+    counts.clear()
+    both.add_(tensor(np.stack([GIVEN.bias, -GIVEN.bias], 1)))
+    kernel.route(scores, bias, None, counts=counts, control=state)
+    for load, sign in (counts.load, 1), (counts.control, -1):
+        wanted = reference.route(GIVEN.scores, sign * GIVEN.bias, ROUTING)
+        np.testing.assert_array_equal(load, wanted.load)
+
+
 def test_a_kernel_that_has_run_can_be_copied_and_pickled():
     kernel, inputs = RouterKernel(ROUTING), (tensor(GIVEN.scores), tensor(GIVEN.bias))
     _, indices = kernel.route(*inputs, None, counts=Counts.zeros(ROUTING))

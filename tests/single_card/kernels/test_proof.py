@@ -101,7 +101,7 @@ def test_wrong_weights_or_gradients_fall_back_too(install, our_warnings, wrong):
     assert f"`{wrong}` differ" in warning and 20 not in library.calls
 
 
-@pytest.mark.parametrize(("spoil", "calls"), [(None, [139, 139, 1]), (count_twice, [139, 139])])
+@pytest.mark.parametrize(("spoil", "calls"), [(None, [*PROOF, 1]), (count_twice, PROOF)])
 def test_the_kernel_that_counts_is_proved_too(install, our_warnings, spoil, calls):
     library, counts = install(spoil), Counts.zeros(Routing(3, 1))
     dispatch.RouterKernel(Routing(3, 1)).count(tensor([[2, 0]]), None, counts, None)

@@ -126,6 +126,10 @@ QbRouteArgs control_of(QbRouteArgs args) {
 }
 
 void run(const QbRouteArgs& args, const Kernels& kernels) {
+  const size_t choices = args.tokens * args.top_k;
+  if (!args.is_given) prepare_to_write(args.indices, choices * sizeof(int64_t));
+  prepare_to_write(args.weights, choices * sizeof(float));
+  prepare_to_write(args.saved, choices * sizeof(QbChoice) + args.tokens * sizeof(QbSoftmax));
   route(args, kernels);
   if (is_control_step(args)) route(control_of(args), kernels);
 }
@@ -157,7 +161,7 @@ void count(const QbCountArgs& args) {
   std::fill_n(load, args.experts, 0);
   const Index* row = static_cast<const Index*>(args.indices);
   for (int64_t token = 0; token < args.tokens; ++token, row += args.top_k) {
-    if (args.mask && !args.mask[token]) continue;
+    if (args.mask && !args.mask[token] == !args.counts_masked) continue;
     for (int j = 0; j < args.top_k; ++j) {
       if (names_expert(row[j], args.experts)) ++load[row[j]];
     }

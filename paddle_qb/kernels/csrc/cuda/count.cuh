@@ -101,19 +101,19 @@ QB_DEVICE void count_indices(const QbCountArgs& args) {
 #pragma unroll 1
   for (int64_t token = thread / top_k; token < args.tokens;) {
     Index experts[kBatch];
-    bool is_real[kBatch];
+    bool counted[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const bool exists = token < args.tokens;
       experts[i] = exists ? __ldg(indices + token * top_k + rank) : -1;
-      is_real[i] = !(exists && args.mask) || __ldg(args.mask + token);
+      counted[i] = !(exists && args.mask) || !__ldg(args.mask + token) != !args.counts_masked;
       rank += more_ranks;
       token += more_tokens + (rank >= top_k);
       rank -= rank >= top_k ? top_k : 0;
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (is_real[i] && names_expert(experts[i], args.experts))
+      if (counted[i] && names_expert(experts[i], args.experts))
         atomicAdd(&block_memory[experts[i]], 1);
     }
   }
@@ -133,7 +133,7 @@ QB_DEVICE void count_loads(const QbCountArgs& args) {
 // It needs no barrier after the loads: a thread clears only the counters that it has flushed.
 QB_DEVICE void count_control(const Chunk& chunk) {
   count_loads({chunk.control_choices, nullptr, chunk.control, nullptr, nullptr, chunk.rows,
-               chunk.experts, chunk.top_k, sizeof(int32_t), 0});
+               chunk.experts, chunk.top_k, sizeof(int32_t), false, 0});
 }
 
 template <class Bin>

@@ -76,6 +76,7 @@ cudaError_t launch_count(const Chunk& chunk, const Device& device) {
                             chunk.experts,
                             chunk.top_k,
                             sizeof(int64_t),
+                            false,
                             chunk.device};
   if (!chunk.histogram) return launch_loads(choices, device);
   const int most_bins = device.shared_limit / (kLanes * kWordBytes) - Tile::kSpareRows;
