@@ -89,7 +89,7 @@ def _needs_lift(biased: _Biased) -> bool:
         return False
     if not holds_memory(bias.tensor()):  # Sharding stage 3 has released it, so it may be too low.
         return True
-    values = bias.read().detach().astype("float32").reshape([1, -1])
+    values = bias.read().detach().astype("float32").numpy().ravel()
     return bool(zero_mask.lowest_needed(values, layer.routing) < 0)
 
 

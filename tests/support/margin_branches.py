@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.support.margin_rule import CHOSEN_BY_A_TIE, EDGES, LAST_BIN, LEAST_GAIN, Status
+from paddle_qb.balance.update.margin.core import CHOSEN_BY_A_TIE, EDGES, LAST_BIN, LEAST_GAIN
+from paddle_qb.kernels.update_abi import Status
 
 EXPERTS, TOP_K, TOKENS = 6, 2, 3000
 _FAIR_SHARE = TOKENS * TOP_K // EXPERTS

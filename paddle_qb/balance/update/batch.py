@@ -51,8 +51,7 @@ class Batch(NamedTuple):
 class UpdatePath(Protocol):
     """Takes one batch through the end of a step, as csrc/qb_update.h defines it.
 
-    Each stage is given the all-reduced sum of what the one before returned. None reads from the
-    device.
+    Each stage is given the all-reduced sum of what the one before returned.
     """
 
     def round_one(self, batch: Batch) -> paddle.Tensor:

@@ -42,7 +42,7 @@ class NativePath:
         self._held: list[paddle.Tensor | None] = []
 
     def takes(self, batch: Batch, place: Place) -> bool:
-        """Whether the kernels can use these tensors as they are. Plain ops can copy and cast."""
+        """Whether the kernels can use these tensors as they are. The fallback can copy and cast."""
         layers, args = batch.layers, self._args
         tensors: list[paddle.Tensor | None] = []
         for counts, _, bias, state, bin_range, (_, low, high), *_ in layers:

@@ -1,6 +1,6 @@
 """Takes awkward layers through the native end of a step, on the device where it is about to work.
 
-The right answer comes from plain ops on the CPU, so a fault of the device cannot spoil both.
+The right answer comes from NumPy, so a fault of the device cannot spoil both.
 Nothing here is collective, and no global random state is touched.
 """
 
@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike
 from paddle_qb._compat import Place
 from paddle_qb.balance.bias import BiasRef, Mirrors
 from paddle_qb.balance.update.batch import Batch, LayerInputs, LayerKind, Outputs, UpdatePath
+from paddle_qb.balance.update.in_numpy import NumpyPath
 from paddle_qb.balance.update.native import NativePath
-from paddle_qb.balance.update.plain import PlainPath
 from paddle_qb.kernels.abi import KernelError
 from paddle_qb.kernels.counts import Counts
 from paddle_qb.kernels.update_abi import Column
@@ -24,10 +24,10 @@ _MAX_REROUTED = 0.3  # which one of the layers reaches
 
 
 def prove(kind: LayerKind, place: Place) -> None:
-    """Raises KernelError if the kernels cannot launch, or differ from plain ops in any bit."""
+    """Raises KernelError if the kernels cannot launch, or differ from NumPy in any bit."""
     host = paddle.CPUPlace()
     batch = _batch(kind, host)
-    wanted = _answers(PlainPath(host), batch)
+    wanted = _answers(NumpyPath(host), batch)
     batch = _batch(kind, place)
     native = NativePath(kind, ["proof"] * len(batch.layers))
     if not native.takes(batch, place):
@@ -36,8 +36,8 @@ def prove(kind: LayerKind, place: Place) -> None:
     for name, values in wanted.items():
         if got[name].tobytes() != values.tobytes():
             raise KernelError(
-                f"the end of a step failed its check on {place}: its {name} differs from plain "
-                f"ops', for {kind.routing}"
+                f"the end of a step failed its check on {place}: its {name} differs from "
+                f"NumPy's, for {kind.routing}"
             )
 
 

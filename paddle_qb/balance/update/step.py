@@ -13,8 +13,8 @@ from paddle.distributed.communication.group import Group
 from paddle_qb.balance.bias import Mirrors
 from paddle_qb.balance.routed_layer import RoutedLayer
 from paddle_qb.balance.update.batch import Batch, LayerInputs, LayerKind, Outputs, UpdatePath
+from paddle_qb.balance.update.in_numpy import NumpyPath
 from paddle_qb.balance.update.native import NativePath
-from paddle_qb.balance.update.plain import PlainPath
 from paddle_qb.balance.update.proof import prove
 from paddle_qb.balance.update.zero_mask import excludes_groups
 from paddle_qb.kernels.fallback import why_plain
@@ -106,7 +106,7 @@ class _Stack:
         proof = functools.partial(prove, self.kind, place)
         if self._native.takes(batch, place) and not why_plain(self.kind, place, proof):
             return self._native
-        return PlainPath(place)
+        return NumpyPath(place)
 
 
 def _kind_of(layer: RoutedLayer) -> LayerKind:

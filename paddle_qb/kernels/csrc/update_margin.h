@@ -1,5 +1,5 @@
 // The margin estimator for one layer, in three parts: the core, the tie guard and the control.
-// balance/update/margin/ has the same parts and gives the reasons, in plain ops with the same bits.
+// balance/update/margin/ has the same parts and gives the reasons, in NumPy with the same bits.
 #pragma once
 #include "update_rules.h"
 
@@ -270,6 +270,17 @@ QB_TEAM Proposal propose(Team& team, const QbUpdateArgs& args, const QbLayer& ol
   const double middle = mean(team, l.n, [&](int e) { return v.bias[e]; });
   team.each(l.n, [&](int e) { v.bias[e] -= middle; });
   return {gain, status};
+}
+
+// For a proposal that a limit is about to shorten. The drift is scaled as the step is.
+template <class Team>
+QB_TEAM Proposal held_back(Team& team, int n, const Vectors& v, Proposal proposal, double scale) {
+  // On probation, the control's choice stays the goal of the next steps.
+  const bool is_on_probation = proposal.gain < 0;
+  team.each(n, [&](int e) { v.drift[e] = is_on_probation ? v.bias[e] : scale * v.drift[e]; });
+  // It is then the limit that keeps the layer unbalanced, and not ties.
+  return {is_on_probation ? proposal.gain - kOnTheWay : proposal.gain,
+          proposal.status == QB_TIED ? QB_FINE : proposal.status};
 }
 
 }  // namespace qb::margin

@@ -1,5 +1,5 @@
 // What the two estimators share, and the rule of k3, for one layer. balance/update/k3.py gives the
-// reasons, and computes the same bits with plain ops. update_stages.h says what a Team is.
+// reasons, and computes the same bits in NumPy. update_stages.h says what a Team is.
 #pragma once
 #include <math.h>
 

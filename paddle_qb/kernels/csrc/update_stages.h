@@ -162,23 +162,17 @@ QB_TEAM double cap(Team& team, const QbUpdateArgs& args, const QbLayer& layer, c
   const double choices = sum(team, experts, [&](int e) { return v.fair_share[e]; });
   const double share = clip(moved / (2 * choices), 0, 1);
   const bool is_over = share > args.max_rerouted;
-  const bool is_short = is_cut || is_over, is_on_probation = proposal.gain < 0;
+  const bool is_short = is_cut || is_over;
   // Centring the bias is a change too, so under a limit its mean stays where it is. But no bias
   // must be exactly zero, since adding even a constant rounds tiny scores into ties.
   const bool keeps_mean = layer.max_change < HUGE_VAL &&
                           most(team, experts, [&](int e) { return fabs(v.bias[e]); }) > 0;
   if (!is_short && !keeps_mean) return share;
   const double factor = is_over ? args.max_rerouted / share : 1;
-  team.each(experts, [&](int e) {
-    if (!is_on_probation) {
-      v.drift[e] = is_cut ? 0 : factor * v.drift[e];
-    } else if (is_short) {
-      v.drift[e] = v.bias[e];  // The control's choice stays the goal of the next steps.
-    }
-    v.bias[e] = layer.bias[e] + factor * change(e);
-  });
-  if (is_short && is_on_probation) proposal.gain -= margin::kOnTheWay;
-  if (is_short && proposal.status == QB_TIED) proposal.status = QB_FINE;
+  if (is_short && args.method == QB_MARGIN) {
+    proposal = margin::held_back(team, experts, v, proposal, is_cut ? 0 : factor);
+  }
+  team.each(experts, [&](int e) { v.bias[e] = layer.bias[e] + factor * change(e); });
   return is_over ? args.max_rerouted : share;
 }
 

@@ -31,15 +31,12 @@ def published_k3(histogram, bias, top_k):
 @pytest.mark.parametrize("scale", [1, 2**33 + 1])
 def test_two_rounds_find_what_the_whole_histogram_would(bins, scale):
     rng = np.random.default_rng(bins)
-    counts = rng.integers(0, 4, (3, 40, bins)) * (rng.random((3, 40, bins)) < 0.3) * scale
+    counts = rng.integers(0, 4, (120, bins)) * (rng.random((120, bins)) < 0.3) * scale
     # On the edges of bins, between them, and past the end.
     target = rng.integers(0, counts.sum(-1) // scale + 2) * scale
-    histograms, on_device = [paddle.to_tensor(each) for each in counts], paddle.to_tensor(target)
-    coarse = quantile.locate(quantile.coarse_counts(histograms), on_device)
-    position = quantile.refine(coarse, quantile.fine_counts(histograms, coarse), on_device)
-    np.testing.assert_array_equal(
-        [each.numpy() for each in position], whole_position(counts, target)
-    )
+    coarse = quantile.locate(quantile.coarse_counts(counts), target)
+    position = quantile.refine(coarse, quantile.fine_counts(counts, coarse), target)
+    np.testing.assert_array_equal(position, whole_position(counts, target))
 
 
 def test_the_rounds_split_the_bins_evenly():

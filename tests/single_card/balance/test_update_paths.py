@@ -1,4 +1,4 @@
-"""The native end of a step against plain ops, what it costs, and when it falls back."""
+"""The native end of a step against NumPy, what it costs, and when it falls back."""
 
 import os
 import re
@@ -13,13 +13,13 @@ import paddle_qb as qb
 from paddle_qb.balance.bias import BiasRef, Mirrors
 from paddle_qb.balance.estimator import STATE
 from paddle_qb.balance.update.batch import Batch, LayerInputs, LayerKind
+from paddle_qb.balance.update.in_numpy import NumpyPath
 from paddle_qb.balance.update.native import NativePath
-from paddle_qb.balance.update.plain import PlainPath
 from paddle_qb.kernels import fallback
 from paddle_qb.kernels.abi import Library
 from paddle_qb.kernels.counts import Counts
 from paddle_qb.kernels.update_abi import Column, Status
-from tests.support import margin_rule, update_cases
+from tests.support import update_cases
 from tests.support.balancing import state_bytes, step, train_on
 from tests.support.launch import ROOT
 from tests.support.margin_branches import BRANCHES
@@ -48,7 +48,7 @@ def results(case, is_native):
     kind = LayerKind(case.routing, case.has_estimator, case.lifts)
     layers = [inputs_of(layer)._replace(max_change=case.max_change) for layer in case.inputs()]
     batch = Batch(kind, layers, False, 1, case.max_rerouted, None)
-    path = NativePath(kind, ["x"] * len(layers)) if is_native else PlainPath(PLACE)
+    path = NativePath(kind, ["x"] * len(layers)) if is_native else NumpyPath(PLACE)
     assert not is_native or path.takes(batch, PLACE)
     coarse = path.round_one(batch)
     fine = path.round_two(coarse)
@@ -69,30 +69,23 @@ def random_cases():
 
 
 @pytest.mark.parametrize("case", [*update_cases.all_cases(), *random_cases()], ids=repr)
-def test_the_kernels_give_the_bits_of_plain_ops(case):
+def test_the_kernels_give_the_bits_of_numpy(case):
     assert_same_bits(results(case, is_native=True), results(case, is_native=False))
 
 
-def checked_against_reference(case):
-    """Each layer's state before and after the kernel's step, and its status."""
-    got = results(case, is_native=True)
+def stepped_layers(case):
+    """Each layer's gain before and after a step, its status, and whether it has a drift."""
+    got = results(case, is_native=False)
+    assert_same_bits(results(case, is_native=True), got)
     for number, layer in enumerate(case.inputs()):
-        before = margin_rule.State(*(layer[name] for name in margin_rule.State._fields))
-        top_k, steps = case.routing.top_k, layer["steps"][0]
-        counts = layer["histogram"], layer["control"]
-        after, status = margin_rule.update(before, *counts, top_k, steps)
-        for name, wanted in after._asdict().items():
-            close = 1e-6 * np.abs(wanted).max()
-            np.testing.assert_allclose(got[f"{name} of layer {number}"], wanted, atol=close)
-        assert got["summary"][number, Column.STATUS] == status
-        yield before, after, status
+        gain, drift = (got[f"{name} of layer {number}"] for name in ("gain", "drift"))
+        yield layer["gain"][0], gain[0], got["summary"][number, Column.STATUS], drift.any()
 
 
-def test_margin_follows_its_reference_through_every_branch():
-    steps = checked_against_reference(MarginBranches())
-    for (name, branch), (_, after, status) in zip(BRANCHES.items(), steps, strict=True):
-        found = after.gain[0], status, after.drift.any()
-        assert found == (branch.new_gain, branch.status, branch.drifts), name
+def test_margin_takes_the_expected_branch_on_each_made_up_layer():
+    steps = stepped_layers(MarginBranches())
+    for (name, branch), (_, *found) in zip(BRANCHES.items(), steps, strict=True):
+        assert found == [branch.new_gain, branch.status, branch.drifts], name
 
 
 def test_no_bias_stays_the_goal_while_a_limit_holds_a_dropped_bias_back():
@@ -105,13 +98,13 @@ def test_no_bias_stays_the_goal_while_a_limit_holds_a_dropped_bias_back():
     assert limited[f"gain of layer {number}"] == -3
 
 
-def test_margin_follows_its_reference_on_random_layers():
+def test_both_paths_agree_on_random_layers_of_every_status():
     statuses, gains = set(), set()
     for seed in range(12):
         case = UpdateCase(routing_of([3, 40][seed % 2], 2), layers=4, seed=seed)
-        for before, after, status in checked_against_reference(case):
+        for before, after, status, _ in stepped_layers(case):
             statuses.add(status)
-            gains.add(round(float(after.gain[0] / before.gain[0]), 4) if after.gain[0] < 2 else 0)
+            gains.add(round(float(after / before), 4) if after < 2 else 0)
     assert statuses == set(Status)
     assert {0, 0.5} < gains  # a jump, a retreat, and usual steps
 
@@ -128,7 +121,7 @@ def test_a_run_ends_with_the_same_state_on_either_path(method, monkeypatch):
     assert state_bytes(native) == state_bytes(plain)
 
 
-def test_a_kernel_that_answers_wrongly_gives_way_to_plain_ops(monkeypatch, our_warnings):
+def test_a_kernel_that_answers_wrongly_gives_way_to_numpy(monkeypatch, our_warnings):
     scores, call = Gate(8).scores(100), Library.call
     sound, fallen_back = qb.Balancer(8, 2), qb.Balancer(8, 2)
     train_on(sound, [scores])
@@ -174,7 +167,7 @@ def test_a_tensor_that_would_fault_the_kernel_is_refused_by_name(name, tensor, c
         callback.step(model)
 
 
-def test_a_bias_that_is_a_strided_view_is_updated_by_plain_ops():
+def test_a_bias_that_is_a_strided_view_is_updated_in_numpy():
     scores = Gate(8).scores(100)
     viewed, twin = qb.Balancer(8, 2), qb.Balancer(8, 2)
     viewed.bias = paddle.zeros([8, 2])[:, 0]

@@ -1,7 +1,6 @@
 import itertools
 
 import numpy as np
-import paddle
 import pytest
 
 import paddle_qb as qb
@@ -21,7 +20,8 @@ def test_the_lift_is_just_enough_for_every_choice_of_groups(sizes):
     experts, top_k, groups, top_groups = sizes
     routing = Routing(experts, top_k, num_groups=groups, top_groups=top_groups)
     biases = np.random.default_rng(0).standard_normal((50, experts)).round(1).astype(np.float32)
-    for bias, lifted in zip(biases, lift(paddle.to_tensor(biases), routing).numpy(), strict=True):
+    for bias in biases:
+        lifted = lift(bias, routing)
         if worst_kth_bias(bias, routing) > 0:
             np.testing.assert_array_equal(lifted, bias)
         else:

@@ -1,4 +1,4 @@
-"""What is exported is kept for good. Lines may be added to public_api.txt, and options to them."""
+"""public_api.txt lists what is exported, so that no change to it goes unnoticed."""
 
 import argparse
 import dataclasses

@@ -12,15 +12,12 @@ A layer on probation stores a negative gain, and its candidate in place of the d
 checkpoint needs no other keys.
 """
 
-import math
 from typing import NamedTuple
 
-from paddle import Tensor
+import numpy as np
 
-from paddle_qb._compat import divide
-from paddle_qb.balance.update.exact import choose, clip, most, number, total
-from paddle_qb.balance.update.margin.core import DRIFT_MEMORY, NOISE_GAIN, Step, halved, spread
-from paddle_qb.balance.update.rule import Evidence, State
+from paddle_qb.balance.update.margin.core import DRIFT_MEMORY, NOISE_GAIN, Step, halved
+from paddle_qb.balance.update.rule import Evidence, State, total
 from paddle_qb.kernels.routing import CONTROL_PERIOD
 
 _MOST_HARM = 0.25  # A bias is dropped if it causes this share of the busiest expert's excess.
@@ -29,60 +26,60 @@ ON_THE_WAY = 2.0
 
 
 class Comparison(NamedTuple):
-    """Of the busiest experts under the two biases. Each is `[layers, 1]`, in tokens."""
+    """Of the busiest experts under the two biases, in tokens."""
 
-    was_made: Tensor  # bool: whether the control counted this step's tokens
-    shows_no_benefit: Tensor  # bool: whether the layer's own bias did no better
-    lead: Tensor  # how many fewer it has under the control's bias
-    excess: Tensor  # how many more than its fair share it has under the layer's own
-    noise: Tensor  # of one expert's load
+    was_made: bool  # whether the control counted this step's tokens
+    shows_no_benefit: bool  # whether the layer's own bias did no better
+    lead: float  # how many fewer it has under the control's bias
+    excess: float  # how many more than its fair share it has under the layer's own
+    noise: float  # of one expert's load
 
     @property
-    def shows_clear_lead(self) -> Tensor:
-        return self.was_made & (self.lead > self.noise + 1)
+    def shows_clear_lead(self) -> bool:
+        return self.was_made and self.lead > self.noise + 1
 
 
-def compare(last_error: Tensor, evidence: Evidence) -> Comparison:
-    load, other, fair_share = evidence.load, evidence.control_load, evidence.fair_share[:, :1]
-    was_made, lead = total(load - other).abs() <= 0, most(load) - most(other)
+def compare(last_error: np.ndarray, evidence: Evidence) -> Comparison:
+    load, other, fair_share = evidence.load, evidence.control_load, evidence.fair_share[0]
+    was_made, lead = total(load - other) == 0, load.max() - other.max()
     # A batch of a single domain can suit no bias by chance. So the control must also match what
     # the layer's bias did in the steps before, rounded to a whole token.
-    recent_peak = (1 + most(last_error)) * fair_share + 0.5
-    shows_no_benefit = was_made & (lead >= 0) & (recent_peak >= most(other))
-    excess = clip(most(load) - fair_share, 1, math.inf)
-    return Comparison(was_made, shows_no_benefit, lead, excess, fair_share.sqrt())
+    recent_peak = (1 + last_error.max()) * fair_share + 0.5
+    shows_no_benefit = was_made and lead >= 0 and recent_peak >= other.max()
+    excess = max(load.max() - fair_share, 1)
+    return Comparison(was_made, shows_no_benefit, lead, excess, np.sqrt(fair_share))
 
 
 def shrink(state: State, found: Comparison) -> Step:
     """In proportion to the harm, so that a useful bias loses little to one unlucky batch."""
     # With few tokens an expert most comparisons are draws, so a draw counts as half a token.
-    harm = divide(found.lead + 0.5, found.excess)
-    shrunk = Step(state.bias * (1 - harm / _MOST_HARM), halved(state.gain), number(0))
+    harm = (found.lead + 0.5) / found.excess
     # Only ties keep the gain this low, and they go to the highest bias however small it is.
-    is_dropped = (harm >= _MOST_HARM) | (state.gain < NOISE_GAIN)
-    # The old bias is the first candidate, so one that lost by chance is back after one step.
-    return shrunk.unless(is_dropped, Step(number(0), number(-1), state.bias))
+    if harm >= _MOST_HARM or state.gain < NOISE_GAIN:
+        # The old bias is the first candidate, so one that lost by chance is back after one step.
+        return Step(np.zeros_like(state.bias), -1, state.bias)
+    return Step.without_drift(state.bias * (1 - harm / _MOST_HARM), halved(state.gain))
 
 
-def step_on_probation(state: State, change: Tensor, found: Comparison, steps: Tensor) -> Step:
+def step_on_probation(state: State, change: np.ndarray, found: Comparison, steps: int) -> Step:
     """The next candidate adds to the bias a running mean of a share of the balancing change.
 
     That share is the gain's size. A candidate that does harm halves it, and any other doubles it.
     Once a candidate with the whole change wins, the core can be trusted again.
     """
     is_on_the_way = state.gain < -ON_THE_WAY
-    candidate, share = state.drift, -state.gain - choose(is_on_the_way, ON_THE_WAY, 0)
-    is_zero = most(candidate.abs()) <= 0
-    wins = found.shows_clear_lead | (found.was_made & is_zero & (found.lead >= 0))
-    is_over = wins & ~is_zero & (share >= 1)
-    goes_on = is_on_the_way & ~(found.was_made & (found.lead < 0))
-    bias = choose(wins | goes_on, candidate, state.bias)
+    candidate, share = state.drift, -state.gain - (ON_THE_WAY if is_on_the_way else 0)
+    is_zero = not candidate.any()
+    wins = found.shows_clear_lead or (found.was_made and is_zero and found.lead >= 0)
+    goes_on = is_on_the_way and not (found.was_made and found.lead < 0)
+    bias = candidate if wins or goes_on else state.bias
+    if wins and not is_zero and share >= 1:
+        return Step.without_drift(bias, NOISE_GAIN)
 
-    next_share = choose(found.lead < -found.noise, halved(share), clip(2 * share, 0, 1))
-    share = choose(found.was_made & ~is_zero, next_share, share)
-    kept = choose(found.was_made, bias, candidate)
-    candidate = number(DRIFT_MEMORY) * kept + number(1 - DRIFT_MEMORY) * (bias + share * change)
+    if found.was_made and not is_zero:
+        share = halved(share) if found.lead < -found.noise else min(2 * share, 1)
     # A bias that has won may go stale, so every second candidate is no bias at all.
-    last = number(2 * CONTROL_PERIOD - 1, "int64")
-    candidate = choose(((steps & last) == last) & (spread(state.bias) > 0), 0, candidate)
-    return Step(bias, -share, candidate).unless(is_over, Step(bias, number(NOISE_GAIN), number(0)))
+    if (steps + 1) % (2 * CONTROL_PERIOD) == 0 and np.ptp(state.bias) > 0:
+        return Step.without_drift(bias, -share)
+    kept = bias if found.was_made else candidate
+    return Step(bias, -share, DRIFT_MEMORY * kept + (1 - DRIFT_MEMORY) * (bias + share * change))
