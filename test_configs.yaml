@@ -98,7 +98,9 @@ tests:
   # PaddleFormers' own expert-parallel layers in its Trainer: see tests/support/real_ep.py. They
   # follow the entries above, since importing PaddleFormers changes Paddle.
   - name: ep_moe_sharding
-    test_case: [tests/multi_card/real_ep/test_moe_sharding.py]
+    test_case:
+      - tests/multi_card/real_ep/test_moe_sharding.py
+      - tests/multi_card/real_ep/test_placing.py
     products: [{num_gpus: 4}]
     timeout: 400
     launch: four

@@ -230,6 +230,12 @@ def checkpoint_names_of(layer: paddle.nn.Layer) -> dict[str, str]:
     return layer._pp_to_single_mapping
 
 
+def forget_checkpoint_names(layer: paddle.nn.Layer) -> None:
+    """A host's pipeline then works out `checkpoint_names_of` anew, when it next needs them."""
+    names = ("_pp_to_single_mapping", "_single_to_pp_mapping", "_pipeline_name_mapping")
+    vars(layer).update(dict.fromkeys(vars(layer).keys() & names))
+
+
 def sublayers_of(layer: paddle.nn.Layer) -> dict[str, paddle.nn.Layer]:
     """The layer's own dict of its children."""
     return layer._sub_layers
@@ -347,6 +353,14 @@ def is_task(value: object) -> bool:
 
 def after_this_backward(hook: Callable[[], None]) -> None:
     paddle.base.core.eager._add_backward_final_hook(hook)
+
+
+def flat_view(tensor: paddle.Tensor) -> paddle.Tensor:
+    """Its values in one row. It shares memory whatever FLAGS_use_stride_kernel is."""
+    view = paddle.Tensor()
+    tensor._share_buffer_to(view)
+    view.get_tensor()._set_dims([tensor._numel()])
+    return view
 
 
 def slice_view(flat: paddle.Tensor, start: int, stop: int) -> paddle.Tensor:

@@ -57,7 +57,7 @@ def sum_in_group(group: Group, steps: Sequence[MicroBatchLoads]) -> None:
 def rank_peak(loads: np.ndarray, ranks: int) -> float:
     """The busiest rank's load over the mean rank's, each summed over the micro-batches.
 
-    Rank r holds the r-th run of experts of `loads [micro-batches, experts]`. NaN without tokens.
+    Rank r holds the r-th run of the slots of `loads [micro-batches, slots]`. NaN without tokens.
     """
     if loads.shape[1] % ranks or not loads.any():
         return np.nan

@@ -20,6 +20,7 @@ from paddle_qb.balance.discovery import Model, roots_of
 from paddle_qb.balance.stats import StepStats
 from paddle_qb.callbacks.hooks import TrainerHooks
 from paddle_qb.callbacks.model_run import ModelRun, Progress, Settings
+from paddle_qb.callbacks.placing import Placing
 from paddle_qb.integrations import estimator_state, inherited_numbering, trainer
 from paddle_qb.integrations.checkpoint_files import CheckpointFiles, write_files
 from paddle_qb.integrations.describing import record_of
@@ -48,6 +49,8 @@ class QuantileBalancingCallback(TrainerHooks):
         max_rerouted: shorten each update so that it changes at most about this share of a
             layer's choices.
         report_layers: give a Trainer's reporters each layer's values too, not only the worst.
+        place: move experts between the EP ranks as the job runs. No route changes.
+        place_every: the steps between two refits of that placement. By default it chooses.
     """
 
     def __init__(
@@ -60,6 +63,8 @@ class QuantileBalancingCallback(TrainerHooks):
         expert_parallel: int | None = None,
         max_rerouted: float | None = None,
         report_layers: bool = False,
+        place: bool = False,
+        place_every: int | None = None,
     ) -> None:
         if freeze_at_step is not None and not _is_at_least(0, freeze_at_step):
             raise ValueError(f"freeze_at_step must be a number from 0 up, not {freeze_at_step!r}")
@@ -83,6 +88,7 @@ class QuantileBalancingCallback(TrainerHooks):
         self._runs: weakref.WeakKeyDictionary[Any, ModelRun] = weakref.WeakKeyDictionary()
         self._latest: Progress | None = None
         self._files = CheckpointFiles()
+        self._placing = Placing(place, place_every)
         self._has_begun = False
         self._calls = self._calls_at_meeting = 0
         self._fault: str | None = None  # of this pipeline stage, until the others have heard of it
@@ -94,6 +100,7 @@ class QuantileBalancingCallback(TrainerHooks):
         *,
         step: int | None = None,
         metrics: Mapping[str, Any] | None = None,
+        optimizer: Any = None,
     ) -> StepStats:
         """Update every bias. Call it after `optimizer.step()` or `scaler.step(optimizer)`.
 
@@ -102,8 +109,9 @@ class QuantileBalancingCallback(TrainerHooks):
             step: this step's number, from 1. By default it goes on from the model's checkpoint,
                 or for attached routers from `load_state`. Routers left as they are keep no number.
             metrics: numbers or tensors for the run log, such as `{"loss": loss}`.
+            optimizer: needed for `place`, since its state moves with the experts.
         """
-        return self._update(model, scaler, step, metrics=metrics)
+        return self._update(model, scaler, step, metrics=metrics, optimizer=optimizer)
 
     def save_state(self, model: Model, folder: str | Path) -> None:
         """Save what attached routers keep besides their bias. A Trainer does this by itself."""
@@ -115,6 +123,7 @@ class QuantileBalancingCallback(TrainerHooks):
         estimator_state.load(run.routers.unsaved_estimators(), Path(folder))
         inherited_numbering.at_start(model, Path(folder))
         self._source = str(folder)
+        self._placing.resume(Path(folder))
         run.routers.begin_training()
         self._fault = None
         for progress in self._every_progress():  # `step` may be given a wrapper of this model
@@ -122,7 +131,8 @@ class QuantileBalancingCallback(TrainerHooks):
                 progress.note_load()
 
     def close(self) -> None:
-        """Write what the run log still holds. A Trainer does this when training ends."""
+        """Write the rest of the run log, and send moved experts home, as a Trainer does."""
+        self._placing.close()
         self._close_log()
         self._files.write_waiting()
         self._review()
@@ -160,6 +170,14 @@ class QuantileBalancingCallback(TrainerHooks):
         for layer in run.routers.layers.values():
             layer.counts_evaluation = False
         self._begin(kwargs["model"], run, finished + 1)  # to fail before the first step
+        host = caller.trainer if caller else None
+        self._placing.begin(kwargs["model"], run.routers.layers, kwargs.get("optimizer"), host)
+        self._placing.resume(loaded)
+
+    def on_epoch_end(
+        self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
+    ) -> None:
+        self._placing.go_home()  # After the last one, a Trainer may load its best checkpoint.
 
     def on_optimizer_end(
         self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
@@ -188,7 +206,7 @@ class QuantileBalancingCallback(TrainerHooks):
         if self._log and state is not None:
             self._log.record_metrics(state.global_step, trainer.learning_metrics(logs))
         if "loss" in logs and self.stats is not None:
-            logs.update(self._reported.take(self.stats))
+            logs.update(self._reported.take(self.stats) | self._placing.take_metrics())
             self._review()
             self._raise_fault_on_every_stage()
 
@@ -236,6 +254,7 @@ class QuantileBalancingCallback(TrainerHooks):
         last = progress.last_step
         before = step - 1 if last is None or last >= step else last
         is_log_step = step // every > before // every
+        self._placing.before_update(model, run.routers.layers, optimizer)
         self.stats = run.update(
             step,
             skipped=found_overflow(scaler),
@@ -248,6 +267,8 @@ class QuantileBalancingCallback(TrainerHooks):
             if metrics:
                 log.record_metrics(step, metrics)
             log.record(step, self.stats, progress.early.ready)
+        if (move := self._placing.after_update(step)) and log:
+            log.record_move(step, move._asdict())
         is_due = step // _STEPS_BETWEEN_REVIEWS != progress.reviewed_step // _STEPS_BETWEEN_REVIEWS
         if is_first or (is_log_step and (log or is_due)):
             self._note_fault(progress.review())
@@ -308,7 +329,8 @@ class QuantileBalancingCallback(TrainerHooks):
 
     def _state_files(self, model: Model) -> dict[str, str]:
         estimators = self._run_of(model).routers.unsaved_estimators()
-        return estimator_state.files(estimators) | inherited_numbering.files(model)
+        files = estimator_state.files(estimators) | inherited_numbering.files(model)
+        return files | self._placing.files()
 
     def _run_of(self, model: Model) -> ModelRun:
         """Each model has its own step number: one callback may step an actor and a critic."""

@@ -36,8 +36,8 @@ def install(
         observe: only count. The host chooses the experts, and keeps its callbacks.
         balance: balance at full pace even a trained model, which can raise its loss.
         stragglers: also add a `StragglerCallback`, with the same `log_dir`.
-        **options: those of `QuantileBalancingCallback`. In `log_dir`, the text `{output_dir}`
-            stands for the Trainer's `output_dir`.
+        **options: those of `QuantileBalancingCallback`, such as `place`. In `log_dir`, the text
+            `{output_dir}` stands for the Trainer's `output_dir`.
     """
     stragglers, balance = as_switch("stragglers", stragglers), as_switch("balance", balance)
     attachment = checked_options("margin" if method is None else method, num_bins, observe, shadow)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from paddle_qb.integrations.job import Job
 
-_PLACE = "`paddle-qb place` evens out the EP ranks, and changes no route."
+_PLACE = "place=True evens out the EP ranks, and changes no route."
 _WAYS_TO_BALANCE = f"To balance at some cost in loss, pass balance=True. {_PLACE}"
 
 

@@ -8,8 +8,10 @@ from paddle_qb._reading import number_in, read_settings
 
 FORMAT = 1
 _METHODS = ("margin", "k3")
-_SWITCHES = ("observe", "balance", "shadow", "report_layers", "stragglers")
-_LEAST = {"format": 1, "num_bins": 1, "freeze_at_step": 0, "log_every": 1, "expert_parallel": 1}
+_SWITCHES = ("observe", "balance", "shadow", "report_layers", "stragglers", "place")
+_LEAST = {"freeze_at_step": 0} | dict.fromkeys(
+    ("format", "num_bins", "log_every", "expert_parallel", "place_every"), 1
+)
 _NAMES = ("method", "log_dir", "max_rerouted", *_SWITCHES, *_LEAST)
 
 
@@ -26,6 +28,8 @@ def read_install_settings(path: str | Path) -> dict[str, Any]:
             raise ValueError("num_bins needs `method: k3`")
         if settings.get("shadow") and not settings.get("observe"):
             raise ValueError("shadow needs `observe: true`")
+        if "place_every" in settings and not settings.get("place"):
+            raise ValueError("place_every needs `place: true`")
         if settings.get("balance") and settings.get("observe"):
             raise ValueError("balance and observe cannot both be true")
     except ValueError as error:

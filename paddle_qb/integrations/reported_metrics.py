@@ -63,6 +63,9 @@ def _of_step(stats: StepStats) -> _Values:
         "moe_max_load": _by_layer(stats, np.array([x.max() for x in stats.load]), has_tokens),
         "moe_min_load": _by_layer(stats, np.array([x.min() for x in stats.load]), has_tokens),
         "moe_rank_peak": _by_layer(stats, stats.rank_peak, np.isfinite(stats.rank_peak)),
+        "moe_unplaced_rank_peak": _by_layer(
+            stats, stats.unplaced_rank_peak, np.isfinite(stats.unplaced_rank_peak)
+        ),
         "moe_shadow_max_vio": _by_layer(
             stats, stats.shadow_max_vio, np.isfinite(stats.shadow_max_vio)
         ),

@@ -82,6 +82,12 @@ class BalanceLog:
         if step % self._every == 0:
             self._write_metrics()
 
+    def record_move(self, step: int, move: Mapping[str, Any]) -> None:
+        """A move covers all stages, so only the first writes it."""
+        if self._is_writer and self._place["stage"] == 0:
+            self._write_metrics()
+            self._metrics_writer.append("move", step, **move)
+
     def flush(self) -> None:
         """Write all that is held, which waits for the device."""
         self._read_stats(last_is_log_step=False)

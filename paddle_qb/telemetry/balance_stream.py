@@ -21,7 +21,7 @@ _EXPERTS_A_STEP = 64
 _LOADS_PER_DOUBLING = 4
 _INTERVALS_TO_REGAIN_A_SPIKE = 4
 _FEWEST_STEPS_TO_REGAIN_A_SPIKE = 100
-_MEASURED_AT_SOME_STEPS = ("rank_peak", "rerouted", "shadow_max_vio")
+_MEASURED_AT_SOME_STEPS = ("rank_peak", "unplaced_rank_peak", "rerouted", "shadow_max_vio")
 
 EarlySteps = Sequence[tuple[int, "StepStats"]]
 """Steps between log steps, early in a run, whose micro-batches have only now become known."""

@@ -179,7 +179,9 @@ class Recorder:
             if stats and self._local_experts is not None:
                 load = sum(layer[list(self._local_experts)].sum() for layer in stats.load)
             elif stats and (ep := self._groups.get("ep")):
-                load = sum(np.array_split(layer, ep.nranks)[ep.rank].sum() for layer in stats.load)
+                pairs = zip(stats.load, stats.slots, strict=True)
+                by_slot = (layer if slots is None else layer[slots] for layer, slots in pairs)
+                load = sum(np.array_split(layer, ep.nranks)[ep.rank].sum() for layer in by_slot)
         return tokens, load
 
 

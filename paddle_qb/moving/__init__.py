@@ -1,0 +1,1 @@
+"""Moving experts between the ranks of a running job."""

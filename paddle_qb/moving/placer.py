@@ -1,0 +1,222 @@
+"""When a running job refits its placement, and what it then does."""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+
+from paddle_qb._reading import read_json_object
+from paddle_qb.balance.discovery import Model
+from paddle_qb.balance.ep_loads import MicroBatchLoads, sum_in_group
+from paddle_qb.balance.routed_layer import RoutedLayer
+from paddle_qb.log import get_logger, rank
+from paddle_qb.moving.experts import Experts
+from paddle_qb.moving.finding import find
+from paddle_qb.parallel.objects import from_each_stage, from_every_rank, on_rank_0
+from paddle_qb.placement.policy import MOST_SAMPLES, Decision, Schedule, decide, topped_up
+from paddle_qb.placement.shape import Shape
+from paddle_qb.telemetry.model_record import ModelRecord
+
+FILE_NAME = "paddle_qb_slots.json"
+FORMAT = 1
+
+_MAX_BYTES = 16 << 20
+_STEPS_FOR_A_FIT = 2  # It runs beside them, on a thread.
+# The operations that a device does in the time that one byte takes to reach another rank. For a
+# GPU that is 400 TFLOPS against 20 GB/s, as between nodes or from an offloaded optimizer.
+_OPERATIONS_A_BYTE = {"gpu": 20_000, "cpu": 100}
+_OPERATIONS_A_WEIGHT = 6  # for one token, forward and backward
+
+
+class Move(NamedTuple):
+    """Of all stages together. The peaks are the busiest rank's load over the mean rank's."""
+
+    layers: int
+    experts: int
+    size: int  # in bytes, within one EP group
+    seconds: float
+    peak_before: float  # of the layers that moved, on micro-batches that the fit had not seen
+    peak_after: float
+
+
+class Placer:
+    """Every rank must make the same calls.
+
+    Args:
+        every: the steps between refits, or None to choose them.
+        trainer: None in a loop of one's own.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        routers: Mapping[str, RoutedLayer],
+        record: ModelRecord,
+        optimizer: Any,
+        trainer: Any | None,
+        every: int | None,
+    ) -> None:
+        self.stage, self._ranks_per_node, self._fits = find(
+            model, routers, record, optimizer, trainer
+        )
+        self._experts = {each.name: each for each in self.stage.experts}
+        for each in self._experts.values():
+            each.set_table(each.home)
+        self._numbering = record.numbering
+        self._schedule = Schedule(every)
+        self._steps = 0  # since the last refit began
+        self._samples_a_step = 1.0
+        self._loads: dict[str, np.ndarray] = {}  # behind the last fit of this rank's layers
+        self._kept: list[MicroBatchLoads] = []
+        self._fit: Future[dict[str, Decision]] | None = None
+
+    def see_step(self) -> None:
+        """Keep this step's loads on the device. Call it before the counts are cleared."""
+        self._steps += 1
+        interval = self._schedule.interval
+        stride = min(math.ceil(interval * self._samples_a_step / MOST_SAMPLES), interval)
+        if self._fits and self._steps % stride == 0:
+            counters = [x.counter for each in self._experts.values() for x in each.routers]
+            self._kept.append(MicroBatchLoads(counters))
+
+    def end_step(self, steps_left: float = math.inf) -> Move | None:
+        move = None
+        if self._fit and self._steps >= min(_STEPS_FOR_A_FIT, self._schedule.interval):
+            fit, self._fit = self._fit, None
+            move = self._adopt(fit.result())
+        if self._steps >= self._schedule.interval and steps_left > _STEPS_FOR_A_FIT:
+            self._begin_fit(min(self._schedule.horizon, steps_left - _STEPS_FOR_A_FIT))
+        return move
+
+    def close(self) -> None:
+        """Leave the model as the host built it."""
+        self.stage.go_home()
+        self.stage.hooks.remove()
+        for each in self._experts.values():
+            for router in each.routers:
+                router.slots = None
+
+    def files(self) -> dict[str, str]:
+        """What this rank adds to a checkpoint, which itself has every expert at home."""
+        stages = from_each_stage({name: x.table.tolist() for name, x in self._experts.items()})
+        ranks = max(
+            from_each_stage(max((x.group.nranks for x in self._experts.values()), default=0))
+        )
+        slots = {name: table for tables in stages for name, table in tables.items()}
+        stored = {"format": FORMAT, "ranks": ranks, "numbering": self._numbering, "slots": slots}
+        return {FILE_NAME: json.dumps(stored) + "\n"} if rank() == 0 else {}
+
+    def resume(self, folder: Path) -> None:
+        """Take up the checkpoint's placement, unless it is for other ranks or other numbers."""
+        stored = on_rank_0(lambda: _read(folder / FILE_NAME))
+        for name, each in self._experts.items() if stored else ():
+            is_ours = (stored["ranks"], stored["numbering"]) == (each.group.nranks, self._numbering)
+            table = stored["slots"].get(name)
+            if is_ours and table is not None and len(table) == len(each.home):
+                each.set_table(np.array(table, np.int64))
+        self.stage.settle()
+
+    def _begin_fit(self, horizon: float) -> None:
+        """The ranks of the first EP group share out the layers."""
+        kept, self._steps, self._kept = self._kept, 0, []
+        jobs = self._jobs(kept, horizon) if kept else {}
+        pool = ThreadPoolExecutor(1, "paddle_qb placement")
+        self._fit = pool.submit(lambda: {name: decide(*job) for name, job in jobs.items()})
+        pool.shutdown(wait=False)
+
+    def _jobs(self, kept: list[MicroBatchLoads], horizon: float) -> dict[str, tuple[Any, ...]]:
+        """The arguments of `decide` for this rank's layers."""
+        experts = list(self._experts.values())
+        group = experts[0].group
+        sum_in_group(group, kept)
+        by_router = iter(zip(*(step.by_layer for step in kept), strict=True))
+        loads = [_summed([np.concatenate(next(by_router)) for _ in x.routers]) for x in experts]
+        self._samples_a_step = max(max(map(len, loads)) / len(kept), 1)
+        jobs = {}
+        for each, recent in list(zip(experts, loads, strict=True))[group.rank :: group.nranks]:
+            known = self._loads[each.name] = topped_up(recent, self._loads.get(each.name))
+            samples = horizon * self._samples_a_step
+            jobs[each.name] = known, each.table, self._shape_of(each), samples, _rows_a_move(each)
+        return jobs
+
+    def _shape_of(self, experts: Experts) -> Shape:
+        routing = experts.routers[0].routing
+        groups = routing.num_groups if routing.top_groups < routing.num_groups else 1
+        return Shape(len(experts.home), experts.group.nranks, 0, groups, self._ranks_per_node)
+
+    def _adopt(self, own: dict[str, Decision]) -> Move | None:
+        """One rank decides for each layer, so all EP groups get the same owners."""
+        decisions = {name: x for each in from_every_rank(own) for name, x in each.items()}
+        moving = {name: x for name, x in decisions.items() if x.slots is not None}
+        self._schedule.lengthen()
+        if not moving:
+            return None
+        start, size = _clock(), 0
+        for name in moving.keys() & self._experts.keys():
+            each, slots = self._experts[name], moving[name].slots
+            assert slots is not None
+            size += moving[name].moved * _bytes_of_an_expert(each)
+            each.set_table(slots)
+        self.stage.settle()
+        sizes, seconds = zip(*from_each_stage((size, _clock() - start)), strict=True)
+        move = Move(
+            len(moving),
+            sum(each.moved for each in moving.values()),
+            sum(sizes),
+            max(seconds),
+            float(np.mean([each.peak_before for each in moving.values()])),
+            float(np.mean([each.peak_after for each in moving.values()])),
+        )
+        get_logger().info(
+            "Moved %d experts of %d layers (%.1f MB) in %.2f s. There the busiest rank should now "
+            "have %.2fx the mean load, in place of %.2fx.",
+            *(move.experts, move.layers, move.size / 1e6, move.seconds),
+            *(move.peak_after, move.peak_before),
+        )
+        return move
+
+
+def _summed(tied: list[np.ndarray]) -> np.ndarray:
+    """Tied layers share their experts. One that ran less often, if at all, is left out."""
+    most = max(map(len, tied))
+    return np.sum([loads for loads in tied if len(loads) == most], axis=0)
+
+
+def _bytes_of_an_expert(experts: Experts) -> int:
+    return sum(array.bytes_of_an_expert for array in (*experts.weights(), *experts.states()))
+
+
+def _rows_a_move(experts: Experts) -> float:
+    """How many tokens an expert computes in the time that it takes to move."""
+    device = "cpu" if paddle.get_device() == "cpu" else "gpu"
+    operations = _bytes_of_an_expert(experts) * _OPERATIONS_A_BYTE[device]
+    return operations / (_OPERATIONS_A_WEIGHT * experts.weights_of_an_expert)
+
+
+def _clock() -> float:
+    if paddle.get_device() != "cpu":
+        paddle.device.synchronize()
+    return time.perf_counter()
+
+
+def _read(file: Path) -> dict[str, Any]:
+    if not file.exists():
+        return {}
+    try:
+        match stored := read_json_object(file, limit=_MAX_BYTES):
+            case {"format": 1, "ranks": _, "numbering": _, "slots": dict(slots)} if all(
+                isinstance(table, list) and set(map(str, table)) == set(map(str, range(len(table))))
+                for table in slots.values()
+            ):
+                return stored
+        raise ValueError(f"{file} does not hold each expert once, or needs a newer paddle_qb")
+    except ValueError as error:
+        raise ValueError(f"{error}. Without that file, the job places its experts anew") from None

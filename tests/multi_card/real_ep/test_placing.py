@@ -1,0 +1,225 @@
+"""Experts that move in two EP groups of two ranks, which share their optimizer's state."""
+
+import copy
+import json
+from unittest import mock
+
+import numpy as np
+import paddle.distributed as dist
+import pytest
+
+from paddle_qb.moving import experts, mover, placer, stage
+from paddle_qb.telemetry import read_records
+from tests.support import placed_jobs as jobs
+from tests.support.checkpoints import contents
+from tests.support.formers import RECOMPUTE
+from tests.support.placed_jobs import PLACED, AtStep, fleet_model, formers_model, shuffling
+from tests.support.ranks import from_every_rank
+
+DEEPSEEK, STACKED = formers_model("deepseek-deepep"), fleet_model(kind="deepep", stacked=True)
+
+
+@pytest.fixture
+def run(trainer_arguments, shared_folder):
+    return lambda *args, **kwargs: jobs.run(trainer_arguments, shared_folder, *args, **kwargs)
+
+
+@pytest.fixture
+def compare(trainer_arguments, shared_folder):
+    return lambda build, **kwargs: jobs.assert_trains_as_the_stock_job(
+        trainer_arguments, shared_folder, build, **kwargs
+    )
+
+
+def saving(step, **others):
+    from paddleformers.trainer import IntervalStrategy
+
+    return {"save_strategy": IntervalStrategy.STEPS, "save_steps": step} | others
+
+
+MODELS = {
+    "groups, balanced": (DEEPSEEK, {"balances": True}),
+    "alltoall": (formers_model("qwen3-alltoall"), {}),
+    "recompute": (formers_model("glm-unified-deepep", **RECOMPUTE), {}),
+    "LoRA": (jobs.with_lora(formers_model("glm-deepep")), {}),
+    "PaddleFleet's alltoall": (fleet_model(kind="alltoall", stacked=False), {}),
+    "PaddleFleet's hybridep": (fleet_model(kind="hybridep", stacked=True), {"balances": True}),
+    "its overlap scheduler": (fleet_model(kind="hybridep", stacked=False, overlap=True), {}),
+    "tied stacks": (jobs.with_tied_layers(STACKED), {}),
+    "tied lists": (jobs.with_tied_layers(fleet_model(kind="deepep", stacked=False)), {}),
+}
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_it_changes_nothing_but_time(compare, model):
+    build, options = MODELS[model]
+    compare(build, **options)
+
+
+def test_master_weights_move_too(compare):
+    with jobs.master_weights():
+        placed = compare(jobs.with_bfloat16_experts(DEEPSEEK))
+    assert any(from_every_rank(bool(placed.trainer.optimizer._master_weights)))
+
+
+def test_it_goes_with_sharding_overlap_and_an_offloaded_optimizer(compare):
+    options = {"stage1_overlap": True, "sd_release_grads": True}
+    with jobs.sharding_overlap(), jobs.offloading():
+        compare(DEEPSEEK, tensorwise_offload_optimizer=True, **options)
+
+
+def test_leaving_the_moments_behind_would_be_noticed(compare):
+    with (
+        mock.patch.object(experts.Experts, "states", lambda _: []),
+        pytest.raises(AssertionError, match="Not equal to tolerance"),
+    ):
+        compare(STACKED)
+
+
+@pytest.mark.parametrize(
+    ("build", "form"),
+    [(STACKED, "flex_checkpoint"), (DEEPSEEK, "sharding_io"), (DEEPSEEK, "unified_checkpoint")],
+    ids=["flex", "sharding_io", "unified"],
+)
+def test_a_stock_job_resumes_its_checkpoint(run, shared_folder, build, form):
+    form = {"save_checkpoint_format": form, "load_checkpoint_format": form}
+    form |= {"save_to_hf": False, "convert_from_hf": False}
+    with shuffling():
+        placed = run(build, PLACED, **saving(3, **form))
+    checkpoint = str(shared_folder / "checkpoint-3")
+    stock = run(build, resume_from_checkpoint=checkpoint, **form)
+    assert placed.moved and len(stock.losses) == 2
+    np.testing.assert_allclose(stock.losses, placed.losses[3:], rtol=2e-6)
+
+
+def test_the_policy_evens_the_ranks_and_a_resume_has_its_placement_at_once(run, shared_folder):
+    options = {"place": True, "observe": True, "log_every": 1, "place_every": 3}
+    sizes = {"max_steps": 7, "gradient_accumulation_steps": 6}
+    log = {"log_dir": shared_folder / "log"}
+    placed = run(DEEPSEEK, options | log, **saving(6, **sizes))
+    last = placed.trainer.history.logs[-1]
+    assert last["moe_rank_peak"] < last["moe_unplaced_rank_peak"] - 0.05
+    dist.barrier()
+    (move,) = read_records(shared_folder / "log", "move")
+    assert (move["step"], move["experts"]) == (5, placed.moved) and move["size"] > 0
+    *_, balance = read_records(shared_folder / "log", "balance")
+    assert max(balance["rank_peak"]) < max(balance["unplaced_rank_peak"])
+
+    checkpoint = shared_folder / "checkpoint-6"
+    resumed = run(DEEPSEEK, options, resume_from_checkpoint=str(checkpoint), **sizes)
+    assert resumed.trainer.history.logs[0]["moe_rank_peak"] == last["moe_rank_peak"]
+    assert resumed.losses == placed.losses[-1:]
+    tables = json.loads((checkpoint / placer.FILE_NAME).read_text())["slots"].values()
+    assert all(
+        each == [*tables]
+        for each in from_every_rank([x.tolist() for x in resumed.callback.stats.slots])
+    )
+
+
+def weights_now(trainer):
+    return jobs.values_of(trainer.model.state_dict())
+
+
+@pytest.mark.parametrize("build", [DEEPSEEK, STACKED], ids=["listed", "stacked"])
+def test_what_is_read_while_experts_are_away_is_the_stock_jobs(run, shared_folder, build):
+    def read(trainer):
+        loss = trainer.evaluate()["eval_loss"]
+        weights = weights_now(trainer)
+        state = jobs.Job(trainer, None).tensors.items()
+        return loss, weights, {name: each for name, each in state if name not in weights}
+
+    found = []
+    for install in (None, PLACED):
+        with shuffling():
+            job = run(build, install, callbacks=[reading := AtStep(3, read)])
+        found.append((job.losses, *reading.result))
+    (losses, loss, weights, state), placed = found
+    np.testing.assert_allclose([*placed[0], placed[1]], [*losses, loss], rtol=2e-6)
+    by_name = jobs.of_all_ranks if build is DEEPSEEK else dict
+    assert jobs.differences(by_name(placed[2]), by_name(weights)) == []
+    assert jobs.differences(placed[3], state) == []
+
+
+def test_an_export_for_the_hub_is_the_stock_jobs(run, shared_folder):
+    from safetensors.numpy import load_file
+
+    for name, install in ("stock", None), ("placed", PLACED):
+        export = AtStep(
+            3, lambda job, name=name: job.model.save_pretrained(str(shared_folder / name))
+        )
+        with shuffling():
+            run(formers_model("qwen3-deepep"), install, callbacks=[export])
+    dist.barrier()
+    stock, placed = (
+        {
+            k: v.astype("f4")
+            for x in (shared_folder / name).glob("*.safetensors")
+            for k, v in load_file(x).items()
+        }
+        for name in ("stock", "placed")
+    )
+    assert len(stock) > 100 and jobs.differences(placed, stock) == []
+
+
+def test_a_ranks_own_state_dict_from_before_a_move_is_refused(run):
+    before = AtStep(1, lambda job: copy.deepcopy(weights_now(job)))
+    load = AtStep(3, lambda job: job.model.set_state_dict(before.result))
+    with shuffling(), pytest.raises(ValueError, match="holds other experts"):
+        run(DEEPSEEK, PLACED, callbacks=[before, load])
+
+
+def test_a_move_that_is_cut_short_spoils_no_checkpoint(run, shared_folder):
+    def cut_short(*args, real=mover._unpack):
+        real(*args)
+        raise KeyboardInterrupt
+
+    kept = AtStep(2, lambda job: dist.barrier() or contents(shared_folder / "checkpoint-1"))
+    with (
+        shuffling(),
+        mock.patch.object(mover, "_unpack", cut_short),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        run(STACKED, PLACED, callbacks=[kept], **saving(1))
+    dist.barrier()
+    for save in (kept.trainer.save_model, kept.trainer.model.state_dict):
+        with pytest.raises(ValueError, match="cut short"):
+            save()
+    assert [each.name for each in shared_folder.glob("checkpoint-*")] == ["checkpoint-1"]
+    resumed = run(STACKED, resume_from_checkpoint=str(shared_folder / "checkpoint-1"), max_steps=2)
+    assert len(resumed.losses) == 1
+
+
+def test_a_rank_that_alone_asks_for_moved_stacks_is_told_so(run):
+    def ask(trainer):
+        if dist.get_rank() == 0:
+            impatient = mock.patch.object(stage, "_WAIT_FOR_PEERS_S", 0.05)
+            with impatient, pytest.raises(ValueError, match="must all ask"):
+                trainer.model.state_dict()
+        dist.barrier()
+
+    with shuffling():
+        assert run(STACKED, PLACED, callbacks=[AtStep(3, ask)]).moved
+
+
+def one_frozen_expert(arguments):
+    model = DEEPSEEK(arguments)
+    for name, weight in model.named_parameters():
+        weight.stop_gradient |= ".experts.15." in name
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "changes", "cause"),
+    [
+        (DEEPSEEK, {"optim": "adamw_mini"}, "the state that AdamWMini keeps"),
+        (fleet_model(kind="deepep", stacked=True, fp8="e4m3"), {}, "under fp8"),
+        (fleet_model(kind="moonep", stacked=True), {}, "the moonep dispatcher"),
+        (one_frozen_expert, {}, "experts differ in shape, in dtype or in how they are trained"),
+        (formers_model("qwen3-alltoall"), {"per_device_train_batch_size": 2}, "several sequences"),
+    ],
+    ids=["optimizer", "FP8", "dispatcher", "a frozen expert on some ranks", "a misrouting layer"],
+)
+def test_what_is_not_proved_is_refused_on_every_rank(run, build, changes, cause):
+    first_step = AtStep(1, lambda _: pytest.fail("it trained"))
+    with pytest.raises(ValueError, match=cause):
+        run(build, PLACED, callbacks=[first_step], **changes)

@@ -1,0 +1,251 @@
+"""Jobs whose experts move, beside the stock job, in PaddleFormers' real Trainer on real ranks."""
+
+import copy
+import zlib
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle.distributed import fleet
+
+import paddle_qb as qb
+from examples.tiny_paddleformers import counting_data
+from paddle_qb.callbacks.hooks import TrainerHooks
+from paddle_qb.moving import placer
+from paddle_qb.placement.policy import Decision
+from tests.support import families, formers, real_ep
+from tests.support.fleet.moe.moe_layer import MoELayer
+from tests.support.ranks import from_every_rank
+from tests.support.real_ep import EXPERTS, SEQUENCE, TOP_K
+
+STEPS = 5  # With a refit in every step, the experts move after the second and the third.
+PLACED = {"place": True, "place_every": 1, "observe": True}
+
+
+def formers_model(host, **config):
+    return lambda arguments: real_ep.build_model(host, arguments, **config)
+
+
+def fleet_model(**block):
+    """A Qwen3 whose MoE blocks are the stand-ins for PaddleFleet's."""
+
+    def build(arguments):
+        model = real_ep.build_model("qwen3-deepep", arguments)
+        for layer in model.model.layers:
+            layer.mlp = MoELayer(model.config.hidden_size, EXPERTS, TOP_K, **block)
+        return seeded(model)
+
+    return build
+
+
+def ernie_model(arguments):
+    """Its EP group is the TP group."""
+    build = families.model_class("ernie")
+    config = build.config_class(**families.TINY["ernie"].settings)
+    config.update({"moe_group": "mp", "moe_multimodal_dispatch_use_allgather": "v2-unpad"})
+    config.update({"tensor_model_parallel_size": 2, "sequence_parallel": True})
+    config.update({"tensor_parallel_output": False, "max_sequence_length": SEQUENCE})
+    config.update({"moe_num_experts": EXPERTS, "moe_k": TOP_K, "router_aux_loss_coef": 0.1})
+    config.tensor_parallel_rank = fleet.get_hybrid_communicate_group().get_model_parallel_rank()
+    paddle.utils.unique_name.switch()
+    return seeded(build(config))
+
+
+def seeded(model):
+    """By name, and a stack by its rank too, so that no two experts are equal."""
+    rank = fleet.get_hybrid_communicate_group().get_expert_parallel_rank()
+    for name, weight in model.named_parameters():
+        if not weight.stop_gradient and ("experts" in name or weight.ndim > 1):
+            rng = np.random.default_rng([zlib.crc32(name.encode()), rank * (weight.ndim == 3)])
+            values = rng.standard_normal(weight.shape)
+            weight.set_value((values + 1 if "embed" in name else values / 6).astype(np.float32))
+    return model
+
+
+def with_tied_layers(build):
+    """As PaddleFleet ties an MTP layer: the second block gets the first one's parameters."""
+
+    def tie(arguments):
+        model = build(arguments)
+        first, second = (layer.mlp for layer in model.model.layers)
+        modules = dict(second.named_sublayers())
+        for name, weight in first.named_parameters():
+            path, _, leaf = name.rpartition(".")
+            modules[path].add_parameter(leaf, weight)
+        return model
+
+    return tie
+
+
+def with_lora(build):
+    def adapt(arguments):
+        from paddleformers.peft import LoRAConfig, LoRAModel
+
+        config = LoRAConfig(target_modules=[r".*\.experts\..*_proj"], r=2)
+        model = LoRAModel(build(arguments), config)
+        model.mark_only_lora_as_trainable()
+        return seeded(model)
+
+    return adapt
+
+
+class _WideningLinear(paddle.nn.Linear):
+    """A CPU has no bfloat16 matmul."""
+
+    def forward(self, rows):
+        return rows @ self.weight.astype("float32")
+
+
+def with_bfloat16_experts(build):
+    def narrow(arguments):
+        model = build(arguments)
+        for block in real_ep.moe_layers(model) if not paddle.is_compiled_with_cuda() else ():
+            for layer in block.experts.to(dtype="bfloat16").sublayers():
+                if isinstance(layer, paddle.nn.Linear):
+                    layer.__class__ = _WideningLinear
+        return model
+
+    return narrow
+
+
+@contextmanager
+def master_weights():
+    """Nor has it a bfloat16 AdamW, so this steps the master weight and rounds that."""
+    real, init = paddle._C_ops.adamw_, paddle.optimizer.AdamW.__init__
+
+    def adamw(weight, *rest):
+        *rest, master = *rest, rest[7]
+        if master is None:
+            return real(weight, *rest)
+        rest[7], rest[-3] = None, False
+        result = real(master, *rest)
+        weight.copy_(master.astype(weight.dtype), False)
+        return result
+
+    def with_masters(self, **options):
+        init(self, **options | {"multi_precision": True})
+
+    with (
+        mock.patch.object(paddle._C_ops, "adamw_", adamw),
+        mock.patch.object(paddle.optimizer.AdamW, "__init__", with_masters),
+    ):
+        yield
+
+
+@contextmanager
+def offloading():
+    """PaddleFormers patches Paddle for good, so this puts the originals back."""
+    from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import HybridParallelOptimizer
+
+    patched = [(paddle.optimizer.Optimizer, "_add_accumulator"), (paddle._C_ops, "adamw_")]
+    patched += [(paddle._C_ops, "adam_"), (HybridParallelOptimizer, "_insert_sync")]
+    with ExitStack() as stack:
+        for owner, name in patched:
+            stack.enter_context(mock.patch.object(owner, name, getattr(owner, name)))
+        yield
+
+
+@contextmanager
+def sharding_overlap():
+    """What `stage1_overlap` and `sd_release_grads` set when the job starts."""
+    sharding = fleet.fleet._user_defined_strategy.hybrid_configs["sharding_configs"]
+    before = copy.copy(sharding)
+    sharding.comm_overlap = sharding.release_gradients = True
+    sharding.accumulate_steps = real_ep.MICRO_BATCHES
+    try:
+        yield
+    finally:
+        sharding.CopyFrom(before)
+
+
+def shuffling():
+    """In place of the policy: every refit sends the experts anywhere."""
+
+    def decide(loads, slots, shape, *_):
+        new = np.random.default_rng(slots).permutation(slots)
+        return Decision(new, shape.moves(slots, new), 1.0, 1.0)
+
+    return mock.patch.object(placer, "decide", decide)
+
+
+class AtStep(TrainerHooks):
+    """Calls `action(trainer)` at the end of a step, and keeps its result."""
+
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == self.step:
+            self.result = self.action(self.trainer)
+
+
+def values_of(tensors):
+    return {name: np.array(each.astype("float32")) for name, each in tensors.items()}
+
+
+def of_all_ranks(by_name):
+    return {name: each for values in from_every_rank(by_name) for name, each in values.items()}
+
+
+class Job(NamedTuple):
+    trainer: object
+    callback: object
+
+    @property
+    def losses(self):
+        return self.trainer.history["loss"]
+
+    @property
+    def moved(self):
+        return sum(logs.get("moe_moved_experts", 0) for logs in self.trainer.history.logs)
+
+    @property
+    def tensors(self):
+        """This rank's weights and optimizer state. The moments hold each step's gradients."""
+        state = self.trainer.optimizer.state_dict()
+        state.pop("LR_Scheduler", None)
+        masters = state.pop("master_weights", {})
+        return values_of(self.trainer.model.state_dict() | state | masters)
+
+
+def run(arguments, folder, build, install=None, *, callbacks=(), **changes):
+    arguments = copy.copy(arguments)
+    vars(arguments).update({"max_steps": STEPS, "output_dir": str(folder)} | changes)
+    trainer = formers.make_trainer(
+        build(arguments),
+        None,
+        arguments=arguments,
+        data=counting_data(256, SEQUENCE),
+        callbacks=[formers.sign_rule(0.001), *callbacks],
+    )
+    for each in callbacks:
+        each.trainer = trainer
+    callback = None if install is None else qb.install(trainer, **install)
+    dist.barrier()
+    trainer.train(resume_from_checkpoint=arguments.resume_from_checkpoint)
+    return Job(trainer, callback)
+
+
+def differences(one, other):
+    """The names whose values differ by more than rounding does, on any rank."""
+    assert one.keys() == other.keys()
+    differing = [
+        name
+        for name in one
+        if np.abs(one[name] - other[name]).max() > 1e-3 * np.abs(other[name]).max() + 1e-12
+    ]
+    return [name for names in from_every_rank(differing) for name in names]
+
+
+def assert_trains_as_the_stock_job(arguments, folder, build, *, balances=False, **changes):
+    """`balances`: both jobs balance, and only one of them places."""
+    stock = run(arguments, folder, build, {} if balances else None, **changes)
+    with shuffling():
+        placed = run(arguments, folder, build, PLACED | {"observe": not balances}, **changes)
+    assert placed.moved >= EXPERTS // 2
+    np.testing.assert_allclose(placed.losses, stock.losses, rtol=2e-6)
+    assert differences(placed.tensors, stock.tensors) == []
+    return placed
