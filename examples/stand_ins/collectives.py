@@ -30,7 +30,18 @@ def alltoall_single(out, tensor, in_split_sizes=None, out_split_sizes=None, grou
     if sizes != list(expected):
         raise ValueError(f"all-to-all expected {expected} rows from the ranks, but got {sizes}")
     if out.size:
-        paddle.assign(np.concatenate(received), out)
+        out.copy_(paddle.to_tensor(np.concatenate(received)), False)
+    return _FINISHED
+
+
+def stream_alltoall_single(out, tensor, out_split_sizes, in_split_sizes, group, **_):
+    return alltoall_single(out, tensor, list(in_split_sizes), list(out_split_sizes), group)
+
+
+@paddle.no_grad()
+def stream_all_gather(out, tensor, group=None, real=dist.stream.all_gather, **_):
+    """Gloo has no stream to run it on."""
+    real(out, tensor, group=group)
     return _FINISHED
 
 

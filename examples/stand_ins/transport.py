@@ -38,6 +38,8 @@ def allow_paddle_without_muon():
 def _complete_gloo():
     gloo.patch()
     dist.alltoall_single = collectives.alltoall_single
+    dist.stream.alltoall_single = collectives.stream_alltoall_single
+    dist.stream.all_gather = collectives.stream_all_gather
     dist.reduce_scatter = dist.stream.reduce_scatter = collectives.reduce_scatter
     paddle._C_ops.c_concat = collectives.c_concat
     # The sharding optimizer refuses a CPU here, where it only chooses its buffers' alignment.

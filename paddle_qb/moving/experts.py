@@ -126,8 +126,20 @@ class Experts:
     def _form_of(self, tensor: paddle.Tensor) -> tuple[Any, ...]:
         if tensor.dtype not in _FLOATS:
             raise ValueError(f"its experts are quantised: {tensor.name} is {tensor.dtype}")
-        treatment = None if tensor.stop_gradient else self._optimizer.treatment_of(tensor)
-        return tensor.shape, str(tensor.dtype), treatment
+        if tensor.stop_gradient:
+            return tensor.shape, str(tensor.dtype)
+        if not self._is_an_experts_own(tensor):
+            raise ValueError(
+                f"{tensor.name} is part of an expert, but the job trains it like a weight that all "
+                "EP ranks share, as it does with the LoRA adapters of PaddleFormers 1.2"
+            )
+        return tensor.shape, str(tensor.dtype), self._optimizer.treatment_of(tensor)
+
+    def _is_an_experts_own(self, weight: paddle.Tensor) -> bool:
+        """Otherwise its gradient is summed with those of other experts in the same slot."""
+        summed_over = getattr(self._optimizer.group_that_splits(weight), "ranks", ())
+        is_marked = getattr(weight, "no_sync", False) or weight.is_distributed
+        return is_marked and len({*summed_over} & {*self.group.ranks}) <= 1
 
 
 class _BySlot(paddle.nn.LayerList):

@@ -1,7 +1,6 @@
 """Plain versions of the operators that ERNIE 4.5 calls and Paddle's CPU build lacks.
 
-Each replaces one operator, below every line of the model's own code. They serve one process, which
-holds all the experts.
+Each replaces one operator, below every line of the model's own code.
 """
 
 import importlib
@@ -42,14 +41,15 @@ def expand_modality_expert_id(ids, per_rank, group_size, modality, is_grouped):
     return ids + (ids // per_rank + modality) * per_rank if per_rank > 0 else ids
 
 
-def dispatch(x, weights, ids, capacity, experts, use_pad):
+def dispatch(x, weights, ids, capacity, experts, use_pad, first=0, end=np.inf):
     """Gives each choice a row of its expert, in the tokens' order, until the expert is full."""
     ids = ids.numpy()
     chosen = ids.reshape(-1, 1) == np.arange(experts)
     place = (chosen.cumsum(0) - 1)[chosen].reshape(ids.shape)
-    is_kept = place < capacity
+    is_here = (first <= np.arange(experts)) & (np.arange(experts) < end)
+    is_kept = (place < capacity) & is_here[ids]
     wanted = chosen.sum(0)
-    sizes = np.full(experts, capacity) if use_pad else wanted.clip(max=capacity)
+    sizes = (capacity if use_pad else wanted.clip(max=capacity)) * is_here
     row = np.where(is_kept, (sizes.cumsum() - sizes)[ids] + place, 0)
     token = np.full(sizes.sum(), -1)
     token[row[is_kept]] = is_kept.nonzero()[0]
@@ -62,9 +62,11 @@ def dispatch(x, weights, ids, capacity, experts, use_pad):
 def moe_gate_dispatch_partial_nosoftmaxtopk(
     x, weights, ids, k, capacity, experts, use_pad, first, end, reverse_token_drop
 ):
-    assert (first, reverse_token_drop) == (0, False)
-    *dispatched, wanted = dispatch(x, weights, ids, capacity, experts, use_pad)
-    return *dispatched, wanted, wanted.clip(max=capacity)
+    """Only the experts `first:end` get rows and weights, but all are counted."""
+    assert not reverse_token_drop
+    *dispatched, wanted = dispatch(x, weights, ids, capacity, experts, use_pad, first, end)
+    is_here = (paddle.arange(experts) >= first) & (paddle.arange(experts) < end)
+    return *dispatched, wanted, wanted.clip(max=capacity) * is_here.astype(wanted.dtype)
 
 
 def moe_gate_dispatch(x, scores, bias, k, capacity, use_pad):

@@ -17,7 +17,7 @@ from paddle_qb.callbacks.hooks import TrainerHooks
 from paddle_qb.moving import placer
 from paddle_qb.placement.policy import Decision
 from tests.support import families, formers, real_ep
-from tests.support.fleet.moe.moe_layer import MoELayer
+from tests.support.fleet.moe.moe_layer import MoELayer, mark_as_an_experts
 from tests.support.ranks import from_every_rank
 from tests.support.real_ep import EXPERTS, SEQUENCE, TOP_K
 
@@ -80,13 +80,18 @@ def with_tied_layers(build):
     return tie
 
 
-def with_lora(build):
+def with_lora(build, marked=True):
+    """`marked`: the adapters are marked as experts' weights, which PaddleFormers leaves undone."""
+
     def adapt(arguments):
         from paddleformers.peft import LoRAConfig, LoRAModel
 
         config = LoRAConfig(target_modules=[r".*\.experts\..*_proj"], r=2)
         model = LoRAModel(build(arguments), config)
         model.mark_only_lora_as_trainable()
+        for name, weight in model.named_parameters() if marked else ():
+            if "lora_" in name:
+                mark_as_an_experts(weight)
         return seeded(model)
 
     return adapt
@@ -249,3 +254,27 @@ def assert_trains_as_the_stock_job(arguments, folder, build, *, balances=False, 
     np.testing.assert_allclose(placed.losses, stock.losses, rtol=2e-6)
     assert differences(placed.tensors, stock.tensors) == []
     return placed
+
+
+def weights_now(trainer):
+    return values_of(trainer.model.state_dict())
+
+
+def assert_reads_as_the_stock_job(arguments, folder, build, by_name=of_all_ranks):
+    """An evaluation and both state dicts, taken while experts are away, and the steps after them."""
+
+    def read(trainer):
+        loss = trainer.evaluate().get("eval_loss", 0)
+        weights = weights_now(trainer)
+        state = Job(trainer, None).tensors.items()
+        return loss, weights, {name: each for name, each in state if name not in weights}
+
+    found = []
+    for install in (None, PLACED):
+        with shuffling():
+            job = run(arguments, folder, build, install, callbacks=[reading := AtStep(3, read)])
+        found.append((job.losses, *reading.result))
+    (losses, loss, weights, state), placed = found
+    np.testing.assert_allclose([*placed[0], placed[1]], [*losses, loss], rtol=2e-6)
+    assert differences(by_name(placed[2]), by_name(weights)) == []
+    assert differences(placed[3], state) == []

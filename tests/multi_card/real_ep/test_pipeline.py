@@ -4,6 +4,7 @@ import paddle
 import pytest
 
 from paddle_qb.parallel.groups import stage
+from tests.support import placed_jobs
 from tests.support.real_ep_checks import assert_observes_and_balances
 from tests.support.real_ep_placement import assert_a_placed_job_goes_on_with_a_lighter_busiest_rank
 from tests.support.real_ep_replay import assert_the_experts_compute_the_replayed_routes
@@ -38,3 +39,16 @@ def test_all_stages_suit_a_model_that_one_of_them_can_tell_is_trained(train, hos
 
 def test_a_renumbered_checkpoint_resumes(train, shared_folder):
     assert_a_placed_job_goes_on_with_a_lighter_busiest_rank(train, shared_folder, "glm-deepep")
+
+
+@pytest.mark.parametrize(("host", "balances"), [("deepseek-deepep", True), ("qwen3-alltoall", False)])
+def test_moving_experts_changes_nothing_but_time(trainer_arguments, shared_folder, host, balances):
+    build = placed_jobs.formers_model(host)
+    placed_jobs.assert_trains_as_the_stock_job(
+        trainer_arguments, shared_folder, build, balances=balances
+    )
+
+
+def test_a_stage_names_its_moved_experts_as_the_stock_job_does(trainer_arguments, shared_folder):
+    build = placed_jobs.formers_model("glm-deepep")
+    placed_jobs.assert_reads_as_the_stock_job(trainer_arguments, shared_folder, build)

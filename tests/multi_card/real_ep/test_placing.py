@@ -41,7 +41,8 @@ MODELS = {
     "groups, balanced": (DEEPSEEK, {"balances": True}),
     "alltoall": (formers_model("qwen3-alltoall"), {}),
     "recompute": (formers_model("glm-unified-deepep", **RECOMPUTE), {}),
-    "LoRA": (jobs.with_lora(formers_model("glm-deepep")), {}),
+    # A CPU cannot take the gradient through a frozen matrix without tokens, so all must get some.
+    "LoRA": (jobs.with_lora(formers_model("qwen3-deepep", num_experts_per_tok=14)), {}),
     "PaddleFleet's alltoall": (fleet_model(kind="alltoall", stacked=False), {}),
     "PaddleFleet's hybridep": (fleet_model(kind="hybridep", stacked=True), {"balances": True}),
     "its overlap scheduler": (fleet_model(kind="hybridep", stacked=False, overlap=True), {}),
@@ -116,28 +117,13 @@ def test_the_policy_evens_the_ranks_and_a_resume_has_its_placement_at_once(run, 
     )
 
 
-def weights_now(trainer):
-    return jobs.values_of(trainer.model.state_dict())
-
-
-@pytest.mark.parametrize("build", [DEEPSEEK, STACKED], ids=["listed", "stacked"])
-def test_what_is_read_while_experts_are_away_is_the_stock_jobs(run, shared_folder, build):
-    def read(trainer):
-        loss = trainer.evaluate()["eval_loss"]
-        weights = weights_now(trainer)
-        state = jobs.Job(trainer, None).tensors.items()
-        return loss, weights, {name: each for name, each in state if name not in weights}
-
-    found = []
-    for install in (None, PLACED):
-        with shuffling():
-            job = run(build, install, callbacks=[reading := AtStep(3, read)])
-        found.append((job.losses, *reading.result))
-    (losses, loss, weights, state), placed = found
-    np.testing.assert_allclose([*placed[0], placed[1]], [*losses, loss], rtol=2e-6)
-    by_name = jobs.of_all_ranks if build is DEEPSEEK else dict
-    assert jobs.differences(by_name(placed[2]), by_name(weights)) == []
-    assert jobs.differences(placed[3], state) == []
+@pytest.mark.parametrize(
+    ("build", "by_name"), [(DEEPSEEK, jobs.of_all_ranks), (STACKED, dict)], ids=["listed", "stacked"]
+)
+def test_what_is_read_while_experts_are_away_is_the_stock_jobs(
+    trainer_arguments, shared_folder, build, by_name
+):
+    jobs.assert_reads_as_the_stock_job(trainer_arguments, shared_folder, build, by_name)
 
 
 def test_an_export_for_the_hub_is_the_stock_jobs(run, shared_folder):
@@ -162,7 +148,7 @@ def test_an_export_for_the_hub_is_the_stock_jobs(run, shared_folder):
 
 
 def test_a_ranks_own_state_dict_from_before_a_move_is_refused(run):
-    before = AtStep(1, lambda job: copy.deepcopy(weights_now(job)))
+    before = AtStep(1, lambda job: copy.deepcopy(jobs.weights_now(job)))
     load = AtStep(3, lambda job: job.model.set_state_dict(before.result))
     with shuffling(), pytest.raises(ValueError, match="holds other experts"):
         run(DEEPSEEK, PLACED, callbacks=[before, load])
@@ -208,18 +194,19 @@ def one_frozen_expert(arguments):
     return model
 
 
-@pytest.mark.parametrize(
-    ("build", "changes", "cause"),
-    [
-        (DEEPSEEK, {"optim": "adamw_mini"}, "the state that AdamWMini keeps"),
-        (fleet_model(kind="deepep", stacked=True, fp8="e4m3"), {}, "under fp8"),
-        (fleet_model(kind="moonep", stacked=True), {}, "the moonep dispatcher"),
-        (one_frozen_expert, {}, "experts differ in shape, in dtype or in how they are trained"),
-        (formers_model("qwen3-alltoall"), {"per_device_train_batch_size": 2}, "several sequences"),
-    ],
-    ids=["optimizer", "FP8", "dispatcher", "a frozen expert on some ranks", "a misrouting layer"],
-)
-def test_what_is_not_proved_is_refused_on_every_rank(run, build, changes, cause):
+REFUSED = {
+    "the state that AdamWMini keeps": (DEEPSEEK, {"optim": "adamw_mini"}),
+    "under fp8": (fleet_model(kind="deepep", stacked=True, fp8="e4m3"), {}),
+    "the moonep dispatcher": (fleet_model(kind="moonep", stacked=True), {}),
+    "in how they are trained": (one_frozen_expert, {}),
+    "that all EP ranks share": (jobs.with_lora(DEEPSEEK, marked=False), {}),
+    "several sequences": (formers_model("qwen3-alltoall"), {"per_device_train_batch_size": 2}),
+}
+
+
+@pytest.mark.parametrize("cause", REFUSED)
+def test_what_is_not_proved_is_refused_on_every_rank(run, cause):
+    build, changes = REFUSED[cause]
     first_step = AtStep(1, lambda _: pytest.fail("it trained"))
     with pytest.raises(ValueError, match=cause):
         run(build, PLACED, callbacks=[first_step], **changes)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.support import placed_jobs
 from tests.support.families import in_sub_batches
 from tests.support.real_ep import MICRO_BATCHES, padded_data
 from tests.support.real_ep_checks import (
@@ -45,3 +46,12 @@ def test_padding_is_left_out_of_each_ranks_sub_batches(train):
     cut = train("deepseek-deepep", {}, before=lambda job: in_sub_batches(job.model), **options)
     assert cut.rows.shape[4] > whole.rows.shape[4]
     np.testing.assert_array_equal(cut.stats[0].load, whole.stats[0].load)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [placed_jobs.formers_model("glm-unified-deepep"), placed_jobs.ernie_model],
+    ids=["four EP ranks", "ERNIE, whose EP group is the TP group"],
+)
+def test_moving_experts_changes_nothing_but_time(trainer_arguments, shared_folder, build):
+    placed_jobs.assert_trains_as_the_stock_job(trainer_arguments, shared_folder, build)

@@ -133,6 +133,12 @@ def _expert(hidden, width):
     return paddle.nn.Sequential(linear(hidden, width), paddle.nn.Tanh(), linear(width, hidden))
 
 
+def mark_as_an_experts(weight):
+    group = fleet.get_hybrid_communicate_group().get_moe_sharding_parallel_group()
+    weight.color = {"color": "moe_expert", "group": group}
+    weight.is_moe_param = weight.no_sync = weight.expert = weight.is_distributed = True
+
+
 class MoELayer(paddle.nn.Layer):
     """Every eighth token is padding, whose index is -1.
 
@@ -162,11 +168,7 @@ class MoELayer(paddle.nn.Layer):
                 (x and _expert(hidden, 16)) or None for x in is_here
             )
         for weight in held.parameters():
-            weight.color = {
-                "color": "moe_expert",
-                "group": hybrid.get_moe_sharding_parallel_group(),
-            }
-            weight.is_moe_param = weight.no_sync = weight.expert = weight.is_distributed = True
+            mark_as_an_experts(weight)
 
     def forward(self, hidden_states):
         hidden = hidden_states.reshape([-1, hidden_states.shape[-1]])
