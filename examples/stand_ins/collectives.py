@@ -38,10 +38,11 @@ def stream_alltoall_single(out, tensor, out_split_sizes, in_split_sizes, group, 
     return alltoall_single(out, tensor, list(in_split_sizes), list(out_split_sizes), group)
 
 
-@paddle.no_grad()
-def stream_all_gather(out, tensor, group=None, real=dist.stream.all_gather, **_):
+def stream_all_gather(
+    out, tensor, group=None, sync_op=True, use_calc_stream=False, *, real=dist.stream.all_gather
+):
     """Gloo has no stream to run it on."""
-    real(out, tensor, group=group)
+    real(out, tensor, group)
     return _FINISHED
 
 

@@ -85,6 +85,7 @@ def test_leaving_the_moments_behind_would_be_noticed(compare):
 def test_a_stock_job_resumes_its_checkpoint(run, shared_folder, build, form):
     form = {"save_checkpoint_format": form, "load_checkpoint_format": form}
     form |= {"save_to_hf": False, "convert_from_hf": False}
+    form["load_sharded_model"] = form["load_checkpoint_format"] == "sharding_io"
     with shuffling():
         placed = run(build, PLACED, **saving(3, **form))
     checkpoint = str(shared_folder / "checkpoint-3")
