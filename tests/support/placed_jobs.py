@@ -261,7 +261,7 @@ def weights_now(trainer):
 
 
 def assert_reads_as_the_stock_job(arguments, folder, build, by_name=of_all_ranks):
-    """An evaluation and both state dicts, taken while experts are away, and the steps after them."""
+    """An evaluation and both state dicts while experts are away, and the steps after them."""
 
     def read(trainer):
         loss = trainer.evaluate().get("eval_loss", 0)

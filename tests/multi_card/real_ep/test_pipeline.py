@@ -41,7 +41,9 @@ def test_a_renumbered_checkpoint_resumes(train, shared_folder):
     assert_a_placed_job_goes_on_with_a_lighter_busiest_rank(train, shared_folder, "glm-deepep")
 
 
-@pytest.mark.parametrize(("host", "balances"), [("deepseek-deepep", True), ("qwen3-alltoall", False)])
+@pytest.mark.parametrize(
+    ("host", "balances"), [("deepseek-deepep", True), ("qwen3-alltoall", False)]
+)
 def test_moving_experts_changes_nothing_but_time(trainer_arguments, shared_folder, host, balances):
     build = placed_jobs.formers_model(host)
     placed_jobs.assert_trains_as_the_stock_job(

@@ -119,7 +119,9 @@ def test_the_policy_evens_the_ranks_and_a_resume_has_its_placement_at_once(run, 
 
 
 @pytest.mark.parametrize(
-    ("build", "by_name"), [(DEEPSEEK, jobs.of_all_ranks), (STACKED, dict)], ids=["listed", "stacked"]
+    ("build", "by_name"),
+    [(DEEPSEEK, jobs.of_all_ranks), (STACKED, dict)],
+    ids=["listed", "stacked"],
 )
 def test_what_is_read_while_experts_are_away_is_the_stock_jobs(
     trainer_arguments, shared_folder, build, by_name
