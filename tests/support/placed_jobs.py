@@ -278,3 +278,24 @@ def assert_reads_as_the_stock_job(arguments, folder, build, by_name=of_all_ranks
     np.testing.assert_allclose([*placed[0], placed[1]], [*losses, loss], rtol=2e-6)
     assert differences(by_name(placed[2]), by_name(weights)) == []
     assert differences(placed[3], state) == []
+
+
+def saving(step, form="flex_checkpoint"):
+    from paddleformers.trainer import IntervalStrategy
+
+    return {"save_strategy": IntervalStrategy.STEPS, "save_steps": step} | in_format(form)
+
+
+def in_format(form):
+    options = {"save_checkpoint_format": form, "load_checkpoint_format": form}
+    options |= {"save_to_hf": False, "convert_from_hf": False}
+    return options | {"load_sharded_model": form == "sharding_io"}
+
+
+def assert_a_stock_job_resumes(arguments, folder, build, form):
+    with shuffling():
+        placed = run(arguments, folder, build, PLACED, **saving(3, form))
+    checkpoint = str(folder / "checkpoint-3")
+    stock = run(arguments, folder, build, resume_from_checkpoint=checkpoint, **in_format(form))
+    assert placed.moved and len(stock.losses) == 2
+    np.testing.assert_allclose(stock.losses, placed.losses[3:], rtol=2e-6)

@@ -54,3 +54,9 @@ def test_moving_experts_changes_nothing_but_time(trainer_arguments, shared_folde
 def test_a_stage_names_its_moved_experts_as_the_stock_job_does(trainer_arguments, shared_folder):
     build = placed_jobs.formers_model("glm-deepep")
     placed_jobs.assert_reads_as_the_stock_job(trainer_arguments, shared_folder, build)
+
+
+@pytest.mark.parametrize("form", ["flex_checkpoint", "unified_checkpoint"])
+def test_a_stock_job_resumes_a_placed_one(trainer_arguments, shared_folder, form):
+    build = placed_jobs.formers_model("qwen3-deepep")
+    placed_jobs.assert_a_stock_job_resumes(trainer_arguments, shared_folder, build, form)

@@ -5,6 +5,7 @@ import json
 from unittest import mock
 
 import numpy as np
+import paddle
 import paddle.distributed as dist
 import pytest
 
@@ -13,10 +14,11 @@ from paddle_qb.telemetry import read_records
 from tests.support import placed_jobs as jobs
 from tests.support.checkpoints import contents
 from tests.support.formers import RECOMPUTE
-from tests.support.placed_jobs import PLACED, AtStep, fleet_model, formers_model, shuffling
+from tests.support.placed_jobs import PLACED, AtStep, fleet_model, formers_model, saving, shuffling
 from tests.support.ranks import from_every_rank
 
 DEEPSEEK, STACKED = formers_model("deepseek-deepep"), fleet_model(kind="deepep", stacked=True)
+FLEX = jobs.in_format("flex_checkpoint")
 
 
 @pytest.fixture
@@ -29,12 +31,6 @@ def compare(trainer_arguments, shared_folder):
     return lambda build, **kwargs: jobs.assert_trains_as_the_stock_job(
         trainer_arguments, shared_folder, build, **kwargs
     )
-
-
-def saving(step, **others):
-    from paddleformers.trainer import IntervalStrategy
-
-    return {"save_strategy": IntervalStrategy.STEPS, "save_steps": step} | others
 
 
 MODELS = {
@@ -77,28 +73,31 @@ def test_leaving_the_moments_behind_would_be_noticed(compare):
         compare(STACKED)
 
 
-@pytest.mark.parametrize(
-    ("build", "form"),
-    [(STACKED, "flex_checkpoint"), (DEEPSEEK, "sharding_io"), (DEEPSEEK, "unified_checkpoint")],
-    ids=["flex", "sharding_io", "unified"],
-)
-def test_a_stock_job_resumes_its_checkpoint(run, shared_folder, build, form):
-    form = {"save_checkpoint_format": form, "load_checkpoint_format": form}
-    form |= {"save_to_hf": False, "convert_from_hf": False}
-    form["load_sharded_model"] = form["load_checkpoint_format"] == "sharding_io"
-    with shuffling():
-        placed = run(build, PLACED, **saving(3, **form))
-    checkpoint = str(shared_folder / "checkpoint-3")
-    stock = run(build, resume_from_checkpoint=checkpoint, **form)
-    assert placed.moved and len(stock.losses) == 2
-    np.testing.assert_allclose(stock.losses, placed.losses[3:], rtol=2e-6)
+def test_a_stock_job_resumes_its_flex_checkpoint(trainer_arguments, shared_folder):
+    jobs.assert_a_stock_job_resumes(trainer_arguments, shared_folder, STACKED, "flex_checkpoint")
+
+
+def test_each_ranks_own_files_are_the_stock_jobs(run, shared_folder):
+    """PaddleFormers 1.2 loses float32 experts from these, so the stock job cannot resume either."""
+    found = []
+    for name, install in ("stock", None), ("placed", PLACED):
+        options = saving(3, "sharding_io") | {"output_dir": str(shared_folder / name)}
+        with shuffling():
+            run(DEEPSEEK, install, max_steps=3, **options)
+        dist.barrier()
+        tensors = {}
+        for file in (shared_folder / name / "checkpoint-3").glob("*.shard??.pd*"):
+            stored = paddle.load(str(file), return_numpy=True)
+            tensors |= {(file.name, k): v for k, v in stored.items() if isinstance(v, np.ndarray)}
+        found.append(tensors)
+    assert len(found[0]) > 500 and jobs.differences(*found) == []
 
 
 def test_the_policy_evens_the_ranks_and_a_resume_has_its_placement_at_once(run, shared_folder):
     options = {"place": True, "observe": True, "log_every": 1, "place_every": 3}
     sizes = {"max_steps": 7, "gradient_accumulation_steps": 6}
     log = {"log_dir": shared_folder / "log"}
-    placed = run(DEEPSEEK, options | log, **saving(6, **sizes))
+    placed = run(DEEPSEEK, options | log, **saving(6), **sizes)
     last = placed.trainer.history.logs[-1]
     assert last["moe_rank_peak"] < last["moe_unplaced_rank_peak"] - 0.05
     dist.barrier()
@@ -108,7 +107,7 @@ def test_the_policy_evens_the_ranks_and_a_resume_has_its_placement_at_once(run, 
     assert max(balance["rank_peak"]) < max(balance["unplaced_rank_peak"])
 
     checkpoint = shared_folder / "checkpoint-6"
-    resumed = run(DEEPSEEK, options, resume_from_checkpoint=str(checkpoint), **sizes)
+    resumed = run(DEEPSEEK, options, resume_from_checkpoint=str(checkpoint), **sizes | FLEX)
     assert resumed.trainer.history.logs[0]["moe_rank_peak"] == last["moe_rank_peak"]
     assert resumed.losses == placed.losses[-1:]
     tables = json.loads((checkpoint / placer.FILE_NAME).read_text())["slots"].values()
@@ -174,7 +173,8 @@ def test_a_move_that_is_cut_short_spoils_no_checkpoint(run, shared_folder):
         with pytest.raises(ValueError, match="cut short"):
             save()
     assert [each.name for each in shared_folder.glob("checkpoint-*")] == ["checkpoint-1"]
-    resumed = run(STACKED, resume_from_checkpoint=str(shared_folder / "checkpoint-1"), max_steps=2)
+    checkpoint = str(shared_folder / "checkpoint-1")
+    resumed = run(STACKED, resume_from_checkpoint=checkpoint, max_steps=2, **FLEX)
     assert len(resumed.losses) == 1
 
 
@@ -198,7 +198,6 @@ def one_frozen_expert(arguments):
 
 
 REFUSED = {
-    "the state that AdamWMini keeps": (DEEPSEEK, {"optim": "adamw_mini"}),
     "under fp8": (fleet_model(kind="deepep", stacked=True, fp8="e4m3"), {}),
     "the moonep dispatcher": (fleet_model(kind="moonep", stacked=True), {}),
     "in how they are trained": (one_frozen_expert, {}),
@@ -213,3 +212,10 @@ def test_what_is_not_proved_is_refused_on_every_rank(run, cause):
     first_step = AtStep(1, lambda _: pytest.fail("it trained"))
     with pytest.raises(ValueError, match=cause):
         run(build, PLACED, callbacks=[first_step], **changes)
+
+
+def test_an_optimizer_with_other_state_is_refused(run):
+    from paddleformers.trainer.trainer_utils import OptimizerNames
+
+    with pytest.raises(ValueError, match="the state that AdamWMini keeps"):
+        run(DEEPSEEK, PLACED, optim=OptimizerNames.ADAMW_MINI)
