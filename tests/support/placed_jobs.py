@@ -289,6 +289,7 @@ def saving(step, form="flex_checkpoint"):
 def in_format(form):
     options = {"save_checkpoint_format": form, "load_checkpoint_format": form}
     options |= {"save_to_hf": False, "convert_from_hf": False}
+    options["unified_checkpoint_config"] = ["ignore_merge_optimizer"]  # as split_param needs
     return options | {"load_sharded_model": form == "sharding_io"}
 
 
