@@ -86,8 +86,8 @@ def _ernie(block: Any) -> Host:
         raise ValueError("ERNIE VL's ranks hold text and vision experts together")
     if block.use_padding and block.world_size > 1:
         raise ValueError(
-            "every expert computes its full capacity, so no rank is busier than another. Put "
-            "`unpad` into moe_multimodal_dispatch_use_allgather"
+            "every expert computes its full capacity, so no rank is busier than another. Set "
+            "moe_multimodal_dispatch_use_allgather to v2-alltoall-unpad"
         )
 
     def hook(translation: Translation, hooks: Hooks) -> None:

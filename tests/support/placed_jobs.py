@@ -45,7 +45,7 @@ def ernie_model(arguments):
     """Its EP group is the TP group."""
     build = families.model_class("ernie")
     config = build.config_class(**families.TINY["ernie"].settings)
-    config.update({"moe_group": "mp", "moe_multimodal_dispatch_use_allgather": "v2-unpad"})
+    config.update({"moe_group": "mp", "moe_multimodal_dispatch_use_allgather": "v2-alltoall-unpad"})
     config.update({"tensor_model_parallel_size": 2, "sequence_parallel": True})
     config.update({"tensor_parallel_output": False, "max_sequence_length": SEQUENCE})
     config.update({"moe_num_experts": EXPERTS, "moe_k": TOP_K, "router_aux_loss_coef": 0.1})
