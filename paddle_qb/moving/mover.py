@@ -39,7 +39,7 @@ class SlotArray(NamedTuple):
 
     @property
     def bytes_of_an_expert(self) -> int:
-        return self.size * paddle.base.core.size_of_dtype(self.dtype)
+        return self.size * paddle.empty([0], self.dtype).element_size()
 
 
 def move(
