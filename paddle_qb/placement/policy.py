@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from paddle_qb.kernels.split_peaks import least_peaks
+from paddle_qb.placement.copies import choose_copies
 from paddle_qb.placement.dispatch import EvenDispatch
 from paddle_qb.placement.layer_fit import fit_layer
 from paddle_qb.placement.shape import Shape
@@ -23,10 +25,11 @@ _INTERVALS_THAT_A_TABLE_LASTS = 4
 class Decision(NamedTuple):
     """The peaks are the busiest rank's load over the mean rank's, on held-out micro-batches."""
 
-    slots: np.ndarray | None = None  # None to stay
+    slots: np.ndarray | None = None  # the owners; None if they stay
     moved: int = 0  # the experts that get another rank
     peak_before: float = math.nan
     peak_after: float = math.nan
+    copies: np.ndarray | None = None  # [ranks, spare]; None to keep the present ones
 
 
 class Schedule:
@@ -53,7 +56,13 @@ def topped_up(recent: np.ndarray, earlier: np.ndarray | None) -> np.ndarray:
 
 
 def decide(
-    loads: np.ndarray, slots: np.ndarray, shape: Shape, horizon: float, rows_a_move: float
+    loads: np.ndarray,
+    slots: np.ndarray,
+    shape: Shape,
+    horizon: float,
+    rows_a_move: float,
+    copies: np.ndarray | None = None,
+    rows_a_copy: float = 0.0,
 ) -> Decision:
     """Fit on the earlier of one layer's `loads [micro-batches, E]`, and judge on the later.
 
@@ -67,15 +76,28 @@ def decide(
         return Decision()
     earlier, later = np.split(loads, [len(loads) - len(loads) // _HELD_OUT])
     fitted = fit_layer(earlier, EvenDispatch(shape), slots)
-    before, after = (_peaks(later, each, shape.ranks) for each in (slots, fitted))
+    owners, new_owners = (each.reshape(shape.ranks, -1) for each in (slots, fitted))
+    new_copies = None
+    if copies is None:
+        before, after = (_peaks(later, each, shape.ranks) for each in (slots, fitted))
+    else:
+        node_size = shape.ranks_per_node if shape.num_groups > 1 else None
+        new_copies = choose_copies(earlier, new_owners, copies.shape[1], node_size)
+        before = least_peaks(later, np.hstack([owners, copies]))
+        after = least_peaks(later, np.hstack([new_owners, new_copies]))
     saved, mean = before - after, later.sum(axis=1).mean() / shape.ranks
     by_chance = _STANDARD_ERRORS * saved.std(ddof=1) / math.sqrt(len(saved))
     # All ranks send at once, so a move takes as long as the rank that gets most.
     arrivals = (shape.holds(fitted) & ~shape.holds(slots)).sum(axis=1)
     cost = arrivals.max() * rows_a_move / horizon
+    if copies is not None and (copies < 0).all():
+        cost += rows_a_copy * copies.shape[1]
     if saved.mean() <= max(by_chance, cost, _SMALLEST_GAIN * mean):
         return Decision()
-    return Decision(fitted, int(arrivals.sum()), before.mean() / mean, after.mean() / mean)
+    moved, peaks = int(arrivals.sum()), (before.mean() / mean, after.mean() / mean)
+    return Decision(
+        fitted if not np.array_equal(fitted, slots) else None, moved, *peaks, new_copies
+    )
 
 
 def _peaks(loads: np.ndarray, slots: np.ndarray, ranks: int) -> np.ndarray:
