@@ -7,6 +7,7 @@ from typing import Any
 _HOW_TO_GET = {
     "paddle": "paddle_qb needs PaddlePaddle 3.x. For CPUs: pip install paddlepaddle. For GPUs, "
     "install paddlepaddle-gpu from Paddle's own index: https://www.paddlepaddle.org.cn/en/install",
+    "huggingface_hub": "a model by name needs the `transformers` extra: pip install transformers",
     "plotly": "the report needs Plotly (the `report` extra): pip install plotly",
     "pyarrow": "Parquet traces need PyArrow (the `traces` extra): pip install pyarrow",
 }

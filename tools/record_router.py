@@ -2,6 +2,7 @@
 
     python tools/record_router.py TEXT [TEXT ...] -o FILE.npz [--layers 0 5 11] [--documents 8]
 
+It is for Granite alone. For any model's loads, as `place` needs them, use `paddle-qb observe`.
 Each UTF-8 text is one domain. Needs PyTorch and transformers, and downloads the model by name.
 FILE holds `logits` float16 [layers, documents, tokens, experts], `layers` and `domain` [documents].
 """

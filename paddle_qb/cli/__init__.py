@@ -18,7 +18,7 @@ from paddle_qb.log import printable
 
 __all__ = ["main"]
 
-_COMMANDS = ("train", "report", "place", "renumber", "doctor", "stragglers", "plan")
+_COMMANDS = ("train", "observe", "report", "place", "renumber", "doctor", "stragglers", "plan")
 _USER_ERROR = 2
 _INTERRUPTED = 130
 _PIPE_CLOSED = 141

@@ -113,6 +113,8 @@ def run(arguments: argparse.Namespace) -> None:
     print(*_table(result), "", result.summary(), _moves(placement, plan), *notes, sep="\n")
     if server:
         usage = write_map(placement, server, arguments.output, **for_map)
+        if server == "vllm-ascend" and placement.shape.slots > placement.num_experts:
+            print(f"The figures are for --tensor-parallel {arguments.tensor_parallel or 1}.")
         print(_checkpoint(loads, server), f"Wrote {arguments.output}. {usage}", sep="\n")
     elif arguments.output:
         placement.save(arguments.output)

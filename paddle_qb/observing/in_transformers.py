@@ -1,0 +1,116 @@
+"""A model in PyTorch's `transformers`. It counts the very numbers that the experts are given."""
+
+import importlib.util
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from paddle_qb.checkpoints.model_config import ModelConfig
+from paddle_qb.observing.observed import Counted, CountedStats
+from paddle_qb.telemetry.model_record import RouterRecord
+
+_ROUTERS = ("router", "gate")
+_BIASES = ("e_score_correction_bias", "expert_bias")
+
+
+class InTransformers:
+    def __init__(self, folder: Path, config: ModelConfig, ranks: int, trust_code: bool) -> None:
+        trust = {"trust_remote_code": trust_code}
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **trust)
+        self._model = _loaded(folder, trust)
+        self._ranks, self._groups = ranks, config.num_groups
+        self._top_groups = (config.top_groups or 1) if self._groups > 1 else 1
+        self._blocks = {
+            f"{path}.{name}": _Block(block, router)
+            for path, block in self._model.named_modules()
+            for name, router in _router_of(block)
+        }
+        if not self._blocks:
+            raise ValueError("it has no layer with a router beside its experts")
+        self.routers = {name: RouterRecord(name, self._groups) for name in self._blocks}
+        self.hash_layers: list[str] = []  # They are counted like any other.
+
+    def step(self, token_ids: np.ndarray) -> CountedStats:
+        ids = torch.from_numpy(token_ids).to(self._model.device)
+        with torch.inference_mode():
+            self._model.base_model(input_ids=ids, use_cache=False)
+        # A block that no text passes through, such as one for images, is left out.
+        counted = {name: each.take() for name, each in self._blocks.items() if each.has_run}
+        if not counted:
+            raise ValueError("no MoE layer was given a token")
+        return CountedStats(counted, self._ranks, self._groups, self._top_groups)
+
+
+class _Block:
+    """Newer classes hand the chosen experts to one module; in older ones the router gives them."""
+
+    def __init__(self, block: torch.nn.Module, router: torch.nn.Module) -> None:
+        self.has_run = False
+        self._name, self._experts = type(block).__name__, _number_of(block.experts)
+        tensors = [*block.named_parameters(), *block.named_buffers()]
+        biases = (each for name, each in tensors if name.endswith(_BIASES))
+        bias = next((each for each in biases if each.numel() == self._experts), None)
+        self._bias = None if bias is None else bias.detach().float().flatten().cpu().numpy()
+        self._chosen: dict[str, list[torch.Tensor]] = {"experts": [], "router": []}
+        block.experts.register_forward_pre_hook(partial(self._see, "experts"), with_kwargs=True)
+        router.register_forward_hook(lambda module, _, output: self._see("router", module, output))
+
+    def take(self) -> Counted:
+        """The loads since the last call."""
+        chosen = self._chosen["experts"] or self._chosen["router"]
+        if not chosen:
+            raise ValueError(f"its {self._name} does not show which experts it chooses")
+        ids = torch.cat([each.flatten() for each in chosen])
+        self._chosen = {"experts": [], "router": []}
+        # Numbers beyond the last are those of LongCat's experts that compute nothing.
+        load = torch.bincount(ids, minlength=self._experts)[: self._experts]
+        return Counted(load.cpu().numpy(), chosen[0].shape[-1], self._bias)
+
+    def _see(self, where: str, _: torch.nn.Module, values: Any, named: Any = None) -> None:
+        self.has_run = True
+        values = [*(values if isinstance(values, tuple) else [values]), *(named or {}).values()]
+        found = [each for each in values if _are_choices(each)]
+        if len(found) == 1:
+            self._chosen[where] += found
+
+
+def _are_choices(value: Any) -> bool:
+    """Integers `[..., tokens, k]`."""
+    is_tensor = isinstance(value, torch.Tensor)
+    return is_tensor and value.dtype in (torch.int32, torch.int64) and value.ndim > 1
+
+
+def _router_of(block: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
+    children = dict(block.named_children())
+    routers = [(name, children[name]) for name in _ROUTERS if name in children]
+    return routers[:1] if "experts" in children else []
+
+
+def _number_of(experts: torch.nn.Module) -> int:
+    if isinstance(experts, torch.nn.ModuleList):
+        return len(experts)
+    stacked = [len(each) for each in experts.parameters() if each.ndim == 3]
+    return min(stacked) if stacked else int(experts.num_experts)
+
+
+def _loaded(folder: Path, trust: dict[str, bool]) -> Any:
+    config = transformers.AutoConfig.from_pretrained(folder, **trust)
+    auto = transformers.AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        auto = transformers.AutoModelForImageTextToText
+    # Most CPUs are much quicker in float32, which takes twice the room of the usual weights.
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    fits_wide = 3 * sum(file.stat().st_size for file in folder.glob("*.safetensors")) < memory
+    has_gpu = torch.cuda.is_available()
+    options: dict[str, Any] = {"dtype": torch.float32 if fits_wide and not has_gpu else "auto"}
+    if has_gpu and importlib.util.find_spec("accelerate"):
+        options["device_map"] = "auto"
+    model, report = auto.from_pretrained(folder, output_loading_info=True, **options, **trust)
+    if missing := [name for name in report["missing_keys"] if "lm_head" not in name]:
+        raise ValueError(f"the checkpoint lacks {min(missing)}")
+    return (model.cuda() if has_gpu and "device_map" not in options else model).eval()
