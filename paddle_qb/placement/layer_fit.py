@@ -27,7 +27,7 @@ from paddle_qb.placement.zones import (
 _ROUNDS_TIMES_SLOTS = 16_000
 _FEWEST_ROUNDS = 50
 _ROUNDS_TO_GATHER = 400
-_GATHERING_MAY_COST = 0.2  # of what a free fit gains over packing by mean load
+_GATHERING_MAY_COST = 0.25  # of what a free fit gains over packing by mean load
 
 # A running job fits from a start, so it gets few rounds. Their time grows with the scenarios.
 _WORK_FROM_A_START = 1_600_000  # rounds x slots x (slots + scenarios)

@@ -57,6 +57,17 @@ def simulated_loads(
     return random.multinomial(tokens * experts, rate / rate.sum(-1, keepdims=True))
 
 
+def grouped_loads(layers, samples, experts=256, groups=8):
+    """Some groups are busier than others, as in a trained model."""
+    scale = np.exp(0.35 * np.random.default_rng(1).normal(size=(layers, 1, groups)))
+    return simulated_loads(layers, samples, experts, skew=0.6) * scale.repeat(experts // groups, 2)
+
+
+def nodes_a_group(slots, nodes, groups=8):
+    by_node = np.reshape(slots, (len(slots), nodes, -1)) * groups // (np.max(slots) + 1)
+    return np.mean([sum(len(set(node)) for node in layer) / groups for layer in by_node])
+
+
 def write_loads(
     folder,
     loads,

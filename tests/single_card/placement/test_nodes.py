@@ -3,18 +3,13 @@ import pytest
 
 from paddle_qb.placement import fit
 from paddle_qb.placement.servers import SERVERS, dispatch_for
-from tests.support.expert_loads import by_mean_load, peak_of, simulated_loads
-
-
-def grouped_loads(layers, samples, experts=256, groups=8):
-    """Some groups are busier than others, as in a trained model."""
-    scale = np.exp(0.35 * np.random.default_rng(1).normal(size=(layers, 1, groups)))
-    return simulated_loads(layers, samples, experts, skew=0.6) * scale.repeat(experts // groups, 2)
-
-
-def nodes_a_group(slots, nodes, groups=8):
-    by_node = np.reshape(slots, (len(slots), nodes, -1)) * groups // (np.max(slots) + 1)
-    return np.mean([sum(len(set(node)) for node in layer) / groups for layer in by_node])
+from tests.support.expert_loads import (
+    by_mean_load,
+    grouped_loads,
+    nodes_a_group,
+    peak_of,
+    simulated_loads,
+)
 
 
 @pytest.mark.parametrize(("ranks", "spare"), [(8, 0), (16, 2), (32, 0), (32, 1), (64, 1)])
