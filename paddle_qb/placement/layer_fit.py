@@ -51,14 +51,12 @@ def fit_layer(
     model = model_of(loads if len(loads) else np.ones((1, shape.experts)), shape.num_groups)
     if start is not None:
         slots = start
-    elif not len(loads) and (must_spread or shape.num_groups == 1):
+    elif not len(loads):
         slots = shape.plain()
-    elif must_spread or (
-        shape.num_groups == 1 and (shape.ranks_per_node or shape.experts % shape.ranks)
-    ):
-        slots = by_mean_load(model.mean, dispatch)
+    elif shape.ranks_per_node or shape.experts % shape.ranks:
+        slots = by_mean_load(model.mean, zones, dispatch)
     else:
-        slots = _in_their_zones(zones, shape)
+        slots = _in_runs(zones, shape)
     slots = completed(slots, model.mean, zones, dispatch)
     if not len(loads):
         return slots
@@ -128,14 +126,11 @@ def _with_equal_zones(loads: np.ndarray, zones: Zones) -> np.ndarray:
     return loads / np.where(totals > 0, totals, 1)[zones.of_expert]
 
 
-def _in_their_zones(zones: Zones, shape: Shape) -> np.ndarray:
-    """The experts in the order of their numbers, with the empty slots at each rank's end."""
-    ends = np.arange(shape.ranks + 1) * shape.experts // shape.ranks
-    is_used = (np.arange(shape.size) < np.diff(ends)[:, None]).ravel()
-    used, slots = np.flatnonzero(is_used), np.full(shape.slots, EMPTY)
-    slots[used[np.argsort(zones.of_slot[used], kind="stable")]] = np.argsort(
-        zones.of_expert, kind="stable"
-    )
+def _in_runs(zones: Zones, shape: Shape) -> np.ndarray:
+    """Each group's experts in the order of their numbers, and the spare slots empty."""
+    used = np.flatnonzero(np.arange(shape.slots) % shape.size < shape.experts // shape.ranks)
+    slots = np.full(shape.slots, EMPTY)
+    slots[used[np.argsort(zones.of_slot[used], kind="stable")]] = np.arange(shape.experts)
     return slots
 
 

@@ -16,6 +16,7 @@ from paddle_qb.telemetry import model_record
 from paddle_qb.telemetry.load_sample import Segment, Source, read_segments
 from paddle_qb.telemetry.model_record import ORIGINAL, ModelRecord, RouterRecord, whole_model
 from paddle_qb.telemetry.run_log import damaged_lines, read_records, run_folder
+from paddle_qb.telemetry.stage_names import names_across_stages
 
 
 def read_loads(
@@ -151,9 +152,5 @@ class _Attempts:
 
 
 def _as_logged(layers: list[tuple[Source, LayerLoads]]) -> list[LayerLoads]:
-    """If two stages share a name, each counts its own layers, and no name tells its place alone."""
-    are_local = len({layer.name for _, layer in layers}) < len(layers)
-    return [
-        layer._replace(name=f"stage {last.stage}: {layer.name}") if are_local else layer
-        for last, layer in layers
-    ]
+    names = names_across_stages({last.stage: last.layers for last, _ in layers})
+    return [layer._replace(name=names[last.stage, layer.name]) for last, layer in layers]

@@ -71,7 +71,7 @@ def completed(
 
 def in_a_line(mean: np.ndarray, groups: np.ndarray, shape: Shape) -> np.ndarray:
     """The experts and their copies group after group, through one node after the other."""
-    copies = _copies(mean, shape)
+    copies = _copies(mean, shape.ranks, shape.size)
     # A node's ranks take turns, so that neighbours in the line get different ranks.
     columns = np.arange(shape.slots) % shape.size
     free = np.lexsort((shape.rank_of_slot, columns, shape.node_of_slot))
@@ -93,26 +93,32 @@ def in_a_line(mean: np.ndarray, groups: np.ndarray, shape: Shape) -> np.ndarray:
     return slots
 
 
-def by_mean_load(mean: np.ndarray, dispatch: EvenDispatch) -> np.ndarray:
-    """From the heaviest copy to the lightest, each goes to the lightest rank that has room."""
-    shape = dispatch.shape
-    copies = _copies(mean, shape)
+def by_mean_load(mean: np.ndarray, zones: Zones, dispatch: EvenDispatch) -> np.ndarray:
+    """From the heaviest copy to the lightest, each goes to the lightest rank of its zone with room.
+
+    Every rank must lie in one zone.
+    """
+    shape, zone_of_rank = dispatch.shape, zones.of_slot[:: dispatch.shape.size]
+    copies = np.empty(shape.experts, int)
+    for zone in np.unique(zone_of_rank):
+        own = zones.of_expert == zone
+        copies[own] = _copies(mean[own], int((zone_of_rank == zone).sum()), shape.size)
     slots = np.full((shape.ranks, shape.size), EMPTY)
     loads, counts = np.zeros(shape.ranks), np.zeros(shape.ranks, int)
     for expert in np.argsort(-mean / copies, kind="stable"):
-        ranks = np.argsort(np.where(counts < shape.size, loads, np.inf), kind="stable")
-        ranks = dispatch.ranks_for(copies[expert], ranks[counts[ranks] < shape.size])
+        ranks = np.flatnonzero((counts < shape.size) & (zone_of_rank == zones.of_expert[expert]))
+        ranks = dispatch.ranks_for(copies[expert], ranks[np.argsort(loads[ranks], kind="stable")])
         slots[ranks, counts[ranks]] = expert
         loads[ranks] += mean[expert] / copies[expert]
         counts[ranks] += 1
     return slots.ravel()
 
 
-def _copies(mean: np.ndarray, shape: Shape) -> np.ndarray:
+def _copies(mean: np.ndarray, ranks: int, size: int) -> np.ndarray:
     """How many slots each expert needs for the heaviest slot to be lightest."""
-    copies = np.ones(shape.experts, int)
-    for _ in range(shape.slots - shape.experts):
-        copies[np.where(copies < shape.ranks, mean / copies, -1).argmax()] += 1
+    copies = np.ones(len(mean), int)
+    for _ in range(ranks * size - len(mean)):
+        copies[np.where(copies < ranks, mean / copies, -1).argmax()] += 1
     return copies
 
 
