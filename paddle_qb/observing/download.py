@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from paddle_qb.checkpoints.loading import cause_of
 from paddle_qb.checkpoints.numbering import CONFIG_NAME
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -27,5 +28,5 @@ def _downloaded(name: str) -> Path:
     try:
         return Path(snapshot_download(name, allow_patterns=_WANTED, ignore_patterns="*/*"))
     except Exception as error:  # Its errors differ between releases and HTTP libraries.
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise ValueError(f"{name} is no folder, and cannot be downloaded: {cause:.300}") from None
+        message = f"{name} is no folder, and cannot be downloaded: {cause_of(error)}"
+        raise ValueError(message) from None

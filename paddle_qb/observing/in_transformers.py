@@ -1,7 +1,5 @@
-"""A model in PyTorch's `transformers`. It counts the very numbers that the experts are given."""
+"""A model in PyTorch's `transformers`. It counts the model's own choices, and repeats none."""
 
-import importlib.util
-import os
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +8,9 @@ import numpy as np
 import torch
 import transformers
 
+from paddle_qb.checkpoints import loading
 from paddle_qb.checkpoints.model_config import ModelConfig
+from paddle_qb.checkpoints.numbering import CONFIG_NAME
 from paddle_qb.observing.observed import Counted, CountedStats
 from paddle_qb.telemetry.model_record import RouterRecord
 
@@ -20,9 +20,12 @@ _BIASES = ("e_score_correction_bias", "expert_bias")
 
 class InTransformers:
     def __init__(self, folder: Path, config: ModelConfig, ranks: int, trust_code: bool) -> None:
-        trust = {"trust_remote_code": trust_code}
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **trust)
-        self._model = _loaded(folder, trust)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=trust_code
+        )
+        self._model = loading.in_transformers(
+            folder, folder / CONFIG_NAME, trust_code=trust_code, exact=False
+        ).for_routing()
         self._ranks, self._groups = ranks, config.num_groups
         self._top_groups = (config.top_groups or 1) if self._groups > 1 else 1
         self._blocks = {
@@ -47,7 +50,7 @@ class InTransformers:
 
 
 class _Block:
-    """Newer classes hand the chosen experts to one module; in older ones the router gives them."""
+    """Most routers return their choices. A plain Linear's are seen where the experts get them."""
 
     def __init__(self, block: torch.nn.Module, router: torch.nn.Module) -> None:
         self.has_run = False
@@ -58,11 +61,11 @@ class _Block:
         self._bias = None if bias is None else bias.detach().float().flatten().cpu().numpy()
         self._chosen: dict[str, list[torch.Tensor]] = {"experts": [], "router": []}
         block.experts.register_forward_pre_hook(partial(self._see, "experts"), with_kwargs=True)
-        router.register_forward_hook(lambda module, _, output: self._see("router", module, output))
+        router.register_forward_hook(self._see_router)
 
     def take(self) -> Counted:
         """The loads since the last call."""
-        chosen = self._chosen["experts"] or self._chosen["router"]
+        chosen = self._chosen["router"] or self._chosen["experts"]
         if not chosen:
             raise ValueError(f"its {self._name} does not show which experts it chooses")
         ids = torch.cat([each.flatten() for each in chosen])
@@ -70,6 +73,11 @@ class _Block:
         # Numbers beyond the last are those of LongCat's experts that compute nothing.
         load = torch.bincount(ids, minlength=self._experts)[: self._experts]
         return Counted(load.cpu().numpy(), chosen[0].shape[-1], self._bias)
+
+    def _see_router(self, router: torch.nn.Module, _: Any, output: Any) -> None:
+        if type(router).__name__ == "Llama4Router":  # It gives the others a weight of zero.
+            output = output[0].topk(router.top_k).indices
+        self._see("router", router, output)
 
     def _see(self, where: str, _: torch.nn.Module, values: Any, named: Any = None) -> None:
         self.has_run = True
@@ -96,21 +104,3 @@ def _number_of(experts: torch.nn.Module) -> int:
         return len(experts)
     stacked = [len(each) for each in experts.parameters() if each.ndim == 3]
     return min(stacked) if stacked else int(experts.num_experts)
-
-
-def _loaded(folder: Path, trust: dict[str, bool]) -> Any:
-    config = transformers.AutoConfig.from_pretrained(folder, **trust)
-    auto = transformers.AutoModelForCausalLM
-    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        auto = transformers.AutoModelForImageTextToText
-    # Most CPUs are much quicker in float32, which takes twice the room of the usual weights.
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    fits_wide = 3 * sum(file.stat().st_size for file in folder.glob("*.safetensors")) < memory
-    has_gpu = torch.cuda.is_available()
-    options: dict[str, Any] = {"dtype": torch.float32 if fits_wide and not has_gpu else "auto"}
-    if has_gpu and importlib.util.find_spec("accelerate"):
-        options["device_map"] = "auto"
-    model, report = auto.from_pretrained(folder, output_loading_info=True, **options, **trust)
-    if missing := [name for name in report["missing_keys"] if "lm_head" not in name]:
-        raise ValueError(f"the checkpoint lacks {min(missing)}")
-    return (model.cuda() if has_gpu and "device_map" not in options else model).eval()

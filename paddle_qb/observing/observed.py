@@ -55,7 +55,8 @@ class CountedStats:
         self.updated = self.skipped = np.zeros(count, bool)
         self.bad_rows = np.zeros(count, np.int64)
         self.gain = self.bias_change = np.zeros(count)
-        self.rerouted = self.shadow_max_vio = np.full(count, np.nan)
+        self.rerouted = self.shadow_max_vio = self.unplaced_rank_peak = np.full(count, np.nan)
+        self.slots = [None] * count
 
 
 def _peak(loads: np.ndarray) -> float:

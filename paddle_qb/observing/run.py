@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
+from paddle_qb.checkpoints.loading import cause_of
 from paddle_qb.checkpoints.model_config import ModelConfig
 from paddle_qb.checkpoints.numbering import CONFIG_NAME, Numbering
 from paddle_qb.observing import texts
@@ -94,8 +95,7 @@ def observe(
         except _TooLittleText:
             raise
         except Exception as error:  # A model's own code fails in any way at all.
-            cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
-            causes.append(f"{name} cannot run it: {cause:.300}")
+            causes.append(f"{name} cannot run it: {cause_of(error)}")
             failures += [] if isinstance(error, _Absent) else causes[-1:]
         gc.collect()  # Only one copy of the model is in memory at a time.
     else:

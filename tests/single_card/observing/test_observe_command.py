@@ -12,6 +12,7 @@ from paddle_qb.observing import texts
 from paddle_qb.observing.observed import Counted, CountedStats
 from paddle_qb.placement.run_loads import read_loads
 from paddle_qb.telemetry.model_record import ORIGINAL, RouterRecord
+from tests.support.launch import launch
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "from_yaml" / "model"
 WORDS = [*json.loads((EXAMPLE / "tokenizer.json").read_text())["model"]["vocab"]][4:]
@@ -67,6 +68,28 @@ def test_paddleformers_runs_its_own_families_and_the_log_has_the_models_choices(
     np.testing.assert_array_equal([layer.loads for layer in run.layers], expected)
     assert (run.model.source, run.model.numbering) == (str(Path("model").absolute()), ORIGINAL)
     assert run.layers[0].num_groups == (4 if family == "deepseek" else 1)
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_lacks_a_tensor_is_not_observed_with_a_made_up_one(command):
+    pytest.importorskip("paddle")
+    from safetensors import safe_open
+    from safetensors.numpy import load_file, save_file
+
+    from tests.support.families import tiny_model
+
+    tiny_model("qwen3").save_pretrained("model")
+    (file,) = Path("model").glob("*.safetensors")
+    with safe_open(file, "numpy") as opened:
+        metadata = opened.metadata()
+    tensors = load_file(file)
+    del tensors["model.layers.0.post_attention_layernorm.weight"]
+    save_file(tensors, file, metadata)
+    # In a process of its own, since a load that fails spoils Paddle's later ones.
+    arguments = ["observe", "model", "text.txt", "-o", "run", "--library", "paddleformers", *SIZES]
+    result = launch("-m", "paddle_qb", *arguments, ranks=1, cwd=Path.cwd(), check=False)
+    assert (result.exits, Path("run").exists()) == ({0: 2}, False)
+    assert "post_attention_layernorm" in result.logs[0]
 
 
 def test_three_commands_place_a_model_of_transformers_and_it_is_then_as_even_as_forecast(command):
