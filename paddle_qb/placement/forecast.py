@@ -64,6 +64,8 @@ class Forecast:
         placed = f"{self.overall_placed:.2f}x on {judged}"
         if self.worthwhile:
             return f"{now}; placed, {placed}: {self.gain:.0%} less."
+        if self.gain >= _SMALLEST_GAIN:
+            return f"{now}. Placed, it has {placed}, but that could be chance: record more of them."
         return f"{now}. There is nothing to gain: placed, it has {placed}."
 
 

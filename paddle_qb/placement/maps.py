@@ -26,7 +26,10 @@ from paddle_qb.placement.slots import MOST_VALUES, Placement, are_positions
 # A pipeline stage or a multi-token prediction (MTP) module may count its own layers from 0.
 _LAYER_NUMBER = re.compile(r"(?!stage \d)(?:(?!mtp).)*?\b(?:layers|blocks|h)\.(\d{1,4})\b")
 _MOST_LAYERS = 10_000
-_LARGEST_YAML = 2 << 20  # bytes; PyYAML takes some seconds for each megabyte
+_ASSIGNMENTS = "initial_global_assignments"
+# PyYAML takes two seconds for so many values. 92 layers of 1,040 slots have 95,680.
+_MOST_VALUES_IN_YAML = 1 << 17
+_LARGEST_YAML = 2 << 20  # bytes
 
 
 def write_map(
@@ -87,7 +90,7 @@ def map_text(
     assignments = {number: list(row) for number, row in enumerate(rows)}
     config = {
         "num_slots": placement.shape.slots,
-        "initial_global_assignments": assignments,
+        _ASSIGNMENTS: assignments,
         "layer_updates_per_iter": 0,
     }
     return yaml.safe_dump(config, default_flow_style=None, sort_keys=False)
@@ -98,7 +101,7 @@ def read_map(path: Path) -> tuple[str, list[Any] | dict[Any, Any], int | None] |
     try:
         stored = read_json(path, most_values=MOST_VALUES)
     except NotJson:
-        stored = _yaml(path)
+        stored = _tensorrt_llm_settings(path)
     match stored:
         case {"physical_to_logical_map": list(rows)}:
             return SGLANG, rows, None
@@ -211,11 +214,22 @@ def _usage(placement: Placement, server: str, path: Path) -> str:
     )
 
 
-def _yaml(path: Path) -> Any:
+def _tensorrt_llm_settings(path: Path) -> Any:
+    """The load balancer's, from their own file or from all the server's. None for another file."""
     if path.stat().st_size > _LARGEST_YAML:
         return None
     data = read_bytes(path, limit=_LARGEST_YAML)
-    try:
-        return yaml.load(data.decode(encoding_of(data), "replace"), yaml.SafeLoader)
-    except (yaml.YAMLError, ValueError, RecursionError):
+    text = data.decode(encoding_of(data), "replace")
+    if _ASSIGNMENTS not in text:
         return None
+    if sum(map(text.count, ",-:?[{")) > _MOST_VALUES_IN_YAML:
+        raise ValueError(f"{path} has more values than any model's map needs")
+    try:
+        stored = yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        cause = " ".join(str(error).split())
+        raise ValueError(f"{path} is a damaged map for {TENSORRT_LLM}: {cause:.200}") from None
+    match stored:
+        case {"moe_config": {"load_balancer": dict(inner)}}:
+            return inner
+    return stored

@@ -5,6 +5,7 @@ import numpy as np
 _TOKENS_A_MICRO_BATCH = (256, 4096)
 _MICRO_BATCHES_WANTED = 48
 _MOST_EXPERTS = 4096
+_MOST_LOADS = 1 << 28
 
 
 def count_routes(
@@ -26,6 +27,11 @@ def count_routes(
     experts = experts or highest + 1
     tokens = tokens or int(np.clip(len(real) // _MICRO_BATCHES_WANTED, *_TOKENS_A_MICRO_BATCH))
     count = max(len(real) // tokens, 1)
+    if routes.shape[1] * count * experts > _MOST_LOADS:
+        raise ValueError(
+            f"{count:,} micro-batches of {experts:,} experts are more than a fit needs or memory "
+            "may hold: give more --tokens, or fewer routes"
+        )
     real = real[: count * tokens]
     starts = (np.arange(len(real)) // tokens * experts)[:, None]
     loads = np.empty((routes.shape[1], count, experts), np.int32)

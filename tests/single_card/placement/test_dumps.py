@@ -234,6 +234,12 @@ def test_a_damaged_dump_is_refused_with_the_cause(place, tmp_path, save, cause):
     assert (code, cause in text) == (2, True), text
 
 
+def test_routes_are_not_cut_into_more_micro_batches_than_memory_holds(place):
+    np.savez("routes.npz", routes=np.tile(np.int16([0, 4095]), (40_000, 2, 1)))
+    code, text = place("routes.npz", "--ranks", "2", "--tokens", "1")
+    assert (code, "give more --tokens" in text) == (2, True), text
+
+
 def test_the_dump_is_never_replaced_by_the_output(place):
     save_json("dump.json", {"logical_count": RING.tolist()})
     assert "holds the loads" in place("dump.json", "--ranks", "4", "-o", "./dump.json")[1]

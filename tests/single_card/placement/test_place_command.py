@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import yaml
 
 from paddle_qb.cli import main
 from paddle_qb.placement import Placement, fit, forecast, write_map
@@ -193,6 +194,28 @@ def test_a_map_with_two_copies_on_one_rank_can_be_the_start(place, tmp_path):
     (tmp_path / "eplb.json").write_text(json.dumps({"physical_to_logical_map": rows}))
     code, text = place("--from", "eplb.json", "--format", "sglang", "-o", "map.json")
     assert (code, f"{peak_of(LOADS[:, 40:], rows[:2], 4):.3f}" in text) == (0, True)
+
+
+def test_tensorrt_llms_map_is_found_among_the_servers_other_settings(place, tmp_path):
+    place("--format", "tensorrt-llm", "-o", "map.yaml")
+    own = yaml.safe_load((tmp_path / "map.yaml").read_text())
+    (tmp_path / "all.yaml").write_text(yaml.safe_dump({"moe_config": {"load_balancer": own}}))
+    assert "No expert moves" in place("--from", "all.yaml")[1]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("initial_global_assignments: {1: [0, 1", "damaged map for tensorrt-llm"),
+        ("initial_global_assignments: [" + "[]," * 500_000 + "]", "more values than"),
+        ('{"slots": [' + "[]," * 500_000 + "[]]}", "more values or lists than"),
+    ],
+    ids=["cut", "huge YAML", "huge JSON"],
+)
+def test_a_bad_start_is_refused_and_a_huge_one_is_not_parsed(place, tmp_path, text, cause):
+    (tmp_path / "start").write_text(text)
+    code, said = place("--from", "start")
+    assert (code, cause in said) == (2, True), said
 
 
 def test_a_map_keeps_groups_in_nodes_of_eight_where_a_checkpoint_gains_nothing(place, tmp_path):
