@@ -26,6 +26,7 @@ _BALANCED_UP_TO = 0.5
 _TIMES_CHANCE = 2.0
 _FAR = 2.0  # times the limit, or times the level before
 _SHARE_OF_SWINGS = 0.1
+_STEPS_TO_JUDGE = 3
 
 
 class Judged(NamedTuple):
@@ -49,6 +50,11 @@ class Judged(NamedTuple):
     def has_recovered(self) -> bool:
         """From a collapse. Most runs begin unbalanced, and that is no news."""
         return bool(self.recovered_from and self.recovered_from.has_crossed)
+
+    @property
+    def changed_at(self) -> int:
+        """The step at which it collapsed or recovered; 0 if it did neither."""
+        return self.rose_at or self.now.since * self.has_recovered
 
     @property
     def shadow(self) -> float:
@@ -82,7 +88,7 @@ def _judge(layer: LoggedLayer, first_recent_step: int) -> Judged | None:
     is_sparse = len(rows) > 1 and rows["step"][-1] - rows["step"][-2] == last["steps"] > 2
     is_sure = bool(is_sparse and last["peak_max_vio"] <= limits[-1])
     series = Series(rows["step"], rows["max_vio"], limit=limits, last_is_sure=is_sure)
-    now = series.now()
+    now = _now(series, layer)
     is_now = rows["step"] >= now.first
     limit = float(limits[is_now].mean())
     jump = series.jump(now, _FAR)
@@ -102,6 +108,15 @@ def _judge(layer: LoggedLayer, first_recent_step: int) -> Judged | None:
         swings=float(is_high.mean()) if is_high.sum() > 2 else 0.0,
         steps_over=rows["step"][(rows["max_vio"] > limits) & (not now.is_over)],
     )
+
+
+def _now(series: Series, layer: LoggedLayer) -> Now:
+    """Step 1 is routed before any update, and in a short run it could outweigh all the others."""
+    now = series.now()
+    if now.is_over and now.first == 1 and layer.is_updated and len(series) > _STEPS_TO_JUDGE:
+        later = series.now(earliest=2)
+        return now if later.is_over else later
+    return now
 
 
 def _rise(series: Series, now: Now) -> int | None:

@@ -35,6 +35,7 @@ class Wait(NamedTuple):
 
     ranks: ShownRanks
     now: Now
+    is_out_of_date: bool  # It was last measured before a collapse or a recovery.
 
 
 def on_shown_ranks(run: Run, asked: int | None) -> Run:
@@ -59,13 +60,18 @@ def on_shown_ranks(run: Run, asked: int | None) -> Run:
     return _with_peaks(run, ShownRanks(count, is_real, is_lower_bound), peaks)
 
 
-def wait_of(run: Run, earliest: int) -> Wait | None:
-    """Most steps measure no `rank_peak`, so `earliest` says since when the loads are as now."""
+def wait_of(run: Run, earliest: int, changed_at: int) -> Wait | None:
+    """Most steps measure no `rank_peak`, so MaxVio must say what its last figures are worth.
+
+    Args:
+        earliest: since when the loads have been as they are now.
+        changed_at: the last step at which a layer collapsed or recovered.
+    """
     steps, means, _ = over_layers([layer.rank_peaks for layer in run.layers], "peak")
     if not run.ranks or not steps.size:
         return None
     now = Series(steps, means - 1).now(earliest)  # What changes by a factor is the excess.
-    return Wait(run.ranks, now._replace(figure=1 + now.figure))
+    return Wait(run.ranks, now._replace(figure=1 + now.figure), now.last < changed_at)
 
 
 def waiting(run: Run, wait: Wait | None) -> Topic:
@@ -81,8 +87,12 @@ def waiting(run: Run, wait: Wait | None) -> Topic:
     text = f"The step waits for a rank with {load} the mean load."
     if not is_real:
         text = f"On {count} EP ranks, the step would wait for {load} the mean load."
-    news = [News(Statement(level, text), peak if is_real else 1.0)] * (peak >= EVEN_UP_TO)
+    # A job without EP waits for no rank, so a small wait that we imagine is not its worst news.
+    is_news = peak >= (EVEN_UP_TO if run.expert_parallel.degree > 1 else _FAR_FROM_EVEN)
+    news = [News(Statement(level, text), peak if is_real else 1.0)] * is_news
     note = "imagined, " * (not is_real) + step_range(*wait.now[:2])
+    if wait.is_out_of_date:
+        level, news, note = "note", [], f"{note}, out of date"
     number = Number(level, f"Busiest of {count} ranks", load, note)
     return Topic(news, [number], list(_how_measured(run, wait)))
 

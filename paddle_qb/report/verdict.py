@@ -30,7 +30,8 @@ from paddle_qb.report.statements import (
 def verdict(run: Run, stragglers: Topic) -> Verdict:
     now = run.lately
     layers = judge(now)
-    wait = wait_of(now, _last_change_of_loads(layers)) if layers else None
+    changed_at = max((each.changed_at for each in layers), default=0)
+    wait = wait_of(now, _last_change_of_loads(layers), changed_at) if layers else None
     on_ranks, on_balance, on_dead = waiting(now, wait), balance(now, layers), dead_experts(now)
     topics = [on_ranks, on_balance, on_dead, stragglers, loss(run)]
     # Among equals, the first leads.

@@ -62,7 +62,12 @@ def _diagnose_file(path: Path) -> Diagnosis:
             return diagnose_trace(file)
         if _ARCHIVE.match(start):
             raise ValueError("it is a workbook or an archive; save the table as CSV, or unpack it")
-        if _PROFILE in start or path.name == "stragglers.jsonl":
+        if _PROFILE in start:
+            raise ValueError(
+                "it is a profiler's trace. If it is Paddle's, name its folder instead, as that is "
+                "read as a whole. PyTorch's traces cannot be read"
+            )
+        if path.name == "stragglers.jsonl":
             raise ValueError("name its folder instead, as that is read as a whole")
         return analyse_launches(_timings_in(lines_of(file)))
 

@@ -221,6 +221,26 @@ def test_a_run_without_ep_is_judged_on_imagined_ranks(tmp_path):
     assert " --ranks 4 " in words[-1]
 
 
+def test_a_small_wait_that_is_only_imagined_is_no_headline(tmp_path):
+    loads = np.tile([1200, 1200, 1000, 1000, 900, 900, 900, 900], (8, 1))
+    words = said(write_micro_batches(tmp_path, loads, ranks=1))
+    assert words[0] == "good: Balanced since step 1."
+    assert words[1] == "warn: Busiest of 4 ranks = 1.20x (imagined, steps 1 to 100)"
+
+
+@pytest.mark.parametrize(("bad", "load"), [(range(230, 251), 1.0), (range(150, 230), 1.7)])
+def test_a_busiest_rank_from_before_a_collapse_or_a_recovery_is_out_of_date(tmp_path, bad, load):
+    def stats_at(step):
+        loads = SKEWED if step in bad else np.array([EVEN] * 8)
+        if step % 100:
+            return stats_of({"a": loads.sum(0)}, expert_parallel=2)
+        return stats_of_micro_batches({"a": loads}, 2)
+
+    words = said(write_run(tmp_path, stats_at, range(1, 251), every=100))
+    assert words[0].endswith("since step 230.")
+    assert words[1] == f"note: Busiest of 2 ranks = {load:.2f}x (step 200, out of date)"
+
+
 def test_nothing_to_do_is_not_said_of_whole_steps_or_of_a_few_micro_batches(tmp_path):
     write_run(tmp_path / "whole", lambda _: {"a": EVEN})
     assert "The log has no micro-batches" in said(tmp_path / "whole")[-1]

@@ -327,3 +327,12 @@ def test_an_observed_bias_that_does_not_move_is_named(last_move, since, tmp_path
     )
     found = [each for each in said(write_run(tmp_path, stats_at)) if "own bias" in each]
     assert found == ([text] if since else [])
+
+
+@pytest.mark.parametrize("steps", [4, 9])
+def test_the_step_before_the_first_update_does_not_decide_a_short_run(tmp_path, steps):
+    def loads_at(step):
+        return {"a": with_max_vio(1.2 if step == 1 else 0.39 + step % 2 / 10)}
+
+    words = said(write_run(tmp_path, loads_at, range(1, steps + 1)))
+    assert words[0] == "good: Balanced since step 2."
