@@ -100,6 +100,7 @@ tests:
   - name: ep_moe_sharding
     test_case:
       - tests/multi_card/real_ep/test_moe_sharding.py
+      - tests/multi_card/real_ep/test_placed_report.py
       - tests/multi_card/real_ep/test_placing.py
     products: [{num_gpus: 4}]
     timeout: 400

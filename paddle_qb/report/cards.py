@@ -60,7 +60,7 @@ def line(
     steps: np.ndarray,
     values: np.ndarray,
     *,
-    style: Literal["bold", "faint", "dashed"] = "bold",
+    style: Literal["bold", "faint", "dashed", "dotted"] = "bold",
     label: str = "",
     digits: int = 4,
     has_gaps: bool = True,

@@ -9,7 +9,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from paddle_qb.placement.forecast import FEWEST_SAMPLES, Forecast, forecast
+from paddle_qb.placement.forecast import FEWEST_SAMPLES, Forecast, Plan
+from paddle_qb.placement.run_loads import read_loads
+from paddle_qb.placement.servers import RANKS_PER_NODE
 from paddle_qb.report.balance import Judged
 from paddle_qb.report.ranks import EVEN_UP_TO, Wait
 from paddle_qb.report.run import Run
@@ -20,6 +22,8 @@ _NO_ROOM = 1.01
 _WORTH_MORE_DATA = 0.03  # a gain that may still be chance
 _SAMPLES_TO_RULE_OUT_A_GAIN = 24
 _SHARE_TO_FIT_AFTER_A_CHANGE = 0.5  # of the steps whose micro-batches are kept
+# What placing leaves differs from one micro-batch to the next, or lies within a group or an expert.
+_OTHER_REMEDIES = "try another EP degree, or give each micro-batch more tokens and mixed domains."
 
 Advice = list[Statement]
 
@@ -153,44 +157,85 @@ def _place(run: Run, wait: Wait | None, *, is_balanced: bool = False) -> Advice:
             return [Statement("note", text, [f"Placing is left out: {note}."])]
         text = "give --expert-parallel a number of ranks, to see what placing would gain."
         return [Statement("note", text)]
-    ranks = wait.ranks.degree
+    ranks, is_placed = wait.ranks.degree, run.places and wait.ranks.is_real
+    if is_placed and wait.is_out_of_date:
+        text = "log more steps, to see how the present placement does."
+        return [Statement("note", text, [f"The last figure is that of step {wait.now.last:,}."])]
+    if is_placed and wait.now.figure < EVEN_UP_TO and not wait.ranks.is_lower_bound:
+        return [_nothing("The job places its experts as it runs.", is_balanced=is_balanced)]
     if wait.now.figure < _NO_ROOM:  # That spares the fit, which is the slowest part of a report.
         why = f"The {ranks} ranks have the same load to within {_NO_ROOM - 1:.0%}."
         if wait.ranks.is_lower_bound:
             return [_more_steps(wait, why)]
         return [_nothing(why, is_balanced=is_balanced)]
     try:
-        gain = forecast(run.folder, ranks, quick=True)
+        gain = _forecast(run, ranks)
     except ValueError as why:
         measured = max(len(layer.rank_peaks) for layer in run.layers)
         if wait.ranks.is_lower_bound or measured < FEWEST_SAMPLES:
             return [_more_steps(wait, str(why))]
         return [Statement("note", "get the loads that a placement needs.", [str(why)])]
+    remarks = [Statement("note", note) for note in gain.notes]
+    if run.has_ep and ranks > RANKS_PER_NODE and any(x.num_groups > 1 for x in run.layers):
+        text = f"The forecast keeps each expert group within a node of {RANKS_PER_NODE} ranks."
+        remarks.append(Statement("note", text))
+    if not gain.worthwhile:
+        return [_no_gain(run, wait, gain, is_balanced=is_balanced), *remarks]
+    if run.places:
+        return [_go_on_placing(run, wait, gain), *remarks]
+    return [*_start_placing(run, wait, gain), *remarks]
+
+
+def _forecast(run: Run, ranks: int) -> Forecast:
+    """A running job keeps an expert group within a node, and a checkpoint within a rank."""
+    ranks_per_node = RANKS_PER_NODE if run.has_ep else None
+    plan = Plan(read_loads(run.folder, quick=True), ranks, ranks_per_node=ranks_per_node)
+    return plan.fit(quick=True)
+
+
+def _change(run: Run, gain: Forecast) -> str:
     change = (
-        f"the busiest of {ranks} ranks from {multiple(gain.overall_now)} to "
+        f"the busiest of {gain.ranks} ranks from {multiple(gain.overall_now)} to "
         f"{multiple(gain.overall_placed)} the mean load, on held-out {gain.samples}"
     )
-    if len(gain.layers) < len(run.layers):
-        change += f" of {len(gain.layers)} of the {len(run.layers)} layers"
-    remarks = [Statement("note", note) for note in gain.notes]
-    if not gain.worthwhile:
-        return [_no_gain(run, wait, gain, change, is_balanced=is_balanced), *remarks]
-    where = "" if wait.ranks.is_real else f" for a job on {ranks} EP ranks"
-    advice = Statement(
-        "warn",
-        f"place the experts{where}, for {gain.gain:.0%} less load on the busiest rank.",
-        [f"That changes no route. It takes {change}."],
-        command("place", run.folder, "--ranks", str(ranks), "-o", "placement.json"),
-    )
-    return [advice, *remarks]
+    some = f" of {len(gain.layers)} of the {len(run.layers)} layers"
+    return change + some * (len(gain.layers) < len(run.layers))
 
 
-def _no_gain(run: Run, wait: Wait, gain: Forecast, change: str, *, is_balanced: bool) -> Statement:
-    why = f"Placing has no sure gain: it takes {change}."
-    if all(layer.num_groups == wait.ranks.degree for layer in run.layers):
+def _start_placing(run: Run, wait: Wait, gain: Forecast) -> Advice:
+    where = "" if wait.ranks.is_real else f" for a job on {gain.ranks} EP ranks"
+    text = f"place the experts{where}, for {gain.gain:.0%} less load on the busiest rank."
+    why = [f"That changes no route. It takes {_change(run, gain)}."]
+    fit = command("place", run.folder, "--ranks", str(gain.ranks), "-o", "placement.json")
+    if not run.has_ep:
+        return [Statement("warn", text, why, fit)]
+    how = "Give install place=True, or set in paddle_qb.yaml:"
+    otherwise = "If the job refuses place=True, fit a placement and renumber a checkpoint with it."
+    return [
+        Statement("warn", f"{text} {how}", why, "place: true"),
+        Statement("note", otherwise, code=fit),
+    ]
+
+
+def _go_on_placing(run: Run, wait: Wait, gain: Forecast) -> Statement:
+    """For a job that places already, and whose ranks are uneven all the same or are imagined."""
+    if not wait.ranks.is_real:
+        why = f"The job places its experts as it runs. That would take {_change(run, gain)}."
+        return Statement("note", f"nothing to set for a job on {gain.ranks} EP ranks.", [why])
+    best = f"A new fit would give {multiple(gain.overall_placed)} on held-out {gain.samples}."
+    if 1 - gain.overall_placed / wait.now.figure < _WORTH_MORE_DATA:
+        return Statement("note", _OTHER_REMEDIES, [f"The job places its experts already. {best}"])
+    why = "The job refits from time to time, and moves experts once that saves more than it costs."
+    return Statement("note", "let the job run on, for its next move.", [f"{why} {best}"])
+
+
+def _no_gain(run: Run, wait: Wait, gain: Forecast, *, is_balanced: bool) -> Statement:
+    why = f"Placing has no sure gain: it takes {_change(run, gain)}."
+    if not run.has_ep and all(layer.num_groups == gain.ranks for layer in run.layers):
         why = (
-            f"Placing cannot help: each of the {wait.ranks.degree} ranks holds one of the router's "
-            "expert groups, and a group must stay together."
+            f"A renumbered checkpoint cannot help: each of the {gain.ranks} ranks holds one of the "
+            "router's expert groups, and there a group must stay together. In a job with EP, "
+            "place=True need only keep it within a node."
         )
     else:
         has_room = max(gain.overall_now, wait.now.figure) >= 1 + _WORTH_MORE_DATA
@@ -199,9 +244,7 @@ def _no_gain(run: Run, wait: Wait, gain: Forecast, change: str, *, is_balanced: 
             return _more_steps(wait, why)
     if wait.now.figure < EVEN_UP_TO:
         return _nothing(why, is_balanced=is_balanced)
-    # What is left differs from one micro-batch to the next, or lies within a group or an expert.
-    text = "try another EP degree, or give each micro-batch more tokens and mixed domains."
-    return Statement("note", text, [why])
+    return Statement("note", _OTHER_REMEDIES, [why])
 
 
 def _nothing(why: str, *, is_balanced: bool) -> Statement:

@@ -22,6 +22,11 @@ _SPIKES_LISTED = 3
 _BUSIEST_LISTED = 8
 _LOAD_SCALE = Scale("load", (0, 0.01, 0.5, 0.8, 1, 1.2, 1.5, 2, 4, 8, 16), TIMES)
 
+_RANK_PEAK_LINES: dict[str, dict[str, Any]] = {
+    "peak": {"label": "busiest rank"},
+    "unplaced": {"label": "without placement", "style": "dotted"},
+}
+
 _InRuns = list[tuple[Run, LoggedLayer]]  # the layers of one name
 
 
@@ -88,9 +93,10 @@ def _cards(in_runs: _InRuns, columns: int) -> list[Card]:
         *lines("shadow_max_vio", style="dashed", label="in the shadow"),
     ]
     rank_peak = [
-        cards.thinned(run.name, layer.rank_peaks["step"], layer.rank_peaks["peak"], points)
+        cards.thinned(run.name, layer.rank_peaks["step"], layer.rank_peaks[field], points, **look)
         for run, layer, _ in shown
         if run.ranks and not run.ranks.is_lower_bound
+        for field, look in _RANK_PEAK_LINES.items()
     ]
     on_rank = "Its load / the mean rank's, in each micro-batch."
     from_zero = {
@@ -186,7 +192,7 @@ def _busiest_experts(shown: _Shown) -> Card:
 
 
 def _busiest_rows(snapshot: Snapshot) -> Rows:
-    _, load, bias, _ = snapshot
+    load, bias = snapshot.load, snapshot.bias
     shares = load / load.mean()
     decimals = max(_decimals(float(np.ptp(np.nan_to_num(bias).astype(np.float64))), digits=3), 0)
     return [
@@ -205,10 +211,12 @@ def _rank_map(shown: _Shown) -> Card | None:
     if not (count := ranks.rank_count(run, layer)):
         return None
     imagined = " The run had no EP: the ranks are imagined." * (run.expert_parallel.degree == 1)
+    is_placed = any(ranks.is_placed_on(each, count) for each in snapshots)
+    placed = " The experts are on the ranks that held them in each step." * is_placed
     return cards.heat_map(
         run.name,
         "Load on each EP rank",
-        f"In whole steps, as a multiple of the mean.{imagined}",
+        f"In whole steps, as a multiple of the mean.{imagined}{placed}",
         cards.rounded_multiples(ranks.rank_shares(snapshots, count).T),
         Axis("rank"),
         shown.columns,

@@ -96,9 +96,11 @@ def _busiest_rank_chart(runs: Sequence[Run]) -> Card:
             of = f"of {count}{' imagined' * (not is_real)}"
             measured = [] if is_lower_bound else [layer.rank_peaks for layer in run.layers]
             whole = [ranks.whole_step_peaks(layer, count) for layer in run.layers]
+            unplaced = f"{of}, without placement"
             lines += [
                 _mean_of_layers(run, measured, "peak", label=f"{of}, in each micro-batch"),
                 _mean_of_layers(run, whole, "peak", style="dashed", label=f"{of}, in whole steps"),
+                _mean_of_layers(run, measured, "unplaced", style="dotted", label=unplaced),
             ]
     caption = "Its load / the mean rank's. Mean of the layers."
     return cards.chart("Busiest EP rank", caption, lines, unit=TIMES, include=(1,))

@@ -27,7 +27,7 @@ EVEN_UP_TO = 1.1
 _IMAGINED_DEGREES = (8, 4, 2)
 _FAR_FROM_EVEN = 1.5
 
-_Peaks = list[tuple[int, float, int]]  # rows of RANK_PEAKS
+_Peaks = list[tuple[int, float, int, float]]  # rows of RANK_PEAKS
 
 
 class Wait(NamedTuple):
@@ -35,7 +35,8 @@ class Wait(NamedTuple):
 
     ranks: ShownRanks
     now: Now
-    is_out_of_date: bool  # It was last measured before a collapse or a recovery.
+    is_out_of_date: bool  # It was last measured before a collapse, a recovery or a move.
+    unplaced: float | None  # in the same steps, had live placement moved nothing
 
 
 def on_shown_ranks(run: Run, asked: int | None) -> Run:
@@ -52,7 +53,8 @@ def on_shown_ranks(run: Run, asked: int | None) -> Run:
     if not count or (note and count == degree and not is_logged):
         return _with_peaks(run, None, [each[:0] for each in peaks])
     is_real = count == degree and not is_assumed
-    if not is_logged:
+    # The kept micro-batches do not say where the experts were.
+    if not is_logged and not (is_real and run.places):
         sampled = _sampled_peaks(run, count)
         peaks = [np.array(sampled[layer.name], RANK_PEAKS) for layer in run.layers]
     if is_lower_bound := not any(each.size for each in peaks):
@@ -70,8 +72,18 @@ def wait_of(run: Run, earliest: int, changed_at: int) -> Wait | None:
     steps, means, _ = over_layers([layer.rank_peaks for layer in run.layers], "peak")
     if not run.ranks or not steps.size:
         return None
+    if run.ranks.is_real and run.moves:
+        first_as_placed = run.moves[-1].step + 1
+        earliest, changed_at = max(earliest, first_as_placed), max(changed_at, first_as_placed)
     now = Series(steps, means - 1).now(earliest)  # What changes by a factor is the excess.
-    return Wait(run.ranks, now._replace(figure=1 + now.figure), now.last < changed_at)
+    _, unplaced, _ = over_layers([layer.rank_peaks for layer in run.layers], "unplaced")
+    unplaced = unplaced[(steps >= now.first) & ~np.isnan(unplaced)]
+    return Wait(
+        run.ranks,
+        now._replace(figure=1 + now.figure),
+        is_out_of_date=now.last < changed_at,
+        unplaced=float(unplaced.mean()) if unplaced.size and run.places else None,
+    )
 
 
 def waiting(run: Run, wait: Wait | None) -> Topic:
@@ -103,9 +115,15 @@ def rank_count(run: Run, layer: LoggedLayer) -> int | None:
     return run.ranks.degree if run.ranks and is_shown else None
 
 
+def is_placed_on(snapshot: Snapshot, ranks: int) -> bool:
+    """On any other number of ranks than the job's own, the experts are taken as numbered."""
+    return snapshot.slots is not None and len(snapshot.slots) == ranks
+
+
 def rank_shares(snapshots: list[Snapshot], ranks: int) -> np.ndarray:
-    """[snapshots, ranks] multiples of the mean load, with the experts placed as numbered."""
-    by_rank = _by_rank(np.stack([each.load for each in snapshots]), ranks)
+    """[snapshots, ranks] multiples of the mean load, with the experts where each step had them."""
+    by_slot = [_by_slot(each, ranks) for each in snapshots]
+    by_rank = _by_rank(np.stack(by_slot), ranks)
     return by_rank / by_rank.mean(axis=-1, keepdims=True)
 
 
@@ -114,7 +132,11 @@ def whole_step_peaks(layer: LoggedLayer, ranks: int) -> np.ndarray:
     if not layer.experts or layer.experts % ranks:
         return np.zeros(0, RANK_PEAKS)
     peaks = zip(layer.routine, rank_shares(layer.routine, ranks).max(axis=1), strict=True)
-    return np.array([(each.step, peak, ranks) for each, peak in peaks], RANK_PEAKS)
+    return np.array([(each.step, peak, ranks, np.nan) for each, peak in peaks], RANK_PEAKS)
+
+
+def _by_slot(snapshot: Snapshot, ranks: int) -> np.ndarray:
+    return snapshot.load[snapshot.slots].ravel() if is_placed_on(snapshot, ranks) else snapshot.load
 
 
 def _by_rank(loads: np.ndarray, ranks: int) -> np.ndarray:
@@ -151,7 +173,8 @@ def _sampled_peaks(run: Run, ranks: int) -> dict[str, _Peaks]:
             by_rank = _by_rank(its_loads, ranks)
             for step in np.unique(its_steps[its_steps <= ends.get(name, 0)]).tolist():
                 own = by_rank[its_steps == step]
-                peaks[name].append((step, own.max(axis=1).sum() / own.mean(axis=1).sum(), ranks))
+                peak = own.max(axis=1).sum() / own.mean(axis=1).sum()
+                peaks[name].append((step, peak, ranks, np.nan))
     return peaks
 
 
@@ -174,4 +197,4 @@ def _how_measured(run: Run, wait: Wait) -> Iterator[Statement]:
     elif count != degree:
         had = "had no EP" if degree == 1 else f"was measured on {degree} EP ranks"
         text = f"The run {had}, so these ranks are imagined. --expert-parallel sets their number."
-        yield Statement("note", text)
+        yield Statement("note", text + " On them, no expert has been moved." * run.places)

@@ -19,6 +19,7 @@ from paddle_qb.report.run import (
     Idle,
     LoggedEP,
     LoggedLayer,
+    LoggedMove,
     LoggedSpike,
     Run,
     Snapshot,
@@ -33,6 +34,7 @@ def read_run(folder: Path, name: str, expert_parallel: int | None = None) -> Run
     """With `expert_parallel`, its figures are for that many ranks, whatever the run had."""
     reader = _Reader()
     add = {"balance": reader.add_balance, "loads": reader.add_loads, "metrics": reader.add_metrics}
+    add["move"] = reader.add_move
     damaged = 0
     for record in read_records(folder, add):
         try:
@@ -47,6 +49,7 @@ def read_run(folder: Path, name: str, expert_parallel: int | None = None) -> Run
         expert_parallel=reader.expert_parallel,
         missing_stages=reader.missing_stages(),
         damaged_records=damaged,
+        moves=sorted(reader.moves),
     )
     return on_shown_ranks(run, expert_parallel)
 
@@ -113,6 +116,7 @@ class _Track:
 class _Reader:
     def __init__(self) -> None:
         self.expert_parallel = LoggedEP()
+        self.moves: list[LoggedMove] = []
         self._newest = (0, 1)  # the last attempt, and its number of stages
         self._rows: dict[tuple[_Stage, tuple[str, ...]], list[_Rows]] = defaultdict(list)
         self._tracks: dict[tuple[_Stage, str], _Track] = defaultdict(_Track)
@@ -141,16 +145,24 @@ class _Reader:
     def add_loads(self, record: Record) -> None:
         columns = (record[name] for name in ("layers", "load", "bias", "idle_since"))
         groups = record.get("num_groups") or [1] * len(record["layers"])
-        for name, load, bias, idle, num_groups in zip(*columns, groups, strict=True):
+        tables = record.get("slots") or [None] * len(record["layers"])
+        for name, load, bias, idle, num_groups, table in zip(*columns, groups, tables, strict=True):
             load = _numbers(load, np.float32)
             bias = np.zeros_like(load) if bias is None else _numbers(bias, np.float32)
             if load.ndim != 1 or not load.size or load.shape != bias.shape or not load.min() >= 0:
                 raise ValueError("not one load and one bias for each expert")
+            slots = None if table is None else _slots(table, len(load), record["expert_parallel"])
             track = self._tracks[_stage(record), str(name)]
             if load.any() and record["step"] >= track.idle.step:
                 track.note_idle(record["step"], _pairs(idle), int(record["watched_from"]))
             track.num_groups = int(num_groups)
-            track.add(Snapshot(record["step"], load, bias, record["why"] != "spike"))
+            track.add(Snapshot(record["step"], load, bias, record["why"] != "spike", slots))
+
+    def add_move(self, record: Record) -> None:
+        counts = [int(record[name]) for name in ("step", "layers", "experts", "size")]
+        figures = [float(record[name]) for name in ("seconds", "peak_before", "peak_after")]
+        _numbers([*counts, *figures], np.float64)
+        self.moves.append(LoggedMove._make([*counts, *figures]))
 
     def add_metrics(self, record: Record) -> None:
         for name, value in record["values"].items():
@@ -210,7 +222,10 @@ def _rows(record: Record, layers: int) -> _Rows:
     peaks["ranks"] = record["expert_parallel"]
     for cells, (step, peak) in zip(peaks, logged, strict=True):
         cells["step"], cells["peak"] = step, np.array(peak, np.float32)
-    for values in (each_step["tokens"], each_step["max_vio"], peaks["peak"]):
+    peaks["unplaced"] = np.nan
+    for cells, (_, peak) in zip(peaks, record.get("unplaced_rank_peaks", ()), strict=False):
+        cells["unplaced"] = np.array(peak, np.float32)
+    for values in (each_step["tokens"], each_step["max_vio"], peaks["peak"], peaks["unplaced"]):
         _numbers(values, np.float32)
     return _Rows(row, each_step, peaks)
 
@@ -224,6 +239,13 @@ def _infer_bias_moves(row: np.ndarray) -> None:
     is_still &= (row["bias_change"] == 0) | (row["updates"] == 0)
     row["last_still"] = np.where(is_still, row["step"], 0)
     row["last_moved"] = np.where(row["updates"] > 0, row["step"] - left_out * is_still, 0)
+
+
+def _slots(table: Any, experts: int, ranks: Any) -> np.ndarray:
+    slots = np.array(table, np.int32).reshape(int(ranks), -1)
+    if not np.array_equal(np.unique(slots), np.arange(experts)):
+        raise ValueError("not a slot for each expert")
+    return slots
 
 
 def _pairs(logged: Any) -> list[tuple[int, int]]:

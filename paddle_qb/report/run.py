@@ -11,7 +11,10 @@ import numpy as np
 from paddle_qb.telemetry.anomalies import DEAD_AFTER_STEPS
 
 # The per-layer fields of a `balance` record, and its `step` and `steps`. NaN is unknown.
-OPTIONAL_FIELDS = ("rank_peak", "rerouted", "shadow_max_vio", "observed", "has_bias", "trained")
+OPTIONAL_FIELDS = (
+    *("rank_peak", "rerouted", "shadow_max_vio"),
+    *("observed", "has_bias", "trained", "placed"),
+)
 BIAS_FIELDS = ("last_moved", "last_still")
 SERIES = np.dtype(
     [
@@ -31,7 +34,7 @@ SERIES = np.dtype(
     ]
 )
 EACH_STEP = np.dtype([("step", "i8"), ("max_vio", "f4"), ("tokens", "f4")])
-RANK_PEAKS = np.dtype([("step", "i8"), ("peak", "f4"), ("ranks", "i4")])
+RANK_PEAKS = np.dtype([("step", "i8"), ("peak", "f4"), ("ranks", "i4"), ("unplaced", "f4")])
 
 _RECORDS_HELD_BACK = 3
 _STEPS_WITHOUT_A_MOVE = 10  # A job's own rule may skip a few.
@@ -43,6 +46,19 @@ class Snapshot(NamedTuple):
     load: np.ndarray  # [E]
     bias: np.ndarray  # [E]
     is_routine: bool  # False for those that were kept only for a spike
+    slots: np.ndarray | None = None  # under live placement, [ranks, slots a rank]: their experts
+
+
+class LoggedMove(NamedTuple):
+    """Experts that changed their ranks after `step`. The peaks are a forecast for those layers."""
+
+    step: int
+    layers: int
+    experts: int
+    size: int  # in bytes
+    seconds: float
+    peak_before: float
+    peak_after: float
 
 
 class LoggedSpike(NamedTuple):
@@ -170,6 +186,17 @@ class Run:
     ranks: ShownRanks | None = None
     missing_stages: list[int] = field(default_factory=list)
     damaged_records: int = 0
+    moves: list[LoggedMove] = field(default_factory=list)  # by step
+
+    @property
+    def has_ep(self) -> bool:
+        """Whether the job itself ran with expert parallelism."""
+        return self.expert_parallel.degree > 1 and not self.expert_parallel.is_assumed
+
+    @property
+    def places(self) -> bool:
+        """Whether the job, as it last ran, moves its experts between the ranks."""
+        return any(layer.series["placed"][-1] == 1 for layer in self.lately.layers)
 
     @cached_property
     def steps(self) -> np.ndarray:

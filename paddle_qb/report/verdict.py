@@ -8,6 +8,7 @@ import numpy as np
 from paddle_qb.report.balance import Judged, balance, judge
 from paddle_qb.report.dead import dead_experts
 from paddle_qb.report.loss import loss
+from paddle_qb.report.moves import moves
 from paddle_qb.report.next_step import next_step
 from paddle_qb.report.now import Series
 from paddle_qb.report.ranks import wait_of, waiting
@@ -33,9 +34,9 @@ def verdict(run: Run, stragglers: Topic) -> Verdict:
     changed_at = max((each.changed_at for each in layers), default=0)
     wait = wait_of(now, _last_change_of_loads(layers), changed_at) if layers else None
     on_ranks, on_balance, on_dead = waiting(now, wait), balance(now, layers), dead_experts(now)
-    topics = [on_ranks, on_balance, on_dead, stragglers, loss(run)]
+    topics = [on_ranks, moves(now, wait), on_balance, on_dead, stragglers, loss(run)]
     # Among equals, the first leads.
-    ordered = [on_balance, on_ranks, on_dead, *topics[3:]]
+    ordered = [on_balance, on_ranks, on_dead, *topics[4:]]
     news = sorted((each for topic in ordered for each in topic.news), key=_badness, reverse=True)
     lead, *others = news or [News(Statement("note", "No balance records in this log."))]
     on_experts = next_step(now, layers, wait)

@@ -116,6 +116,11 @@ class BalanceStream:
             **({"rank_peak_note": window.note} if window.note else {}),
             each_step=window.each_step,
             rank_peaks=window.rank_peaks,
+            **_if_placing(
+                stats,
+                placed=[slots is not None for slots in stats.slots],
+                unplaced_rank_peaks=window.unplaced_rank_peaks,
+            ),
             last_moved=window.last_moved,
             last_still=window.last_still,
             idle_since=[self._idle.lasting(layer, step) for layer in range(len(self.names))],
@@ -168,6 +173,7 @@ class BalanceStream:
             bias=[_shortened(stats.bias[layer]) for layer in layers],
             idle_since=[self._idle.idle_since(layer) for layer in layers],
             num_groups=[self._num_groups[layer] for layer in layers],
+            **_if_placing(stats, slots=[stats.slots[layer] for layer in layers]),
             watched_from=self._first_step,
         )
 
@@ -186,6 +192,7 @@ class _Window:
         self.note: str | None = None
         self.each_step: list[list[Any]] = []
         self.rank_peaks: list[list[Any]] = []
+        self.unplaced_rank_peaks: list[list[Any]] = []
         # The last step that moved each bias, and the last that could have but did not; 0 for none.
         self.last_moved, self.last_still = np.zeros((2, layers), np.int64)
 
@@ -208,11 +215,16 @@ class _Window:
     def add_rank_peak(self, step: int, stats: "StepStats") -> None:
         if not np.isnan(stats.rank_peak).all():
             self.rank_peaks.append([step, stats.rank_peak.round(4)])
+            self.unplaced_rank_peaks.append([step, stats.unplaced_rank_peak.round(4)])
 
     def compare_biases(self, step: int, before: "StepStats", after: "StepStats") -> None:
         for layer in np.flatnonzero(after.observed & after.has_bias):
             has_moved = before.bias[layer].tobytes() != after.bias[layer].tobytes()
             (self.last_moved if has_moved else self.last_still)[layer] = step
+
+
+def _if_placing(stats: "StepStats", **fields: Any) -> dict[str, Any]:
+    return fields if any(slots is not None for slots in stats.slots) else {}
 
 
 def _limiting_groups(stats: "StepStats") -> list[int]:

@@ -136,8 +136,8 @@ async function drawChart(body, card, view, { zoom }) {
     opacity: line.style === "faint" ? 0.45 : 1,
     line: {
       color: css(runColour(line.run)),
-      width: { bold: 2, dashed: 1.5, faint: 1 }[line.style],
-      dash: line.style === "dashed" ? "4px,3px" : "solid",
+      width: { bold: 2, dashed: 1.5, dotted: 2, faint: 1 }[line.style],
+      dash: { dashed: "4px,3px", dotted: "2px,3px" }[line.style] ?? "solid",
     },
     yhoverformat: ",~g",
   }));

@@ -35,12 +35,11 @@ def test_early_micro_batches_are_summed_over_the_ep_group_at_log_steps_only(shar
 
 
 def report_and_follow(folder, capsys):
-    """The report's first screen, and what its command prints."""
+    """The report's first screen, and what its first command prints."""
     assert main(["report", str(folder), "-o", str(folder / "report.html")]) == 0
-    words = capsys.readouterr().out.partition("\n\nDetails")[0]
-    (pasted,) = re.findall(r"paddle-qb (.*)", words)
-    assert main(shlex.split(pasted)) == 0
-    return words, capsys.readouterr().out
+    words = capsys.readouterr().out
+    assert main(shlex.split(re.search(r"  paddle-qb (.*)", words)[1])) == 0
+    return words.partition("\n\nDetails")[0], capsys.readouterr().out
 
 
 def test_forty_default_steps_under_ep_end_in_a_placement(shared_folder, monkeypatch, capsys):

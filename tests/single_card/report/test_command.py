@@ -159,15 +159,17 @@ def test_the_terminal_gives_one_headline_a_few_numbers_and_one_next_step(tmp_pat
     stats = stats_of_micro_batches({"a": loads}, 2)
     run = write_run(tmp_path / "run", lambda _: stats, loss_at=lambda _: 2.5)
     first_screen, _ = write_report(run, tmp_path / "page.html").split("\n\nDetails of run")
-    assert first_screen.splitlines()[:8] == [
+    assert first_screen.splitlines()[:9] == [
         "run: The step waits for a rank with 1.50x the mean load.",
         " !! Busiest of 2 ranks  1.50x  steps 1 to 100",
         "    Worst MaxVio        0.00   steps 1 to 100",
         "    Dead experts        0",
         "    Loss                2.500  steps 90 to 100",
         "",
-        "    Next: place the experts, for 33% less load on the busiest rank.",
-        f"      paddle-qb place {run} --ranks 2 -o placement.json",
+        "    Next: place the experts, for 33% less load on the busiest rank. "
+        "Give install place=True, or set",
+        "    in paddle_qb.yaml:",
+        "      place: true",
     ]
 
 

@@ -57,7 +57,7 @@ def test_the_busiest_rank_is_that_of_now(tmp_path):
 
 
 def test_the_advised_command_runs_as_pasted_and_agrees(tmp_path, monkeypatch, capsys):
-    folder = write_micro_batches(tmp_path / "it's a $run; *", DOMAINS)
+    folder = write_micro_batches(tmp_path / "it's a $run; *", DOMAINS, expert_parallel_assumed=True)
     _, pasted, advice = said(folder)[-1].split(" | ")
     monkeypatch.chdir(tmp_path)
     assert main(as_the_shell_reads(pasted)[1:]) == 0
@@ -109,7 +109,7 @@ def test_observed_pretraining_is_told_to_balance_with_the_shadows_figure(tmp_pat
     assert any("would have had MaxVio 0.0800 where the model had 1.4" in each for each in words)
     assert "note: Only observed: the model chose its own experts in all layers." in words
     assert re.match(r"warn: Next: balance, .* from 1\.4\d to 0\.0800", words[-1], re.DOTALL)
-    assert "| paddle-qb place " in line(words, "Or place the experts")
+    assert "| place: true |" in line(words, "Or place the experts")
 
 
 def test_the_advised_setting_also_ends_the_shadow(tmp_path):
@@ -259,9 +259,17 @@ def test_an_asked_degree_replaces_the_runs_own_everywhere(tmp_path):
 
 def test_one_group_on_each_rank_is_named_as_why_placing_cannot_help(tmp_path):
     groups = {"num_groups": np.array([2]), "top_groups": np.array([1])}
-    advice = said(write_micro_batches(tmp_path, DOMAINS, **groups))[-1]
+    advice = said(write_micro_batches(tmp_path, DOMAINS, **groups, expert_parallel_assumed=True))[
+        -1
+    ]
     assert "each of the 2 ranks holds one of the router's expert groups" in advice
     assert "nothing" not in advice
+
+
+def test_a_job_with_ep_gains_from_placing_though_each_rank_holds_one_group(tmp_path):
+    groups = {"num_groups": np.array([2]), "top_groups": np.array([1])}
+    advice = said(write_micro_batches(tmp_path, DOMAINS, **groups))[-1]
+    assert re.match(r"warn: Next: place the experts, for 33% .* place=True.* place: true", advice)
 
 
 def test_an_assumed_degree_is_not_told_as_fact(tmp_path):
