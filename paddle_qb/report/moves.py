@@ -12,8 +12,7 @@ from paddle_qb.report.statements import Number, Statement, Topic, counted, multi
 def moves(run: Run, wait: Wait | None) -> Topic:
     numbers = []
     if wait and wait.unplaced:
-        note = f"after {counted(len(run.moves), 'move')}" if run.moves else "no move is logged"
-        numbers.append(Number("note", "Without placement", multiple(wait.unplaced), note))
+        numbers = [Number("note", "Without placement", multiple(wait.unplaced), "the same steps")]
     return Topic([], numbers, list(_details(run)))
 
 

@@ -41,7 +41,7 @@ def test_the_advice_to_place_works_as_printed_and_its_moves_are_shown(train, sha
     placed, words, details = observed("placed", **setting)
     assert "place=True" not in words + details and "paddle-qb place" not in words + details
     moves = list(read_records(shared_folder / "placed", "move"))
-    assert moves and f"after {len(moves)} move" in words
+    assert moves and f" experts in {len(moves)} move" in details
     for move in moves:
         assert f"After step {move['step']}: {move['experts']} experts of" in details
         assert f"{move['size'] / 1e3:,.1f} kB in " in details

@@ -42,7 +42,7 @@ def test_the_busiest_rank_is_given_with_and_without_placement(tmp_path):
     words = said(write_placed(tmp_path, [10, 74]))
     assert words[1:3] == [
         "good: Busiest of 2 ranks = 1.00x (steps 80 to 100)",
-        "note: Without placement = 1.70x (after 2 moves)",
+        "note: Without placement = 1.70x (the same steps)",
     ]
     assert words[-1].startswith("note: Next: nothing to place, since the ranks are even.")
 
