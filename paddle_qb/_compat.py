@@ -32,7 +32,7 @@ holds_memory = paddle.Tensor._is_initialized
 # `==` on places compares identities.
 same_place = paddle.base.core.Place._equals
 
-_reshape = paddle._C_ops.reshape
+_core, _reshape = paddle.base.core, paddle._C_ops.reshape
 _flags = paddle.base.core.globals()
 _masked_fill = getattr(paddle._C_ops, "masked_fill", paddle.masked_fill)  # an op in newer releases
 
@@ -80,7 +80,7 @@ def current_stream(device: int) -> int:
 
 
 def is_capturing_cuda_graph() -> bool:
-    return paddle.base.core.is_cuda_graph_capturing()
+    return _core.is_cuda_graph_capturing()
 
 
 # Modes
@@ -94,11 +94,13 @@ class amp_off:
     A class, as a generator would cost each call of a router one more Paddle op's time.
     """
 
+    __slots__ = ("_level", "_tracer")
+
     def __enter__(self) -> None:
         self._tracer = tracer = _tracer()
         self._level, tracer._amp_level = tracer._amp_level, _AMP_OFF
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _kind: object, _error: object, _traceback: object) -> None:
         self._tracer._amp_level = self._level
 
 
@@ -169,9 +171,8 @@ def is_end_of_pipeline(stage: paddle.nn.Layer, chunk_id: int | None) -> bool:
     return end == stage._num_layers
 
 
-def is_backward_flag_set() -> bool:
-    """Some thread is in backward. It may be false although one is: see balance/backward.py."""
-    return paddle.base.core.eager._is_run_in_backward()
+# Whether some thread is in backward. It may be false although one is: see balance/backward.py.
+is_backward_flag_set = _core.eager._is_run_in_backward
 
 
 RECOMPUTE_MODULE = "paddle.distributed.fleet.recompute.recompute"

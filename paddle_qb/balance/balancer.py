@@ -7,12 +7,15 @@ from typing import Any
 import paddle
 
 from paddle_qb._arguments import as_switch
-from paddle_qb._compat import UncastLayer, buffers_of, tensors_of
+from paddle_qb._compat import UncastLayer, buffers_of, tensors_of, untraced
 from paddle_qb.balance.bias import BiasRef
 from paddle_qb.balance.estimator import Estimator, initial_state
 from paddle_qb.balance.routed_layer import RoutedLayer
 from paddle_qb.kernels.counts import Counts
 from paddle_qb.kernels.routing import DEFAULT_BINS, MARGIN_BINS, Routing
+
+# `to_static` would take a decorator off `forward` itself.
+_route = untraced(RoutedLayer.route)
 
 
 class Balancer(UncastLayer):
@@ -54,7 +57,7 @@ class Balancer(UncastLayer):
 
     def forward(self, scores: paddle.Tensor, mask: paddle.Tensor | None = None) -> paddle.Tensor:
         """`scores [..., experts]` and `mask [...]`, true for a real token -> `[..., top_k]`."""
-        return self.routed_layer.route(scores, None, mask, self.training)[1]
+        return _route(self.routed_layer, scores, None, mask, self.training)[1]
 
     @property
     def routing(self) -> Routing:

@@ -121,7 +121,6 @@ class RoutedLayer:
             sequence_parallel=self.sequence_parallel,
         )
 
-    @untraced
     def route(
         self,
         logits: Tensor,  # [..., experts]
@@ -130,31 +129,41 @@ class RoutedLayer:
         training: bool = True,
         choose: Callable[[Tensor], Tensor] | None = None,
         layout: TokenLayout | None = None,  # by default, from the shape of the logits
+        counted: bool | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Each token's differentiable weights and its int64 experts, both `[..., top_k]`.
 
-        `choose`, given `[tokens, experts]`, stands in for the kernel.
+        The caller is `untraced`.
+
+        Args:
+            choose: given `[tokens, experts]`, it stands in for the kernel.
+            counted: whether to count, for a caller that knows. Such a call skips the selector.
         """
-        if self.selector is None and choose is None:
+        if counted is None:
+            if self.selector or choose:
+                return self._route_steered(logits, weighting, mask, training, choose, layout)
             counted = self.counter.is_counting(training)
-            return self._route(logits, weighting, mask, counted, training)
-
-        def pick(rows: Tensor, mask: Tensor | None, counted: bool) -> Tensor:
-            if choose is None:
-                return self._route(rows, weighting, mask, counted, training)[1]
-            indices = choose(rows)
-            if counted:
-                self.count_choices(indices, mask)
-            return indices
-
-        given = self._through_selector(logits, mask, training, pick, layout)
-        return (None, given) if weighting is None else self.weigh(logits, weighting, mask, given)
+        counts = row = control = None
+        estimator, spread = self.estimator, self.spread_masked
+        bias = self.bias.read() if self.bias else self._zero_bias
+        step = estimator.state["steps"] if self.jitter and training and estimator else None
+        with self._lock:
+            if counted and isinstance(logits, Tensor):  # If not, the kernel says what is wrong.
+                counts, row = self.counter.admit(math.prod(logits.shape[:-1]))
+                control = estimator.control_state() if estimator else None
+            return self._kernel.route(
+                logits, bias, weighting, mask, counts, row, step, spread, None, control
+            )
 
     def weigh(
         self, logits: Tensor, weighting: Weighting, mask: Tensor | None, indices: Tensor
     ) -> tuple[Tensor, Tensor]:
         """As `route`, for experts that are chosen already. Nothing is counted."""
-        return self._route(logits, weighting, mask, counted=False, training=False, given=indices)
+        bias, spread = self.bias.read() if self.bias else self._zero_bias, self.spread_masked
+        with self._lock:
+            return self._kernel.route(
+                logits, bias, weighting, mask, spread_masked=spread, given=indices
+            )
 
     @untraced
     def observe(
@@ -197,7 +206,7 @@ class RoutedLayer:
 
     def best_of(self, scores: Tensor) -> Tensor:
         """Our kernel's choice, which is neither counted nor shown to the selector."""
-        return self._route(scores, None, None, counted=False, training=False)[1]
+        return self.route(scores, None, training=False, counted=False)[1]
 
     def observes_pass(self, training: bool) -> bool:
         """Whether `observe` counts now. The first pass that trains ends `counts_evaluation`."""
@@ -224,7 +233,7 @@ class RoutedLayer:
 
     def count_scores(self, scores: Tensor, mask: Tensor | None) -> None:
         """Count as `route` would. The caller knows that this pass counts."""
-        self._route(scores, None, mask, counted=True, training=True)
+        self.route(scores, None, mask, counted=True)
 
     def _count_observed(
         self, indices: Tensor | None, mask: Tensor | None, scores: Tensor | None
@@ -240,47 +249,37 @@ class RoutedLayer:
     def _zero_bias(self) -> Tensor:
         return paddle.zeros_like(self.counts.load, "float32")
 
-    def _route(
+    def _route_steered(
         self,
         logits: Tensor,
         weighting: Weighting | None,
         mask: Tensor | None,
-        counted: bool,
         training: bool,
-        given: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        counts = row = control = None
-        estimator, spread = self.estimator, self.spread_masked
-        bias = self.bias.read() if self.bias else self._zero_bias
-        step = estimator.state["steps"] if self.jitter and training and estimator else None
-        with self._lock:
-            if counted and isinstance(logits, Tensor):  # If not, the kernel says what is wrong.
-                counts, row = self.counter.admit(math.prod(logits.shape[:-1]))
-                control = estimator.control_state() if estimator else None
-            return self._kernel.route(
-                logits, bias, weighting, mask, counts, row, step, spread, given, control
-            )
-
-    def _through_selector(
-        self,
-        scores: Tensor,
-        mask: Tensor | None,
-        training: bool,
-        pick: Callable[[Tensor, Tensor | None, bool], Tensor],
+        choose: Callable[[Tensor], Tensor] | None,
         layout: TokenLayout | None,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
+        """`route`, where the selector or `choose` may decide in place of the kernel."""
         experts = self.routing.num_experts
-        if not isinstance(scores, Tensor) or scores.shape[-1:] != [experts]:
-            return self.best_of(scores)  # The kernel says what is wrong.
-        leading = scores.shape[:-1]
-        rows = scores.detach().reshape([math.prod(leading), experts])
+        if not isinstance(logits, Tensor) or logits.shape[-1:] != [experts]:
+            return self.route(logits, None, counted=False)  # The kernel says what is wrong.
+        leading = logits.shape[:-1]
+        rows, real = logits.detach().reshape([math.prod(leading), experts]), None
         if mask is not None:
-            mask = self._kernel.masks.as_booleans(mask, leading).reshape([len(rows)])
+            real = self._kernel.masks.as_booleans(mask, leading).reshape([len(rows)])
         if layout is None:
             layout = TokenLayout(math.prod(leading[:-1])) if len(leading) > 1 else FLAT
-        call = Call(len(rows), mask, training, functools.partial(pick, rows), layout)
+
+        def own_choice(real: Tensor | None, counted: bool) -> Tensor:
+            if choose is None:
+                return self.route(rows, weighting, real, training, counted=counted)[1]
+            indices = choose(rows)
+            if counted:
+                self.count_choices(indices, real)
+            return indices
+
         if self.selector:
-            indices = self.selector(self, call)
+            indices = self.selector(self, Call(len(rows), real, training, own_choice, layout))
         else:
-            indices = call.choose(mask, self.counter.is_counting(training))
-        return indices.reshape([*leading, self.routing.top_k])
+            indices = own_choice(real, self.counter.is_counting(training))
+        indices = indices.reshape([*leading, self.routing.top_k])
+        return self.weigh(logits, weighting, mask, indices) if weighting else (None, indices)

@@ -8,7 +8,7 @@ from typing import Any
 
 import paddle
 
-from paddle_qb._compat import put_along_rows
+from paddle_qb._compat import put_along_rows, untraced
 from paddle_qb.integrations.adapter import Ancestors, Options
 from paddle_qb.integrations.formers import FormersAdapter, top_k_of
 from paddle_qb.integrations.host_bias import BIAS, holds_bias
@@ -41,6 +41,7 @@ class DeepseekAdapter(FormersAdapter):
     def _balance(self, ancestors: Ancestors) -> None:
         patch(self.gate, _CHOOSE, self._choose)
 
+    @untraced
     def _choose(self, scores: paddle.Tensor) -> paddle.Tensor:
         """`scores [..., experts]` -> `[tokens, top_k]`."""
         scores = self._as_rows(scores)

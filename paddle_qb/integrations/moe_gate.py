@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import paddle
 
+from paddle_qb._compat import untraced
 from paddle_qb.integrations.adapter import Ancestors, Options, weighed
 from paddle_qb.integrations.formers import FormersAdapter, top_k_of
 from paddle_qb.integrations.host_bias import BIAS, holds_bias
@@ -62,6 +63,7 @@ class MoEGateAdapter(FormersAdapter):
     def _balance(self, ancestors: Ancestors) -> None:
         patch(self.gate, _BIASED, self._choose_and_weigh)
 
+    @untraced
     def _choose_and_weigh(
         self,
         scores: paddle.Tensor,  # [tokens, experts]
