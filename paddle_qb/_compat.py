@@ -56,10 +56,10 @@ def to_device(tensor: paddle.Tensor, place: Place) -> paddle.Tensor:
 
 
 def put_along_rows(
-    rows: paddle.Tensor, columns: paddle.Tensor, values: paddle.Tensor, reduce: str = "assign"
+    rows: paddle.Tensor, columns: paddle.Tensor, values: paddle.Tensor
 ) -> paddle.Tensor:
     """`put_along_axis` on axis 1, without the public one's check of indices, a host sync."""
-    return paddle._C_ops.put_along_axis(rows, columns, values, 1, reduce, True)
+    return paddle._C_ops.put_along_axis(rows, columns, values, 1, "assign", True)
 
 
 def divide(dividend: paddle.Tensor, divisor: paddle.Tensor) -> paddle.Tensor:

@@ -45,12 +45,9 @@ class BiasRef:
         self.tensor = look_up  # of all rows
 
     @classmethod
-    def to_item(
-        cls, tensors: Mapping[str, paddle.Tensor], *, masks_with_zero: bool = False
-    ) -> BiasRef:
+    def to_item(cls, tensors: Mapping[str, paddle.Tensor]) -> BiasRef:
         """To `tensors["bias"]`. Unlike a closure, a partial follows a `deepcopy` of the model."""
-        look_up = functools.partial(operator.getitem, tensors, "bias")
-        return cls(look_up, masks_with_zero=masks_with_zero)
+        return cls(functools.partial(operator.getitem, tensors, "bias"))
 
     def read(self) -> paddle.Tensor:
         """`[experts]` or `[1, experts]`."""

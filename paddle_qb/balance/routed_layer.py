@@ -110,13 +110,13 @@ class RoutedLayer:
         """Whether its next call is recorded or replayed, so that a host must call `steer`."""
         return self.selector is not None and (self.is_replaying() or self.selector.is_recording())
 
-    def add_shadow(self, bias: Tensor, *, masks_with_zero: bool = False) -> None:
+    def add_shadow(self, bias: Tensor) -> None:
         """Also run the estimator, from a copy of `bias`, on the scores that `observe` is given."""
         experts = self.routing.num_experts
         state = {"bias": bias.detach().astype("float32").flatten().clone()} | initial_state(experts)
         self.shadow = RoutedLayer(
             self.routing,
-            BiasRef.to_item(state, masks_with_zero=masks_with_zero),
+            BiasRef.to_item(state),
             Estimator(state),
             sequence_parallel=self.sequence_parallel,
         )
