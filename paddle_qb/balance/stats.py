@@ -30,7 +30,7 @@ class StepRecord:
         self._read: dict[str, list[np.ndarray]] = {}
 
     def read(self, field: str) -> list[np.ndarray]:
-        """One of the `Outputs`, for each stack."""
+        """One of the `Outputs`, for each batch of layers."""
         if field not in self._read:
             is_first = not self._read
             self._read[field] = [getattr(each, field).numpy() for each in self._outputs]
@@ -40,8 +40,8 @@ class StepRecord:
 
     def of(self, layer: RoutedLayer, field: str) -> np.ndarray:
         """That layer's row of it."""
-        stack, row = self._places[layer]
-        return self.read(field)[stack][row]
+        batch, row = self._places[layer]
+        return self.read(field)[batch][row]
 
 
 class ExpertParallel(NamedTuple):

@@ -19,13 +19,14 @@ from paddle_qb.balance.agreement import raising_on_every_stage, require_routers_
 from paddle_qb.balance.discovery import Model, roots_of
 from paddle_qb.balance.stats import StepStats
 from paddle_qb.callbacks.hooks import TrainerHooks
-from paddle_qb.callbacks.model_run import ModelRun, Progress, Settings
+from paddle_qb.callbacks.model_run import ModelRun, Settings
 from paddle_qb.callbacks.placing import Placing
 from paddle_qb.integrations import estimator_state, inherited_numbering, trainer
 from paddle_qb.integrations.checkpoint_files import CheckpointFiles, write_files
 from paddle_qb.integrations.describing import record_of
 from paddle_qb.integrations.export import keep_routes_in_exports
 from paddle_qb.integrations.reported_metrics import ReportedMetrics
+from paddle_qb.integrations.routers import Routers
 from paddle_qb.parallel.groups import hybrid_group
 from paddle_qb.parallel.objects import from_each_stage
 from paddle_qb.telemetry.balance_log import BalanceLog
@@ -85,8 +86,9 @@ class QuantileBalancingCallback(TrainerHooks):
         self._source = ""  # the folder or hub name that the weights came from, if known
         each_layer = as_switch("report_layers", report_layers)
         self._reported = ReportedMetrics(each_layer, read_every=_STEPS_BETWEEN_REVIEWS)
-        self._runs: weakref.WeakKeyDictionary[Any, ModelRun] = weakref.WeakKeyDictionary()
-        self._latest: Progress | None = None
+        self._models: weakref.WeakKeyDictionary[Any, tuple[Routers, ModelRun]]
+        self._models = weakref.WeakKeyDictionary()
+        self._latest: ModelRun | None = None
         self._files = CheckpointFiles()
         self._placing = Placing(place, place_every)
         self._has_begun = False
@@ -119,16 +121,16 @@ class QuantileBalancingCallback(TrainerHooks):
 
     def load_state(self, model: Model, folder: str | Path) -> None:
         """Load what `save_state` saved, if anything, after the model's own checkpoint."""
-        run = self._run_of(model)
-        estimator_state.load(run.routers.unsaved_estimators(), Path(folder))
+        routers, run = self._find(model)
+        estimator_state.load(routers.unsaved_estimators(), Path(folder))
         inherited_numbering.at_start(model, Path(folder))
         self._source = str(folder)
         self._placing.resume(Path(folder))
-        run.routers.begin_training()
+        routers.begin_training()
         self._fault = None
-        for progress in self._every_progress():  # `step` may be given a wrapper of this model
-            if progress.shares_layers_with(run.progress):
-                progress.note_load()
+        for each in self._every_run():  # `step` may be given a wrapper of this model
+            if each.shares_layers_with(run):
+                each.note_load()
 
     def close(self) -> None:
         """Write the rest of the run log, and send moved experts home, as a Trainer does."""
@@ -146,32 +148,32 @@ class QuantileBalancingCallback(TrainerHooks):
     def on_train_begin(
         self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
     ) -> None:
-        caller, run = trainer.calling_trainer(), self._run_of(kwargs["model"])
+        caller, (routers, run) = trainer.calling_trainer(), self._find(kwargs["model"])
         if caller and self in trainer.callbacks_of(caller.trainer):
-            if any(layer.estimator for layer in run.routers.layers.values()):
+            if any(layer.estimator for layer in run.layers.values()):
                 trainer.refuse_other_writers(caller.trainer, self)
             trainer.put_first(caller.trainer, self)
         finished = getattr(state, "global_step", 0)
         is_frozen = getattr(args, "freeze_training", False) or self._is_past_freeze(finished + 1)
-        run.routers.follow_optimizer(kwargs.get("optimizer"))
-        run.routers.begin_training()
-        run.routers.follow_job(is_frozen=is_frozen)
-        run.progress.note_load()
+        routers.follow_optimizer(kwargs.get("optimizer"))
+        routers.begin_training()
+        routers.follow_job(is_frozen=is_frozen)
+        run.note_load()
         loaded = None
         if args is not None and (finished > 0 or (caller and caller.resume_from_checkpoint)):
             loaded = trainer.resumed_folder(caller, args, state)
         if loaded and finished > 0:  # Otherwise a new job begins, from those weights.
-            estimator_state.load(run.routers.unsaved_estimators(), loaded)
+            estimator_state.load(routers.unsaved_estimators(), loaded)
         built_from = getattr(args, "model_name_or_path", None)
         inherited_numbering.at_start(kwargs["model"], loaded, built_from)
         if caller:
             inherited_numbering.add_to_saved_models(caller.trainer)
         self._source = str(loaded or built_from or "")
-        for layer in run.routers.layers.values():
+        for layer in run.layers.values():
             layer.counts_evaluation = False
-        self._begin(kwargs["model"], run, finished + 1)  # to fail before the first step
+        self._begin(kwargs["model"], routers, run, finished + 1)  # to fail before the first step
         host = caller.trainer if caller else None
-        self._placing.begin(kwargs["model"], run.routers.layers, kwargs.get("optimizer"), host)
+        self._placing.begin(kwargs["model"], run.layers, kwargs.get("optimizer"), host)
         self._placing.resume(loaded)
 
     def on_epoch_end(
@@ -226,10 +228,10 @@ class QuantileBalancingCallback(TrainerHooks):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy finds its models anew."""
-        return vars(self) | {"_runs": None, "_logged": None, "_latest": None}
+        return vars(self) | {"_models": None, "_logged": None, "_latest": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _runs=weakref.WeakKeyDictionary())
+        vars(self).update(state, _models=weakref.WeakKeyDictionary())
 
     @untraced
     def _update(
@@ -243,18 +245,18 @@ class QuantileBalancingCallback(TrainerHooks):
         trainer_logs: bool = False,
         metrics: Mapping[str, Any] | None = None,
     ) -> StepStats:
-        run, every = self._run_of(model), self._settings.log_every
+        routers, run = self._find(model)
         if step is None:
             step = run.next_step(is_needed=(self._freeze_at_step, self._log_dir) != (None, None))
         if optimizer is not None:
-            run.routers.follow_optimizer(optimizer)
-        is_first = run.check_start(step) if self._has_begun else self._begin(model, run, step)
-        progress = run.progress
-        log = self._log_for(model, progress, step)
-        last = progress.last_step
-        before = step - 1 if last is None or last >= step else last
-        is_log_step = step // every > before // every
-        self._placing.before_update(model, run.routers.layers, optimizer)
+            routers.follow_optimizer(optimizer)
+        if self._has_begun:
+            is_first = _check_start(routers, run, step)
+        else:
+            is_first = self._begin(model, routers, run, step)
+        log, is_log_step = self._log_for(model, run, step), run.is_log_step(step)
+        self._placing.before_update(model, run.layers, optimizer)
+        routers.before_update()
         self.stats = run.update(
             step,
             skipped=found_overflow(scaler),
@@ -262,25 +264,26 @@ class QuantileBalancingCallback(TrainerHooks):
             is_log_step=is_log_step or trainer_logs,
             has_log=log is not None,
         )
-        run.routers.follow_job(is_frozen=frozen or self._is_past_freeze(step + 1))
+        routers.after_update()
+        routers.follow_job(is_frozen=frozen or self._is_past_freeze(step + 1))
         if log:
             if metrics:
                 log.record_metrics(step, metrics)
-            log.record(step, self.stats, progress.early.ready)
+            log.record(step, self.stats, run.early.ready)
         if (move := self._placing.after_update(step)) and log:
             log.record_move(step, move._asdict())
-        is_due = step // _STEPS_BETWEEN_REVIEWS != progress.reviewed_step // _STEPS_BETWEEN_REVIEWS
+        is_due = step // _STEPS_BETWEEN_REVIEWS != run.reviewed_step // _STEPS_BETWEEN_REVIEWS
         if is_first or (is_log_step and (log or is_due)):
-            self._note_fault(progress.review())
+            self._note_fault(run.review())
         if self._is_meeting_of_stages() or (self._fault and not self._spans_stages()):
             self._raise_fault_on_every_stage()
         return self.stats
 
-    def _begin(self, model: Model, run: ModelRun, step: int) -> bool:
-        """As `run.check_start`, for a whole job. Every rank must call this."""
+    def _begin(self, model: Model, routers: Routers, run: ModelRun, step: int) -> bool:
+        """As `_check_start`, for a whole job. Every rank must call this."""
         with self._raising_together():  # First, since the rest needs a stage's ranks to agree.
-            is_first = run.check_start(step)
-        layers = run.routers.layers
+            is_first = _check_start(routers, run, step)
+        layers = run.layers
         here = {name: layer.estimator is not None for name, layer in layers.items()}
         stages = from_each_stage(here) if self._spans_stages() else [here]
         if not any(stages) and self._sees_every_rank():
@@ -328,26 +331,30 @@ class QuantileBalancingCallback(TrainerHooks):
             self._raise_fault()
 
     def _state_files(self, model: Model) -> dict[str, str]:
-        estimators = self._run_of(model).routers.unsaved_estimators()
-        files = estimator_state.files(estimators) | inherited_numbering.files(model)
-        return files | self._placing.files()
+        routers, _ = self._find(model)
+        files = estimator_state.files(routers.unsaved_estimators())
+        return files | inherited_numbering.files(model) | self._placing.files()
 
-    def _run_of(self, model: Model) -> ModelRun:
-        """Each model has its own step number: one callback may step an actor and a critic."""
-        roots = roots_of(model)
-        first = roots[0] if roots else self
-        if run := self._runs.get(first):
-            run.refresh(model, roots)
-        else:
-            run = self._runs[first] = ModelRun(model, self._settings, self._latest)
-        self._latest = run.progress
-        return run
+    def _find(self, model: Model) -> tuple[Routers, ModelRun]:
+        """Each model has a run of its own: one callback may step an actor and a critic."""
+        key = next(iter(roots_of(model)), self)
+        routers, run = self._models.get(key, (None, self._latest))
+        if not (routers and run and routers.are_of(model)):
+            last_step = run.last_step if routers and run else None
+            routers = Routers(model)
+            if not (run and run.is_of(routers.layers)):
+                run = ModelRun(routers.layers, self._settings, last_step)
+            self._models[key] = routers, run
+        if any(layer.was_loaded for layer in run.layers.values()):
+            run.note_load()
+        self._latest = run
+        return routers, run
 
-    def _log_for(self, model: Model, progress: Progress, step: int) -> BalanceLog | None:
+    def _log_for(self, model: Model, run: ModelRun, step: int) -> BalanceLog | None:
         if self._log_dir is None:
             return None
-        if self._logged and self._logged.progress() is not progress:
-            if step <= self._logged.step and self._logged.is_of_other_model(progress):
+        if self._logged and self._logged.run() is not run:
+            if step <= self._logged.step and self._logged.is_of_other_model(run):
                 raise ValueError(
                     f"this callback has logged step {self._logged.step} of another model to "
                     f"{self._log_dir}, which step {step} of this one would replace: give each "
@@ -355,10 +362,10 @@ class QuantileBalancingCallback(TrainerHooks):
                 )
             self._close_log()  # The layers have changed.
         if self._log is None:
-            every, groups = self._settings.log_every, progress.updater.groups()
-            record = record_of(model, progress.layers, self._source)
+            every, groups = self._settings.log_every, run.updater.groups()
+            record = record_of(model, run.layers, self._source)
             self._log = BalanceLog(self._log_dir, every=every, groups=groups, model=record)
-        self._logged = _Logged(weakref.ref(progress), step)
+        self._logged = _Logged(weakref.ref(run), step)
         return self._log
 
     def _close_log(self) -> None:
@@ -367,11 +374,11 @@ class QuantileBalancingCallback(TrainerHooks):
         self._log = self._logged = None
 
     def _review(self) -> None:
-        for progress in self._every_progress():
-            self._note_fault(progress.review())
+        for run in self._every_run():
+            self._note_fault(run.review())
 
-    def _every_progress(self) -> list[Progress]:
-        return list(filter(None, (self._latest, *(run.progress for run in self._runs.values()))))
+    def _every_run(self) -> list[ModelRun]:
+        return list(filter(None, (self._latest, *(run for _, run in self._models.values()))))
 
     def _is_past_freeze(self, step: int) -> bool:
         return self._freeze_at_step is not None and step > self._freeze_at_step
@@ -380,14 +387,21 @@ class QuantileBalancingCallback(TrainerHooks):
 class _Logged(NamedTuple):
     """The last step in the run log."""
 
-    progress: weakref.ref[Progress]
+    run: weakref.ref[ModelRun]
     step: int
 
-    def is_of_other_model(self, progress: Progress) -> bool:
+    def is_of_other_model(self, run: ModelRun) -> bool:
         """A model that was dropped and built again, as for a rollback, counts as the same."""
         gc.collect()
-        logged = self.progress()
-        return logged is not None and not logged.shares_layers_with(progress)
+        logged = self.run()
+        return logged is not None and not logged.shares_layers_with(run)
+
+
+def _check_start(routers: Routers, run: ModelRun, step: int) -> bool:
+    """Returns whether any router was new or had been loaded, and so was checked."""
+    if is_first := run.check_start(step):
+        routers.require_saved_biases()
+    return is_first
 
 
 def _is_at_least(least: int, value: Any) -> bool:

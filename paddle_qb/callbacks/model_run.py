@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections import deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -12,12 +11,10 @@ import paddle
 from paddle.distributed.communication.group import Group
 
 from paddle_qb.balance import agreement, faults
-from paddle_qb.balance.discovery import Model, roots_of
 from paddle_qb.balance.ep_loads import MicroBatchLoads, sum_in_group
 from paddle_qb.balance.routed_layer import RoutedLayer
 from paddle_qb.balance.stats import ExpertParallel, StepRecord, StepStats
 from paddle_qb.balance.update.step import Updater
-from paddle_qb.integrations.routers import Routers
 from paddle_qb.parallel.groups import expert_parallel_group, token_groups
 
 # Log steps alone would give a short run too few micro-batches to fit a placement. So its first
@@ -60,101 +57,56 @@ class EarlySteps:
         return [loads for _, _, loads in held]
 
 
-class Progress:
-    """The state kept between steps for one set of routed layers, whichever model holds them."""
+class ModelRun:
+    """Takes one set of routed layers through their steps: it numbers, checks and reviews them.
+
+    It goes by the layers, not by the model that holds them, since a slice such as
+    `model.layers[1:]` is a new model at every step.
+    """
 
     def __init__(
-        self, layers: Mapping[str, RoutedLayer], group: Group | None, last_step: int | None
+        self, layers: Mapping[str, RoutedLayer], settings: Settings, last_step: int | None
     ) -> None:
         self.layers = layers
-        self.updater = Updater(layers, group)
+        self.updater = Updater(layers, settings.group)
+        self.early = EarlySteps()
         self.last_step = last_step
         self.reviewed_step = 0
-        self.record: StepRecord | None = None
-        self.ranks_agree = False
-        self.watch = faults.FaultWatch(layers)
-        self.early = EarlySteps()
+        self._settings = settings
+        self._record: StepRecord | None = None
+        self._watch = faults.FaultWatch(layers)
+        self._ranks_agree = False
+        for layer in self.updater.places:  # with the shadows
+            layer.counter.has_callback = True
 
     def is_of(self, layers: Mapping[str, RoutedLayer]) -> bool:
         return list(self.layers.items()) == list(layers.items())
 
-    def shares_layers_with(self, other: Progress) -> bool:
+    def shares_layers_with(self, other: ModelRun) -> bool:
         return self is other or not set(self.layers.values()).isdisjoint(other.layers.values())
-
-    def review(self) -> str | None:
-        """Read the last step from the device. Returns a fault that must stop the job, if any."""
-        self.reviewed_step = self.last_step or 0
-        if not self.record:
-            return None
-        agreement.require_one_bias(self.layers, self.record)
-        return self.watch.review(self.record)
-
-    def note_load(self) -> None:
-        """Warn now of any fault from before the load, and start the fault counts anew."""
-        if self.record:
-            self.record.read("summary")
-        self.updater.forget()
-        self.watch = faults.FaultWatch(self.layers)
-        self.last_step = self.record = None
-
-
-class ModelRun:
-    """A model's routers, its step number and its checks. It does not keep the model alive.
-
-    Args:
-        latest: the last model's progress, reused if this one has the same routers. A slice such
-            as `model.layers[1:]` is a new model at every step.
-    """
-
-    def __init__(self, model: Model, settings: Settings, latest: Progress | None) -> None:
-        self._settings = settings
-        self._find_routers(model)
-        layers = self.routers.layers
-        if latest is None or not latest.is_of(layers):
-            latest = Progress(layers, settings.group, None)
-        self.progress = latest
-        self._notice_load()
-
-    def refresh(self, model: Model, roots: list[paddle.nn.Layer]) -> None:
-        """Notice routers that were added, removed or loaded since the last step."""
-        if [root() for root in self._roots] != roots or not self.routers.is_current():
-            self._find_routers(model)
-            if not self.progress.is_of(self.routers.layers):
-                group, last_step = self._settings.group, self.progress.last_step
-                self.progress = Progress(self.routers.layers, group, last_step)
-        self._notice_load()
 
     def next_step(self, *, is_needed: bool) -> int:
         """It goes on from the number in the checkpoint, which takes a read from the device."""
-        if self.progress.last_step is not None:
-            return self.progress.last_step + 1
-        if not is_needed and self.expert_parallel()[0].ranks == 1:
+        if self.last_step is not None:
+            return self.last_step + 1
+        if not is_needed and self._expert_parallel()[0].ranks == 1:
             return 1
-        estimators = filter(None, (layer.estimator for layer in self.routers.layers.values()))
+        estimators = filter(None, (layer.estimator for layer in self.layers.values()))
         return 1 + max((each.state["steps"].item() for each in estimators), default=0)
 
-    def expert_parallel(self) -> tuple[ExpertParallel, Group | None]:
-        layers, assumed = self.routers.layers.values(), self._settings.expert_parallel
-        group = next((each.expert_group for each in layers if each.expert_group), None)
-        group = group or expert_parallel_group()
-        if group is None:
-            return ExpertParallel(assumed or 1, is_assumed=assumed is not None), None
-        if assumed not in (None, group.nranks):
-            raise ValueError(
-                f"expert_parallel={assumed}, but this job's EP group has {group.nranks} ranks: "
-                "leave the option out"
-            )
-        return ExpertParallel(group.nranks, is_assumed=False), group
+    def is_log_step(self, step: int) -> bool:
+        """Whether a multiple of `log_every` has been reached, even if the steps skipped it."""
+        last, every = self.last_step, self._settings.log_every
+        before = step - 1 if last is None or last >= step else last
+        return step // every > before // every
 
     def check_start(self, step: int) -> bool:
-        """Check routers that are new or were loaded. Returns whether there were any."""
-        if not self.progress.ranks_agree:
+        """Check layers that are new or were loaded. Returns whether there were any."""
+        if not self._ranks_agree:
             self._require_agreement(step)
-        unchecked = {name: each for name, each in self.routers.layers.items() if each.needs_check}
+        unchecked = {name: each for name, each in self.layers.items() if each.needs_check}
         for name, layer in unchecked.items():
             faults.check_start(name, layer)
-        if unchecked:
-            self.routers.require_saved_biases()
         return bool(unchecked)
 
     def update(
@@ -166,51 +118,66 @@ class ModelRun:
         is_log_step: bool,
         has_log: bool,
     ) -> StepStats:
-        layers, progress = self.routers.layers, self.progress
-        expert_parallel, group = self.expert_parallel()
-        self.routers.before_update()
+        layers, (expert_parallel, group) = self.layers, self._expert_parallel()
         micro_batches = None
         # Under EP, another rank may have a log though this one has none.
-        is_early = progress.early.begin_step() and (has_log or group is not None)
+        is_early = self.early.begin_step() and (has_log or group is not None)
         if is_log_step or is_early:
             micro_batches = MicroBatchLoads([each.counter for each in layers.values()])
         cap = self._settings.max_rerouted or 1.0
-        outputs = progress.updater.step(skipped=skipped, frozen=frozen, max_rerouted=cap)
-        self.routers.after_update()
+        outputs = self.updater.step(skipped=skipped, frozen=frozen, max_rerouted=cap)
         warn = functools.partial(faults.warn_of_faults, layers)
-        record = StepRecord(outputs, progress.updater.places, warn)
-        progress.last_step, progress.record = step, record
-        progress.watch.note_step(frozen=frozen)
+        record = StepRecord(outputs, self.updater.places, warn)
+        self.last_step, self._record = step, record
+        self._watch.note_step(frozen=frozen)
         stats = StepStats(layers, record, micro_batches, expert_parallel)
         if micro_batches and not is_log_step:
-            progress.early.hold(step, stats, micro_batches)
+            self.early.hold(step, stats, micro_batches)
             if group is None:  # There is no sum to wait for.
-                progress.early.release()
+                self.early.release()
             return StepStats(layers, record, None, expert_parallel)
         if micro_batches and group is not None:
             # A rank that alone has loaded a checkpoint has other log steps. This raises on every
             # rank that would otherwise wait for it.
             agreement.require_one_bias(layers, record)
-            sum_in_group(group, [*progress.early.release(), micro_batches])
+            sum_in_group(group, [*self.early.release(), micro_batches])
         return stats
 
-    def _notice_load(self) -> None:
-        if any(layer.was_loaded for layer in self.routers.layers.values()):
-            self.progress.note_load()
+    def review(self) -> str | None:
+        """Read the last step from the device. Returns a fault that must stop the job, if any."""
+        self.reviewed_step = self.last_step or 0
+        if not self._record:
+            return None
+        agreement.require_one_bias(self.layers, self._record)
+        return self._watch.review(self._record)
 
-    def _find_routers(self, model: Model) -> None:
-        self._roots = [weakref.ref(root) for root in roots_of(model)]
-        self.routers = Routers(model)
-        for layer in self.routers.layers.values():
-            for each in filter(None, (layer, layer.shadow)):
-                each.counter.has_callback = True
+    def note_load(self) -> None:
+        """Warn now of any fault from before the load, and start the fault counts anew."""
+        if self._record:
+            self._record.read("summary")
+        self.updater.forget()
+        self._watch = faults.FaultWatch(self.layers)
+        self.last_step = self._record = None
+
+    def _expert_parallel(self) -> tuple[ExpertParallel, Group | None]:
+        layers, assumed = self.layers.values(), self._settings.expert_parallel
+        group = next((each.expert_group for each in layers if each.expert_group), None)
+        group = group or expert_parallel_group()
+        if group is None:
+            return ExpertParallel(assumed or 1, is_assumed=assumed is not None), None
+        if assumed not in (None, group.nranks):
+            raise ValueError(
+                f"expert_parallel={assumed}, but this job's EP group has {group.nranks} ranks: "
+                "leave the option out"
+            )
+        return ExpertParallel(group.nranks, is_assumed=False), group
 
     def _require_agreement(self, step: int) -> None:
         settings: dict[str, Any] = {"max_rerouted": self._settings.max_rerouted}
-        if self.expert_parallel()[1]:  # whose ranks must have the same log steps
+        if self._expert_parallel()[1]:  # whose ranks must have the same log steps
             settings |= {"log_every": self._settings.log_every, "the step": step}
         # TP ranks hold the same routers, whether or not they are summed over.
         peers = token_groups(sequence_parallel=True, group=self._settings.group)
-        agreement.require_agreement(self.routers.layers, settings, [each.group for each in peers])
-        self.progress.updater.groups()
-        self.progress.ranks_agree = True
+        agreement.require_agreement(self.layers, settings, [each.group for each in peers])
+        self.updater.groups()
+        self._ranks_agree = True

@@ -12,6 +12,7 @@ from paddle_qb.balance.discovery import (
     ModelWatch,
     named_layers,
     paths_above,
+    roots_of,
     routed_layers_of,
 )
 from paddle_qb.balance.estimator import Estimator
@@ -28,13 +29,14 @@ from paddle_qb.integrations.trained_weights import note_whether_trained
 
 
 class Routers:
-    """Walks the model once. `is_current` tells when a new one is needed."""
+    """Walks the model once, and does not keep it alive. `are_of` says when to walk it again."""
 
     def __init__(self, model: Model) -> None:
         self.layers: dict[str, RoutedLayer] = {}
         self._adapters: dict[str, Adapter] = {}
         self._ancestors: dict[str, list[weakref.ref[Any]]] = {}
         self._readers: list[HistogramReader] = []
+        self._roots = [weakref.ref(root) for root in roots_of(model)]
         walked, holders = dict(named_layers(model)), {""}
         lora_models = {path for path, layer in walked.items() if is_lora_model(layer)}
         for path, layer in walked.items():
@@ -58,8 +60,11 @@ class Routers:
             each for each in self._adapters.values() if keeps_range_in_floats(each.gate)
         ]
 
-    def is_current(self) -> bool:
-        return not self._watch.has_changed() and all(each.fits_router() for each in self._readers)
+    def are_of(self, model: Model) -> bool:
+        """False for another model, and once a router may have been added or removed."""
+        is_same = [root() for root in self._roots] == roots_of(model)
+        is_unchanged = is_same and not self._watch.has_changed()
+        return is_unchanged and all(each.fits_router() for each in self._readers)
 
     def unsaved_estimators(self) -> dict[str, Estimator]:
         """Those of attached gates, which are in no state dict."""

@@ -28,15 +28,20 @@ class Updater:
     def __init__(self, layers: Mapping[str, RoutedLayer], group: Group | None) -> None:
         self._layers = layers
         self._group = group
-        alike: dict[LayerKind, dict[RoutedLayer, str]] = defaultdict(dict)
+        # Layers of one kind go through the step as one batch.
+        self._batches: dict[LayerKind, dict[RoutedLayer, str]] = defaultdict(dict)
         for name, layer in layers.items():
             for each in filter(None, (layer, layer.shadow)):
-                alike[_kind_of(each)][each] = name
-        self._stacks = [_Stack(kind, members) for kind, members in alike.items()]
-        # For each layer, its stack and its row there.
+                self._batches[_kind_of(each)][each] = name
+        self._native = {
+            kind: NativePath(kind, list(members.values()))
+            for kind, members in self._batches.items()
+        }
+        self._last: dict[LayerKind, Outputs] = {}
+        # For each layer, its batch and its row there.
         self.places = {
             layer: (index, row)
-            for index, members in enumerate(alike.values())
+            for index, members in enumerate(self._batches.values())
             for row, layer in enumerate(members)
         }
 
@@ -54,8 +59,7 @@ class Updater:
 
     def forget(self) -> None:
         """Start the sums over the steps anew, such as of those in which the ranks differed."""
-        for stack in self._stacks:
-            stack.last = None
+        self._last = {}
 
     def step(
         self, *, skipped: bool | paddle.Tensor, frozen: bool, max_rerouted: float
@@ -63,19 +67,19 @@ class Updater:
         """Sum the counts over the ranks, set each bias from them, and clear them.
 
         Both rounds always run: whether a rank joins a collective never depends on what it alone
-        saw. Returns each stack's outputs.
+        saw. Returns each batch's outputs.
         """
-        if not self._stacks:
+        if not self._batches:
             return []
         groups = self.groups()
         ranks = math.prod(each.group.nranks for each in groups)
         # In a sum over mp, only its rank 0 sends the layers that are not sequence-parallel.
         repeats = any(each.name == "mp" and each.group.rank > 0 for each in groups)
         paths, sent = [], []
-        for stack in self._stacks:
-            inputs = [_inputs_of(layer, frozen, repeats) for layer in stack.layers]
-            batch = Batch(stack.kind, inputs, skipped, ranks, max_rerouted, stack.last)
-            paths.append(stack.path_for(batch))
+        for kind, layers in self._batches.items():
+            inputs = [_inputs_of(layer, frozen, repeats) for layer in layers]
+            batch = Batch(kind, inputs, skipped, ranks, max_rerouted, self._last.get(kind))
+            paths.append(self._path_for(batch))
             sent.append(paths[-1].round_one(batch))
         summed = all_reduce_coalesced(sent, groups)
         sent = [path.round_two(sums) for path, sums in zip(paths, summed, strict=True)]
@@ -84,28 +88,17 @@ class Updater:
             path.finish(None if message is None else next(fine))
             for path, message in zip(paths, sent, strict=True)
         ]
-        for stack, each in zip(self._stacks, outputs, strict=True):
-            stack.last = each
-            for layer in stack.layers:
-                layer.counter.note_cleared()
+        self._last = dict(zip(self._batches, outputs, strict=True))
+        for layer in self.places:
+            layer.counter.note_cleared()
         return outputs
 
-
-class _Stack:
-    """Layers of one kind, which go through the end of a step as one batch."""
-
-    def __init__(self, kind: LayerKind, layers: dict[RoutedLayer, str]) -> None:
-        self.kind = kind
-        self.layers = list(layers)
-        self.last: Outputs | None = None
-        self._native = NativePath(kind, list(layers.values()))
-
-    def path_for(self, batch: Batch) -> UpdatePath:
+    def _path_for(self, batch: Batch) -> UpdatePath:
         """Both give the same bits and neither is collective, so each rank chooses by itself."""
-        place = batch.layers[0].counts.load.place
-        proof = functools.partial(prove, self.kind, place)
-        if self._native.takes(batch, place) and not why_plain(self.kind, place, proof):
-            return self._native
+        native, place = self._native[batch.kind], batch.layers[0].counts.load.place
+        proof = functools.partial(prove, batch.kind, place)
+        if native.takes(batch, place) and not why_plain(batch.kind, place, proof):
+            return native
         return NumpyPath(place)
 
 
