@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 
 import numpy as np
 
 from paddle_qb.balance.stats import StepStats
 from paddle_qb.parallel.objects import from_each_stage
+from paddle_qb.telemetry.stage_names import names_across_stages
 
 # By key, then by layer.
 _Values = dict[str, dict[str, float]]
@@ -39,7 +40,7 @@ class ReportedMetrics:
         self._read_peaks()
         here, self._peaks = _of_step(last) | self._peaks, defaultdict(dict)
         metrics = {}
-        for key, by_layer in _merged(from_each_stage(here)).items():
+        for key, by_layer in _merged(from_each_stage((last.names, here))).items():
             metrics[key] = _OVER_LAYERS.get(key, max)(by_layer.values())
             if self._each_layer:
                 metrics |= {f"{key}/{name}": value for name, value in by_layer.items()}
@@ -78,12 +79,15 @@ def _by_layer(stats: StepStats, values: np.ndarray, is_known: np.ndarray) -> dic
     return {name: value for name, value, known in rows if known}
 
 
-def _merged(stages: list[_Values]) -> _Values:
-    """Only the keys that some layer has a value for."""
-    uses = Counter(name for stage in stages for name in set().union(*stage.values()))
+def _merged(stages: list[tuple[list[str], _Values]]) -> _Values:
+    """From each stage's layers and values. Only the keys that some layer has a value for."""
+    names = names_across_stages(
+        # A layer that has since been removed may still have a peak.
+        {n: set(layers).union(*values.values()) for n, (layers, values) in enumerate(stages)}
+    )
     merged: _Values = defaultdict(dict)
-    for number, stage in enumerate(stages):
-        for key, by_layer in stage.items():
+    for stage, (_, values) in enumerate(stages):
+        for key, by_layer in values.items():
             for name, value in by_layer.items():
-                merged[key][name if uses[name] == 1 else f"stage {number}: {name}"] = value
+                merged[key][names[stage, name]] = value
     return merged

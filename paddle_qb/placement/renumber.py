@@ -30,6 +30,7 @@ from paddle_qb.placement.renumber_block import BlockRenumbering, plain_axis
 from paddle_qb.placement.renumber_orders import Orders
 from paddle_qb.placement.slots import Placement
 from paddle_qb.telemetry.model_record import ModelRecord
+from paddle_qb.telemetry.stage_names import names_across_stages
 
 _STATE_FILE = "paddle_qb_state.json"
 _WITHOUT_A_CONFIG = (
@@ -292,9 +293,8 @@ def _estimator_state(file: Path, layers: list[StoredLayer], orders: Orders) -> b
         if saved["format"] != 1:
             raise ValueError(f"its format is {saved['format']!r}, and this paddle_qb reads 1")
         stages = saved["stages"]
-        states = {name: stage[name] for stage in stages for name in stage}
-        if len(states) < sum(map(len, stages)):
-            states = {f"stage {n}: {name}": s[name] for n, s in enumerate(stages) for name in s}
+        names = names_across_stages(dict(enumerate(stages)))
+        states = {unique: stages[stage][name] for (stage, name), unique in names.items()}
         with_bias = [layer for layer in layers if not layer.block.members[Role.HASH_TABLE]]
         for name, layer in match_layers(states, with_bias).items():
             order = orders.get(layer.name, ())

@@ -21,6 +21,7 @@ from paddle_qb.report.statements import (
     step_range,
 )
 from paddle_qb.telemetry.load_sample import read_segments
+from paddle_qb.telemetry.stage_names import with_stage
 
 EVEN_UP_TO = 1.1
 
@@ -164,7 +165,7 @@ def _sampled_peaks(run: Run, ranks: int) -> dict[str, _Peaks]:
     attempts: dict[str, int] = {}
     for source, steps, loads in filter(None, read_segments(run.folder)):
         for name, its_steps, its_loads in zip(source.layers, steps, loads, strict=True):
-            staged = printable(f"stage {source.stage}: {name}")
+            staged = printable(with_stage(source.stage, name))
             name = staged if staged in ends else printable(str(name))
             if source.attempt > attempts.setdefault(name, source.attempt):
                 peaks[name], attempts[name] = [], source.attempt

@@ -25,6 +25,7 @@ from paddle_qb.report.run import (
     Snapshot,
 )
 from paddle_qb.telemetry.run_log import Record, read_records
+from paddle_qb.telemetry.stage_names import names_across_stages
 
 _MOST_SNAPSHOTS = 400  # of each layer, routine or not; more than a heat map has columns
 _MOST_STAGES = 4096
@@ -190,17 +191,15 @@ class _Reader:
                 track.each_step.append(each_step)
                 track.rank_peaks.append(rank_peaks)
         tracks = {key: track for key, track in self._tracks.items() if track.series}
-        stages_of: dict[tuple[int, str], int] = defaultdict(int)
+        # Each pipeline degree is named by itself: a layer that a resume with another degree has
+        # moved to another stage is still the same layer.
+        pipelines: dict[int, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
         for stage, name in tracks:
-            stages_of[stage.stages, name] += 1
-        # Stages may number their layers alike. But a layer that a resume with another pipeline
-        # degree has moved is still the same layer.
+            pipelines[stage.stages][stage.stage].append(name)
+        unique = {degree: names_across_stages(each) for degree, each in pipelines.items()}
         by_name: dict[str, list[_Track]] = defaultdict(list)
         for stage, name in sorted(tracks, key=lambda key: key[0]):
-            is_shared = stages_of[stage.stages, name] > 1
-            by_name[f"stage {stage.stage}: {name}" if is_shared else name].append(
-                tracks[stage, name]
-            )
+            by_name[unique[stage.stages][stage.stage, name]].append(tracks[stage, name])
         return [_joined(printable(name), each) for name, each in by_name.items()]
 
 

@@ -11,6 +11,8 @@ def names_across_stages(stages: Mapping[int, Iterable[str]]) -> dict[tuple[int, 
     """
     layers = dict.fromkeys((stage, name) for stage, names in stages.items() for name in names)
     are_local = len({name for _, name in layers}) < len(layers)
-    return {
-        (stage, name): f"stage {stage}: {name}" if are_local else name for stage, name in layers
-    }
+    return {(stage, name): with_stage(stage, name) if are_local else name for stage, name in layers}
+
+
+def with_stage(stage: int, name: str) -> str:
+    return f"stage {stage}: {name}"

@@ -227,7 +227,7 @@ def test_stages_that_name_their_layers_alike_stay_apart(tmp_path):
     write_run(tmp_path, lambda _: {"0": EVEN, "first": EVEN}, stage=0, stages=2)
     write_run(tmp_path, lambda _: {"0": UNEVEN}, stage=1, stages=2)
     layers = read_run(tmp_path, "run").layers
-    expected = {"stage 0: 0": 0, "first": 0, "stage 1: 0": 3}
+    expected = {"stage 0: 0": 0, "stage 0: first": 0, "stage 1: 0": 3}
     assert {layer.name: layer.series["max_vio"][-1] for layer in layers} == expected
 
 
