@@ -23,6 +23,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+import gpu_check_split
 import gpu_check_update
 import numpy as np
 from gpu_frameworks import FRAMEWORKS, Framework, Tensor, first_with_a_gpu
@@ -118,6 +119,7 @@ def check_all_kernels(framework: Framework, library: Library, *, few: bool) -> b
         passes("Routing", check_routing, framework, library, few_cases() if few else all_cases()),
         passes("Counting", check_counting, framework, library),
         passes("End of step", lambda: gpu_check_update.check(framework, library, few=few)),
+        passes("Split", lambda: gpu_check_split.check(framework, library, few=few)),
     ]
     return all(verdicts)
 
@@ -236,6 +238,7 @@ def run(options: argparse.Namespace, folder: Path) -> bool:
     clean = [passes(tool, check_with_sanitizer, tool, name, path) for tool in SANITIZER_TOOLS]
     if is_right:
         print_benchmark(framework, library, options.tokens, graphs_work)
+        gpu_check_split.benchmark(framework, library, options.tokens)
         gpu_check_update.benchmark(framework, library)
     return is_right and graphs_work and all(clean)
 

@@ -107,6 +107,12 @@ class Library:
         if code := getattr(self._exports, export)(ctypes.byref(args)):
             raise KernelError(self._exports.qb_error_text(code).decode())
 
+    def value(self, export: str, args: ctypes.Structure) -> int:
+        """What an `int32_t export(const Args*)` returns."""
+        if not hasattr(self._exports, export):
+            raise KernelError(f"the library was built before it had {export}: reinstall paddle-qb")
+        return getattr(self._exports, export)(ctypes.byref(args))
+
     def instruction_sets(self) -> list[str]:
         """Those that the CPU library can run on this machine, the best last."""
         has = self._exports.qb_has_instruction_set

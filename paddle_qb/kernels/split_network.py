@@ -99,6 +99,13 @@ class Network:
         return arcs
 
 
+def awkward_table(own: int = 2) -> Network:
+    """For first-use checks: ten ranks in unequal nodes, with a ring of copies and a busy expert."""
+    owners = np.arange(10 * own).reshape(own, 10).T
+    busy = np.where(np.arange(10) % 3, 10, EMPTY)
+    return Network(np.column_stack([owners, np.roll(owners[:, 0], 3), busy]), owners.size, 4)
+
+
 def _checked(slots: np.ndarray, experts: int) -> np.ndarray:
     slots = np.asarray(slots)
     if slots.ndim != 2 or not slots.size or slots.dtype.kind not in "iu":

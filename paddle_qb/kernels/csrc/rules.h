@@ -169,6 +169,7 @@ enum Error : int32_t {
   kBadDtype,
   kBadPointers,
   kBadScore,
+  kBadSplit,
   kFirstLibraryError = 100,
 };
 
@@ -227,6 +228,9 @@ static inline const char* error_text(int32_t code) {
       return "a tensor is missing, or was given without another that it needs";
     case kBadScore:
       return "score must be the identity, sigmoid, softmax or sqrt-softplus";
+    case kBadSplit:
+      return "a split needs 1 to 1024 ranks that divide at most 4096 experts, at most 2048 copies, "
+             "one of those ranks, and under 2^31 ids";
     default:
       return "unknown error";
   }

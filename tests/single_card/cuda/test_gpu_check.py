@@ -89,6 +89,10 @@ def framework(request, tool, monkeypatch, library_path, gpu):
     monkeypatch.setattr(update, "cpu_library", lambda: Library(toolchain.library_path("cpu")))
     monkeypatch.setattr(update.update_cases, "all_cases", update.update_cases.small_cases)
     monkeypatch.setattr(update, "benchmark", lambda *_: print("End of a step"))
+    split = tool.gpu_check_split
+    cuts = {"all_cases": split.split_cases.small_cases, "SHAPES": [(8, 4, 1)], "CALLS": 1}
+    for name, value in cuts.items():
+        monkeypatch.setattr(split, name, value)
     monkeypatch.setattr(tool, "BENCHMARK_SHAPES", [(64, 8, 1, 1), (64, 8, 8, 4)])
     monkeypatch.setenv("PADDLE_QB_KERNEL", "native")
     gpu.thread_limit = 128
@@ -111,24 +115,26 @@ def sanitizer(tmp_path, monkeypatch):
 def test_it_checks_sanitizes_and_prints_the_table(tool, framework, sanitizer, gpu, capsys):
     assert tool.main(["--tokens", "8"]) == 0
     lines = capsys.readouterr().out.splitlines()
-    assert lines[:8] == [
+    assert lines[:9] == [
         f"Emulated GPU (compute capability 9.0), {framework.name}",
         "Routing: 14 cases give the reference's integers, weights and gradients",
         "Counting: 8 cases give the reference's loads",
         "End of step: 6 cases give the CPU's bits",
+        "Split: 5 cases give the rule's slots",
         "CUDA graph: a captured call counts once at each replay",
         *("memcheck: clean", "racecheck: clean", "synccheck: clean"),
     ]
     table = [line for line in lines if line.startswith("|")]
     assert table[0] == "| E, k | 64, 8 | 64, 8, 4 of 8 groups |"
-    assert len(table) == 2 + 5 + 5 * 2 + 1 and "nan" not in "".join(table)
+    assert len(table) == 2 + 5 + 5 * 2 + 1 + 3 and "nan" not in "".join(table)
+    assert table[-1].startswith("| 8, 4, 1 | ")
     assert lines[-1] == "End of a step"
     assert gpu.launch_stream == STREAM
 
     watched = sanitizer.read_text().splitlines()[0].split("gpu_check.py ")[1]
     assert tool.main(watched.split()) == 0
     titles = [line.split(" cases")[0] for line in capsys.readouterr().out.splitlines()]
-    assert titles == ["Routing: 2", "Counting: 8", "End of step: 6"]
+    assert titles == ["Routing: 2", "Counting: 8", "End of step: 6", "Split: 5"]
 
 
 def test_a_sanitizers_finding_fails_the_run(tool, framework, sanitizer, monkeypatch, capsys):

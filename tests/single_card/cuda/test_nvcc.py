@@ -25,6 +25,9 @@ MOST_THREADS = {
     "route_backward": 128,
     "count_choices": 1024,
     "update_layers": 512,
+    "split_count": 1024,
+    "split_solve": 256,
+    "split_assign": 1024,
 }
 HUNGRIEST = [
     routing_of((4096, 64, 4096, 65)),

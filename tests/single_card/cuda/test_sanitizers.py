@@ -22,6 +22,7 @@ BARRIERS = [
     for number, line in enumerate(path.read_text().splitlines(), 1)
     if BARRIER.search(line)
 ]
+SCRIPTS = {"update.cu": "run_updates", "split.cu": "run_splits"}
 # name: (file, the right code, the code with a fault when PLANTED is true)
 RACES = {
     "plain add in a block": (
@@ -98,6 +99,7 @@ def test_the_kernels_are_clean(emulator, tmp_path, sanitizer, suite, architectur
     for result in (
         run(library, sanitizer, suite, "whole blocks"),
         run(library, sanitizer, script="run_updates"),
+        run(library, sanitizer, script="run_splits"),
     ):
         assert result.returncode == 0, result.stdout[-200:] + result.stderr
 
@@ -110,8 +112,8 @@ def test_a_fault_that_is_switched_off_is_not_reported(faulty, sanitizer):
 
 @pytest.mark.parametrize("fault", [*BARRIERS, *RACES])
 def test_each_missing_barrier_or_atomic_is_caught(faulty, fault):
-    if fault.startswith("update"):
-        result = run(faulty["thread"], "thread", planted=fault, script="run_updates")
+    if script := SCRIPTS.get(fault.partition(":")[0]):
+        result = run(faulty["thread"], "thread", planted=fault, script=script)
     else:
         result = run(faulty["thread"], "thread", "branches", planted=fault)
     assert result.returncode != 0

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from paddle_qb.kernels.abi import INSTRUCTION_SETS, Library
 from paddle_qb.kernels.routing import Weighting
-from tests.support import cases, update_cases
+from tests.support import cases, split_cases, update_cases
 from tests.support.host_library import check_case, check_count
 
 THREADED = [
@@ -38,6 +38,8 @@ def addresses(library):
         check_count(library, *case)
     for case in update_cases.all_cases():
         update_cases.Update(library, case)()
+    for case in (*split_cases.small_cases(), *split_cases.random_cases(100)):
+        split_cases.check_split(library, case)
     small = {"max_scores": 3000, "seed": 2}
     check(
         library, itertools.chain(cases.sweep(**small), cases.random_cases(100, **small), THREADED)
