@@ -148,7 +148,7 @@ tests:
 
   # Its tests start layouts themselves. Every gloo group polls until the end, so these come last.
   - name: doctor
-    test_case: [tests/multi_card/doctor/*]
+    test_case: [tests/multi_card/doctor/*, tests/multi_card/real_ep/test_other_degrees.py]
     products: [{num_gpus: 4}]
-    timeout: 100
+    timeout: 200
     launch: four

@@ -22,16 +22,31 @@ def exchange(parts, group):
 
 @paddle.no_grad()
 def alltoall_single(out, tensor, in_split_sizes=None, out_split_sizes=None, group=None, **_):
+    """In each round every rank meets one other, so all make the same number of calls."""
     group = group or dist.get_group()
+    if group.nranks & (group.nranks - 1):
+        raise ValueError(f"this all-to-all needs 2, 4, 8, ... ranks, not {group.nranks}")
     cuts = group.nranks if in_split_sizes is None else np.cumsum(in_split_sizes)[:-1]
-    received = exchange(np.split(tensor.numpy(), cuts), group)
-    sizes = [len(part) for part in received]
+    parts = np.split(tensor.numpy(), cuts)
+    sizes = exchange(map(len, parts), group)
     expected = out_split_sizes or [out.shape[0] // group.nranks] * group.nranks
     if sizes != list(expected):
         raise ValueError(f"all-to-all expected {expected} rows from the ranks, but got {sizes}")
+    for peer in (group.rank ^ distance for distance in range(1, group.nranks)):
+        parts[peer] = _swap(parts[peer], (sizes[peer], *out.shape[1:]), peer, group)
     if out.size:
-        out.copy_(paddle.to_tensor(np.concatenate(received)), False)
+        out.copy_(paddle.to_tensor(np.concatenate(parts)), False)
     return _FINISHED
+
+
+def _swap(part, shape, peer, group):
+    """As bytes, and one more, since gloo sends neither bfloat16 nor an empty tensor."""
+    sent = paddle.to_tensor(np.append(part.ravel().view(np.uint8), np.uint8(0)))
+    received = paddle.empty([int(np.prod(shape)) * part.itemsize + 1], paddle.uint8)
+    calls = [(dist.send, sent), (dist.recv, received)]
+    for call, message in calls if group.rank < peer else reversed(calls):
+        call(message, group.ranks[peer], group=group)
+    return received.numpy()[:-1].view(part.dtype).reshape(shape)
 
 
 def stream_alltoall_single(out, tensor, out_split_sizes, in_split_sizes, group, **_):

@@ -2,6 +2,7 @@
 
 import copy
 import zlib
+from collections import Counter
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 from unittest import mock
@@ -185,6 +186,24 @@ class AtStep(TrainerHooks):
     def on_step_end(self, args, state, control, **_):
         if state.global_step == self.step:
             self.result = self.action(self.trainer)
+
+
+class Counting(TrainerHooks):
+    """Counts one step's calls of each `(owner, name)`."""
+
+    def __init__(self, step, watched):
+        self.calls, self._step, self._watched, self._stack = Counter(), step, watched, ExitStack()
+
+    def on_step_begin(self, args, state, control, **_):
+        for owner, name in self._watched if state.global_step + 1 == self._step else ():
+            counted = self._counted(name, getattr(owner, name))
+            self._stack.enter_context(mock.patch.object(owner, name, counted))
+
+    def on_step_end(self, *_, **__):
+        self._stack.close()
+
+    def _counted(self, name, real):
+        return lambda *args, **kwargs: self.calls.update([name]) or real(*args, **kwargs)
 
 
 def values_of(tensors):

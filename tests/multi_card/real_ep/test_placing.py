@@ -9,9 +9,13 @@ import paddle
 import paddle.distributed as dist
 import pytest
 
+import paddle_qb as qb
+from examples.tiny_paddleformers import counting_data
 from paddle_qb.moving import experts, mover, placer, stage
 from paddle_qb.telemetry import read_records
+from tests.single_card.packing.moe import random_routes
 from tests.support import placed_jobs as jobs
+from tests.support import real_ep
 from tests.support.checkpoints import contents
 from tests.support.formers import RECOMPUTE
 from tests.support.placed_jobs import PLACED, AtStep, fleet_model, formers_model, saving, shuffling
@@ -190,6 +194,92 @@ def test_a_rank_that_alone_asks_for_moved_stacks_is_told_so(run):
         assert run(STACKED, PLACED, callbacks=[AtStep(3, ask)]).moved
 
 
+def test_generation_and_replay_are_the_stock_jobs(run):
+    def generate_and_replay(trainer):
+        model, prompt = trainer.model, paddle.to_tensor([[1, 2, 3, 4]])
+        model.eval()
+        with paddle.no_grad(), qb.record_routes(model) as recording:
+            tokens = model.generate(prompt, max_new_tokens=3, use_cache=False)[0]
+        routes = random_routes(4, 2, real_ep.EXPERTS, real_ep.TOP_K, dist.get_rank())
+        with paddle.no_grad(), qb.replay_routes(model, [routes], allow_unrelated=True):
+            logits = model(prompt)[0]
+        model.train()
+        return tokens.tolist(), recording.micro_batches[0].numpy().tolist(), logits.numpy()
+
+    found = []
+    for install in ({"observe": True}, PLACED):
+        with shuffling():
+            run(formers_model("glm-deepep"), install, callbacks=[at := AtStep(3, generate_and_replay)])
+        found.append(at.result)
+    stock, placed = found
+    assert placed[:2] == stock[:2]
+    np.testing.assert_allclose(placed[2], stock[2], atol=1e-5)
+
+
+def own_loop(arguments, callback=None, steps=range(1, 6), folder=None):
+    """Plain AdamW, and each rank's own files. It saves after step 3, or resumes from there."""
+    model = formers_model("qwen3-alltoall")(arguments)
+    optimizer = paddle.optimizer.AdamW(1e-2, parameters=model.parameters())
+    file, losses = str(folder / f"rank{dist.get_rank()}.pdparams"), []
+    if callback:
+        qb.attach(model, observe=True)
+    if steps[0] > 1:
+        weights, state = paddle.load(file)
+        model.set_state_dict(weights)
+        optimizer.set_state_dict(state)
+    for step in steps:
+        row = counting_data(32, real_ep.SEQUENCE)[4 * step + dist.get_rank()]
+        loss = model(**{name: paddle.to_tensor(ids[None]) for name, ids in row.items()})[0]
+        loss.backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        losses.append(float(loss))
+        if callback:
+            callback.step(model, step=step, optimizer=optimizer)
+        if step == 3:
+            paddle.save([model.state_dict(), optimizer.state_dict()], file)
+    return losses
+
+
+def test_a_loop_of_ones_own_places_and_saves_what_a_stock_loop_resumes(
+    trainer_arguments, shared_folder
+):
+    stock = own_loop(trainer_arguments, folder=shared_folder)
+    callback = qb.QuantileBalancingCallback(place=True, place_every=1)
+    with shuffling():
+        placed = own_loop(trainer_arguments, callback, folder=shared_folder)
+    assert all((slots != np.arange(real_ep.EXPERTS)).any() for slots in callback.stats.slots)
+    callback.close()
+    resumed = own_loop(trainer_arguments, steps=range(4, 6), folder=shared_folder)
+    np.testing.assert_allclose([*placed, *resumed], [*stock, *stock[3:]], rtol=2e-6)
+
+
+def test_between_refits_it_adds_one_lookup_a_layer_and_no_collective_or_read(run):
+    watched = [(dist, name) for name in ("all_reduce", "all_gather_object", "alltoall_single")]
+    watched += [(paddle.Tensor, name) for name in ("numpy", "tolist", "item", "index_select")]
+    calls = []
+    for install in ({"observe": True}, PLACED | {"place_every": 4}):
+        counting = jobs.Counting(7, watched)
+        with shuffling():
+            run(DEEPSEEK, install, callbacks=[counting], max_steps=7, logging_steps=6)
+        calls.append(counting.calls)
+    assert calls[0]["numpy"] and not calls[0] - calls[1]
+    assert calls[1] - calls[0] == {"index_select": 2 * real_ep.MICRO_BATCHES}
+
+
+def test_a_move_takes_under_a_twentieth_of_the_experts_memory(run):
+    def send(received, sent, *args, real=dist.alltoall_single, **kwargs):
+        sizes.append((received.size + sent.size) * sent.element_size())
+        return real(received, sent, *args, **kwargs)
+
+    sizes, no_floor = [], mock.patch.object(stage, "_PIECE_BYTES", (1, 1 << 30))
+    with shuffling(), no_floor, mock.patch.object(dist, "alltoall_single", send):
+        placed = run(DEEPSEEK, PLACED, max_steps=4)
+    held = [each for name, each in placed.trainer.model.named_parameters() if ".experts." in name]
+    weights_and_half_the_moments = sum(each.size for each in held) * (4 + 8 / 2)
+    assert 0 < max(sizes) < 0.05 * weights_and_half_the_moments
+
+
 def one_frozen_expert(arguments):
     model = DEEPSEEK(arguments)
     for name, weight in model.named_parameters():
@@ -198,6 +288,7 @@ def one_frozen_expert(arguments):
 
 
 REFUSED = {
+    "under zcc_save_ema_coef": (DEEPSEEK, {"zcc_save_ema_coef": 0.9}),
     "under fp8": (fleet_model(kind="deepep", stacked=True, fp8="e4m3"), {}),
     "the moonep dispatcher": (fleet_model(kind="moonep", stacked=True), {}),
     "in how they are trained": (one_frozen_expert, {}),

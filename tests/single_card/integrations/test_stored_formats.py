@@ -35,6 +35,8 @@ def test_settings_of_format_1_open():
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
+        ("place_every: 50", "place_every needs `place: true`"),
+        ("place: true\nplace_every: 0", "place_every"),
         ("format: 2\nnew_thing: 1", "format 2 needs a newer paddle_qb"),
         ("log-every: 5", "did you mean log_every"),
         ("method: sign", "method must be margin or k3"),
@@ -64,6 +66,11 @@ def test_quoted_values_are_read(tmp_path):
     settings = read_install_settings(tmp_path / "ours.yaml")
     assert settings == {"log_every": 20, "max_rerouted": 0.01, "observe": False, "stragglers": True}
     assert type(settings["log_every"]) is int
+
+
+def test_live_placement_can_be_asked_for(tmp_path):
+    (tmp_path / "ours.yaml").write_text("place: true\nplace_every: 200")
+    assert read_install_settings(tmp_path / "ours.yaml") == {"place": True, "place_every": 200}
 
 
 def test_a_tilde_in_log_dir_is_the_home_folder(tmp_path):
