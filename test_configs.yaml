@@ -102,8 +102,9 @@ tests:
       - tests/multi_card/real_ep/test_moe_sharding.py
       - tests/multi_card/real_ep/test_placed_report.py
       - tests/multi_card/real_ep/test_placing.py
+      - tests/multi_card/real_ep/test_copies.py
     products: [{num_gpus: 4}]
-    timeout: 400
+    timeout: 600
     launch: four
     trainer: {expert_model_parallel_size: 2}  # and so moe_sharding is 2
 

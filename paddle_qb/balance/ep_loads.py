@@ -15,6 +15,7 @@ import paddle.distributed as dist
 from paddle.distributed.communication.group import Group
 
 from paddle_qb.balance.counter import TokenCounter
+from paddle_qb.kernels.split_peaks import least_peaks
 
 
 class MicroBatchLoads:
@@ -54,15 +55,24 @@ def sum_in_group(group: Group, steps: Sequence[MicroBatchLoads]) -> None:
             step.by_layer = [next(sums) for _ in step.by_layer]
 
 
-def rank_peak(loads: np.ndarray, ranks: int) -> float:
+def rank_peak(
+    loads: np.ndarray, ranks: int, slots: np.ndarray | None = None, copies: np.ndarray | None = None
+) -> float:
     """The busiest rank's load over the mean rank's, each summed over the micro-batches.
 
-    Rank r holds the r-th run of the slots of `loads [micro-batches, slots]`. NaN without tokens.
+    Args:
+        loads: `[micro-batches, experts]`. Without tokens the result is NaN.
+        slots: the experts, rank by rank. By default they are in order.
+        copies: `[ranks, spare]`, which share their experts' tokens as a job's split does.
     """
     if loads.shape[1] % ranks or not loads.any():
         return np.nan
-    by_rank = loads.reshape(len(loads), ranks, -1).sum(-1)
-    return float(by_rank.max(1).sum() * ranks / by_rank.sum())
+    owners = (np.arange(loads.shape[1]) if slots is None else slots).reshape(ranks, -1)
+    if copies is None:
+        busiest = loads[:, owners].sum(-1).max(1)
+    else:
+        busiest = least_peaks(loads, np.hstack([owners, copies]))
+    return float(busiest.sum() * ranks / loads.sum())
 
 
 def _summed(loads: list[np.ndarray], group: Group) -> list[np.ndarray]:

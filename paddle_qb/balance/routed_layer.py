@@ -86,6 +86,7 @@ class RoutedLayer:
         self.needs_check = True  # the bias and the state are new, or have just been loaded
         self.expert_group: Group | None = None  # the host's EP group, if not fleet's
         self.slots: Any = None  # under live placement, NumPy `[slots]`: the expert in each slot
+        self.copies: Any = None  # with spare slots, NumPy `[ranks, spare]`: their experts, or -1
         self.why_no_recording: str | None = None  # Such a layer cannot replay either.
         self.why_no_replay: str | None = None
         self.why_no_rank_peak: str | None = None

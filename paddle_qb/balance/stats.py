@@ -57,6 +57,7 @@ class StepStats:
     Attributes:
         names: the layers.
         slots: under `place`, the expert that each slot held in this step, rank by rank; else None.
+        copies: under `spare`, the expert in each spare slot, `[ranks, spare]`; -1 in an empty one.
         expert_parallel: the number of EP ranks that `rank_peak` is for.
         expert_parallel_assumed: whether that is the callback's `expert_parallel`, not fleet's.
     """
@@ -71,6 +72,7 @@ class StepStats:
         self.names = list(layers)
         self.expert_parallel, self.expert_parallel_assumed = expert_parallel
         self.slots = [layer.slots for layer in layers.values()]
+        self.copies = [layer.copies for layer in layers.values()]
         self._layers = list(layers.values())
         self._record = record
         self._micro_batches = micro_batches
@@ -128,13 +130,13 @@ class StepStats:
 
         NaN between log steps, without tokens, without EP, and where `rank_peak_note` says why.
         """
-        return self._peaks(self.slots)
+        return self._peaks(placed=True)
 
     @cached_property
     def unplaced_rank_peak(self) -> np.ndarray:
         """What `rank_peak` would have been without `place`. NaN in a job that does not place."""
         is_placed = [slots is not None for slots in self.slots]
-        return np.where(is_placed, self._peaks([None] * len(is_placed)), np.nan)
+        return np.where(is_placed, self._peaks(placed=False), np.nan)
 
     @cached_property
     def rank_peak_note(self) -> str | None:
@@ -211,12 +213,12 @@ class StepStats:
     def top_groups(self) -> np.ndarray:
         return np.array([layer.routing.top_groups for layer in self._layers], np.int64)
 
-    def _peaks(self, slots: list[np.ndarray | None]) -> np.ndarray:
+    def _peaks(self, *, placed: bool) -> np.ndarray:
         peaks = np.full(len(self.names), np.nan)
         for index, loads in enumerate((self.expert_parallel > 1 and self.micro_batches) or []):
             if not self._layers[index].why_no_rank_peak:
-                by_slot = loads if slots[index] is None else loads[:, slots[index]]
-                peaks[index] = rank_peak(by_slot, self.expert_parallel)
+                tables = (self.slots[index], self.copies[index]) if placed else ()
+                peaks[index] = rank_peak(loads, self.expert_parallel, *tables)
         return peaks
 
     def _column(self, column: Column) -> np.ndarray:

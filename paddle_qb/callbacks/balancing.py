@@ -52,6 +52,7 @@ class QuantileBalancingCallback(TrainerHooks):
         report_layers: give a Trainer's reporters each layer's values too, not only the worst.
         place: move experts between the EP ranks as the job runs. No route changes.
         place_every: the steps between two refits of that placement. By default it chooses.
+        spare: give each rank so many slots in each layer for copies of busy experts.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class QuantileBalancingCallback(TrainerHooks):
         report_layers: bool = False,
         place: bool = False,
         place_every: int | None = None,
+        spare: int = 0,
     ) -> None:
         if freeze_at_step is not None and not _is_at_least(0, freeze_at_step):
             raise ValueError(f"freeze_at_step must be a number from 0 up, not {freeze_at_step!r}")
@@ -90,7 +92,7 @@ class QuantileBalancingCallback(TrainerHooks):
         self._models = weakref.WeakKeyDictionary()
         self._latest: ModelRun | None = None
         self._files = CheckpointFiles()
-        self._placing = Placing(place, place_every)
+        self._placing = Placing(place, place_every, spare)
         self._has_begun = False
         self._calls = self._calls_at_meeting = 0
         self._fault: str | None = None  # of this pipeline stage, until the others have heard of it
@@ -114,6 +116,10 @@ class QuantileBalancingCallback(TrainerHooks):
             optimizer: needed for `place`, since its state moves with the experts.
         """
         return self._update(model, scaler, step, metrics=metrics, optimizer=optimizer)
+
+    def return_gradients(self) -> None:
+        """Under `spare`, call it after a step's last backward pass. A Trainer does so by itself."""
+        self._placing.return_gradients()
 
     def save_state(self, model: Model, folder: str | Path) -> None:
         """Save what attached routers keep besides their bias. A Trainer does this by itself."""

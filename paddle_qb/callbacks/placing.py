@@ -19,13 +19,17 @@ if TYPE_CHECKING:
 class Placing:
     """Without `place`, every method does nothing."""
 
-    def __init__(self, place: bool, every: int | None) -> None:
+    def __init__(self, place: bool, every: int | None, spare: int) -> None:
         self.is_on = as_switch("place", place)
         if every is not None and not (is_integer(every) and every > 0):
             raise ValueError(f"place_every must be a positive integer, not {every!r}")
         if every is not None and not self.is_on:
             raise ValueError("place_every needs place=True")
-        self._every = every
+        if not (is_integer(spare) and spare >= 0):
+            raise ValueError(f"spare must be a whole number from 0 up, not {spare!r}")
+        if spare and not self.is_on:
+            raise ValueError("spare needs place=True")
+        self._every, self._spare = every, int(spare)
         self._placer: Placer | None = None
         self._routers: Mapping[str, RoutedLayer] = {}
         self._loaded: Path | None = None  # a checkpoint whose placement is yet to be taken up
@@ -47,7 +51,7 @@ class Placing:
             raise ValueError("place=True moves the optimizer's state too: give `step` optimizer=")
         self.close()
         record = record_of(model, routers, source="")
-        self._placer = Placer(model, routers, record, optimizer, trainer, self._every)
+        self._placer = Placer(model, routers, record, optimizer, trainer, self._every, self._spare)
         self._routers = routers
         self._last_step = getattr(getattr(trainer, "state", None), "max_steps", 0) or math.inf
         self.resume(self._loaded)
@@ -56,6 +60,10 @@ class Placing:
         self._loaded = None if self._placer else folder
         if self._placer and folder:
             self._placer.resume(folder)
+
+    def return_gradients(self) -> None:
+        if self._placer:
+            self._placer.stage.gradients.run()
 
     def before_update(
         self, model: Model, routers: Mapping[str, RoutedLayer], optimizer: Any

@@ -9,7 +9,7 @@ from paddle_qb._reading import number_in, read_settings
 FORMAT = 1
 _METHODS = ("margin", "k3")
 _SWITCHES = ("observe", "balance", "shadow", "report_layers", "stragglers", "place")
-_LEAST = {"freeze_at_step": 0} | dict.fromkeys(
+_LEAST = {"freeze_at_step": 0, "spare": 0} | dict.fromkeys(
     ("format", "num_bins", "log_every", "expert_parallel", "place_every"), 1
 )
 _NAMES = ("method", "log_dir", "max_rerouted", *_SWITCHES, *_LEAST)
@@ -28,8 +28,9 @@ def read_install_settings(path: str | Path) -> dict[str, Any]:
             raise ValueError("num_bins needs `method: k3`")
         if settings.get("shadow") and not settings.get("observe"):
             raise ValueError("shadow needs `observe: true`")
-        if "place_every" in settings and not settings.get("place"):
-            raise ValueError("place_every needs `place: true`")
+        for name in ("place_every", "spare"):
+            if settings.get(name) and not settings.get("place"):
+                raise ValueError(f"{name} needs `place: true`")
         if settings.get("balance") and settings.get("observe"):
             raise ValueError("balance and observe cannot both be true")
     except ValueError as error:

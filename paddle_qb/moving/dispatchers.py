@@ -15,6 +15,8 @@ import paddle
 from paddle.distributed.communication.group import Group
 
 from paddle_qb.integrations.patches import with_globals
+from paddle_qb.moving import copy_hooks
+from paddle_qb.moving.copies import Copies
 from paddle_qb.moving.hooks import Hooks
 from paddle_qb.moving.translation import Translation
 
@@ -26,6 +28,7 @@ class Host(NamedTuple):
     group: Group
     experts: paddle.nn.Layer  # a list with None for other ranks' experts, or their stacked weights
     hook: Callable[[Translation, Hooks], None]
+    hook_copies: Callable[[Any, Copies, Translation, Hooks], None] | None = None  # after `hook`
 
 
 def host_of(block: paddle.nn.Layer) -> Host:
@@ -52,12 +55,12 @@ def _modular(block: Any) -> Host:
         columns = ("gates_masked", "mask")
         _translate_arguments(block, "_forward_with_ep_parallel", translation, hooks, columns)
 
-    return Host(block.moe_group, block.experts, hook)
+    return Host(block.moe_group, block.experts, hook, copy_hooks.hook_modular)
 
 
 def _flex(block: Any) -> Host:
     hook = functools.partial(_translate_after_top_k, block.token_dispatcher._comm_manager)
-    return Host(block.moe_group, block.experts, hook)
+    return Host(block.moe_group, block.experts, hook, copy_hooks.hook_flex)
 
 
 def _fleet(block: Any) -> Host:

@@ -11,6 +11,7 @@ from paddle.distributed.communication.group import Group
 
 from paddle_qb._compat import flat_view, sublayers_of
 from paddle_qb.balance.routed_layer import RoutedLayer
+from paddle_qb.moving.copies import Copies, tensors_of
 from paddle_qb.moving.mover import Slot, SlotArray, move
 from paddle_qb.moving.optimizers import Optimizer
 from paddle_qb.moving.translation import Translation
@@ -27,6 +28,7 @@ class Experts:
     Attributes:
         table: where the experts are to be in training.
         weights_at, state_at: where their weights and their optimizer's state are now.
+        copies: None in a job without spare slots.
     """
 
     def __init__(
@@ -42,6 +44,7 @@ class Experts:
         self.home = np.arange(routers[0].routing.num_experts)
         self.table = self.weights_at = self.state_at = self.home
         self.is_stacked = not isinstance(holders[0], paddle.nn.LayerList)
+        self.copies: Copies | None = None
         self._optimizer = optimizer
         self._size = len(self.home) // group.nranks
         # For each of an expert's tensors, that of each slot.
@@ -66,10 +69,35 @@ class Experts:
         arrays = zip(self.weights(), self._tensors, strict=True)
         return sum(array.size for array, slots in arrays if not slots[0].stop_gradient)
 
-    def set_table(self, table: np.ndarray) -> None:
+    @property
+    def trained_tensors(self) -> list[paddle.Tensor]:
+        return [each for slots in self._tensors for each in slots if not each.stop_gradient]
+
+    @property
+    def bytes_of_a_copy(self) -> int:
+        """Its weights and its float32 gradients. As many cross the network in each step."""
+        weights = sum(array.bytes_of_an_expert for array in self.weights())
+        return weights + 4 * self.trained_weights_of_an_expert
+
+    def add_spare_slots(self, spare: int, ranks_per_node: int | None) -> None:
+        if spare > len(self.home) - self._size:
+            raise ValueError(f"the other ranks have fewer experts than {spare} slots would hold")
+        if not all(hasattr(each, "main_grad") for each in self.trained_tensors):
+            raise ValueError(
+                "copies add their gradients up in float32, which takes amp_master_grad"
+            )
+        own = [each for each in self.holders[0] if each is not None]
+        self.copies = Copies(own, spare, self.group, ranks_per_node)
+
+    def set_table(self, table: np.ndarray, copies: np.ndarray | None = None) -> None:
+        """`copies` is `[ranks, spare]`. By default the spare slots are empty."""
         self.table = table
+        if self.copies:
+            self.copies.follow(
+                table, np.full_like(self.copies.table, -1) if copies is None else copies
+            )
         for router in self.routers:
-            router.slots = table
+            router.slots, router.copies = table, self.copies.table if self.copies else None
 
     def move_weights(self, to: np.ndarray, piece_bytes: int) -> None:
         move(self.weights(), self.weights_at, to, self.group, piece_bytes)
@@ -114,7 +142,7 @@ class Experts:
 
     def _tensors_of(self, holder: paddle.nn.Layer) -> list[list[paddle.Tensor]]:
         layers = [holder] if self.is_stacked else [each for each in holder if each is not None]
-        by_slot = [[*layer.parameters(), *layer.buffers()] for layer in layers]
+        by_slot = [tensors_of(layer) for layer in layers]
         if self.is_stacked:
             fits = all(tensor.shape[:1] == [self._size] for tensor in by_slot[0])
         else:

@@ -16,6 +16,7 @@ from paddle_qb.integrations.host_faults import misroutes_batches
 from paddle_qb.moving.dispatchers import Host, host_of
 from paddle_qb.moving.experts import Experts
 from paddle_qb.moving.optimizers import Optimizer
+from paddle_qb.moving.spare_slots import add_spare_slots
 from paddle_qb.moving.stage import Stage
 from paddle_qb.parallel.groups import stage
 from paddle_qb.parallel.objects import from_every_rank
@@ -48,6 +49,7 @@ def find(
     record: ModelRecord,
     optimizer: Any,
     trainer: Any | None,
+    spare: int,
 ) -> Found:
     """Every rank must call this. It changes nothing unless every rank can go on."""
     experts: list[Experts] = []
@@ -67,14 +69,23 @@ def find(
         raise ValueError(f"paddle_qb cannot place this job's experts: {refusal}. Leave out `place`")
 
     peers = [number for number, each in enumerate(ranks) if each.stage == stage()]
+    ranks_per_node = _ranks_per_node(ranks, peers)
+    if spare:
+        unfit = [type(block).__name__ for block, host, _ in hosts if not host.hook_copies]
+        add_spare_slots(experts, spare, ranks_per_node, unfit)
     here = Stage(model, experts, known, peers)
     for block, host, each in hosts:
         host.hook(each.translation, here.hooks)
+        if each.copies and host.hook_copies:
+            host.hook_copies(block, each.copies, each.translation, here.hooks)
         # Before the gate, since PaddleFleet's overlap scheduler never calls the block itself.
-        here.hooks.before(block.gate, "forward", functools.partial(here.before_pass, block))
+        here.hooks.before(block.gate, "forward", functools.partial(here.before_pass, block, each))
     here.guard_reads(trainer)
-    fits = dist.get_rank() in ranks[peers[0]].group
-    return Found(here, _ranks_per_node(ranks, peers), fits)
+    if spare:
+        here.gradients.hook(
+            [x for each in experts for x in each.trained_tensors], trainer, here.hooks
+        )
+    return Found(here, ranks_per_node, fits=dist.get_rank() in ranks[peers[0]].group)
 
 
 def _require_named_saves(arguments: Any) -> None:

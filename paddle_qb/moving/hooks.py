@@ -1,7 +1,8 @@
 """Wrappers that must last for as long as experts are away. `detach` leaves them alone."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -28,3 +29,17 @@ class Hooks:
             vars(owner).pop(name, None)
             if previous is not None:
                 vars(owner)[name] = previous
+
+
+@contextmanager
+def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
+    """Past a layer's `__setattr__`, so that the model's tree of layers stays as it is."""
+    own = vars(owner)
+    previous = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(previous)

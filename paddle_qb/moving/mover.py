@@ -42,6 +42,13 @@ class SlotArray(NamedTuple):
         return self.size * paddle.empty([0], self.dtype).element_size()
 
 
+class Route(NamedTuple):
+    """Pairs of slots, each numbered through the EP group."""
+
+    sources: np.ndarray
+    targets: np.ndarray
+
+
 def move(
     arrays: Sequence[SlotArray],
     before: np.ndarray,
@@ -49,35 +56,45 @@ def move(
     group: Group,
     piece_bytes: int,
 ) -> None:
+    """`before` and `after` hold the expert in each slot, rank by rank."""
+    targets = np.flatnonzero(before != after)
+    route = Route(np.argsort(before)[after[targets]], targets)
+    for array in arrays:
+        carry(array, array, route, group, piece_bytes)
+
+
+def carry(
+    source: SlotArray,
+    target: SlotArray,
+    route: Route,
+    group: Group,
+    piece_bytes: int,
+    add: bool = False,
+) -> None:
     """Every rank of the EP group must call this, and of each group that an array is split over.
 
     Args:
-        before, after: `[slots]`, the expert in each slot, rank by rank.
         piece_bytes: the size of each of the two buffers that it takes.
+        add: add the values to the target's, in place of overwriting those.
     """
-    size = len(before) // group.nranks
-    targets = np.flatnonzero(before != after)
-    sources = np.argsort(before)[after[targets]]
-    if not len(targets):
+    if not len(route.targets):
         return
-    # Both lists go by target, and within a message both sides keep that order.
-    leaving = sources // size == group.rank
-    arriving = np.flatnonzero(targets // size == group.rank)
-    arriving = arriving[np.argsort(sources[arriving] // size, kind="stable")]
-    sent = np.bincount(targets[leaving] // size, minlength=group.nranks)
-    received = np.bincount(sources[arriving] // size, minlength=group.nranks)
-    most = int(np.bincount(targets // size).max())  # so that all ranks cut the same pieces
-    for array in arrays:
-        width = max(piece_bytes * array.size // (most * array.bytes_of_an_expert), 1)
-        for start in range(0, array.size, width):
-            stop = min(start + width, array.size)
-            outgoing = _packed(array, sources[leaving] % size, start, stop)
-            incoming = paddle.empty_like(outgoing)
-            rows = stop - start
-            dist.alltoall_single(
-                incoming, outgoing, (sent * rows).tolist(), (received * rows).tolist(), group=group
-            )
-            _unpack(incoming, array, targets[arriving] % size, start, stop)
+    senders, taken = np.divmod(route.sources, len(source.slots))
+    receivers, given = np.divmod(route.targets, len(target.slots))
+    order = np.lexsort((senders, receivers))  # Within a message, both sides keep the route's order.
+    leaving, arriving = (order[ranks[order] == group.rank] for ranks in (senders, receivers))
+    sent = np.bincount(receivers[leaving], minlength=group.nranks)
+    received = np.bincount(senders[arriving], minlength=group.nranks)
+    most = max(np.bincount(senders).max(), np.bincount(receivers).max())  # the same on all ranks
+    width = max(piece_bytes * source.size // (int(most) * source.bytes_of_an_expert), 1)
+    for start in range(0, source.size, width):
+        stop = min(start + width, source.size)
+        outgoing, rows = _packed(source, taken[leaving], start, stop), stop - start
+        incoming = paddle.empty([len(arriving) * rows], source.dtype)
+        dist.alltoall_single(
+            incoming, outgoing, (sent * rows).tolist(), (received * rows).tolist(), group=group
+        )
+        _unpack(incoming, target, given[arriving], start, stop, add)
 
 
 def _packed(array: SlotArray, slots: np.ndarray, start: int, stop: int) -> paddle.Tensor:
@@ -87,7 +104,7 @@ def _packed(array: SlotArray, slots: np.ndarray, start: int, stop: int) -> paddl
         if held := array.slots[slot].held(start, stop):
             values, begin, end = held
             at = row * (stop - start) - start
-            slice_view(packed, at + begin, at + end).copy_(values, True)
+            _copy(values, slice_view(packed, at + begin, at + end))
     # Each value is on one rank and zero on the others, so the sum is exact.
     if array.split_over is not None and len(slots):
         dist.all_reduce(packed, group=array.split_over)
@@ -95,11 +112,20 @@ def _packed(array: SlotArray, slots: np.ndarray, start: int, stop: int) -> paddl
 
 
 def _unpack(
-    packed: paddle.Tensor, array: SlotArray, slots: np.ndarray, start: int, stop: int
+    packed: paddle.Tensor, array: SlotArray, slots: np.ndarray, start: int, stop: int, add: bool
 ) -> None:
     """In place, since weights and their states are views of the optimizer's flat buffers."""
     for row, slot in enumerate(slots.tolist()):
         if held := array.slots[slot].held(start, stop):
             values, begin, end = held
             at = row * (stop - start) - start
-            values.copy_(slice_view(packed, at + begin, at + end), True)
+            arrived = slice_view(packed, at + begin, at + end)
+            if add:
+                values.add_(arrived)
+            else:
+                _copy(arrived, values)
+
+
+def _copy(source: paddle.Tensor, target: paddle.Tensor) -> None:
+    """It waits for the device only where an optimizer keeps its state in the CPU's memory."""
+    target.copy_(source, source.place.is_gpu_place() != target.place.is_gpu_place())

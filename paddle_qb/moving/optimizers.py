@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import paddle
@@ -89,6 +90,20 @@ class Optimizer:
             name: State(flat_view(tensor) if is_here else None, begin, dtype, name in _POWERS)
             for name, tensor in tensors.items()
         }
+
+    def buffers_scattered_in_backward(self, weights: Sequence[paddle.Tensor]) -> list[Any]:
+        """The flat buffers of these weights' gradients, if the job overlaps sharding."""
+        if not (self._sharded and (self._sharded.comm_overlap or self._sharded.pp_overlap)):
+            return []
+        return list({id(buffer): buffer for buffer in map(self._buffer_of, weights)}.values())
+
+    @staticmethod
+    def scatter(buffer: Any) -> None:
+        """A buffer waits for a gradient of each weight in each pass, and an owner may have none."""
+        for weight in buffer.params:
+            while weight.name in buffer._params_step_dict:
+                buffer.add_grad(weight, use_comm=False)
+        buffer.comm_grads()
 
     def _buffer_of(self, weight: paddle.Tensor) -> Any:
         sharded: Any = self._sharded

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import time
 from collections.abc import Mapping
@@ -13,22 +12,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from paddle_qb._reading import read_json_object
 from paddle_qb.balance.discovery import Model
 from paddle_qb.balance.ep_loads import MicroBatchLoads, sum_in_group
 from paddle_qb.balance.routed_layer import RoutedLayer
 from paddle_qb.log import get_logger, rank
 from paddle_qb.moving.experts import Experts
 from paddle_qb.moving.finding import find
+from paddle_qb.moving.slots_file import FILE_NAME, SavedTables
 from paddle_qb.parallel.objects import from_each_stage, from_every_rank, on_rank_0
 from paddle_qb.placement.policy import MOST_SAMPLES, Decision, Schedule, decide, topped_up
 from paddle_qb.placement.shape import Shape
 from paddle_qb.telemetry.model_record import ModelRecord
 
-FILE_NAME = "paddle_qb_slots.json"
-FORMAT = 1
-
-_MAX_BYTES = 16 << 20
 _STEPS_FOR_A_FIT = 2  # It runs beside them, on a thread.
 # The operations that a device does in the time that one byte takes to reach another rank. For a
 # GPU that is 400 TFLOPS against 20 GB/s, as between nodes or from an offloaded optimizer.
@@ -45,6 +40,7 @@ class Move(NamedTuple):
     seconds: float
     peak_before: float  # of the layers that moved, on micro-batches that the fit had not seen
     peak_after: float
+    copies: int  # that those layers now have
 
 
 class Placer:
@@ -52,6 +48,7 @@ class Placer:
 
     Args:
         every: the steps between refits, or None to choose them.
+        spare: the slots of each rank and layer for copies.
         trainer: None in a loop of one's own.
     """
 
@@ -63,9 +60,10 @@ class Placer:
         optimizer: Any,
         trainer: Any | None,
         every: int | None,
+        spare: int,
     ) -> None:
         self.stage, self._ranks_per_node, self._fits = find(
-            model, routers, record, optimizer, trainer
+            model, routers, record, optimizer, trainer, spare
         )
         self._experts = {each.name: each for each in self.stage.experts}
         for each in self._experts.values():
@@ -80,6 +78,8 @@ class Placer:
 
     def see_step(self) -> None:
         """Keep this step's loads on the device. Call it before the counts are cleared."""
+        self.stage.gradients.require_done()
+        self.stage.note_new_weights()
         self._steps += 1
         interval = self._schedule.interval
         stride = min(math.ceil(interval * self._samples_a_step / MOST_SAMPLES), interval)
@@ -102,26 +102,26 @@ class Placer:
         self.stage.hooks.remove()
         for each in self._experts.values():
             for router in each.routers:
-                router.slots = None
+                router.slots = router.copies = None
 
     def files(self) -> dict[str, str]:
         """What this rank adds to a checkpoint, which itself has every expert at home."""
-        stages = from_each_stage({name: x.table.tolist() for name, x in self._experts.items()})
-        ranks = max(
-            from_each_stage(max((x.group.nranks for x in self._experts.values()), default=0))
-        )
-        slots = {name: table for tables in stages for name, table in tables.items()}
-        stored = {"format": FORMAT, "ranks": ranks, "numbering": self._numbering, "slots": slots}
-        return {FILE_NAME: json.dumps(stored) + "\n"} if rank() == 0 else {}
+        here = {name: _as_lists(each) for name, each in self._experts.items()}
+        tables = [each for stage in from_each_stage(here) for each in stage.items()]
+        slots, copies = {name: x for name, (x, _) in tables}, {name: x for name, (_, x) in tables}
+        saved = SavedTables(max(map(len, copies.values())), self._numbering, slots, copies)
+        return {FILE_NAME: saved.text()} if rank() == 0 else {}
 
     def resume(self, folder: Path) -> None:
         """Take up the checkpoint's placement, unless it is for other ranks or other numbers."""
-        stored = on_rank_0(lambda: _read(folder / FILE_NAME))
-        for name, each in self._experts.items() if stored else ():
-            is_ours = (stored["ranks"], stored["numbering"]) == (each.group.nranks, self._numbering)
-            table = stored["slots"].get(name)
-            if is_ours and table is not None and len(table) == len(each.home):
-                each.set_table(np.array(table, np.int64))
+        if not (saved := on_rank_0(lambda: SavedTables.read(folder))):
+            return
+        for name, each in self._experts.items():
+            is_ours = (saved.ranks, saved.numbering) == (each.group.nranks, self._numbering)
+            if is_ours and len(saved.slots.get(name, ())) == len(each.home):
+                copies = np.array(saved.copies[name], np.int64)
+                fits = each.copies and each.copies.table.shape == copies.shape
+                each.set_table(np.array(saved.slots[name], np.int64), copies if fits else None)
         self.stage.settle()
 
     def _begin_fit(self, horizon: float) -> None:
@@ -140,11 +140,15 @@ class Placer:
         by_router = iter(zip(*(step.by_layer for step in kept), strict=True))
         loads = [_summed([np.concatenate(next(by_router)) for _ in x.routers]) for x in experts]
         self._samples_a_step = max(max(map(len, loads)) / len(kept), 1)
-        jobs = {}
+        jobs: dict[str, tuple[Any, ...]] = {}
         for each, recent in list(zip(experts, loads, strict=True))[group.rank :: group.nranks]:
             known = self._loads[each.name] = topped_up(recent, self._loads.get(each.name))
             samples = horizon * self._samples_a_step
-            jobs[each.name] = known, each.table, self._shape_of(each), samples, _rows_a_move(each)
+            a_move = _rows_for(_bytes_of_an_expert(each), each)
+            jobs[each.name] = known, each.table, self._shape_of(each), samples, a_move
+            if each.copies:
+                a_copy = _rows_for(each.bytes_of_a_copy, each) / self._samples_a_step
+                jobs[each.name] += (each.copies.table, a_copy)
         return jobs
 
     def _shape_of(self, experts: Experts) -> Shape:
@@ -155,18 +159,25 @@ class Placer:
     def _adopt(self, own: dict[str, Decision]) -> Move | None:
         """One rank decides for each layer, so all EP groups get the same owners."""
         decisions = {name: x for each in from_every_rank(own) for name, x in each.items()}
-        moving = {name: x for name, x in decisions.items() if x.slots is not None}
+        moving = {
+            name: x
+            for name, x in decisions.items()
+            if (x.slots is not None or x.copies is not None)
+        }
         self._schedule.lengthen()
         if not moving:
             return None
-        start, size = _clock(), 0
+        start, size, copies = _clock(), 0, 0
         for name in moving.keys() & self._experts.keys():
-            each, slots = self._experts[name], moving[name].slots
-            assert slots is not None
-            size += moving[name].moved * _bytes_of_an_expert(each)
-            each.set_table(slots)
+            each, decision = self._experts[name], moving[name]
+            size += decision.moved * _bytes_of_an_expert(each)
+            kept = each.copies.table if each.copies else None
+            each.set_table(_or(decision.slots, each.table), _or(decision.copies, kept))
+            copies += int((each.copies.table >= 0).sum()) if each.copies else 0
         self.stage.settle()
-        sizes, seconds = zip(*from_each_stage((size, _clock() - start)), strict=True)
+        sizes, seconds, counts = zip(
+            *from_each_stage((size, _clock() - start, copies)), strict=True
+        )
         move = Move(
             len(moving),
             sum(each.moved for each in moving.values()),
@@ -174,11 +185,13 @@ class Placer:
             max(seconds),
             float(np.mean([each.peak_before for each in moving.values()])),
             float(np.mean([each.peak_after for each in moving.values()])),
+            sum(counts),
         )
         get_logger().info(
-            "Moved %d experts of %d layers (%.1f MB) in %.2f s. There the busiest rank should now "
-            "have %.2fx the mean load, in place of %.2fx.",
+            "Moved %d experts of %d layers (%.1f MB) in %.2f s%s. There the busiest rank should "
+            "now have %.2fx the mean load, in place of %.2fx.",
             *(move.experts, move.layers, move.size / 1e6, move.seconds),
+            f", and chose {move.copies} copies" if move.copies else "",
             *(move.peak_after, move.peak_before),
         )
         return move
@@ -194,29 +207,22 @@ def _bytes_of_an_expert(experts: Experts) -> int:
     return sum(array.bytes_of_an_expert for array in (*experts.weights(), *experts.states()))
 
 
-def _rows_a_move(experts: Experts) -> float:
-    """How many tokens an expert computes in the time that it takes to move."""
-    device = "cpu" if paddle.get_device() == "cpu" else "gpu"
-    operations = _bytes_of_an_expert(experts) * _OPERATIONS_A_BYTE[device]
+def _rows_for(size: int, experts: Experts) -> float:
+    """How many tokens an expert computes in the time that so many bytes take to another rank."""
+    operations = size * _OPERATIONS_A_BYTE["cpu" if paddle.get_device() == "cpu" else "gpu"]
     return operations / (_OPERATIONS_A_WEIGHT * experts.weights_of_an_expert)
+
+
+def _as_lists(experts: Experts) -> tuple[list[int], list[list[int]]]:
+    copies = experts.copies.table if experts.copies else np.empty((experts.group.nranks, 0), int)
+    return experts.table.tolist(), copies.tolist()
+
+
+def _or(table: np.ndarray | None, otherwise: Any) -> Any:
+    return otherwise if table is None else table
 
 
 def _clock() -> float:
     if paddle.get_device() != "cpu":
         paddle.device.synchronize()
     return time.perf_counter()
-
-
-def _read(file: Path) -> dict[str, Any]:
-    if not file.exists():
-        return {}
-    try:
-        match stored := read_json_object(file, limit=_MAX_BYTES):
-            case {"format": 1, "ranks": _, "numbering": _, "slots": dict(slots)} if all(
-                isinstance(table, list) and set(map(str, table)) == set(map(str, range(len(table))))
-                for table in slots.values()
-            ):
-                return stored
-        raise ValueError(f"{file} does not hold each expert once, or needs a newer paddle_qb")
-    except ValueError as error:
-        raise ValueError(f"{error}. Without that file, the job places its experts anew") from None

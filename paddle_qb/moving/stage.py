@@ -17,6 +17,7 @@ import paddle
 from paddle_qb._compat import checkpoint_names_of, forget_checkpoint_names, job_store
 from paddle_qb.balance.discovery import Model, named_layers, roots_of
 from paddle_qb.moving.experts import Experts
+from paddle_qb.moving.gradients import GradientReturn
 from paddle_qb.moving.hooks import Hooks
 from paddle_qb.moving.optimizers import Optimizer
 
@@ -43,6 +44,8 @@ class Stage:
         self._weights_are_settled = True
         self._is_moving = False
         self.piece_bytes = _piece_bytes(experts, ranks)
+        self._copies = [each.copies for each in experts if each.copies]
+        self.gradients = GradientReturn(self._copies, optimizer, self.piece_bytes)
 
     def guard_reads(self, trainer: Any | None) -> None:
         """A Trainer's saves go home first. Another loop may save each rank's `state_dict`."""
@@ -58,6 +61,7 @@ class Stage:
             to_weights = lambda: self._bring(state=lambda each: each.weights_at)  # noqa: E731
             hooks.before(outermost, "sharded_state_dict", to_weights)
         hooks.before(self._optimizer.innermost, "_apply_optimize", self.settle)
+        hooks.before(self._optimizer.innermost, "_apply_optimize", self.note_new_weights)
         for root in self._roots:
             hooks.around(root, "set_state_dict", self._load)
         for name in ("_save_checkpoint", "save_model", "train") if trainer else ():
@@ -67,10 +71,16 @@ class Stage:
         """Put weights and state where the tables say. Every rank of the stage must call this."""
         self._move(self.experts, lambda each: each.table, lambda each: each.table)
 
-    def before_pass(self, block: paddle.nn.Layer) -> None:
+    def note_new_weights(self) -> None:
+        for each in self._copies:
+            each.are_stale = True
+
+    def before_pass(self, block: paddle.nn.Layer, experts: Experts) -> None:
         """Gradients must arise where the optimizer's state will be. Evaluation has none."""
         if self._is_moving or (block.training and not self._weights_are_settled):
             self._move(self.experts, weights=lambda each: each.table)
+        if block.training and experts.copies and experts.copies.are_stale:
+            experts.copies.send_weights(self.piece_bytes)
 
     def go_home(self) -> None:
         self._bring(weights=lambda each: each.home, state=lambda each: each.home)
@@ -117,6 +127,7 @@ class Stage:
     def _load(self, set_state_dict: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Paddle only warns of names that it cannot match."""
         result = set_state_dict(*args, **kwargs)
+        self.note_new_weights()
         if result and all(any(".experts." in f".{key}" for key in keys) for keys in result):
             raise ValueError(
                 "this state dict holds other experts than this rank does now, as they have moved. "

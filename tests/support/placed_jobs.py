@@ -11,6 +11,10 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 from paddle.distributed import fleet
+from paddle.distributed.fleet.utils.mix_precision_utils import (
+    MixPrecisionLayer,
+    MixPrecisionOptimizer,
+)
 
 import paddle_qb as qb
 from examples.tiny_paddleformers import counting_data
@@ -167,12 +171,28 @@ def sharding_overlap():
         sharding.CopyFrom(before)
 
 
-def shuffling():
-    """In place of the policy: every refit sends the experts anywhere."""
+@contextmanager
+def pipeline_sharding_overlap(is_on):
+    """What `sharding_comm_overlap` sets when the job starts."""
+    pipeline = fleet.fleet._user_defined_strategy.hybrid_configs["pp_configs"]
+    pipeline.sharding_comm_overlap = is_on
+    try:
+        yield
+    finally:
+        pipeline.sharding_comm_overlap = False
 
-    def decide(loads, slots, shape, *_):
-        new = np.random.default_rng(slots).permutation(slots)
-        return Decision(new, shape.moves(slots, new), 1.0, 1.0)
+
+def shuffling():
+    """In place of the policy: every refit sends the experts anywhere, and copies any."""
+
+    def decide(loads, slots, shape, horizon, rows_a_move, copies=None, rows_a_copy=0):
+        rng = np.random.default_rng(slots)
+        new = rng.permutation(slots)
+        if copies is not None:
+            others = [np.setdiff1d(slots, own) for own in new.reshape(len(copies), -1)]
+            copies = np.array([rng.permutation(each)[: copies.shape[1]] for each in others])
+            copies[0, 1:] = -1
+        return Decision(new, shape.moves(slots, new), 1.0, 1.0, copies)
 
     return mock.patch.object(placer, "decide", decide)
 
@@ -235,14 +255,14 @@ class Job(NamedTuple):
         return values_of(self.trainer.model.state_dict() | state | masters)
 
 
-def run(arguments, folder, build, install=None, *, callbacks=(), **changes):
+def run(arguments, folder, build, install=None, *, callbacks=(), samples=256, **changes):
     arguments = copy.copy(arguments)
     vars(arguments).update({"max_steps": STEPS, "output_dir": str(folder)} | changes)
     trainer = formers.make_trainer(
         build(arguments),
         None,
         arguments=arguments,
-        data=counting_data(256, SEQUENCE),
+        data=counting_data(samples, SEQUENCE),
         callbacks=[formers.sign_rule(0.001), *callbacks],
     )
     for each in callbacks:
@@ -253,25 +273,30 @@ def run(arguments, folder, build, install=None, *, callbacks=(), **changes):
     return Job(trainer, callback)
 
 
-def differences(one, other):
+def differences(one, other, rounding=1e-3):
     """The names whose values differ by more than rounding does, on any rank."""
     assert one.keys() == other.keys()
     differing = [
         name
         for name in one
-        if np.abs(one[name] - other[name]).max() > 1e-3 * np.abs(other[name]).max() + 1e-12
+        if np.abs(one[name] - other[name]).max() > rounding * np.abs(other[name]).max() + 1e-12
     ]
     return [name for names in from_every_rank(differing) for name in names]
 
 
-def assert_trains_as_the_stock_job(arguments, folder, build, *, balances=False, **changes):
+def assert_trains_as_the_stock_job(
+    arguments, folder, build, *, balances=False, spare=0, rounding=1e-3, **changes
+):
     """`balances`: both jobs balance, and only one of them places."""
     stock = run(arguments, folder, build, {} if balances else None, **changes)
+    options = PLACED | {"observe": not balances, "spare": spare}
     with shuffling():
-        placed = run(arguments, folder, build, PLACED | {"observe": not balances}, **changes)
+        placed = run(arguments, folder, build, options, **changes)
     assert placed.moved >= EXPERTS // 2
     np.testing.assert_allclose(placed.losses, stock.losses, rtol=2e-6)
-    assert differences(placed.tensors, stock.tensors) == []
+    norms = (job.trainer.history["global_norm"] for job in (placed, stock))
+    np.testing.assert_allclose(*norms, rtol=1e-4)
+    assert differences(placed.tensors, stock.tensors, rounding) == []
     return placed
 
 
@@ -319,3 +344,31 @@ def assert_a_stock_job_resumes(arguments, folder, build, form):
     stock = run(arguments, folder, build, resume_from_checkpoint=checkpoint, **in_format(form))
     assert placed.moved and len(stock.losses) == 2
     np.testing.assert_allclose(stock.losses, placed.losses[3:], rtol=2e-6)
+
+
+def own_loop(arguments, callback=None, steps=range(1, 6), folder=None):
+    """Plain AdamW, and each rank's own files. It saves after step 3, or resumes from there."""
+    model = formers_model("qwen3-alltoall")(arguments)
+    MixPrecisionLayer(model, "bfloat16")
+    optimizer = MixPrecisionOptimizer(paddle.optimizer.AdamW(1e-2, parameters=model.parameters()))
+    file, losses = str(folder / f"rank{dist.get_rank()}.pdparams"), []
+    if callback:
+        qb.attach(model, observe=True)
+    if steps[0] > 1:
+        weights, state = paddle.load(file)
+        model.set_state_dict(weights)
+        optimizer.set_state_dict(state)
+    for step in steps:
+        row = counting_data(32, SEQUENCE)[4 * step + dist.get_rank()]
+        loss = model(**{name: paddle.to_tensor(ids[None]) for name, ids in row.items()})[0]
+        loss.backward()
+        if callback:
+            callback.return_gradients()
+        optimizer.step()
+        optimizer.clear_grad()
+        losses.append(float(loss))
+        if callback:
+            callback.step(model, step=step, optimizer=optimizer)
+        if step == 3:
+            paddle.save([model.state_dict(), optimizer.state_dict()], file)
+    return losses

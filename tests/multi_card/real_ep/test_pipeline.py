@@ -5,6 +5,7 @@ import pytest
 
 from paddle_qb.parallel.groups import stage
 from tests.support import placed_jobs
+from tests.support.formers import RECOMPUTE
 from tests.support.real_ep_checks import assert_observes_and_balances
 from tests.support.real_ep_placement import assert_a_placed_job_goes_on_with_a_lighter_busiest_rank
 from tests.support.real_ep_replay import assert_the_experts_compute_the_replayed_routes
@@ -60,3 +61,10 @@ def test_a_stage_names_its_moved_experts_as_the_stock_job_does(trainer_arguments
 def test_a_stock_job_resumes_a_placed_one(trainer_arguments, shared_folder, form):
     build = placed_jobs.formers_model("qwen3-deepep")
     placed_jobs.assert_a_stock_job_resumes(trainer_arguments, shared_folder, build, form)
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_copies_change_nothing_but_time(trainer_arguments, shared_folder, overlaps):
+    build = placed_jobs.formers_model("deepseek-deepep", **RECOMPUTE)
+    with placed_jobs.pipeline_sharding_overlap(overlaps):
+        placed_jobs.assert_trains_as_the_stock_job(trainer_arguments, shared_folder, build, spare=1)

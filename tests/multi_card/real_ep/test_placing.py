@@ -10,8 +10,7 @@ import paddle.distributed as dist
 import pytest
 
 import paddle_qb as qb
-from examples.tiny_paddleformers import counting_data
-from paddle_qb.moving import experts, mover, placer, stage
+from paddle_qb.moving import experts, mover, slots_file, stage
 from paddle_qb.telemetry import read_records
 from tests.single_card.packing.moe import random_routes
 from tests.support import placed_jobs as jobs
@@ -114,7 +113,7 @@ def test_the_policy_evens_the_ranks_and_a_resume_has_its_placement_at_once(run, 
     resumed = run(DEEPSEEK, options, resume_from_checkpoint=str(checkpoint), **sizes | FLEX)
     assert resumed.trainer.history.logs[0]["moe_rank_peak"] == last["moe_rank_peak"]
     assert resumed.losses == placed.losses[-1:]
-    tables = json.loads((checkpoint / placer.FILE_NAME).read_text())["slots"].values()
+    tables = json.loads((checkpoint / slots_file.FILE_NAME).read_text())["slots"].values()
     assert all(
         each == [*tables]
         for each in from_every_rank([x.tolist() for x in resumed.callback.stats.slots])
@@ -209,48 +208,27 @@ def test_generation_and_replay_are_the_stock_jobs(run):
     found = []
     for install in ({"observe": True}, PLACED):
         with shuffling():
-            run(formers_model("glm-deepep"), install, callbacks=[at := AtStep(3, generate_and_replay)])
+            run(
+                formers_model("glm-deepep"),
+                install,
+                callbacks=[at := AtStep(3, generate_and_replay)],
+            )
         found.append(at.result)
     stock, placed = found
     assert placed[:2] == stock[:2]
     np.testing.assert_allclose(placed[2], stock[2], atol=1e-5)
 
 
-def own_loop(arguments, callback=None, steps=range(1, 6), folder=None):
-    """Plain AdamW, and each rank's own files. It saves after step 3, or resumes from there."""
-    model = formers_model("qwen3-alltoall")(arguments)
-    optimizer = paddle.optimizer.AdamW(1e-2, parameters=model.parameters())
-    file, losses = str(folder / f"rank{dist.get_rank()}.pdparams"), []
-    if callback:
-        qb.attach(model, observe=True)
-    if steps[0] > 1:
-        weights, state = paddle.load(file)
-        model.set_state_dict(weights)
-        optimizer.set_state_dict(state)
-    for step in steps:
-        row = counting_data(32, real_ep.SEQUENCE)[4 * step + dist.get_rank()]
-        loss = model(**{name: paddle.to_tensor(ids[None]) for name, ids in row.items()})[0]
-        loss.backward()
-        optimizer.step()
-        optimizer.clear_grad()
-        losses.append(float(loss))
-        if callback:
-            callback.step(model, step=step, optimizer=optimizer)
-        if step == 3:
-            paddle.save([model.state_dict(), optimizer.state_dict()], file)
-    return losses
-
-
 def test_a_loop_of_ones_own_places_and_saves_what_a_stock_loop_resumes(
     trainer_arguments, shared_folder
 ):
-    stock = own_loop(trainer_arguments, folder=shared_folder)
+    stock = jobs.own_loop(trainer_arguments, folder=shared_folder)
     callback = qb.QuantileBalancingCallback(place=True, place_every=1)
     with shuffling():
-        placed = own_loop(trainer_arguments, callback, folder=shared_folder)
+        placed = jobs.own_loop(trainer_arguments, callback, folder=shared_folder)
     assert all((slots != np.arange(real_ep.EXPERTS)).any() for slots in callback.stats.slots)
     callback.close()
-    resumed = own_loop(trainer_arguments, steps=range(4, 6), folder=shared_folder)
+    resumed = jobs.own_loop(trainer_arguments, steps=range(4, 6), folder=shared_folder)
     np.testing.assert_allclose([*placed, *resumed], [*stock, *stock[3:]], rtol=2e-6)
 
 

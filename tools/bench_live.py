@@ -1,0 +1,154 @@
+"""Times a job whose experts move and are copied, and prints tables for docs/benchmarks.md.
+
+    python tools/bench_live.py FOLDER [--ranks 2 8]
+
+FOLDER holds `granite-logits.npz`. The job is PaddleFormers' Trainer on a Qwen3 with large experts,
+whose gates get a trained Granite router's logits. No token is used twice, so each step runs on a
+placement that was fitted on other text.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
+
+from tests.support.launch import launch  # noqa: E402
+
+EXPERTS, TOP_K, HIDDEN, WIDTH = 32, 8, 128, 1024
+TOKENS = 512  # of a micro-batch, over the EP group
+MICRO_BATCHES = 4
+JOBS = {
+    "stock": None,
+    "`place=True`": {"place": True},
+    "`spare=1`": {"place": True, "spare": 1},
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 8], choices=[2, 4, 8])
+    parser.add_argument("--steps", type=int, default=48, help="at most 48")
+    parser.add_argument("--as-rank", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.as_rank:
+        measure_as_rank(options.folder, options.steps)
+        return
+    for ranks in options.ranks:
+        program = [Path(__file__).resolve(), options.folder.resolve(), "--as-rank"]
+        run = launch(*program, f"--steps={options.steps}", ranks=ranks, timeout=3000)
+        lines = [line for line in run.logs[0].splitlines() if line.startswith("{")]
+        print_table(ranks, run.backend, dict(zip(JOBS, map(json.loads, lines), strict=True)))
+
+
+def print_table(ranks: int, backend: str | None, jobs: dict[str, dict[str, Any]]) -> None:
+    stock = jobs["stock"]
+    rows = {
+        "Busiest rank's rows / mean rank's": lambda job: f"{job['peak']:.3f}",
+        "The same in the second half": lambda job: f"{job['late_peak']:.3f}",
+        "Busiest rank's expert time, s": lambda job: f"{job['experts']:.2f}",
+        "Moves, s": lambda job: f"{job['moves']:.2f}",
+        "Copies' weights and gradients, s": lambda job: f"{job['copies']:.2f}",
+        "Rows saved": lambda job: f"{saved(job, stock, 'rows'):.1%}",
+        "Expert time saved": lambda job: f"{saved(job, stock, 'experts'):.1%}",
+        "The same with moves and copies": lambda job: f"{saved(job, stock, 'total'):.1%}",
+        "Wall time, s": lambda job: f"{job['wall']:.1f}",
+        "Wall time saved": lambda job: f"{saved(job, stock, 'wall'):.1%}",
+        "Last loss": lambda job: f"{job['loss']:.5f}",
+    }
+    print(f"\n| {ranks} ranks on {backend} | {' | '.join(jobs)} |\n{'|---' * (len(jobs) + 1)}|")
+    for name, figure in rows.items():
+        print(f"| {name} | {' | '.join(map(figure, jobs.values()))} |")
+
+
+def saved(job: dict[str, Any], stock: dict[str, Any], name: str) -> float:
+    return 1 - job[name] / stock[name]
+
+
+def granite_batches(folder: Path, ranks: int, rank: int) -> np.ndarray:
+    """`[micro-batches, layers, tokens, experts]`. A micro-batch has one domain, in any order."""
+    logits = np.load(folder / "granite-logits.npz")["logits"]
+    batches = logits.reshape(len(logits), -1, ranks, TOKENS // ranks, EXPERTS)[:, :, rank]
+    return np.random.default_rng(0).permutation(batches.swapaxes(0, 1)).astype(np.float32)
+
+
+def measure_as_rank(folder: Path, steps: int) -> None:
+    import paddle
+    import paddle.distributed as dist
+
+    from examples.stand_ins import transport
+    from tests.support import real_ep
+
+    transport.provide()
+    dist.init_parallel_env()
+    arguments = real_ep.start({"expert_model_parallel_size": dist.get_world_size()})
+    batches = paddle.to_tensor(granite_batches(folder, dist.get_world_size(), dist.get_rank()))
+    with tempfile.TemporaryDirectory() as output:
+        vars(arguments).update(output_dir=output, gradient_accumulation_steps=MICRO_BATCHES)
+        train(arguments, batches, None, steps=2)  # The first job of a process is slow.
+        for options in JOBS.values():
+            print(f"\n{json.dumps(train(arguments, batches, options, steps))}")
+    dist.barrier()
+
+
+def train(arguments: Any, batches: Any, options: dict | None, steps: int) -> dict[str, float]:
+    import paddle.distributed as dist
+
+    import paddle_qb as qb
+    from examples.tiny_paddleformers import counting_data
+    from paddle_qb.moving.copies import Copies
+    from paddle_qb.moving.stage import Stage
+    from tests.support import formers, real_ep
+    from tests.support.expert_time import ExpertTime, cpu_time_in, route_by
+    from tests.support.ranks import from_every_rank
+
+    sizes = {"hidden_size": HIDDEN, "moe_intermediate_size": WIDTH, "num_experts": EXPERTS}
+    sizes |= {"num_hidden_layers": batches.shape[1], "num_experts_per_tok": TOP_K}
+    model = real_ep.build_model("qwen3-deepep", arguments, max_position_embeddings=TOKENS, **sizes)
+    blocks = real_ep.moe_layers(model)
+    for layer, block in enumerate(blocks):
+        route_by(block.gate, batches[:, layer])
+    timers = [ExpertTime(block.token_dispatcher) for block in blocks]
+    arguments.max_steps, arguments.logging_steps = steps, min(steps, 8)
+    data = counting_data(len(batches) * dist.get_world_size(), batches.shape[2])
+    trainer = formers.make_trainer(model, None, arguments=arguments, data=data)
+    if options:
+        qb.install(trainer, observe=True, **options)
+    with (
+        cpu_time_in(Stage, "_move") as moves,
+        cpu_time_in(Copies, "send_weights", "return_gradients") as copies,
+    ):
+        dist.barrier()
+        start = time.perf_counter()
+        trainer.train()
+        wall = time.perf_counter() - start
+    # [ranks, layers, micro-batches]. Each layer's exchange of tokens waits for the last rank.
+    rows = np.array(from_every_rank([each.rows for each in timers]))
+    passes = np.array(from_every_rank([[each.forward, each.backward] for each in timers]))
+    late = rows[..., rows.shape[-1] // 2 :]
+    figures = {
+        "rows": rows.max(0).sum(),
+        "peak": rows.max(0).sum() / rows.mean(0).sum(),
+        "late_peak": late.max(0).sum() / late.mean(0).sum(),
+        "experts": passes.max(0).sum(),
+        "moves": max(from_every_rank(sum(moves))),
+        "copies": max(from_every_rank(sum(copies))),
+        "wall": wall,
+        "loss": trainer.history["loss"][-1],
+    }
+    figures["total"] = figures["experts"] + figures["moves"] + figures["copies"]
+    return {name: float(each) for name, each in figures.items()}
+
+
+if __name__ == "__main__":
+    main()
