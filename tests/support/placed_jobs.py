@@ -279,7 +279,7 @@ def differences(one, other, rounding=1e-3):
     differing = [
         name
         for name in one
-        if np.abs(one[name] - other[name]).max() > rounding * np.abs(other[name]).max() + 1e-12
+        if not np.abs(one[name] - other[name]).max() <= rounding * np.abs(other[name]).max() + 1e-12
     ]
     return [name for names in from_every_rank(differing) for name in names]
 

@@ -4,11 +4,14 @@ import functools
 from unittest import mock
 
 import numpy as np
+import paddle
 import paddle.distributed as dist
 import pytest
+from paddle.amp.auto_cast import amp_global_state
 
 import paddle_qb as qb
 from paddle_qb.moving import copies, spare_slots
+from tests.single_card.balance.test_callback import ON_A_GPU
 from tests.support import placed_jobs as jobs
 from tests.support import real_ep
 from tests.support.formers import RECOMPUTE
@@ -76,18 +79,31 @@ def test_leaving_out_the_gradients_return_would_be_noticed(compare):
         compare(DEEPSEEK)
 
 
-def test_an_overflow_in_one_copy_skips_the_step_everywhere(run):
+def test_an_overflow_in_one_copy_skips_the_step_everywhere(run, monkeypatch):
+    def scaler(real=paddle.amp.GradScaler, **options):
+        with monkeypatch.context() as patch:  # Paddle turns a GradScaler off on the CPU.
+            patch.setattr(paddle.amp.grad_scaler, "_dygraph_tracer", lambda: ON_A_GPU)
+            return real(**options)
+
     def overflow(self, piece_bytes, real=copies.Copies.return_gradients):
         if dist.get_rank() == 1 and weights[0].trainer.state.global_step == 3:
             self._spares[-1].layer.parameters()[0].main_grad.fill_(np.inf)
         real(self, piece_bytes)
 
-    weights = [AtStep(step, jobs.weights_now) for step in (3, 4, 5)]
+    monkeypatch.setattr(amp_global_state(), "amp_dtype", "float16")  # or it scales nothing
+    monkeypatch.setattr(paddle.amp, "GradScaler", scaler)
+    weights = [AtStep(step, jobs.weights_now) for step in (2, 3, 4)]
     with shuffling(), mock.patch.object(copies.Copies, "return_gradients", overflow):
-        run(formers_model("qwen3-deepep"), COPIED, callbacks=weights, bf16=False, fp16=True)
-    before, skipped, after = (jobs.of_all_ranks(each.result) for each in weights)
-    assert all(np.array_equal(before[name], skipped[name]) for name in before)
-    assert jobs.differences(after, skipped) and all(np.isfinite(x).all() for x in after.values())
+        run(
+            formers_model("qwen3-deepep"),
+            COPIED,
+            callbacks=weights,
+            bf16=False,
+            fp16=True,
+            max_steps=4,
+        )
+    second, third, fourth = (jobs.of_all_ranks(each.result) for each in weights)
+    assert jobs.differences(third, second) and not jobs.differences(fourth, third, rounding=0)
 
 
 def test_a_checkpoint_has_no_copy_and_a_resume_has_them_at_once(run, shared_folder):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from paddle_qb.balance.ep_loads import rank_peak
 from tests.support import placed_jobs
 from tests.support.families import in_sub_batches
 from tests.support.real_ep import MICRO_BATCHES, padded_data
@@ -55,3 +56,20 @@ def test_padding_is_left_out_of_each_ranks_sub_batches(train):
 )
 def test_moving_experts_changes_nothing_but_time(trainer_arguments, shared_folder, build):
     placed_jobs.assert_trains_as_the_stock_job(trainer_arguments, shared_folder, build)
+
+
+def test_copies_change_nothing_but_time(trainer_arguments, shared_folder):
+    build = placed_jobs.formers_model("glm-deepep")
+    placed_jobs.assert_trains_as_the_stock_job(trainer_arguments, shared_folder, build, spare=1)
+
+
+@pytest.mark.parametrize("host", ["deepseek-deepep", "glm-unified-alltoall"])
+def test_with_copies_rank_peak_is_that_of_the_rows_that_were_computed(train, host):
+    with placed_jobs.shuffling():
+        run = train(host, placed_jobs.PLACED | {"spare": 2, "log_every": 1}, max_steps=4)
+    np.testing.assert_allclose([stats.rank_peak for stats in run.stats], run.rank_peak)
+    last = run.stats[-1]
+    without = [
+        rank_peak(x, 4, slots) for x, slots in zip(last.micro_batches, last.slots, strict=True)
+    ]
+    assert last.rank_peak.sum() < sum(without)
