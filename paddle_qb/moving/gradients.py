@@ -23,7 +23,6 @@ class GradientReturn:
         self._overlapped = self._optimizer.buffers_scattered_in_backward(weights)
         for buffer in self._overlapped:
             hooks.around(buffer, "comm_grads", self._scatter_unless_waiting)
-            hooks.before(buffer, "scale_grads", self.run)  # A pipeline calls it within its step.
         hooks.before(self._optimizer.innermost, "_apply_optimize", self.require_done)
         if trainer:
             # `on_optimizer_begin` is too late: the Trainer has scaled and scattered by then.

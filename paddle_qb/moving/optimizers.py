@@ -49,6 +49,11 @@ class Optimizer:
             raise ValueError(
                 "under stage1_allgather_overlap the weights are in flight between steps"
             )
+        if self._sharded and self._sharded.pp_overlap:
+            raise ValueError(
+                "under pp_sharding_comm_overlap, Paddle sums the experts' gradients over the whole "
+                "sharding group, even between ranks that hold different experts"
+            )
         if self._sharded and self._sharded.enable_fuse_optimizer_states:
             raise ValueError("fuse_optimizer_states has not been tested with it")
 
@@ -93,7 +98,7 @@ class Optimizer:
 
     def buffers_scattered_in_backward(self, weights: Sequence[paddle.Tensor]) -> list[Any]:
         """The flat buffers of these weights' gradients, if the job overlaps sharding."""
-        if not (self._sharded and (self._sharded.comm_overlap or self._sharded.pp_overlap)):
+        if not (self._sharded and self._sharded.comm_overlap):
             return []
         return list({id(buffer): buffer for buffer in map(self._buffer_of, weights)}.values())
 
@@ -107,5 +112,4 @@ class Optimizer:
 
     def _buffer_of(self, weight: paddle.Tensor) -> Any:
         sharded: Any = self._sharded
-        sharded._collect_comm_buffers()  # A pipeline that overlaps sharding makes them itself.
         return sharded.param2bucket[weight.name][0]

@@ -172,10 +172,10 @@ def sharding_overlap():
 
 
 @contextmanager
-def pipeline_sharding_overlap(is_on):
+def pipeline_sharding_overlap():
     """What `sharding_comm_overlap` sets when the job starts."""
     pipeline = fleet.fleet._user_defined_strategy.hybrid_configs["pp_configs"]
-    pipeline.sharding_comm_overlap = is_on
+    pipeline.sharding_comm_overlap = True
     try:
         yield
     finally:

@@ -63,8 +63,12 @@ def test_a_stock_job_resumes_a_placed_one(trainer_arguments, shared_folder, form
     placed_jobs.assert_a_stock_job_resumes(trainer_arguments, shared_folder, build, form)
 
 
-@pytest.mark.parametrize("overlaps", [False, True])
-def test_copies_change_nothing_but_time(trainer_arguments, shared_folder, overlaps):
+def test_copies_change_nothing_but_time(trainer_arguments, shared_folder):
     build = placed_jobs.formers_model("deepseek-deepep", **RECOMPUTE)
-    with placed_jobs.pipeline_sharding_overlap(overlaps):
-        placed_jobs.assert_trains_as_the_stock_job(trainer_arguments, shared_folder, build, spare=1)
+    placed_jobs.assert_trains_as_the_stock_job(trainer_arguments, shared_folder, build, spare=1)
+
+
+def test_a_pipelines_own_sharding_overlap_is_refused(trainer_arguments, shared_folder):
+    build = placed_jobs.formers_model("deepseek-deepep")
+    with placed_jobs.pipeline_sharding_overlap(), pytest.raises(ValueError, match="pp_sharding"):
+        placed_jobs.run(trainer_arguments, shared_folder, build, placed_jobs.PLACED)
