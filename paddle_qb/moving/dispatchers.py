@@ -19,6 +19,7 @@ from paddle_qb.moving import copy_hooks
 from paddle_qb.moving.copies import Copies
 from paddle_qb.moving.hooks import Hooks
 from paddle_qb.moving.translation import Translation
+from paddle_qb.parallel.groups import expert_parallel_group
 
 _FP8_SETTINGS = ("fp8", "use_fp8", "use_fp8_mlp", "dsv3_use_fp8_gemm")
 _ERNIES_OP = "moe_gate_dispatch_partial_nosoftmaxtopk"
@@ -35,6 +36,8 @@ def host_of(block: paddle.nn.Layer) -> Host:
     """It raises with the reason if the block's experts cannot move."""
     names = (f"{each.__module__}.{each.__name__}" for each in type(block).__mro__)
     row = next((_HOSTS[key] for name in names for key in _HOSTS if name.endswith(key)), None)
+    if row is None and expert_parallel_group() is None:
+        raise ValueError("the job has no expert parallelism")
     if row is None:
         raise ValueError(f"{type(block).__name__} is no expert-parallel layer that it knows")
     for holder in (block, getattr(block, "config", None)):
