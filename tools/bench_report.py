@@ -119,7 +119,7 @@ def check_verdicts() -> None:
     from tests.support.granite_runs import KINDS, disagreements, write_granite_run
 
     print("| Runs | Verdicts with every figure and step right |\n|---|---|")
-    cases = list(itertools.product((40, 100, 250, 500, 1000), range(20, 26)))
+    cases = list(itertools.product((40, 100, 250, 500, 1000), range(30, 36)))
     for kind in KINDS:
         right = 0
         for steps, seed in cases:

@@ -105,18 +105,26 @@ def _judge(layer: LoggedLayer, first_recent_step: int) -> Judged | None:
         rose_at=_rise(series, now),
         recovered_from=series.stretch_before(now) if now.has_crossed and not now.is_over else None,
         jump=jump if jump and jump.figure > limits[-1] else None,
-        swings=float(is_high.mean()) if is_high.sum() > 2 else 0.0,
+        swings=float(is_high.mean()) if _rises(is_high, is_sparse) > 2 else 0.0,
         steps_over=rows["step"][(rows["max_vio"] > limits) & (not now.is_over)],
     )
 
 
 def _now(series: Series, layer: LoggedLayer) -> Now:
-    """Step 1 is routed before any update, and in a short run it could outweigh all the others."""
+    """In a short run, a few steps can weigh on the last level without being seen as a change."""
     now = series.now()
-    if now.is_over and now.first == 1 and layer.is_updated and len(series) > _STEPS_TO_JUDGE:
-        later = series.now(earliest=2)
+    if not now.is_over:
+        end = series.last_stretch_over(_FAR)
+        return series.now(earliest=end + 1) if now.first <= end < now.last else now
+    if now.first == 1 and layer.is_updated and len(series) > _STEPS_TO_JUDGE:
+        later = series.now(earliest=2)  # Step 1 is routed before any update.
         return now if later.is_over else later
     return now
+
+
+def _rises(is_high: np.ndarray, is_sparse: bool) -> int:
+    """High steps in a row are one rise. An older log's peaks may each be another."""
+    return np.count_nonzero(is_high if is_sparse else np.diff(is_high, prepend=False) & is_high)
 
 
 def _rise(series: Series, now: Now) -> int | None:

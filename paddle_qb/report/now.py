@@ -101,6 +101,13 @@ class Series:
                 return Jump(int(self.steps[row]), float(self.values[row:].mean()))
         return None
 
+    def last_stretch_over(self, factor: float) -> int:
+        """The last step of a level's worth of steps that all had `factor` times the limit, or 0."""
+        far = self.steps[self._ratios > factor]
+        ends = far[_SHORTEST_LEVEL - 1 :]
+        in_a_row = ends - far[: len(ends)] == _SHORTEST_LEVEL - 1
+        return int(ends[in_a_row].max(initial=0))
+
     def lowest(self, fewest_steps: int) -> float:
         """The figure of the lowest level that lasted so long; infinity if none did."""
         lowest, end = math.inf, len(self)

@@ -336,3 +336,12 @@ def test_the_step_before_the_first_update_does_not_decide_a_short_run(tmp_path, 
 
     words = said(write_run(tmp_path, loads_at, range(1, steps + 1)))
     assert words[0] == "good: Balanced since step 2."
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_brief_collapse_in_a_noisy_short_run_is_over_and_is_no_swing(tmp_path, seed):
+    series = 0.22 * np.exp(np.random.default_rng(seed).uniform(-0.75, 0.75, 41))
+    series[32:36] = 1.2
+    words = said(write_run(tmp_path, lambda step: {"a": with_max_vio(series[step])}, range(1, 41)))
+    assert words[0] == "good: Balanced again since step 36."
+    assert line(words, "Worst MaxVio").endswith("(steps 36 to 40)")
