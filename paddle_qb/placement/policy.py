@@ -1,12 +1,14 @@
 """When a running job refits its placement, and whether a new one is worth its moves."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from paddle_qb.kernels.split_network import EMPTY
 from paddle_qb.kernels.split_peaks import least_peaks
-from paddle_qb.placement.copies import choose_copies
+from paddle_qb.placement.copies import choose_copies, rows_with_traffic
 from paddle_qb.placement.dispatch import EvenDispatch
 from paddle_qb.placement.layer_fit import fit_layer
 from paddle_qb.placement.shape import Shape
@@ -17,6 +19,7 @@ MOST_SAMPLES = 192
 
 _HELD_OUT = 3  # the last third
 _SMALLEST_GAIN = 0.005  # of the mean rank's load
+_SMALLEST_GAIN_OF_COPIES = 0.003
 _STANDARD_ERRORS = 3
 _INTERVALS = (8, 128)  # in steps
 _INTERVALS_THAT_A_TABLE_LASTS = 4
@@ -67,38 +70,59 @@ def decide(
     """Fit on the earlier of one layer's `loads [micro-batches, E]`, and judge on the later.
 
     Args:
-        slots: the present table.
+        slots: the present owners.
+        shape: that of the owners alone.
         horizon: the micro-batches in which a move must pay for itself.
         rows_a_move: how many tokens an expert computes in the time that it takes to move.
+        copies: what the spare slots hold now, `[ranks, spare]`; None if there are none.
+        rows_a_copy: likewise for a copy's weights and gradients, in each micro-batch.
     """
     loads = loads[loads.any(axis=1)]
     if len(loads) < FEWEST_SAMPLES:
         return Decision()
     earlier, later = np.split(loads, [len(loads) - len(loads) // _HELD_OUT])
-    fitted = fit_layer(earlier, EvenDispatch(shape), slots)
-    owners, new_owners = (each.reshape(shape.ranks, -1) for each in (slots, fitted))
-    new_copies = None
-    if copies is None:
-        before, after = (_peaks(later, each, shape.ranks) for each in (slots, fitted))
-    else:
-        node_size = shape.ranks_per_node if shape.num_groups > 1 else None
-        new_copies = choose_copies(earlier, new_owners, copies.shape[1], node_size)
-        before = least_peaks(later, np.hstack([owners, copies]))
-        after = least_peaks(later, np.hstack([new_owners, new_copies]))
-    saved, mean = before - after, later.sum(axis=1).mean() / shape.ranks
-    by_chance = _STANDARD_ERRORS * saved.std(ddof=1) / math.sqrt(len(saved))
-    # All ranks send at once, so a move takes as long as the rank that gets most.
-    arrivals = (shape.holds(fitted) & ~shape.holds(slots)).sum(axis=1)
-    cost = arrivals.max() * rows_a_move / horizon
-    if copies is not None and (copies < 0).all():
-        cost += rows_a_copy * copies.shape[1]
-    if saved.mean() <= max(by_chance, cost, _SMALLEST_GAIN * mean):
+    mean = later.sum(axis=1).mean() / shape.ranks
+    no_slots = np.empty((shape.ranks, 0), np.int64)
+    present = best = _Table(slots.reshape(shape.ranks, -1), no_slots if copies is None else copies)
+    for table in _proposals(earlier, present, shape, rows_a_copy):
+        before, after = (rows_with_traffic(later, *each, rows_a_copy) for each in (best, table))
+        saved = before - after
+        by_chance = _STANDARD_ERRORS * saved.std(ddof=1) / math.sqrt(len(saved))
+        if table.owners is not present.owners:
+            # All ranks send at once, so a move takes as long as the rank that gets most.
+            cost = _arrivals(present, table, shape).max() * rows_a_move / horizon
+            least = max(by_chance, cost, _SMALLEST_GAIN * mean)
+        elif (table.copies != EMPTY).any():  # Copies are sent in each step, so a change is free.
+            least = max(by_chance, _SMALLEST_GAIN_OF_COPIES * mean)
+        else:
+            least = 0
+        if saved.mean() > least:
+            best = table
+    if best is present:
         return Decision()
-    moved, peaks = int(arrivals.sum()), (before.mean() / mean, after.mean() / mean)
-    return Decision(
-        fitted if not np.array_equal(fitted, slots) else None, moved, *peaks, new_copies
-    )
+    before, after = (least_peaks(later, np.hstack(each)).mean() / mean for each in (present, best))
+    owners = None if best.owners is present.owners else best.owners.ravel()
+    moved = int(_arrivals(present, best, shape).sum())
+    return Decision(owners, moved, before, after, None if copies is None else best.copies)
 
 
-def _peaks(loads: np.ndarray, slots: np.ndarray, ranks: int) -> np.ndarray:
-    return loads[:, slots].reshape(len(loads), ranks, -1).sum(axis=2).max(axis=1)
+class _Table(NamedTuple):
+    owners: np.ndarray  # [ranks, own]
+    copies: np.ndarray  # [ranks, spare]
+
+
+def _proposals(
+    loads: np.ndarray, present: _Table, shape: Shape, rows_a_copy: float
+) -> Iterator[_Table]:
+    """Other copies come before other owners, which must then gain enough beyond them."""
+    node_size = shape.ranks_per_node if shape.num_groups > 1 else None
+    options = present.copies.shape[1], rows_a_copy, node_size
+    yield _Table(present.owners, choose_copies(loads, present.owners, *options, present.copies))
+    owners = fit_layer(loads, EvenDispatch(shape), present.owners.ravel()).reshape(shape.ranks, -1)
+    if not np.array_equal(owners, present.owners):
+        yield _Table(owners, choose_copies(loads, owners, *options))
+
+
+def _arrivals(before: _Table, after: _Table, shape: Shape) -> np.ndarray:
+    """For each rank, the experts that it comes to own."""
+    return (shape.holds(after.owners.ravel()) & ~shape.holds(before.owners.ravel())).sum(axis=1)
