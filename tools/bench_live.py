@@ -4,11 +4,13 @@
 
 FOLDER holds `granite-logits.npz`. The job is PaddleFormers' Trainer on a Qwen3 with large experts,
 whose gates get a trained Granite router's logits. No token is used twice, so each step runs on a
-placement that was fitted on other text.
+placement that was fitted on other text. Where the ranks outnumber the cores, their experts compute
+in turn, and the wall time is left out.
 """
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 import time
@@ -22,7 +24,7 @@ sys.path.insert(0, str(ROOT))
 
 from tests.support.launch import launch  # noqa: E402
 
-EXPERTS, TOP_K, HIDDEN, WIDTH = 32, 8, 128, 1024
+EXPERTS, TOP_K, HIDDEN, WIDTH = 32, 8, 128, 512
 TOKENS = 512  # of a micro-batch, over the EP group
 MICRO_BATCHES = 4
 JOBS = {
@@ -66,9 +68,15 @@ def print_table(ranks: int, backend: str | None, jobs: dict[str, dict[str, Any]]
         "Wall time saved": lambda job: f"{saved(job, stock, 'wall'):.1%}",
         "Last loss": lambda job: f"{job['loss']:.5f}",
     }
+    if takes_turns(ranks):
+        rows = {name: figure for name, figure in rows.items() if not name.startswith("Wall")}
     print(f"\n| {ranks} ranks on {backend} | {' | '.join(jobs)} |\n{'|---' * (len(jobs) + 1)}|")
     for name, figure in rows.items():
         print(f"| {name} | {' | '.join(map(figure, jobs.values()))} |")
+
+
+def takes_turns(ranks: int) -> bool:
+    return ranks > len(os.sched_getaffinity(0))
 
 
 def saved(job: dict[str, Any], stock: dict[str, Any], name: str) -> float:
@@ -93,15 +101,18 @@ def measure_as_rank(folder: Path, steps: int) -> None:
     dist.init_parallel_env()
     arguments = real_ep.start({"expert_model_parallel_size": dist.get_world_size()})
     batches = paddle.to_tensor(granite_batches(folder, dist.get_world_size(), dist.get_rank()))
-    with tempfile.TemporaryDirectory() as output:
+    lock = Path("turn" if takes_turns(dist.get_world_size()) else f"turn.{dist.get_rank()}")
+    with tempfile.TemporaryDirectory() as output, lock.open("w") as turn:
         vars(arguments).update(output_dir=output, gradient_accumulation_steps=MICRO_BATCHES)
-        train(arguments, batches, None, steps=2)  # The first job of a process is slow.
+        train(arguments, batches, turn, None, steps=2)  # The first job of a process is slow.
         for options in JOBS.values():
-            print(f"\n{json.dumps(train(arguments, batches, options, steps))}")
+            print(f"\n{json.dumps(train(arguments, batches, turn, options, steps))}")
     dist.barrier()
 
 
-def train(arguments: Any, batches: Any, options: dict | None, steps: int) -> dict[str, float]:
+def train(
+    arguments: Any, batches: Any, turn: Any, options: dict | None, steps: int
+) -> dict[str, float]:
     import paddle.distributed as dist
 
     import paddle_qb as qb
@@ -118,7 +129,7 @@ def train(arguments: Any, batches: Any, options: dict | None, steps: int) -> dic
     blocks = real_ep.moe_layers(model)
     for layer, block in enumerate(blocks):
         route_by(block.gate, batches[:, layer])
-    timers = [ExpertTime(block.token_dispatcher) for block in blocks]
+    timers = [ExpertTime(block.token_dispatcher, turn) for block in blocks]
     arguments.max_steps, arguments.logging_steps = steps, min(steps, 8)
     data = counting_data(len(batches) * dist.get_world_size(), batches.shape[2])
     trainer = formers.make_trainer(model, None, arguments=arguments, data=data)

@@ -2,6 +2,9 @@
 format: 1
 observe: false        # true: change nothing, and only measure
 balance: false        # true: balance even a trained model at full pace, at some cost in loss
+place: false          # true: move experts between the EP ranks as the job runs; no route changes
+spare: 0              # with place, each rank's slots in each layer for copies of busy experts
+place_every:          # with place, the steps between refits; by default it chooses
 shadow: false         # while observing, also tell what balancing would give
 method: margin        # or k3, PaddleFleet's own rule
 num_bins:             # for k3; by default the router's own number, or 1000

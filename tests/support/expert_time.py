@@ -1,5 +1,6 @@
 """Times a job's experts, without paddle_qb's help. A thread's CPU time leaves out all waiting."""
 
+import fcntl
 import time
 from contextlib import ExitStack, contextmanager
 from unittest import mock
@@ -22,9 +23,14 @@ def route_by(gate, logits):
 
 
 class ExpertTime:
-    """For each micro-batch, the rows and the seconds between a dispatch and its combine."""
+    """For each micro-batch, the rows and the seconds between a dispatch and its combine.
 
-    def __init__(self, dispatcher):
+    Args:
+        turn: a file. Ranks that lock the same one compute in turn, and so disturb no other's time.
+    """
+
+    def __init__(self, dispatcher, turn):
+        self._turn = turn
         self.rows, self.forward, self.backward = [], [], []
         dispatch, combine = dispatcher.token_permutation, dispatcher.token_unpermutation
 
@@ -44,10 +50,12 @@ class ExpertTime:
         dispatcher.token_unpermutation = before_combine
 
     def _start(self):
+        fcntl.flock(self._turn, fcntl.LOCK_EX)
         self._started = time.thread_time()
 
     def _stop(self, times):
         times.append(time.thread_time() - self._started)
+        fcntl.flock(self._turn, fcntl.LOCK_UN)
 
 
 @contextmanager
