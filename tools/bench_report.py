@@ -85,7 +85,8 @@ class Stats:
         # A real log has a shadow's MaxVio only for observed layers; here it adds to the size.
         self.rerouted, self.shadow_max_vio = model.random.uniform(0.01, 0.1, (2, layers))
         self.rank_peak = model.random.uniform(1.15, 1.2, layers)
-        self.slots, self.unplaced_rank_peak = [None] * layers, np.full(layers, np.nan)
+        self.slots = self.copies = [None] * layers
+        self.unplaced_rank_peak = np.full(layers, np.nan)
         is_sampled = step % LOG_EVERY == 0 and step > model.steps - SAMPLED_STEPS
         self.micro_batches = model.micro_batches() if is_sampled else None
 

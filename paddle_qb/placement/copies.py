@@ -48,12 +48,15 @@ def choose_copies(
     """
     none = np.full((len(owners), spare), EMPTY)
     loads = loads[np.random.default_rng(0).permutation(len(loads))[:_MOST_SAMPLES]]
-    if not spare or _is_even(least_peaks(loads, owners), loads, len(owners)):
+    if not spare:
+        return none
+    without, even = least_peaks(loads, owners).mean(), loads.sum(axis=1).mean() / len(owners)
+    if without - even <= _cost_of_a_copy(loads, len(owners), rows_a_copy):
         return none
     search = _Search(_exaggerated(loads), owners, spare, rows_a_copy, node_size)
     copies = search.improved(search.first_table(start)).copies
-    with_them, without = (rows_with_traffic(loads, owners, x, rows_a_copy) for x in (copies, none))
-    return copies if with_them.mean() < without.mean() else none
+    with_them = rows_with_traffic(loads, owners, copies, rows_a_copy).mean()
+    return copies if with_them < without else none
 
 
 def traffic(owners: np.ndarray, copies: np.ndarray) -> int:

@@ -28,6 +28,7 @@ class RunLoads:
     model: ModelRecord | None = None
     num_layers: int | None = None  # of the model, dense ones too, if that is known
     is_dump: bool = False
+    samples_a_step: float = 1.0
 
     @property
     def whole_steps(self) -> bool:

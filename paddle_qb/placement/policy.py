@@ -58,6 +58,16 @@ def topped_up(recent: np.ndarray, earlier: np.ndarray | None) -> np.ndarray:
     return loads[-max(len(recent), ENOUGH_SAMPLES) :]
 
 
+def held_out(loads: np.ndarray) -> list[np.ndarray]:
+    """The micro-batches to fit on, and the later ones to judge on."""
+    return np.split(loads, [len(loads) - len(loads) // _HELD_OUT])
+
+
+def node_of_copies(shape: Shape) -> int | None:
+    """The ranks of the node on which a copy must stay, since groups limit a token's nodes."""
+    return shape.ranks_per_node if shape.num_groups > 1 else None
+
+
 def decide(
     loads: np.ndarray,
     slots: np.ndarray,
@@ -80,7 +90,7 @@ def decide(
     loads = loads[loads.any(axis=1)]
     if len(loads) < FEWEST_SAMPLES:
         return Decision()
-    earlier, later = np.split(loads, [len(loads) - len(loads) // _HELD_OUT])
+    earlier, later = held_out(loads)
     mean = later.sum(axis=1).mean() / shape.ranks
     no_slots = np.empty((shape.ranks, 0), np.int64)
     present = best = _Table(slots.reshape(shape.ranks, -1), no_slots if copies is None else copies)
@@ -115,8 +125,7 @@ def _proposals(
     loads: np.ndarray, present: _Table, shape: Shape, rows_a_copy: float
 ) -> Iterator[_Table]:
     """Other copies come before other owners, which must then gain enough beyond them."""
-    node_size = shape.ranks_per_node if shape.num_groups > 1 else None
-    options = present.copies.shape[1], rows_a_copy, node_size
+    options = present.copies.shape[1], rows_a_copy, node_of_copies(shape)
     yield _Table(present.owners, choose_copies(loads, present.owners, *options, present.copies))
     owners = fit_layer(loads, EvenDispatch(shape), present.owners.ravel()).reshape(shape.ranks, -1)
     if not np.array_equal(owners, present.owners):

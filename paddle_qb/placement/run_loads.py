@@ -76,7 +76,12 @@ class _Attempts:
             self._notes(newest, across_resumes),
             next(filter(None, (last.rank_peak_note for last in stages)), None),
             model=whole_model(records),
+            samples_a_step=self._samples_a_step(),
         )
+
+    def _samples_a_step(self) -> float:
+        newest = (steps for steps in self._segments[-1].steps if len(steps))
+        return max((len(steps) / len(np.unique(steps)) for steps in newest), default=1.0)
 
     def _notes(self, newest: Source, across_resumes: bool) -> list[str]:
         if self._renumbered_at is not None:

@@ -12,6 +12,7 @@ import numpy as np
 from paddle_qb.placement.forecast import FEWEST_SAMPLES, Forecast, Plan
 from paddle_qb.placement.run_loads import read_loads
 from paddle_qb.placement.servers import RANKS_PER_NODE
+from paddle_qb.placement.spare_forecast import SMALLEST_GAIN, SpareForecast, forecast_spare_slots
 from paddle_qb.report.balance import Judged
 from paddle_qb.report.ranks import EVEN_UP_TO, Wait
 from paddle_qb.report.run import Run
@@ -169,7 +170,7 @@ def _place(run: Run, wait: Wait | None, *, is_balanced: bool = False) -> Advice:
             return [_more_steps(wait, why)]
         return [_nothing(why, is_balanced=is_balanced)]
     try:
-        gain = _forecast(run, ranks)
+        gain, spares = _forecast(run, ranks)
     except ValueError as why:
         measured = max(len(layer.rank_peaks) for layer in run.layers)
         if wait.ranks.is_lower_bound or measured < FEWEST_SAMPLES:
@@ -179,6 +180,12 @@ def _place(run: Run, wait: Wait | None, *, is_balanced: bool = False) -> Advice:
     if run.has_ep and ranks > RANKS_PER_NODE and any(x.num_groups > 1 for x in run.layers):
         text = f"The forecast keeps each expert group within a node of {RANKS_PER_NODE} ranks."
         remarks.append(Statement("note", text))
+    if spares and spares.advised > run.spare:
+        return [*_add_spare_slots(run, wait, gain, spares), *remarks]
+    if spares and not run.spare:
+        but = "but with the copies' traffic on GPUs counted, they have no sure gain of"
+        text = f"{_with_spare_slots(spares)}, {but} {SMALLEST_GAIN:.0%} a slot."
+        remarks.append(Statement("note", text))
     if not gain.worthwhile:
         return [_no_gain(run, wait, gain, is_balanced=is_balanced), *remarks]
     if run.places:
@@ -186,11 +193,45 @@ def _place(run: Run, wait: Wait | None, *, is_balanced: bool = False) -> Advice:
     return [*_start_placing(run, wait, gain), *remarks]
 
 
-def _forecast(run: Run, ranks: int) -> Forecast:
+def _forecast(run: Run, ranks: int) -> tuple[Forecast, SpareForecast | None]:
     """A running job keeps an expert group within a node, and a checkpoint within a rank."""
     ranks_per_node = RANKS_PER_NODE if run.has_ep else None
-    plan = Plan(read_loads(run.folder, quick=True), ranks, ranks_per_node=ranks_per_node)
-    return plan.fit(quick=True)
+    loads = read_loads(run.folder, quick=True)
+    plan = Plan(loads, ranks, ranks_per_node=ranks_per_node)
+    gain = plan.fit(quick=True)
+    left = min(gain.overall_now, gain.overall_placed)
+    if not run.has_ep or gain.whole_steps or left < 1 + SMALLEST_GAIN:
+        return gain, None
+    layers = [layer.loads for layer in loads.layers if layer.name in gain.layers]
+    return gain, forecast_spare_slots(layers, plan.shape, loads.samples_a_step)
+
+
+def _with_spare_slots(spares: SpareForecast) -> str:
+    figures = (f"{multiple(peak)} with spare={spare}" for spare, peak in spares.peaks.items())
+    return f"Copies of busy experts would leave the busiest rank {' and '.join(figures)}"
+
+
+def _add_spare_slots(run: Run, wait: Wait, gain: Forecast, spares: SpareForecast) -> Advice:
+    where = "" if wait.ranks.is_real else f" for a job on {gain.ranks} EP ranks"
+    settings = {"spare": spares.advised} if run.places else {"place": True, "spare": spares.advised}
+    arguments = " and ".join(f"{key}={value}" for key, value in settings.items())
+    what = "copy the busy experts" if run.places else "place the experts and copy the busy ones"
+    text = f"{what}{where}. Give install {arguments}, or set in paddle_qb.yaml:"
+    why = [
+        f"That changes no route. Placing alone takes {_change(run, gain)}.",
+        f"{_with_spare_slots(spares)}. With their traffic on GPUs counted, spare={spares.advised} "
+        f"saves {spares.gain:.0%} of the experts' time beyond placing.",
+    ]
+    code = "\n".join(f"{key}: {str(value).lower()}" for key, value in settings.items())
+    cost = "A spare slot holds one more expert's weights and gradients, on each rank in each layer."
+    if not run.places and gain.worthwhile:
+        cost += " If the job refuses spare slots, leave them out."
+        return [
+            Statement("warn", text, why, code),
+            Statement("note", cost),
+            _or_renumber(run, gain),
+        ]
+    return [Statement("warn", text, why, code), Statement("note", cost)]
 
 
 def _change(run: Run, gain: Forecast) -> str:
@@ -206,15 +247,17 @@ def _start_placing(run: Run, wait: Wait, gain: Forecast) -> Advice:
     where = "" if wait.ranks.is_real else f" for a job on {gain.ranks} EP ranks"
     text = f"place the experts{where}, for {gain.gain:.0%} less load on the busiest rank."
     why = [f"That changes no route. It takes {_change(run, gain)}."]
-    fit = command("place", run.folder, "--ranks", str(gain.ranks), "-o", "placement.json")
+    renumber = _or_renumber(run, gain)
     if not run.has_ep:
-        return [Statement("warn", text, why, fit)]
+        return [Statement("warn", text, why, renumber.code)]
     how = "Give install place=True, or set in paddle_qb.yaml:"
-    otherwise = "If the job refuses place=True, fit a placement and renumber a checkpoint with it."
-    return [
-        Statement("warn", f"{text} {how}", why, "place: true"),
-        Statement("note", otherwise, code=fit),
-    ]
+    return [Statement("warn", f"{text} {how}", why, "place: true"), renumber]
+
+
+def _or_renumber(run: Run, gain: Forecast) -> Statement:
+    text = "If the job refuses place=True, fit a placement and renumber a checkpoint with it."
+    fit = command("place", run.folder, "--ranks", str(gain.ranks), "-o", "placement.json")
+    return Statement("note", text, code=fit)
 
 
 def _go_on_placing(run: Run, wait: Wait, gain: Forecast) -> Statement:

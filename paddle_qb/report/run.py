@@ -13,7 +13,7 @@ from paddle_qb.telemetry.anomalies import DEAD_AFTER_STEPS
 # The per-layer fields of a `balance` record, and its `step` and `steps`. NaN is unknown.
 OPTIONAL_FIELDS = (
     *("rank_peak", "rerouted", "shadow_max_vio"),
-    *("observed", "has_bias", "trained", "placed"),
+    *("observed", "has_bias", "trained", "placed", "spare"),
 )
 BIAS_FIELDS = ("last_moved", "last_still")
 SERIES = np.dtype(
@@ -197,6 +197,11 @@ class Run:
     def places(self) -> bool:
         """Whether the job, as it last ran, moves its experts between the ranks."""
         return any(layer.series["placed"][-1] == 1 for layer in self.lately.layers)
+
+    @property
+    def spare(self) -> float:
+        """The slots for copies that each rank had, as the job last ran."""
+        return float(np.nanmax([0, *(layer.series["spare"][-1] for layer in self.lately.layers)]))
 
     @cached_property
     def steps(self) -> np.ndarray:

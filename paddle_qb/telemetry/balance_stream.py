@@ -119,6 +119,7 @@ class BalanceStream:
             **_if_placing(
                 stats,
                 placed=[slots is not None for slots in stats.slots],
+                spare=[0 if copies is None else copies.shape[1] for copies in stats.copies],
                 unplaced_rank_peaks=window.unplaced_rank_peaks,
             ),
             last_moved=window.last_moved,

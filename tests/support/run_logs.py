@@ -36,6 +36,7 @@ def stats_of(loads, *, bias=None, bad_rows=0, skipped=False, updated=True, **oth
         rank_peak=np.full(layers, np.nan),
         unplaced_rank_peak=np.full(layers, np.nan),
         slots=[None] * layers,
+        copies=[None] * layers,
         rank_peak_note=None,
         rerouted=np.full(layers, np.nan),
         shadow_max_vio=np.full(layers, np.nan),

@@ -61,7 +61,7 @@ def test_each_move_has_its_size_and_time(tmp_path):
     [
         ([], SKEWED, None, "let the job run on, for its next move."),
         ([100], SKEWED, None, "log more steps, to see how the present placement does."),
-        ([], ONE_BUSY, None, "try another EP degree"),
+        ([], ONE_BUSY // 10, None, "try another EP degree"),
         ([10], SKEWED, 4, "nothing to set for a job on 4 EP ranks."),
     ],
     ids=["before its first move", "just after a move", "nothing helps", "on other ranks"],
