@@ -57,6 +57,7 @@ def prove(model_type, folder):
 def main():
     transformers.logging.set_verbosity_error()
     types = sys.argv[1:] or [each for each in LAYOUTS if each not in (*BUILT_AS, *IN_PADDLE_ONLY)]
+    types = [each for each in types if each in transformers.CONFIG_MAPPING]
     failed = []
     for model_type in types:
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
@@ -66,7 +67,8 @@ def main():
                 result = f"FAILED: {' '.join(str(error).split()):.300}"
                 failed.append(model_type)
         print(f"{model_type}: {result}", flush=True)
-    print(f"{len(types) - len(failed)} of {len(types)} were observed.")
+    version = transformers.__version__
+    print(f"{len(types) - len(failed)} of {len(types)} were observed in transformers {version}.")
     return bool(failed)
 
 

@@ -1,5 +1,6 @@
 """A stored model, ready to run on one machine, in `transformers` or in PaddleFormers."""
 
+import importlib.metadata
 import importlib.util
 import logging
 import os
@@ -45,9 +46,8 @@ def cause_of(error: Exception) -> str:
 def in_transformers(folder: Path, config_file: Path, *, trust_code: bool, exact: bool) -> Loaded:
     """`exact` asks for float32 on the CPU. Otherwise it takes what is quickest and fits."""
     import torch
-    import transformers
 
-    trust = {"trust_remote_code": trust_code}
+    transformers, trust = _transformers(), {"trust_remote_code": trust_code}
     config = transformers.AutoConfig.from_pretrained(config_file, **trust)
     auto = transformers.AutoModelForCausalLM
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
@@ -92,10 +92,23 @@ def in_paddleformers(folder: Path, config_file: Path, *, exact: bool) -> Loaded:
     return loaded
 
 
+def tokenizer_in_transformers(folder: Path, *, trust_code: bool) -> Any:
+    return _transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_code)
+
+
 def tokenizer_in_paddleformers(folder: Path, *, trust_code: bool) -> Any:
     with _only_errors_logged():
         tokenizers = _paddleformers().AutoTokenizer
         return tokenizers.from_pretrained(str(folder), trust_remote_code=trust_code)
+
+
+def _transformers() -> Any:
+    """PaddleFormers installs a module `torchcodec` of its own, on which `transformers` fails."""
+    try:
+        importlib.metadata.version("torchcodec")
+    except importlib.metadata.PackageNotFoundError:
+        sys.modules.setdefault("torchcodec", None)  # type: ignore[arg-type]
+    return importlib.import_module("transformers")
 
 
 def _paddleformers() -> Any:

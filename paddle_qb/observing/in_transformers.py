@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 
 from paddle_qb.checkpoints import loading
 from paddle_qb.checkpoints.model_config import ModelConfig
@@ -15,23 +14,23 @@ from paddle_qb.observing.observed import Counted, CountedStats
 from paddle_qb.telemetry.model_record import RouterRecord
 
 _ROUTERS = ("router", "gate")
+_EXPERTS = ("experts", "input_linear")  # The second is Granite's in older releases.
 _BIASES = ("e_score_correction_bias", "expert_bias")
 
 
 class InTransformers:
     def __init__(self, folder: Path, config: ModelConfig, ranks: int, trust_code: bool) -> None:
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=trust_code
-        )
+        self.tokenizer = loading.tokenizer_in_transformers(folder, trust_code=trust_code)
         self._model = loading.in_transformers(
             folder, folder / CONFIG_NAME, trust_code=trust_code, exact=False
         ).for_routing()
         self._ranks, self._groups = ranks, config.num_groups
         self._top_groups = (config.top_groups or 1) if self._groups > 1 else 1
         self._blocks = {
-            f"{path}.{name}": _Block(block, router)
+            f"{path}.{name}": _Block(block, router, experts)
             for path, block in self._model.named_modules()
-            for name, router in _router_of(block)
+            for name, router in _first_child(block, _ROUTERS)
+            for _, experts in _first_child(block, _EXPERTS)
         }
         if not self._blocks:
             raise ValueError("it has no layer with a router beside its experts")
@@ -52,15 +51,15 @@ class InTransformers:
 class _Block:
     """Most routers return their choices. A plain Linear's are seen where the experts get them."""
 
-    def __init__(self, block: torch.nn.Module, router: torch.nn.Module) -> None:
+    def __init__(self, block: torch.nn.Module, router: torch.nn.Module, experts: Any) -> None:
         self.has_run = False
-        self._name, self._experts = type(block).__name__, _number_of(block.experts)
+        self._name, self._experts = type(block).__name__, _number_of(experts)
         tensors = [*block.named_parameters(), *block.named_buffers()]
         biases = (each for name, each in tensors if name.endswith(_BIASES))
         bias = next((each for each in biases if each.numel() == self._experts), None)
         self._bias = None if bias is None else bias.detach().float().flatten().cpu().numpy()
         self._chosen: dict[str, list[torch.Tensor]] = {"experts": [], "router": []}
-        block.experts.register_forward_pre_hook(partial(self._see, "experts"), with_kwargs=True)
+        experts.register_forward_pre_hook(partial(self._see, "experts"), with_kwargs=True)
         router.register_forward_hook(self._see_router)
 
     def take(self) -> Counted:
@@ -77,6 +76,9 @@ class _Block:
     def _see_router(self, router: torch.nn.Module, _: Any, output: Any) -> None:
         if type(router).__name__ == "Llama4Router":  # It gives the others a weight of zero.
             output = output[0].topk(router.top_k).indices
+        elif type(router).__name__.endswith("TopKGating"):  # It gives a count for each expert.
+            output = torch.arange(self._experts).repeat_interleave(torch.tensor(output[3]))
+            output = output.reshape(-1, router.top_k)
         self._see("router", router, output)
 
     def _see(self, where: str, _: torch.nn.Module, values: Any, named: Any = None) -> None:
@@ -93,10 +95,10 @@ def _are_choices(value: Any) -> bool:
     return is_tensor and value.dtype in (torch.int32, torch.int64) and value.ndim > 1
 
 
-def _router_of(block: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
+def _first_child(block: torch.nn.Module, names: tuple[str, ...]) -> list[tuple[str, Any]]:
+    """Empty if it has none of them."""
     children = dict(block.named_children())
-    routers = [(name, children[name]) for name in _ROUTERS if name in children]
-    return routers[:1] if "experts" in children else []
+    return [(name, children[name]) for name in names if name in children][:1]
 
 
 def _number_of(experts: torch.nn.Module) -> int:

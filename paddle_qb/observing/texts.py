@@ -18,6 +18,8 @@ def pieces_of(paths: Sequence[Path], length: int) -> list[str]:
     """All the texts in pieces of about `length` tokens, shuffled the same way each time."""
     size = length * _LETTERS_A_TOKEN
     pieces = [piece for path in paths for text in _texts(path) for piece in _cut(text, size)]
+    if not pieces:
+        raise ValueError(f"there is no text in {', '.join(map(str, paths)):.300}")
     return [pieces[index] for index in np.random.default_rng(0).permutation(len(pieces))]
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from paddle_qb.checkpoints import loading
 from paddle_qb.cli import main
 from paddle_qb.observing import run as observing
 from paddle_qb.observing import texts
@@ -94,19 +95,22 @@ def test_a_checkpoint_that_lacks_a_tensor_is_not_observed_with_a_made_up_one(com
 
 def test_three_commands_place_a_model_of_transformers_and_it_is_then_as_even_as_forecast(command):
     torch = pytest.importorskip("torch")
-    import transformers
-
+    transformers = loading._transformers()
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 2, "vocab_size": 64}
     config = transformers.GraniteMoeConfig(**sizes, num_attention_heads=2, num_local_experts=8)
     model = transformers.GraniteMoeForCausalLM(config).eval()
+    for layer in model.model.layers:  # Most tokens now choose the experts of rank 0.
+        next(layer.block_sparse_moe.router.parameters()).data[4:] /= 100
     model.save_pretrained("model")
     code, text = command("observe", "model", "text.txt", "-o", "run", *SIZES)
     assert (code, "2 MoE layers in transformers" in text) == (0, True), text
 
     seen = []
     for layer in model.model.layers:
-        layer.block_sparse_moe.router.register_forward_hook(lambda *call: seen.append(call[2][0]))
+        layer.block_sparse_moe.router.register_forward_pre_hook(
+            lambda router, inputs: seen.append(inputs[0] @ next(router.parameters()).T)
+        )
 
     def choose(ids):
         seen.clear()
@@ -181,6 +185,7 @@ def test_an_interrupted_run_keeps_what_it_counted_and_an_earlier_run_is_set_asid
     [
         ("model text.txt --tokens 1000", "fills 2 micro-batches of 1,000 tokens"),
         ("model absent.txt", "absent.txt: No such file"),
+        ("absent /dev/null", "there is no text in /dev/null"),
         ("model text.txt --length 0", "--length must be at least 2"),
         ("absent text.txt", "neither a folder with a config.json"),
         (". text.txt", "is this a mixture-of-experts model"),
