@@ -9,7 +9,7 @@ from tests.support.update_cases import Update, UpdateCase, all_cases, assert_sam
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("case", all_cases(), ids=repr)
+@pytest.mark.parametrize("case", list(all_cases()), ids=repr)
 def test_it_gives_the_cpus_bits(library, gpu, case):
     gpu.thread_limit = 64 if case.layers > 2 else 1024
     on_cpu = Library(toolchain.library_path("cpu"))
