@@ -310,10 +310,10 @@ def host_time(tokens: int, rounds: int) -> None:
     for _ in range(20 * rounds):
         for name, call in calls.items():
             call()  # The one before has taken its place in the caches.
-            start = time.perf_counter()
+            start = time.thread_time()  # On a busy machine, the longer calls would be preempted.
             for _ in range(repeats):
                 call()
-            best[name] = min(best[name], (time.perf_counter() - start) / repeats)
+            best[name] = min(best[name], (time.thread_time() - start) / repeats)
         step()
     additions = {name: each / best["An addition"] for name, each in best.items()}
     rows, most = [], MOST_ADDITIONS | {"`QuantileRouter`": additions[BARE]}

@@ -64,7 +64,7 @@ def count_ops(layers: int) -> list[int]:
 
 
 def host_costs(layers: int, repeats: int) -> None:
-    print("| Routers | Paddle ops | Launches | ms | ms with plain ops |\n|---|---|---|---|---|")
+    print("| Routers | Paddle ops | Launches | ms | ms in NumPy |\n|---|---|---|---|---|")
     for (owner, method), ops in zip(KINDS, count_ops(layers), strict=True):
         with mock.patch("sys.stderr"):
             step = small_step(owner, method, layers)
