@@ -21,17 +21,17 @@ from paddle_qb.telemetry.model_record import ModelRecord
 MAX_VALUES = 1 << 20
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
-_BESIDE_OUR_BIAS = ("gain", "last_error", "drift", "steps")  # in a `Balancer`
+_BESIDE_OUR_BIAS = ("gain", "last_error", "drift", "steps")  # the other buffers of a `Balancer`
 _KINDS = ("text", "vision")
 _ROUNDED_ON_EXPORT = ("glm4v_moe", "kimi_k2")
 _SIGNED_SCORES = ("tanh", "gelu", "leaky_relu")
-_TOO_MANY_FOR_CHANCE = 8  # distinct values that all fit bfloat16
+_TOO_MANY_FOR_CHANCE = 8  # this many distinct values do not all fit bfloat16 by chance
 
 
 def inspect_checkpoint(
     path: str | os.PathLike[str], config_file: Path | None = None, model: ModelRecord | None = None
 ) -> tuple[list[str], bool | None]:
-    """Lines for a user to read, and whether all is well; None if that cannot be told.
+    """Return lines to print, and whether all biases are valid. None means unknown.
 
     It reads only headers and biases.
     """
@@ -41,7 +41,7 @@ def inspect_checkpoint(
         return _summary(ours, config, doubt=None)
     blocks, strays = find_blocks(tensors, structure)
     doubt = _doubt(path, structure, blocks, strays)
-    # Where the model is unknown, a gate without a bias may be all right.
+    # In an unknown model, a gate without a bias may be correct.
     is_needed = not structure.why_unknown and (
         structure.has_bias or any(block.members[Role.BIAS] for block in blocks)
     )
@@ -58,11 +58,12 @@ def inspect_checkpoint(
 class _Bias(NamedTuple):
     name: str
     tensor: StoredTensor | None  # None if it is missing
-    sizes: Collection[int]  # of which its gate has one as outputs; empty if there is no gate
+    # The gate's number of outputs is one of these. Empty if there is no gate.
+    sizes: Collection[int]
 
 
 def _of_balancers(tensors: list[StoredTensor]) -> list[_Bias]:
-    """A `Balancer` is known by its buffers, in any model."""
+    """Find the biases of `Balancer`s. We recognise one by its buffers, in any model."""
     by_name = {tensor.name: tensor for tensor in tensors}
     prefixes = (name.removesuffix("drift") for name in by_name if f".{name}".endswith(".drift"))
     return [
@@ -82,13 +83,13 @@ def _biases_of(block: Block, is_needed: bool) -> list[_Bias]:
 def _doubt(
     path: object, structure: Structure, blocks: list[Block], strays: list[StoredTensor]
 ) -> str | None:
-    """Why there may be a routing bias that was not checked, or one that is missing."""
+    """Why a routing bias may be missing or unchecked. None if there is no such doubt."""
     if why := structure.why_unknown:
-        way_out = "" if structure.config else " Give the model's as --config FILE."
+        way_out = "" if structure.config else " Give the model's config as --config FILE."
         return f"{path} {why}.{way_out} For a model of your own, name a run of it as --run RUN"
     unknown = [tensor for block in blocks for tensor in block.members[Role.UNKNOWN]] + strays
     if unknown:
-        return f"{unknown[0]} is no part of this model's layout, and may be a routing bias"
+        return f"{unknown[0]} is not part of this model's layout, and may be a routing bias"
     if not structure.config and structure.row and not any(x.members[Role.BIAS] for x in blocks):
         return f"{path} has no config.json to say whether it needs a bias: give --config FILE"
     return None
@@ -133,12 +134,12 @@ def _faults(bias: StoredTensor | None, sizes: Collection[int]) -> Iterator[str]:
 def _rows(bias: StoredTensor) -> np.ndarray:
     """`[kinds, experts]`"""
     if not 0 < bias.size <= MAX_VALUES:
-        raise ValueError(f"{bias} is no bias: it is empty, or has more than {MAX_VALUES:,} values")
+        raise ValueError(f"{bias} is not a bias: it is empty, or has over {MAX_VALUES:,} values")
     return bias.read().astype(np.float64).reshape(-1, bias.shape[-1])
 
 
 def _warnings(biases: list[StoredTensor], config: ModelConfig) -> Iterator[str]:
-    """What may be harmless, and so does not decide the exit code."""
+    """Problems that may be harmless, and so do not change the exit code."""
     values = {bias.name: _rows(bias) for bias in biases if bias.stored_as in _FLOATS}
     wide = [bias.name for bias in biases if bias.stored_as in ("F32", "F64")]
     if rounded := [name for name in wide if _was_rounded(values[name])]:

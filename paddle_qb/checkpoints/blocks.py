@@ -20,9 +20,10 @@ _MARKS_A_BLOCK = (Role.GATE, Role.PACKED_GATE, Role.GATE_ADAPTER, Role.BIAS, Rol
 
 @dataclass(eq=False)
 class Block:
-    prefix: str  # of its tensors' names
+    prefix: str  # the start of its tensors' names
     layout: Layout
-    empty_layers: int = 0  # before the first layer, which its tensors' names count
+    # The empty layers before the first real one. The tensors' names count them.
+    empty_layers: int = 0
     is_mtp: bool = False  # a multi-token prediction layer, which many jobs leave out
     num_experts: int | None = None  # of each kind; None if its tensors do not agree on a number
     kinds: int = 1  # ERNIE-VL has 2, text then vision, each with a gate and a row of the bias
@@ -30,7 +31,7 @@ class Block:
 
     @property
     def name(self) -> str:
-        """With the layer's number on the hub."""
+        """The block's name, with the layer numbered as on the hub."""
         return shifted(self.prefix, -self.empty_layers).removesuffix(".")
 
     @property
@@ -49,13 +50,13 @@ class Block:
 
     @property
     def listed(self) -> int:
-        """The experts that have tensors of their own, by the highest number."""
+        """How many experts have tensors of their own, judged by the highest expert number."""
         return max(map(max, self.lists()), default=-1) + 1
 
     def lists(self) -> list[dict[int, list[StoredTensor]]]:
-        """Tensors whose names differ only in their expert's number, by that number.
+        """Group the tensors whose names differ only in the expert's number, keyed by that number.
 
-        A number has several where each of several ranks saved a tensor of that name.
+        A number has several tensors if several ranks each saved a tensor of that name.
         """
         lists: dict[tuple[str, ...], dict[int, list[StoredTensor]]] = defaultdict(dict)
         for tensor in self.members[Role.LISTED]:
@@ -69,7 +70,7 @@ class Block:
 def find_blocks(
     tensors: list[StoredTensor], structure: Structure
 ) -> tuple[list[Block], list[StoredTensor]]:
-    """The blocks in the model's order, and tensors outside them that are named after routing."""
+    """Return the blocks in model order, and the other tensors whose names suggest routing."""
     empty_layers = structure.empty_layers and _empty_layers(tensors, structure.empty_layers)
     layouts = _layouts_by_prefix({tensor.name for tensor in tensors}, structure, empty_layers)
     blocks = {each: Block(each, layouts[each], empty_layers) for each in layouts}
@@ -88,12 +89,16 @@ def find_blocks(
 
 
 def says_mtp(name: str) -> bool:
-    """PaddleFleet wraps an MTP layer's block, and names the last ordinary layer after its tie."""
+    """Whether the name is that of a multi-token prediction (MTP) layer.
+
+    PaddleFleet wraps an MTP layer's block in `transformer_layer`. It calls the last ordinary layer
+    `mtp_reuse_transformer` if that is tied to the MTP layers.
+    """
     return ".transformer_layer." in name or "mtp" in name.replace("mtp_reuse_transformer", "")
 
 
 def shifted(name: str, layers: int) -> str:
-    """`model.layers.3.mlp` for `model.layers.4.mlp` and -1."""
+    """Add `layers` to the layer number: -1 turns `model.layers.4.mlp` into `model.layers.3.mlp`."""
     return _LAYER_NUMBER.sub(lambda number: str(int(number[0]) + layers), name, count=1)
 
 
@@ -108,7 +113,10 @@ def _layer_order(block: Block) -> tuple[bool, str]:
 
 
 def _empty_layers(tensors: list[StoredTensor], of_model: int) -> int:
-    """PaddleFleet's own checkpoints count them, and its exports for the hub do not."""
+    """How many empty layers the names count.
+
+    PaddleFleet's checkpoints count them, but its exports for the hub do not.
+    """
     numbered = [found for each in tensors if (found := _LAYER_NUMBER.search(each.name))]
     stems = {each.string[: each.start()] for each in numbered if "expert" in each.string}
     numbers = (int(each[0]) for each in numbered if each.string[: each.start()] in stems)
@@ -129,7 +137,8 @@ def _layouts_by_prefix(names: set[str], structure: Structure, empty: int) -> dic
     }
     found = {}
     for name in {_of_first_expert(name) for name in names}:
-        # The outermost, since `router.gate` is a gate in one layout and `gate` in another.
+        # Take the outermost match, since one layout calls its gate `router.gate` and another
+        # `gate`.
         for prefix in reversed([*_enclosing(name)]):
             layout = _recorded_for(prefix, recorded) if recorded else structure.layout
             if layout and _marks_a_block(name.removeprefix(prefix), layout):
@@ -139,12 +148,16 @@ def _layouts_by_prefix(names: set[str], structure: Structure, empty: int) -> dic
 
 
 def _of_first_expert(name: str) -> str:
-    """One name stands for all of a list, of which a large model has 100,000."""
+    """Map each expert's tensor name to expert 0's, since a large model has 100,000 of them."""
     return re.sub(r"\.experts\.\d+\.", ".experts.0.", name)
 
 
 def _recorded_for(prefix: str, recorded: dict[str, Layout]) -> Layout | None:
-    """A wrapper, a list or a dict may have held the model, in the run or in the checkpoint."""
+    """The recorded layout of a block.
+
+    The names may differ by a prefix, since a wrapper, a list or a dict may have held the model in
+    the run or in the checkpoint.
+    """
     endings = (prefix.removeprefix(outer) for outer in reversed([*_enclosing(f"{prefix}_")]))
     if layout := next((recorded[each] for each in endings if each in recorded), None):
         return layout
@@ -153,7 +166,10 @@ def _recorded_for(prefix: str, recorded: dict[str, Layout]) -> Layout | None:
 
 
 def _marks_a_block(name: str, layout: Layout) -> bool:
-    """A stack called `up_proj` marks none, since dense layers have one too."""
+    """Whether only an MoE block has this tensor.
+
+    Dense layers have an `up_proj` too, for example.
+    """
     part, role = part_of(name, layout.parts)
     return role in _MARKS_A_BLOCK or (role in (Role.LISTED, Role.STACKED) and "experts" in part)
 

@@ -1,7 +1,7 @@
 """Copying a checkpoint's files with some tensors' values changed.
 
 Headers, names and sizes stay as they are. So each rank's file keeps its layout in any format, and
-the opposite change gives the first files back byte for byte.
+undoing the change restores the original files byte for byte.
 """
 
 import glob
@@ -35,11 +35,11 @@ _OTHER_FORMATS = re.compile(
 
 class Change(NamedTuple):
     tensor: StoredTensor
-    new_rows: Callable[[], Iterator[np.ndarray]]  # all of them, from the top, some at a time
+    new_rows: Callable[[], Iterator[np.ndarray]]  # yields all rows in order, a few at a time
 
 
 def files_to_copy(checkpoint: Path, leave_out: Sequence[str]) -> list[Path]:
-    """Refuses weights that the copy would hold unchanged. Hidden folders stay behind."""
+    """List the files, without hidden folders. Raises for weights that we could not renumber."""
     if not checkpoint.is_dir():
         return [checkpoint, *(shards_of(checkpoint) if checkpoint.suffix == ".json" else [])]
     files = sorted(_files_under(checkpoint, checkpoint, leave_out))
@@ -71,7 +71,7 @@ def check_destination(checkpoint: Path, out: Path) -> None:
 def copy_of(
     root: Path, files: list[Path], changes: list[Change], contents: dict[str, bytes], out: Path
 ) -> Iterator[Path]:
-    """Yield a draft of `files` under `root` and of `contents`. If all is well, it is `out`."""
+    """Yield a draft copy of `files` under `root`, plus `contents`. On success it becomes `out`."""
     changed = defaultdict(list)
     for tensor, _ in changes:
         if not tensor.is_complete:
@@ -82,7 +82,7 @@ def copy_of(
         raise ValueError(f"{min(missing)} is part of a flex checkpoint, and cannot be left out")
     out = out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)
-    # A folder that exists may be a mount point, which cannot be replaced and has room of its own.
+    # An existing folder may be a mount point, which cannot be replaced and has its own free space.
     write, disk = (fill_whole, out) if out.exists() else (write_whole, out.parent)
     size, free = sum(file.stat().st_size for file in files), shutil.disk_usage(disk).free
     if 0 < free < size:  # some network file systems report no free space at all
@@ -106,14 +106,15 @@ def copy_of(
 
 
 def _copy_modes(root: Path, draft: Path, example: Path, *, keeps_folder: bool) -> None:
-    """Nobody may read the copy who may not read the source. New files are like `example`."""
+    """Copy permissions, so that the copy is as private as the source. New files get `example`'s."""
     allowed, folder = 0o7777, root.stat().st_mode
-    if keeps_folder:  # Its mode is not ours to change, so the files shut out whom `root` does.
+    # We must not change this folder's mode, so the files take over the limits of `root`.
+    if keeps_folder:
         allowed = 0o7700 | (0o070 if folder & stat.S_IXGRP else 0) | (0o007 * (folder & 0o001))
     for copy in (*draft.rglob("*"), draft):
         source = root / copy.relative_to(draft)
         mode = (source if source.exists() else example).stat().st_mode & allowed
-        # A folder must stay ours to move, or to remove if the last step fails.
+        # We must still be able to move a folder, or to remove it if the last step fails.
         copy.chmod(mode | stat.S_IRWXU if copy.is_dir() else mode)
 
 

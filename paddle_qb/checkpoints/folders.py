@@ -63,7 +63,7 @@ def is_adapter(tensors: list[StoredTensor]) -> bool:
 
 def holds_tensors(file: Path) -> bool:
     """Whether `all_tensors` reads this file."""
-    is_twin = file.name.startswith(".")  # macOS leaves a hidden "._" twin on foreign disks
+    is_twin = file.name.startswith(".")  # macOS adds hidden "._" files on other file systems
     return not is_twin and (file.suffix in (".safetensors", *_PICKLES) or _is_flex_metadata(file))
 
 
@@ -74,7 +74,7 @@ def all_tensors(files: Iterable[Path]) -> list[StoredTensor]:
     files = [
         file
         for file in files
-        if not (file.parent in flex_folders and re.fullmatch(r"\d+_\d+", file.stem))  # a rank's
+        if not (file.parent in flex_folders and re.fullmatch(r"\d+_\d+", file.stem))  # rank file
     ]
     saved = {file: saved_in(file) for file in files if file.suffix in _PICKLES}
     tables = {
@@ -110,7 +110,10 @@ def _tensors_in(file: Path) -> list[StoredTensor]:
 
 
 def _with_state(tensor: StoredTensor, file: Path) -> StoredTensor:
-    """Unified and flex checkpoints put the state after the parameter's key, or in their path."""
+    """Set `state`.
+
+    Unified and flex checkpoints give it after the parameter's key or in the path.
+    """
     place = file.parent.name if _is_flex_metadata(file) else file.name
     role = next((name for name in _NOT_WEIGHTS if place.startswith(name)), "")
     found = _STATE_AFTER_KEY.fullmatch(tensor.name) if role else None
@@ -124,9 +127,9 @@ def _is_state(file: Path, key: str) -> bool:
 
 
 def _keys_for(optimizer: Path, tables: dict[str, dict[str, str]]) -> dict[str, str | None]:
-    """The key of each tensor name, such as `linear_3.w_0`, on the rank that saved this optimizer.
+    """Map tensor names such as `linear_3.w_0` to keys, for the rank that saved this optimizer.
 
-    Each rank numbers its tensors afresh. None stands for a name that could be several keys.
+    Each rank numbers its tensors separately. A name that could mean several keys maps to None.
     """
     meta = optimizer.with_name("model_meta.json")
     if not any(tables.values()) and meta.exists():
@@ -152,7 +155,10 @@ def _tables_in(meta: Path) -> dict[str, dict[str, str]]:
 
 
 def _under_its_key(tensor: StoredTensor, keys: dict[str, str | None]) -> StoredTensor:
-    """A plain optimizer goes by tensor names: `linear_3.w_0_moment1_0`, `master_weights.NAME`."""
+    """Rename a state tensor to its parameter's key.
+
+    A plain optimizer uses tensor names, as in `linear_3.w_0_moment1_0` or `master_weights.NAME`.
+    """
     starts = [0, *(dot.end() for dot in re.finditer(r"\.", tensor.name))]
     ends = [len(tensor.name), *(gap.start() for gap in re.finditer("_", tensor.name))]
     for start in starts:
@@ -164,7 +170,7 @@ def _under_its_key(tensor: StoredTensor, keys: dict[str, str | None]) -> StoredT
 
 
 def _require_parameters(tensors: list[StoredTensor]) -> None:
-    """State that is not traced to its parameter could be an expert's, and stay behind."""
+    """Refuse state with no known parameter: it could be an expert's, and would not move with it."""
     parameters = {
         tensor.name
         for tensor in tensors

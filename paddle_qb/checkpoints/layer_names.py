@@ -1,4 +1,4 @@
-"""Which of a checkpoint's MoE blocks a job's routers are.
+"""Matching a job's routers to a checkpoint's MoE blocks.
 
 A job calls a router `model.layers.3.mlp.gate`, or in a pipeline `stage 1: 4.mlp.gate`, while its
 checkpoint may call the block `language_model.layers.3.block_sparse_moe`.
@@ -20,7 +20,7 @@ _KINDS = (":text", ":vision")
 
 
 class StoredLayer(NamedTuple):
-    """One kind of expert in one block: what a router routes to."""
+    """The experts that one router chooses from: one kind of expert in one block."""
 
     name: str
     block: Block
@@ -36,10 +36,11 @@ def layers_of(blocks: list[Block]) -> list[StoredLayer]:
 
 
 def in_model_order(names: Iterable[str]) -> list[str]:
-    """A run lists routers stage by stage, and an interleaved pipeline's stages take turns.
+    """Sort router names into the model's order.
 
-    Names that do not count through one list of layers stay as they are given. MTP layers come last,
-    after a layer that is tied to them.
+    A run lists its routers stage by stage, and an interleaved pipeline's stages take turns. If the
+    names do not belong to one numbered list of layers, they keep the given order. MTP layers come
+    last, after a layer that is tied to them.
     """
     names = sorted(names, key=lambda name: (says_mtp(name), "mtp" in name))
     ordinary = [name for name in names if not says_mtp(name) and "mtp" not in name]
@@ -52,7 +53,7 @@ def in_model_order(names: Iterable[str]) -> list[str]:
 def match_layers(
     names: Iterable[str], layers: list[StoredLayer], *, partial: bool = False
 ) -> dict[str, StoredLayer]:
-    """The layer of each name: by its path, else by its layer's number, else by its position.
+    """Match each name to a layer: by its path, else by its layer number, else by its position.
 
     Args:
         partial: whether some names may have no layer, as in an adapter. MTP layers always may.
@@ -81,7 +82,7 @@ def match_layers(
 
 def original_numbers(numbering: Numbering, layers: list[StoredLayer]) -> dict[str, np.ndarray]:
     """For each of `layers`, the original number of each expert under this numbering."""
-    # A record without a model is of release 0.2, which counted empty layers as the files do.
+    # Release 0.2 wrote records without a model, and its layer numbers count the empty layers.
     shift = 0 if numbering.model else -layers[0].block.empty_layers
     rows = {shifted(f"{name}.", shift)[:-1]: row for name, row in numbering.layers.items()}
     matched = match_layers(rows, layers, partial=True) if numbering else {}
@@ -103,7 +104,10 @@ def _has_same_number(router: str, block: str) -> bool:
 
 
 def _identity(name: str) -> tuple[str, bool, bool] | None:
-    """A placement's default names are positions, as are numbers within a stage."""
+    """The layer's number, and whether it is an MTP or a vision layer.
+
+    None if the number is only a position, as in a placement's default names or within a stage.
+    """
     found = _LAYER_NUMBER.search(f"{name}.")
     if not found or name.startswith("stage ") or _POSITION.fullmatch(name):
         return None
@@ -111,15 +115,18 @@ def _identity(name: str) -> tuple[str, bool, bool] | None:
 
 
 def _mtp_layers(names: list[str], layers: list[StoredLayer]) -> dict[str, StoredLayer]:
-    """Some formats number them after the other layers, and some in a list of their own."""
+    """Match MTP layers by order, since formats number them in different ways.
+
+    Some number them after the other layers, and some in a list of their own.
+    """
     names, layers = [*filter(says_mtp, names)], [each for each in layers if each.block.is_mtp]
     return dict(zip(names, layers, strict=True)) if len(names) == len(layers) else {}
 
 
 def _by_position(names: list[str], layers: list[StoredLayer]) -> list[list[StoredLayer]]:
-    """Each way in which the names could cover the layers. A run may lack hash and MTP layers."""
+    """Every way to match the names to layers by position. A run may lack hash and MTP layers."""
     main = [layer for layer in layers if not layer.block.is_mtp]
-    # Where the checkpoint wraps its MTP layers, the job's names would show them too.
+    # If the checkpoint wraps its MTP layers, the job's names for them would say so too.
     wrapped = any(".transformer_layer." in layer.name for layer in layers)
     has_mtp = any(map(says_mtp, names))
     choices = [layers] * (has_mtp or not wrapped) + [main] * (not has_mtp)

@@ -19,7 +19,7 @@ class Layout:
         groups: the expert groups, and how many a token may use, if the config leaves them out.
         hub_axis, memory_axis: the gate's axis of experts in the hub's files and in Paddle's own.
             They matter only for a square gate. None if the family's classes differ in it.
-        has_ordered_groups: the groups' order bears on the weights, so no group may move.
+        has_ordered_groups: the groups' order affects the weights, so no group may move.
         has_two_kinds: text experts come first and vision experts second, each kind with a gate.
         has_zero_experts: the gate's last outputs choose experts that compute nothing.
     """
@@ -51,7 +51,7 @@ _ROUTER = _EXPERTS.with_parts(Role.GATE, "router")
 _BIAS = "e_score_correction_bias"
 _BIASED = _GATE.with_bias(f"gate.{_BIAS}")
 
-# PaddleFleet builds one block for all its families. Its bias goes by `topk_method`.
+# PaddleFleet builds one block for all its families. `topk_method` decides whether it has a bias.
 FLEET = (
     replace(_GATE, memory_axis=0)
     .with_parts(Role.GATE, "gate.weight_1")
@@ -169,8 +169,8 @@ LAYOUTS: dict[str, Layout] = {
     "step3p7": _STEP,
 }
 
-# For a model that is not in the table, whose copy must then be verified. A gate's plain `bias`
-# moves with its experts whichever kind of bias it is.
+# The layout for a model that is not in the table. Its copy must then be verified. A gate's plain
+# `bias` moves with its experts, whether it is a routing bias or not.
 ANY = Layout(
     {
         name: role

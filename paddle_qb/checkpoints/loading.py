@@ -23,7 +23,7 @@ class Loaded(NamedTuple):
     unused: list[str]  # the checkpoint's tensors that the model lacks
 
     def for_routing(self) -> Any:
-        """The model, unless a tensor that may decide a route was made up."""
+        """The model. Raises if the checkpoint lacks a tensor that may affect the routing."""
         if needed := [name for name in self.missing if "lm_head" not in name]:
             raise ValueError(f"the checkpoint lacks {min(needed)}")
         return self.model
@@ -39,7 +39,7 @@ def is_for_hub(folder: Path) -> bool:
 
 
 def cause_of(error: Exception) -> str:
-    """The first line of what a library raised, which may run to pages."""
+    """The first line of a library's error, since the whole text may be pages long."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
 
 
@@ -53,7 +53,7 @@ def in_transformers(folder: Path, config_file: Path, *, trust_code: bool, exact:
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         auto = transformers.AutoModelForImageTextToText
     on_gpu = not exact and torch.cuda.is_available()
-    # Most CPUs are much quicker in float32, which takes twice the room of the usual weights.
+    # Most CPUs are much faster in float32, but it takes twice the memory of 16-bit weights.
     stored = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     is_wide = exact or (not on_gpu and 3 * stored < installed_memory())
     options: dict[str, Any] = {"dtype": torch.float32 if is_wide else "auto"}
@@ -76,12 +76,12 @@ def in_paddleformers(folder: Path, config_file: Path, *, exact: bool) -> Loaded:
         config = transformers.AutoConfig.from_pretrained(str(config_file))
         alone = {f"{kind}_parallel_size": 1 for kind in _KINDS_OF_PARALLELISM}
         config.update(alone | {"sequence_parallel": False, "use_cache": False})
-        on_cpu = paddle.get_device() == "cpu"  # It has no bfloat16, and no fused operators.
+        on_cpu = paddle.get_device() == "cpu"  # The CPU has no bfloat16 and no fused operators.
         options = {"dtype": "float32"} if exact or on_cpu else {}
         config.update(options | ({"fuse_rms_norm": False} if on_cpu else {}))
         build = _class_for(config, transformers)
         if is_for_hub(folder):
-            # It writes into the folder that it loads, which may be the hub's cache.
+            # PaddleFormers writes into the folder that it loads, which may be the hub's cache.
             with tempfile.TemporaryDirectory() as links:
                 for file in [*folder.glob("*.safetensors"), *folder.glob("*.json")]:
                     Path(links, file.name).symlink_to(file.absolute())
@@ -114,7 +114,7 @@ def _transformers() -> Any:
 def _paddleformers() -> Any:
     """`paddleformers.transformers`, also on a machine without PaddleFleet."""
     if importlib.util.find_spec("torch"):
-        # Unless it comes first, PaddleFormers hides it from `transformers`, which may be next.
+        # Import torch first. Otherwise PaddleFormers hides it, and `transformers` fails later.
         importlib.import_module("torch")
     _do_without_paddlefleet()
     return importlib.import_module("paddleformers.transformers")
@@ -148,7 +148,10 @@ def _only_errors_logged() -> Iterator[None]:
 
 
 def _do_without_paddlefleet() -> None:
-    """PaddleFormers imports it even for the classes that never use it, and it is not on PyPI."""
+    """Stub out PaddleFleet if it is missing, as it is not on PyPI.
+
+    PaddleFormers imports it even for the classes that never use it.
+    """
     if "paddlefleet_ops" in sys.modules or importlib.util.find_spec("paddlefleet_ops"):
         return
     absent: dict[str, dict[str, Any]] = {

@@ -1,4 +1,4 @@
-"""What a model's `config.json` says about its routing. Every family has its own words for it."""
+"""What a model's `config.json` says about its routing. Every family uses its own key names."""
 
 import re
 from pathlib import Path
@@ -16,7 +16,7 @@ _EXPERTS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_exp
 _TOP_K = ("moe_k", "num_experts_per_tok", "moe_top_k", "moe_topk")  # ERNIE has the first two
 _GROUPS = ("n_group", "num_expert_group")
 _TOP_GROUPS = "topk_group"
-# These group heads, channels, layers or beams.
+# These settings group heads, channels, layers or beams, and not experts.
 _OTHER_GROUPS = (
     *("num_query_groups", "num_key_value_groups", "num_attention_groups", "o_groups"),
     *("mamba_n_groups", "group_size", "group_norm_size", "layer_group_size", "num_beam_groups"),
@@ -25,7 +25,7 @@ _BIASED_METHODS = ("noaux_tc", "quantile_balancing")
 
 
 class ModelConfig:
-    """False if there is no file, and then nothing is known.
+    """A model's routing settings. The object is falsy if there is no file.
 
     Attributes:
         layout: the model's row in the table of layouts, or None.
@@ -45,7 +45,7 @@ class ModelConfig:
             if name not in settings
         }
         types = [str(each["model_type"]) for each in (outer, inner) if each.get("model_type")]
-        if outer.get("architectures") == ["LongcatFlashForCausalLM"]:  # Its own configs have none.
+        if outer.get("architectures") == ["LongcatFlashForCausalLM"]:  # Its configs have no type.
             types = types or ["longcat_flash"]
         self.model_type = next(filter(None, map(known_type, types)), types[0] if types else "")
         self.layout = LAYOUTS.get(self.model_type)
@@ -75,9 +75,9 @@ class ModelConfig:
 
     @property
     def num_groups(self) -> int:
-        """The groups that bear on the choice of experts; 1 if none do.
+        """The number of expert groups that limit the choice of experts; 1 if there is no limit.
 
-        They count in every family, since PaddleFleet's router obeys them in every family.
+        We read the setting in every family, since PaddleFleet's router obeys it in every family.
         """
         if self.is_on("moe_group_experts") and self.top_k:  # ERNIE: one expert from each group
             return self.top_k
@@ -110,14 +110,14 @@ class ModelConfig:
         return next((count for name in names for count in self._counts(name)), None)
 
     def _counts(self, name: str) -> list[int]:
-        """A list has one for each layer, or for each kind of expert."""
+        """A setting's positive integers. A list has one for each layer, or each kind of expert."""
         value: Any = self._settings.get(name)
         texts = (str(each).removesuffix(".0") for each in _as_list(value))
         return [int(text) for text in texts if text.isdecimal() and len(text) < 20 and int(text)]
 
 
 def known_type(model_type: str) -> str | None:
-    """The row of a type. A multimodal model's language model alone adds `_text` to the name."""
+    """The type's key in `LAYOUTS`, or None. A multimodal model's language model adds `_text`."""
     return next((x for x in (model_type, model_type.removesuffix("_text")) if x in LAYOUTS), None)
 
 

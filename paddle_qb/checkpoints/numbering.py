@@ -1,7 +1,7 @@
-"""The record of how a checkpoint's experts were renumbered. Light enough for a training job.
+"""The record of how a checkpoint's experts were renumbered. It is cheap for a job to import.
 
-It is kept in a file of its own, and in `config.json`. Model libraries keep the settings that they
-do not know, so there it passes through `from_pretrained` and `save_pretrained` without our help.
+The record is kept in a file of its own, and in `config.json`. Model libraries keep settings that
+they do not know, so the copy in the config survives `from_pretrained` and `save_pretrained`.
 """
 
 import hashlib
@@ -30,7 +30,7 @@ _MAX_BYTES = 16 << 20  # 92 x 896 experts take half a megabyte
 
 @dataclass(frozen=True)
 class Numbering:
-    """False if the experts have their original numbers.
+    """How the experts are numbered. The object is falsy if they have their original numbers.
 
     Attributes:
         layers: for each MoE layer, in the model's order, the original number of each expert.
@@ -50,7 +50,7 @@ class Numbering:
 
     @property
     def digest(self) -> str:
-        """A short name for it, whatever the layers are called."""
+        """A short id of the numbering, which does not depend on the layers' names."""
         moved = [numbers for numbers in self.layers.values() if numbers != sorted(numbers)]
         return digest_of(moved) if moved else ORIGINAL
 
@@ -66,9 +66,10 @@ class Numbering:
     def translate(
         self, routes: ArrayLike, layers: Sequence[str | None] | None = None
     ) -> np.ndarray:
-        """`routes [..., layers, k]` that were recorded in the original numbers, in these.
+        """Convert `routes [..., layers, k]` from the original expert numbers to this numbering.
 
-        Rows that stand for no route, by holding one value k times or no expert's number, stay.
+        Rows that mean "no route" stay unchanged. Such a row holds one value k times, or values that
+        are not expert numbers.
 
         Args:
             layers: the name in `self.layers` of each layer of `routes`, or None for a dense one.
@@ -100,10 +101,11 @@ def digest_of(rows: list[list[int]]) -> str:
 
 
 def recorded_in(checkpoint: Path, started_from: Path | None = None) -> Numbering | None:
-    """None if the numbering is unknown: the folder has neither our file nor a config.
+    """The folder's numbering. None means unknown: it has neither our file nor a config.
 
     Args:
-        started_from: the config of the model that its job loaded, which then decides.
+        started_from: the config of the model that the job loaded. It is used if the folder has
+            neither file.
     """
     if not checkpoint.exists():
         raise ValueError(f"{checkpoint} does not exist")
@@ -133,7 +135,7 @@ def in_config(file: Path) -> Numbering:
 
 
 def config_with(config: bytes, numbering: Numbering) -> bytes:
-    """A config's file with this numbering. What is not ours stays as it is, byte for byte."""
+    """The bytes of a config with this numbering in it. All other settings stay, byte for byte."""
     encoding, settings = json.detect_encoding(config), json.loads(config)
     text = config.decode(encoding)
     for section in _sections(settings):
@@ -160,18 +162,25 @@ def _language_models(settings: dict[str, Any]) -> list[str]:
 
 
 def _sections(settings: dict[str, Any]) -> list[dict[str, Any]]:
-    """A multimodal model's language model can be loaded alone, and then keeps only its section."""
+    """The config and its language model's section, which is all that stays if that loads alone."""
     return [settings, *(settings[name] for name in _language_models(settings))]
 
 
 def _is_also_in_configs(numbering: Numbering, folder: Path) -> bool:
-    """Not under release 0.2, nor in a model of one's own, nor in a config that a user copied in."""
+    """Whether the config should hold this numbering too.
+
+    It need not if release 0.2 wrote the record, if the model is the user's own, or if the user
+    copied the config in.
+    """
     has_row = numbering.model is not None and known_type(numbering.model.model_type) is not None
     return has_row and any(folder.glob("*.safetensors"))
 
 
 def _entry(numbering: str, others: dict[str, Any]) -> str:
-    """As one string, since libraries would sort the layers and give each number a line."""
+    """The config entry.
+
+    It is one string, or libraries would sort it and give each number a line.
+    """
     return f'\n  "{CONFIG_KEY}": {json.dumps(numbering)}{"," if others else ""}'
 
 

@@ -1,7 +1,7 @@
 """Where the tensors of `paddle.save`'s files and of flex checkpoints are.
 
-Both are pickles, which can name any function to call. Here every name stands for a placeholder
-that only keeps its arguments, so nothing is imported or run, and arrays' bytes are not even read.
+Both are pickles, which can name any function to call. Here every name becomes a placeholder that
+only keeps its arguments. So nothing is imported or run, and the arrays' bytes are not even read.
 """
 
 import io
@@ -27,7 +27,7 @@ _STORED_AS |= {"bfloat16": "BF16", "float8_e4m3fn": "U8", "float8_e5m2": "U8"}
 
 class Saved(NamedTuple):
     tensors: list[StoredTensor]  # nested keys are joined by dots
-    parameters: dict[str, str]  # the key of each tensor name, by which an optimizer knows it
+    parameters: dict[str, str]  # maps each tensor name, which an optimizer uses, to its key
 
 
 def saved_in(file: Path) -> Saved:
@@ -119,7 +119,7 @@ def _tensor(file: Path, name: str, array: "_Placeholder") -> StoredTensor:
 
 @contextmanager
 def _unpickled(file: Path) -> Iterator[Any]:
-    """The file's content. Whatever the block trips over in it is the file's fault."""
+    """Yield the file's content. Errors in the `with` block are reported as faults of the file."""
     require_file(file)
     try:
         with file.open("rb") as stream:
@@ -130,7 +130,7 @@ def _unpickled(file: Path) -> Iterator[Any]:
         raise ValueError(f"{file} cannot be read: {error}") from None
     except OSError:
         raise
-    except Exception as error:  # a damaged pickle fails in any way at all
+    except Exception as error:  # a damaged pickle can raise any kind of error
         cause = f"{type(error).__name__}: {error!s:.80}"
         raise ValueError(f"{file} is damaged, or was not saved by Paddle ({cause})") from None
 
@@ -150,7 +150,7 @@ class _Placeholder:
 
 
 class _Unpickler(pickle._Unpickler):
-    """Gives each `bytes` object as its range in the file. Only Python's own unpickler allows it."""
+    """Replaces each `bytes` object by its range in the file. The C unpickler cannot do this."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         super().__init__(stream)
@@ -176,7 +176,7 @@ class _Unpickler(pickle._Unpickler):
         self.append(range(end - length, end))
 
     def _skip_frame_length(self) -> None:
-        self._stream.read(8)  # a frame that was read ahead would hide the positions in it
+        self._stream.read(8)  # reading a whole frame ahead would lose the file positions
 
     dispatch: ClassVar[dict[int, Any]] = pickle._Unpickler.dispatch | {
         pickle.FRAME[0]: _skip_frame_length,

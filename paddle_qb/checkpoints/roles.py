@@ -8,16 +8,16 @@ from collections.abc import Mapping
 class Role(enum.Enum):
     """The values are stored in placements and numberings."""
 
-    LISTED = "listed"  # a list of experts: a tensor belongs to the one whose number follows
+    LISTED = "listed"  # a list of experts, with the expert's number next in each tensor's name
     STACKED = "stacked"  # all experts, along the first axis
     FOLDED = "folded"  # the rows of all experts, one expert after the other
     GATE = "gate"  # a linear layer, or its weight, with one output for each expert
-    BIAS = "bias"  # the routing bias, which chooses experts but does not weigh them
+    BIAS = "bias"  # the routing bias, which affects the choice of experts but not their weights
     BY_EXPERT = "by expert"  # one value for each expert, along the last axis
     HASH_TABLE = "hash table"  # its values are experts' numbers
     SHARED = "shared"  # the same however the experts are numbered
     UNKNOWN = "unknown"
-    AS_TOLD = "as told"  # listed if a number follows, and else stacked
+    AS_TOLD = "as told"  # named by the user: LISTED if a number follows, else STACKED
     # A layout does not name these. They follow from its gate.
     GATE_ADAPTER = "gate adapter"
     GATE_SCALE = "gate scale"
@@ -53,7 +53,7 @@ _OF_A_GATE = {
 
 
 def part_of(name: str, parts: Parts) -> tuple[str, Role]:
-    """The longest part that accounts for a tensor's name within its block, and its role."""
+    """The longest part that matches a tensor's name within its block, and the tensor's role."""
     for end in (len(name), *(gap.start() for gap in reversed([*re.finditer("[._]", name)]))):
         if (kind := parts.get(name[:end])) and (role := _role_within(kind, name[end:])):
             return name[:end], role

@@ -10,7 +10,7 @@ from paddle_qb.telemetry.model_record import ModelRecord, RouterRecord
 
 @dataclass(frozen=True)
 class Structure:
-    """`by_expert` names further parts of a block that the user knows to go by expert."""
+    """`by_expert` names further parts of a block that, the user says, have one entry per expert."""
 
     config: ModelConfig
     record: ModelRecord | None = None
@@ -39,7 +39,7 @@ class Structure:
 
     @property
     def why_unknown(self) -> str | None:
-        """What follows the checkpoint's name in a message. None if the model is known."""
+        """Why the model is unknown, worded to follow the checkpoint's name. None if it is known."""
         if self.row or self.recorded_blocks:
             return None
         if self.record and self.record.routers and not self.model_type:
@@ -65,7 +65,10 @@ class Structure:
         return self.config.empty_layers or (self.record.empty_layers if self.record else 0)
 
     def as_record(self) -> ModelRecord:
-        """For a numbering. That is published with the model, so it names no folder."""
+        """The record to store in a numbering.
+
+        It is published with the model, so it names no folder.
+        """
         record = self.record or ModelRecord({})
         return replace(
             record,

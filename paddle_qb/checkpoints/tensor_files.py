@@ -47,7 +47,7 @@ def safetensors_in(file: Path) -> list[StoredTensor]:
 
 
 def is_safetensors(file: Path) -> bool:
-    """By its start: a 64-bit length, and then JSON."""
+    """Detect the format by the file's start: a 64-bit length, and then JSON."""
     require_file(file)
     with file.open("rb") as stream:
         return stream.read(9)[4:] == b"\0\0\0\0{"

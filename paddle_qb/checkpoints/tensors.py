@@ -12,21 +12,28 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """One rank's part of a tensor: `values` of the box `shape` at `corner`, in row-major order."""
+    """One rank's part of a tensor.
+
+    It holds the range `values`, in row-major order, of a box of `shape` that starts at `corner`.
+    """
 
     file: Path
     start: int  # in bytes
     corner: Shape
     shape: Shape
     values: range
-    is_column_major: bool = False  # as `paddle.save` leaves a transposed tensor; then it is whole
+    # `paddle.save` stores a transposed tensor in column-major order. Such a piece is always whole.
+    is_column_major: bool = False
 
     @classmethod
     def whole(cls, file: Path, start: int, shape: Shape, is_column_major: bool = False) -> "Piece":
         return cls(file, start, (0,) * len(shape), shape, range(math.prod(shape)), is_column_major)
 
     def read_into(self, array: np.ndarray, rows: slice) -> None:
-        """Fill in what this piece holds of `array`, which is these rows of its box."""
+        """`array` stands for `rows` of the piece's box.
+
+        Fill in the values that this piece holds.
+        """
         if self.is_column_major:
             array[...] = np.memmap(self.file, array.dtype, "r", self.start, self.shape, "F")[rows]
             return
@@ -59,11 +66,11 @@ class Piece:
 class StoredTensor:
     """
     Attributes:
-        name: the parameter's or buffer's, also for its optimizer state.
+        name: the name of the parameter or buffer. Its optimizer state has the same name.
         dtype: what its bytes are read as; `uint8` for formats of 8 bits or fewer.
         stored_as: the format's name in safetensors, such as `BF16`.
         shape: `(1,)` for a scalar.
-        state: empty for the weight itself, else which of its states this is, as `moment1_0`.
+        state: empty for the weight itself, else the name of the state, such as `moment1_0`.
         has_hub_layout: whether matrices are `[out, in]`, as on Hugging Face, and not as in memory.
             None if the file does not say.
         is_flex: whether it is from a flex checkpoint.
@@ -100,14 +107,14 @@ class StoredTensor:
         return array
 
     def write(self, array: np.ndarray, first_row: int, copies: Mapping[Path, Path]) -> int:
-        """Make `array` the rows from `first_row` on in the files' copies. Returns the bytes."""
+        """Write `array` from `first_row` on, into the files' copies. Returns the bytes written."""
         return sum(
             piece.write(array[box], own_rows, copies[piece.file])
             for piece, box, own_rows in self._overlaps(range(first_row, first_row + len(array)))
         )
 
     def _overlaps(self, rows: range) -> Iterator[tuple[Piece, tuple[slice, ...], slice]]:
-        """Each piece whose box meets `rows`, with where that is in those rows and in the box."""
+        """Each piece that overlaps `rows`, with the overlap's place in `rows` and in the piece."""
         for piece in self.pieces:
             top = max(rows.start, piece.corner[0])
             bottom = min(rows.stop, piece.corner[0] + piece.shape[0])

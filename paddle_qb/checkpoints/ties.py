@@ -1,4 +1,4 @@
-"""Which MoE blocks share their weights, and so must number their experts alike."""
+"""Which MoE blocks share their weights, and so must number their experts in the same way."""
 
 from collections import defaultdict
 

@@ -12,7 +12,7 @@ from paddle_qb.checkpoints.blocks import Block, says_mtp
 from paddle_qb.checkpoints.model_config import ModelConfig
 
 TOKENS = 256
-# Of the logits' spread. Summing experts in another order in float32 gives a hundredth of this.
+# A share of the logits' spread. Summing the experts in another order in float32 gives 1% of this.
 TOLERANCE = 1e-3
 
 _LAYER = re.compile(r"(?:^|\.)(?:layers|blocks)\.(\d+)\.")
@@ -25,13 +25,13 @@ class _Ran(NamedTuple):
 
 
 class Verifier:
-    """Runs the source at once, so that a model that cannot be loaded fails before the copying."""
+    """Runs the source model first, so that a model that cannot load fails before any copying."""
 
     def __init__(self, source: Path, config: ModelConfig, trust_remote_code: bool) -> None:
         if not source.is_dir() or not config.file:
             raise ValueError(
                 f"--verify needs a model's folder with its config.json, and {source} is not one. "
-                "For a Trainer's checkpoint, give the model's as --config FILE"
+                "For a Trainer's checkpoint, give the model's config as --config FILE"
             )
         weights = folders.weights_of(source)
         if folders.is_adapter(weights):
@@ -42,7 +42,7 @@ class Verifier:
         gc.collect()  # The copying needs no model.
 
     def compare(self, copy: Path, blocks: list[Block]) -> str:
-        """A sentence for the user. It raises unless the logits are the same."""
+        """Return a sentence for the user. Raises if the logits differ."""
         self._require_use_of(blocks)
         before, after = self._source.logits, self._run(self._library, copy).logits
         difference = float(np.abs(after - before).max() / before.std())
@@ -60,7 +60,7 @@ class Verifier:
         for library in ("transformers", "paddleformers")[0 if loading.is_for_hub(source) else 1 :]:
             try:
                 return library, self._run(library, source)
-            except Exception as error:  # A model's own code fails in any way at all.
+            except Exception as error:  # A model's own code can raise any kind of error.
                 causes.append(f"With {library}: {loading.cause_of(error)}")
         raise ValueError(f"--verify cannot run {source}. {'. '.join(causes)}")
 
@@ -81,7 +81,10 @@ class Verifier:
         return _Ran(logits, loaded.unused)
 
     def _require_use_of(self, blocks: list[Block]) -> None:
-        """Equal logits say nothing of tensors that the library left out. It runs no MTP layer."""
+        """Raise if the library ignored an MoE tensor, since equal logits then prove nothing.
+
+        MTP layers are exempt, because the libraries never run them.
+        """
         main = (_LAYER.search(block.prefix) for block in blocks if not block.is_mtp)
         numbers = {found[1] for found in main if found}
         for name in sorted(self._source.unused):
@@ -100,7 +103,7 @@ def _require_memory(needed: int) -> None:
 
 
 def _token_ids(config: Any) -> np.ndarray:
-    """`[1, tokens]` from the lower half of the vocabulary, as images' ids are at its end."""
+    """`[1, tokens]` ids from the lower half of the vocabulary, since image ids are at its end."""
     text = getattr(config, "text_config", None) or config
     tokens = min(TOKENS, getattr(text, "max_position_embeddings", None) or TOKENS)
     return np.random.default_rng(0).integers(1, text.vocab_size // 2, (1, tokens))

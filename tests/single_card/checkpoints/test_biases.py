@@ -243,7 +243,7 @@ BROKEN = {
         with_header(entry() | {"__metadata__": {"step": 3}}, bytes(32)),
         "expected a string",
     ),
-    "no values": (with_header(entry(shape=[0], data_offsets=[0, 0])), "is no bias"),
+    "no values": (with_header(entry(shape=[0], data_offsets=[0, 0])), "is not a bias"),
 }
 
 
