@@ -1,4 +1,4 @@
-"""Find the ranks that hold a job up, say why, and act on it."""
+"""Find the ranks that slow a job down, say why, and act on it."""
 
 from paddle_qb._lazy import lazy_exports
 

@@ -1,4 +1,4 @@
-"""Rank 0's part of a gather: it keeps the log, analyses, warns, and times the next gather."""
+"""What rank 0 does after a gather: write the log, analyse, warn, and schedule the next gather."""
 
 import math
 import os
@@ -24,18 +24,18 @@ class OnlineAnalysis:
     def __init__(self, log_dir: str | os.PathLike[str] | None) -> None:
         self.diagnosis = Diagnosis()
         self.interval = SHORTEST_INTERVAL
-        """The steps over which a gather's cost is small enough."""
+        """The steps between gathers that keep their cost small enough."""
         self._log = None if log_dir is None else StragglerLog(log_dir)
         self._costs: deque[float] = deque(maxlen=5)
         self._monitor = Monitor()
 
     def open_log(self, step: int) -> None:
-        """At the end of `step`. Unlike a failed write, a log_dir that is in use is refused."""
+        """Open the log at the end of `step`. A log_dir in use raises; a failed write only warns."""
         if self._log:
             self._log.open(step + 1)
 
     def update(self, timings: Timings, checks: Mapping[int, SdcCheck], gather_cost: float) -> None:
-        """It raises nothing, since all other ranks wait for the result."""
+        """Analyse the new timings. This never raises, since all other ranks wait for the result."""
         step = int(timings.steps[-1])
         corruption = find_corruption(step, checks)
         if self._log:

@@ -16,10 +16,10 @@ import numpy as np
 
 
 class StepGraph:
-    """Operations 0..N-1, in sync groups: a send with its receive, a collective, or a pass alone.
+    """Operations 0..N-1, in sync groups: a send with its receive, a collective, or a single pass.
 
-    A group starts when all that its members wait for has ended. Each member then takes its
-    own duration.
+    A group starts when every operation that its members wait for has ended. Each member then takes
+    its own duration.
     """
 
     def __init__(self, waits_for: Sequence[Sequence[int]], sync_groups: Sequence[Sequence[int]]):
@@ -57,7 +57,7 @@ class StepGraph:
 
     @cached_property
     def _arrays(self) -> list[tuple[np.ndarray, ...]]:
-        """By level: what is awaited, each group's offset in it, the operations, their groups."""
+        """For each level: the awaited ops, each group's offset in them, its ops, their groups."""
         arrays: list[tuple[np.ndarray, ...]] = []
         for level in self._levels:
             awaited = [self._awaited[group] or [self.size] for group in level]

@@ -1,4 +1,4 @@
-"""Opens whatever a user points at, by what it holds."""
+"""Opens the path that a user gives, and chooses the reader by its content."""
 
 import os
 import re
@@ -86,7 +86,7 @@ def _timings_in(lines: Iterator[str]) -> list[Timings]:
 
 
 def _files(folder: Path, name: str) -> list[Path]:
-    """Those of its subfolders too, as each host may have one."""
+    """The matching files, also in subfolders, since each host may have its own."""
     patterns = (f"{within}{name}{ending}" for within in ("", "*/") for ending in ("", ".gz"))
     return sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
 

@@ -55,7 +55,7 @@ def controlled_clock(seed=0):
         return lambda *args, **kwargs: clock.wait_for_all() or method(*args, **kwargs)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stopwatch, "device_clock", stopwatch.HostClock)
+        patch.setattr(stopwatch, "device_clock", stopwatch.CpuClock)
         patch.setattr(stopwatch, "perf_counter", clock.now)
         patch.setattr(runner, "monotonic", clock.now)
         for owner, name in _compat.communication_methods():

@@ -26,9 +26,9 @@ STEPS_FOR_A_VERDICT = 2 * (LONGEST_TRANSIENT + 1)
 
 
 def analyse(timings: Timings, *, only_lasting: bool = False, first_row: int = 0) -> Diagnosis:
-    """With `only_lasting`, the findings leave out the episodes that are over.
+    """Diagnose the timings. With `only_lasting`, episodes that are over are left out.
 
-    The rows before `first_row` are of an earlier launch, and only show what is normal.
+    The rows before `first_row` are from an earlier launch, and only show what is normal.
     """
     measured = timings.seconds > 0
     if (steps := int(measured.any(axis=1).sum())) < FEWEST_STEPS:
@@ -55,7 +55,7 @@ def analyse(timings: Timings, *, only_lasting: bool = False, first_row: int = 0)
 
 
 def _cases(comparison: Comparison) -> list[Case]:
-    """Bad workers first, and the worst first."""
+    """All detectors' cases. Bad workers come first, and within each kind the worst case."""
     timings = comparison.timings
     cases = workers.slow_workers(comparison)
     cases += workers.slow_stages(comparison)
@@ -118,12 +118,12 @@ def _notes(comparison: Comparison, measured: np.ndarray, judged: np.ndarray) -> 
 
 
 def _slowdown(cases: list[Case], comparison: Comparison, first_row: int) -> float:
-    """The steps' time as measured, over their time with each case undone. Noise is in both."""
+    """The measured time over the time with every case removed. Both include the noise."""
     if not cases:
         return 1.0
     seconds = np.where(comparison.cost == comparison.cost, comparison.timings.seconds, 0)
     real = seconds.max(axis=1)
-    stretch, of_all = np.zeros((2, len(real)))  # Overlapping cases are one delay, not a sum.
+    stretch, of_all = np.zeros((2, len(real)))  # Overlapping delays do not add up.
     loads = {load.cause: load for load in comparison.loads}
     for case in cases:
         rows = slice(case.start, case.stop)
@@ -156,7 +156,7 @@ def _make_stages_equal(seconds: np.ndarray, comparison: Comparison) -> None:
 
 
 def _excess(episode: Episode, comparison: Comparison) -> np.ndarray:
-    """For each slow row: a pause's own excess, or else that of the level that the row is at."""
+    """The excess in each slow row: the pause's own, or else that of the row's level."""
     if episode.pauses:
         return np.fmax(comparison.excess[episode.slow_rows, episode.column], 0)
     rows, levels = np.array(episode.levels or [(episode.start, episode.level)]).T

@@ -1,7 +1,7 @@
 """Reads the time spent in collectives: who waits for whom, who comes late, which links are slow.
 
-A collective ends at about the same moment on all its ranks. So the rank that spent least time in it
-came last, and its time is that of the transfer. No two hosts' clocks are ever compared.
+A collective ends at about the same moment on all its ranks. So the rank that spent the least time
+in it came last, and its time is the transfer time. We never compare the clocks of two hosts.
 """
 
 from collections import defaultdict
@@ -34,14 +34,14 @@ from paddle_qb.stragglers.detect.timings import (
 )
 
 _LEAST_WAIT = 0.03
-"""As a share of a step."""
+"""The shortest wait that counts, as a share of a step."""
 _MOST_WALKS = 32
 _LEAST_RISE = np.log(1.15)
-"""Of the step, where a group has only its own past to be compared with."""
+"""The smallest rise in step time that counts when a group is compared only with its own past."""
 
 
 def wait_roots(timings: Timings, rows: np.ndarray) -> np.ndarray:
-    """[R]: the end of each column's chain of waiting; itself, if it waits for nobody."""
+    """[R]: the column that each column finally waits for, or itself if it waits for nobody."""
     layout = timings.layout
     waits_for = np.arange(len(layout.ranks))  # the one that each waits for longest
     longest = np.full(len(layout.ranks), _LEAST_WAIT * usual_step(timings))
@@ -98,7 +98,7 @@ def late_ranks(comparison: Comparison, named: set[int]) -> list[Case]:
 
 
 def with_waiting_ranks(cases: list[Case], timings: Timings) -> list[Case]:
-    """Adds to the evidence against each bad worker the ranks that wait for it."""
+    """Add to each bad worker's evidence the ranks that wait for it."""
     for place, case in enumerate(cases[:_MOST_WALKS]):
         if grouped_axes(timings) and case.bad_worker and case.cause is not Cause.SLOW_LINK:
             waiting = np.isin(wait_roots(timings, case.episodes[0].slow_rows), case.columns)
@@ -177,7 +177,10 @@ class _PeerGroups:
 
 
 def _narrowed(cases: list[Case], layout: RankLayout) -> list[Case]:
-    """A bad NIC slows each group that it is in, so it lies where the slow groups cross."""
+    """Locate a bad NIC.
+
+    It slows every group that it is in, so it is where the slow groups cross.
+    """
     if cases[0].cause is Cause.ASYMMETRIC_TOPOLOGY:
         return cases
     suspects = _crossing(cases, layout) if len(cases) > 1 else []

@@ -13,7 +13,7 @@ class SdcCheck:
     """One rank's result."""
 
     checksums: Mapping[str, int]
-    """By replica set: ranks that must hold the same weights use the same name."""
+    """The checksum of each replica set. Ranks that must hold the same weights use the same name."""
     computed_right: bool
     reduced_right: bool
 
@@ -42,7 +42,7 @@ def find_corruption(step: int, checks: Mapping[int, SdcCheck]) -> list[Finding]:
 
 
 def first_of_each(findings: Iterable[Finding]) -> list[Finding]:
-    """Damaged weights stay damaged, so each later check would say the same again."""
+    """Keep the first finding of each kind, since every later check finds the same damage."""
     firsts: dict[tuple[tuple[int, ...], str], Finding] = {}
     for finding in findings:
         firsts.setdefault((finding.ranks, finding.evidence), finding)

@@ -1,7 +1,7 @@
 """Finds the stretches in which a series stays high, or spikes far more often than the others.
 
-A series is the logarithm of a time over what it should be. A cheap screen picks the suspects, the
-change-point filter cuts each into levels, and a test against the real noise decides.
+A series is the logarithm of a time over the expected time. A cheap screen picks the suspects, the
+change-point filter cuts each one into levels, and a test against the measured noise decides.
 """
 
 import math
@@ -17,11 +17,11 @@ from paddle_qb.stragglers.detect.robust import FALSE_ALARMS, NoiseModel, segment
 
 FEWEST_STEPS = 3
 LONGEST_TRANSIENT = 6
-"""Up to this many slow steps in a row are no finding, unless the run is hardly longer."""
+"""Up to this many slow steps in a row are ignored, unless the run is very short."""
 SMALLEST = 0.06
 """Healthy machines differ by a few percent; the smallest slowdown of interest is 10%."""
 LEAST_RATE = 0.09
-"""Rarer pauses on one rank are as likely to be its checkpoints."""
+"""Pauses in a smaller share of one rank's steps may well be its checkpoint saves."""
 LONGEST_WARM_UP = 50
 
 _RAISED = 0.045
@@ -43,7 +43,7 @@ class Episode:
     level: float
     last_level: float
     levels: tuple[tuple[int, float], ...] = ()
-    """If its level changed notably: the first row and the value of each."""
+    """If the level changed notably: the first row and the value of each level."""
     pauses: tuple[int, ...] = ()
     """The slow rows, if only some are."""
 
@@ -52,14 +52,14 @@ class Episode:
         return np.array(self.pauses) if self.pauses else np.arange(self.start, self.stop)
 
     def from_row(self, first: int) -> "Episode | None":
-        """Without the rows before `first`; None if it has no others."""
+        """The episode without the rows before `first`. None if no rows remain."""
         pauses = tuple(row for row in self.pauses if row >= first)
         if self.stop <= first or (self.pauses and not pauses):
             return None
         return replace(self, start=max(self.start, first), pauses=pauses)
 
     def at_level(self, level: float) -> "Episode":
-        """The same, with its size measured in another way."""
+        """A copy of the episode with all its levels shifted, so that the main one is `level`."""
         by = level - self.level
         levels = tuple((row, value + by) for row, value in self.levels)
         return replace(self, level=float(level), last_level=self.last_level + by, levels=levels)
@@ -92,7 +92,7 @@ def find_episodes(excess: np.ndarray) -> list[Episode]:
 
 
 def warm_up_steps(steps: int) -> int:
-    """What is slow from the start, and over by then, is a first compilation or a cold cache."""
+    """How long warm-up may last. A slow start this short is compilation or a cold cache."""
     return min(max(steps // 10, 10), LONGEST_WARM_UP)
 
 
@@ -133,7 +133,7 @@ class _EpisodeFinder:
         normal = self._normal(levels, noise)
         base, least = (0.0, self.static_limit) if normal is None else (normal, normal + SMALLEST)
         least = max(least, _RAISED)
-        # Machines differ, so a column that has shown its own healthy level needs less slack.
+        # Machines differ, so we allow some slack. It is less if we know the column's healthy level.
         slack = least - SMALLEST + _SLACK if normal is None else max(normal, 0) + _SLACK / 2
         found = []
         for run in self._raised_runs(levels, max(base, 0) + _RAISED):
@@ -149,7 +149,7 @@ class _EpisodeFinder:
         return found
 
     def _normal(self, levels: list[_Level], noise: float) -> float | None:
-        """The column's own healthy level, if it has been at one and at another."""
+        """The column's own healthy level. None unless it has had both that level and another."""
         lasting = [level for level in levels if level.samples >= self.shortest]
         if len(lasting) < 2:
             return None
@@ -157,13 +157,16 @@ class _EpisodeFinder:
         if healthy:
             _, _, values, samples = np.array(healthy).T
             return float(np.average(values, weights=samples))
-        # A little high all along, and then much higher.
+        # The column may be a little high at first, and much higher later.
         lowest, *_, highest = sorted(lasting, key=lambda level: level.value)
         passable = 0 < lowest.value < self.static_limit + 3 * noise / lowest.samples**0.5
         return lowest.value if passable and highest.value > lowest.value + _NOTABLE_SHIFT else None
 
     def _raised_runs(self, levels: list[_Level], threshold: float) -> list[list[_Level]]:
-        """Raised levels in a row. A brief dip between two long ones does not split them."""
+        """Group consecutive raised levels.
+
+        A brief dip between two long runs does not split them.
+        """
         runs: list[list[_Level]] = []
         for level in (level for level in levels if level.value > threshold):
             if runs and level.start == runs[-1][-1].stop:
@@ -179,7 +182,7 @@ class _EpisodeFinder:
         return [self._trimmed(run) for run in joined]
 
     def _trimmed(self, run: list[_Level]) -> list[_Level]:
-        """A few steps of noise just before or after a large slowdown are no part of it."""
+        """Drop the few noisy steps just before or after a large slowdown."""
         low = max(run, key=lambda level: level.samples).value / 3
         first, last = (end.samples < self.shortest and end.value < low for end in (run[0], run[-1]))
         return run[first : len(run) - last]
@@ -206,7 +209,7 @@ def _level(series: np.ndarray, start: int, stop: int) -> _Level:
 
 
 def _onset(series: np.ndarray, run: list[_Level]) -> int:
-    """The filter takes the first slow steps for outliers if they are erratic; take them back."""
+    """The run's first row. It includes erratic first steps that the filter took for outliers."""
     start, halfway = run[0].start, robust.typical(series[run[0].start : run[-1].stop]) / 2
     while start > max(run[0].start - LONGEST_TRANSIENT, 0) and series[start - 1] > halfway:
         start -= 1
@@ -214,7 +217,10 @@ def _onset(series: np.ndarray, run: list[_Level]) -> int:
 
 
 def find_pauses(excess: np.ndarray) -> list[Episode]:
-    """At most one episode a column of `excess` [S,N]; its level is that of the mean time."""
+    """Find repeated pauses in `excess` [S,N].
+
+    Each column gets at most one episode, whose level is that of its mean time.
+    """
     if excess.shape[1] < 2 or (excess > _SMALL_SPIKE).sum(axis=0).max() < _FEWEST_BURSTS:
         return []
     above_noise = float(np.fmax(4 * robust.typical(robust.noise(excess)), _SMALL_SPIKE))
@@ -260,7 +266,10 @@ def _surprise(count: int, samples: int, their_count: int, their_samples: int) ->
 
 
 def _episode(column: int, rows: np.ndarray, level: float, steps: int) -> Episode:
-    """A quiet end or beginning only counts if it is long for the gaps between the pauses."""
+    """Make an episode of pauses.
+
+    A quiet start or end is excluded only if it is much longer than the usual gap between them.
+    """
     quiet = 4 * (rows[-1] - rows[0]) / (len(rows) - 1)
     start = 0 if rows[0] < quiet / 2 else int(rows[0])
     stop = steps if steps - rows[-1] <= quiet else int(rows[-1]) + 1
@@ -294,7 +303,7 @@ def rises_over_the_past(
 
 
 def _is_warm_up(episode: Episode, found: list[Episode]) -> bool:
-    """A job that starts slower than it goes on is warming up, unless that is long and recurs."""
+    """Whether a slow start is only warm-up. It is not if it is long and comes back later."""
     if episode.start >= LONGEST_TRANSIENT - 1:
         return False
     later = (one for one in found if one.column == episode.column and one.start > episode.start)
@@ -303,18 +312,22 @@ def _is_warm_up(episode: Episode, found: list[Episode]) -> bool:
 
 
 def over(series: np.ndarray, cells: np.ndarray) -> np.ndarray:
-    """Each column, less its median in these cells."""
+    """Each column minus its median in these cells."""
     return series - robust.median(np.where(cells, series, np.nan), axis=0)
 
 
 def error_of_change(before: np.ndarray, during: np.ndarray) -> float:
-    """The standard error of the difference of two medians. A short past is a poor measure too."""
+    """The standard error of the difference of two medians. It grows if either part is short."""
     noise = robust.typical(robust.noise(np.concatenate([before, during])))
     return 1.25 * noise * (1 / len(before) + 1 / len(during)) ** 0.5
 
 
 def _at_usual_level(series: np.ndarray) -> np.ndarray:
-    """[S,N]: the first steps, without warm-up; or others, if a tenth of all are notably quicker."""
+    """[S,N]: the cells at the usual level.
+
+    These are the first steps after warm-up. But if a tenth of all steps are notably faster, we take
+    those.
+    """
     steps, width = len(series), min(max(len(series) // 4, LONGEST_TRANSIENT - 1), 16)
     first = _block_medians(series, width)
     first[math.ceil(min(steps // 2, 3 * width) / width) * width :] = np.nan

@@ -38,7 +38,7 @@ class Cause(str, Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """One thing that holds the job up, or spoils it."""
+    """One problem that slows the job down or corrupts it."""
 
     cause: Cause
     ranks: tuple[int, ...]
@@ -56,11 +56,11 @@ class Finding:
     stage: int | None = None
     """Set when the finding is about a whole stage."""
     breaks: tuple[tuple[int, int], ...] = ()
-    """Between each two episodes: the first step that was normal, and the next that was slow."""
+    """For each gap between episodes: the first normal step, and the next slow one."""
     share: float | None = None
-    """Of the time that a traced job loses, the part that this alone would cause."""
+    """The part of a traced job's lost time that this finding alone would cause."""
     launch: int | None = None
-    """Set, from 1, when restarts repeated steps, so that a step's number does not say when."""
+    """The launch, counted from 1. It is set only if restarts repeated some steps."""
     ended_with_launch: bool = False
     """Whether it lasted until its launch ended. `recovered_step` is then the step after that."""
 
@@ -101,7 +101,7 @@ class Finding:
 
 @dataclass(frozen=True, kw_only=True)
 class Diagnosis:
-    """All that is known of a job's stragglers. The empty one is no verdict."""
+    """All that is known of a job's stragglers. An empty diagnosis means "no verdict"."""
 
     findings: tuple[Finding, ...] = ()
     change_points: tuple[int, ...] = ()
@@ -116,11 +116,11 @@ class Diagnosis:
     details: Mapping[str, Any] = field(default_factory=dict)
     """More keys for the JSON, such as a trace's shares of the slowdown."""
     timings: Timings | None = field(default=None, repr=False, compare=False)
-    """After restarts, each step as it was last run."""
+    """The timings. If restarts repeated a step, this holds its last run."""
 
     @property
     def slow_ranks(self) -> list[int]:
-        """The bad workers, with those that have since recovered."""
+        """The bad workers, including those that have recovered."""
         return sorted({rank for one in self.findings if one.bad_worker for rank in one.ranks})
 
     @property
@@ -188,7 +188,7 @@ class Case:
 
 
 def findings_of(cases: Sequence[Case], timings: Timings) -> tuple[Finding, ...]:
-    """Cases with one cause on the same ranks are episodes of one finding."""
+    """Merge the cases with the same cause and ranks into one finding with several episodes."""
     kinds: dict[Hashable, list[Case]] = {}
     for case in cases:
         kinds.setdefault((case.cause, case.bad_worker, case.stage, *case.columns), []).append(case)

@@ -1,4 +1,4 @@
-"""A job that went back to earlier steps. Repeated steps took real time too, so all are judged."""
+"""Diagnosing a job that restarted from earlier steps. Repeated steps took time, so they count."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ _LAUNCHES_NAMED = 8
 
 
 def analyse_launches(launches: Sequence[Timings]) -> Diagnosis:
-    """Each launch is held to its own steps, and to those that led to its checkpoint.
+    """Compare each launch with its own steps, and with those that led to its checkpoint.
 
     The launches have one layout, and come in the order in which they ran.
     """
@@ -48,7 +48,7 @@ def analyse_launches(launches: Sequence[Timings]) -> Diagnosis:
 
 
 def of_launch(finding: Finding, number: int, launches: Sequence[Timings]) -> Finding:
-    """Only the last launch can have a finding that lasts."""
+    """Assign a finding to a launch. Only a finding of the last launch can still be going on."""
     if finding.recovered_step is None and number < len(launches):
         end = int(launches[number - 1].steps[-1]) + 1
         finding = replace(finding, recovered_step=end, ended_with_launch=True)

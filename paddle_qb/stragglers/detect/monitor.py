@@ -11,7 +11,7 @@ from paddle_qb.stragglers.detect.findings import Diagnosis, Finding
 from paddle_qb.stragglers.detect.timings import Timings, concatenate
 
 FIRST_STEPS = 32
-"""Kept for good, as the measure of how fast the job once was."""
+"""The first steps are always kept, to show how fast the job once was."""
 RECENT_STEPS = 128
 
 
@@ -22,7 +22,7 @@ class Monitor:
         self._current: tuple[Finding, ...] = ()
 
     def update(self, timings: Timings, corruption: Sequence[Finding] = ()) -> Diagnosis:
-        """Take the latest steps. The diagnosis holds only the findings that still last."""
+        """Add the latest steps. The diagnosis holds only the findings that are still going on."""
         window = self._window = self._slide(timings)
         self._corruption = first_of_each([*self._corruption, *corruption])
         if len(window.steps) < STEPS_FOR_A_VERDICT:
@@ -48,12 +48,12 @@ class Monitor:
         return concatenate([self._window.rows(kept), timings])
 
     def _with_true_onset(self, finding: Finding) -> Finding:
-        """Its first step may no longer be in the window."""
+        """Restore the finding's first step, which may no longer be in the window."""
         onsets = [old.first_step for old in self._current if is_same(old, finding)]
         return replace(finding, first_step=min([finding.first_step, *onsets]))
 
 
 def is_same(one: Finding, other: Finding) -> bool:
-    """Whether two gathers found the same problem. A bad worker's cause may get clearer."""
+    """Whether two gathers found the same problem. A bad worker's cause may change between them."""
     same_kind = one.cause is other.cause or (one.bad_worker and None not in (one.size, other.size))
     return same_kind and one.ranks == other.ranks and one.bad_worker == other.bad_worker

@@ -50,7 +50,7 @@ class Load:
         return np.log1p(self.share.best * np.expm1(self.amount))
 
     def tolerance(self, difference: np.ndarray) -> np.ndarray:
-        """How far `work` may understate the time of an amount that is `difference` above usual."""
+        """How much `work` may underestimate the time of an amount `difference` above usual."""
         over, under = self.share.most - self.share.best, self.share.least - self.share.best
         return np.maximum(over * difference, under * difference) + _CURVATURE * difference**2
 
@@ -88,7 +88,10 @@ def _relative(amounts: np.ndarray | None, stages: list[np.ndarray]) -> np.ndarra
 
 
 def _from_step_to_step(log_seconds: np.ndarray, amount: np.ndarray) -> WorkShare | None:
-    """The best evidence, since a slow machine is just as slow in the next step."""
+    """Fit the share to changes between steps.
+
+    A slow machine does not bias this, as it stays slow.
+    """
     some = slice(None, None, max(1, amount.size // _MOST_SAMPLES))
     rise, run = (np.diff(values[:, some], axis=0).ravel() for values in (log_seconds, amount))
     return _slope(rise, run, fewest=8)
@@ -104,7 +107,7 @@ def _from_rank_to_rank(
 
 
 def _slope(rise: np.ndarray, run: np.ndarray, *, fewest: int) -> WorkShare | None:
-    """The median slope of the pairs that differ most; None unless it is known well."""
+    """The median slope of the pairs that differ most. None if it is too uncertain."""
     length = np.where((np.abs(run) > 0.01) & (rise == rise), np.abs(run), np.nan)
     informative = length >= robust.typical(length) / 2
     slopes = rise[informative] / run[informative]
@@ -130,7 +133,7 @@ class Comparison:
         self.excess = self.cost - self.of_peers(self.cost)
 
     def set_aside(self, episodes: Iterable[Episode]) -> None:
-        """Compare again with healthy cells only: in a small stage, slow ranks move the median."""
+        """Compare again with only the healthy cells, as slow ranks move a small stage's median."""
         self.slow[:] = False
         for episode in episodes:
             self.slow[episode.slow_rows, episode.column] = True

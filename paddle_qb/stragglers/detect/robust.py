@@ -1,11 +1,11 @@
-"""Statistics that outliers do not move and that pass over NaN: medians, noise, change points."""
+"""Statistics that are robust to outliers and skip NaN: medians, noise and change points."""
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 _MAD_TO_SIGMA = 1.4826
 FALSE_ALARMS = 0.002
-"""The chance, for a whole job, that the tests allow noise to pass as a finding."""
+"""The accepted chance, over a whole job, that noise is reported as a finding."""
 
 _MOST_SAMPLES = 30_000
 _LONG_ROW = 100
@@ -16,13 +16,13 @@ _HYPOTHESES = 12
 _HAZARD = 1 / 200
 """The prior chance of a change at any step."""
 _LEVEL_RANGE = 0.5
-"""How widely a new level is spread beforehand, in the series' units: logarithms of time."""
+"""The prior spread of a new level, in the series' units (logarithms of time)."""
 _OUTLIERS = 0.02
 _STUDENT_3_PEAK = 0.3676
 
 
 def median(values: np.ndarray, axis: int) -> np.ndarray:
-    """Of a matrix; NaN where nothing was measured. Many times faster than `np.nanmedian`."""
+    """The median of a matrix along `axis`, skipping NaN. Many times faster than `np.nanmedian`."""
     ordered, count = _sorted_near_median(values.T if axis == 0 else values)
     if ordered.shape[1] == 0:
         return np.full(len(ordered), np.nan)
@@ -31,7 +31,7 @@ def median(values: np.ndarray, axis: int) -> np.ndarray:
 
 
 def _sorted_near_median(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rows, in order at least at and beside their medians, and each one's count of numbers."""
+    """Each row, sorted at least around its median, and its count of values that are not NaN."""
     ordered, start, stop = rows.copy(), 0, rows.shape[1]
     count = (ordered == ordered).sum(axis=1)
     if stop > _LONG_ROW and len(rows):  # Selecting takes a third of the time of sorting.
@@ -55,7 +55,7 @@ def spread(values: np.ndarray) -> float:
 
 
 def noise(series: np.ndarray, *, lag: int = 1) -> np.ndarray:
-    """[S,N] -> [N]: each column's noise, from differences, which a change of level hardly moves."""
+    """[S,N] -> [N]: each column's noise. It uses differences, so level changes hardly affect it."""
     return median(np.abs(series[lag:] - series[:-lag]), axis=0) * (_MAD_TO_SIGMA / 2**0.5)
 
 
@@ -79,19 +79,22 @@ def median_of_others(values: np.ndarray) -> np.ndarray:
 
 
 def divergence(seen: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """Kullback-Leibler, between two rates: n trials show `seen` with odds under exp(-n * this)."""
+    """The Kullback-Leibler divergence of two rates.
+
+    The chance that n trials give the rate `seen` is below exp(-n * divergence).
+    """
     seen, expected = (np.clip(rate, 1e-12, 1 - 1e-12) for rate in (seen, expected))
     return seen * np.log(seen / expected) + (1 - seen) * np.log((1 - seen) / (1 - expected))
 
 
 def log_of_positive(values: np.ndarray) -> np.ndarray:
-    """float32 logarithms. Zero is no measurement, so it becomes NaN, as do infinities."""
+    """float32 logarithms. Zero means "not measured", so it becomes NaN, as do infinities."""
     logs = np.full(values.shape, np.nan, np.float32)
     return np.log(values, out=logs, where=(values > 0) & (values < np.inf), casting="same_kind")
 
 
 class NoiseModel:
-    """The noise of a table [S,N] as it really is: its tails are counted, not assumed."""
+    """The measured noise of a table [S,N]. Its tails are counted from the data, not assumed."""
 
     def __init__(self, series: np.ndarray) -> None:
         sample = series[:, :: max(1, series.size // _MOST_SAMPLES)][:_MOST_SAMPLES]
@@ -104,7 +107,7 @@ class NoiseModel:
     def rules_out_chance(self, excess: np.ndarray) -> bool:
         """Whether most of these values lie further above zero than noise would put them.
 
-        This is the Berk-Jones test, kept to the lower half so that a few spikes prove nothing.
+        This is the Berk-Jones test, limited to the lower half so that a few spikes cannot pass it.
         """
         ordered = np.sort(self._shocks(excess[excess == excess]))
         count = len(ordered)
@@ -115,7 +118,7 @@ class NoiseModel:
         return bool(count * surprise.max() > self._enough_surprise * (1 + self._correlation**2))
 
     def _shocks(self, series: np.ndarray) -> np.ndarray:
-        """What is new in each step: one slow drift must not count as many independent samples."""
+        """Remove the autocorrelation, so that one slow drift does not count as many samples."""
         if not self._correlation:
             return series
         return series - self._correlation * np.concatenate([series[:1], series[:-1]])
@@ -133,7 +136,7 @@ def _sigma(series: np.ndarray, *, lag: int = 1) -> float:
 
 
 def _correlation(series: np.ndarray) -> float:
-    """Of one step's noise with the next's, less what so few samples could show by chance."""
+    """The correlation of noise between consecutive steps, minus what chance could give."""
     if len(series) < 8 * _LAG:
         return 0.0
     ratio = _sigma(series) / _sigma(series, lag=_LAG)
@@ -141,7 +144,7 @@ def _correlation(series: np.ndarray) -> float:
 
 
 def _sorted_deviations(series: np.ndarray) -> np.ndarray:
-    """From a running median, which follows any change of level that lasts."""
+    """The deviations from a running median, which follows any lasting change of level."""
     padded = np.pad(series, ((_WINDOW // 2, _WINDOW // 2), (0, 0)), constant_values=np.nan)
     windows = sliding_window_view(padded, _WINDOW, axis=0).reshape(-1, _WINDOW)
     deviations = series.ravel() - median(windows, axis=1)
@@ -169,7 +172,7 @@ def segment(series: np.ndarray, noise: np.ndarray) -> list[list[int]]:
         )
         samples += nearness * seen[:, None]
         level += nearness * error / samples
-        weakest = each[seen], chance.argmin(axis=1)[seen]  # It makes room for a change here.
+        weakest = each[seen], chance.argmin(axis=1)[seen]  # A change at this step replaces it.
         chance[weakest] = _HAZARD * new_level_density[seen]
         level[weakest], samples[weakest], began[weakest] = values[seen], 1, step
         chance /= chance.sum(axis=1, keepdims=True) + 1e-300

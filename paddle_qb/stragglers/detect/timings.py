@@ -11,13 +11,13 @@ from paddle_qb.stragglers.detect import robust
 PIPELINE = "pp"
 """The axis whose groups are chains, in order of stage, rather than collectives."""
 ANY_AXIS = "collective"
-"""Stands for all axes, where the source does not tell them apart."""
+"""Stands for all axes, if the source does not distinguish them."""
 MOST_CELLS = 50_000_000
 """The largest table that a file may hold, in steps x ranks."""
 SIGNALS = ("seconds", "tokens", "expert_load", "data", "gc", "gpu_clock", "throttle")
 DATA, FORWARD, BACKWARD, UPDATE, GC = OWN_PHASES = "data", "forward", "backward", "update", "gc"
 OTHER_AXIS = "other"
-"""Stands for all groups that are no axis of the layout. A wait's phase is the name of its axis."""
+"""Stands for all groups that are not an axis of the layout. A wait's phase is named by its axis."""
 UNCOUNTED = "uncounted"
 
 
@@ -55,7 +55,7 @@ class Timings:
     expert_load: np.ndarray | None = None
     """Tokens routed to the experts that live on the rank, summed over its layers."""
     data: np.ndarray | None = None
-    """The part of `seconds` spent on the host before the forward pass, mostly loading data."""
+    """The part of `seconds` spent on the CPU before the forward pass, mostly loading data."""
     gc: np.ndarray | None = None
     """The part of `seconds` spent collecting garbage. What is neither data nor gc is compute."""
     waits: Mapping[str, np.ndarray] = field(default_factory=dict)
@@ -112,7 +112,7 @@ def gradient_axis(layout: RankLayout) -> str:
 def own_work_and_waits(
     phases: Mapping[str, np.ndarray], layout: RankLayout
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """`phases` are [S,R]. Waiting that no probe could see is taken out of the two passes."""
+    """Split `phases` [S,R] into own work and waits, including waits hidden in the passes."""
     own = phases[DATA] + phases[GC] + phases[UPDATE]
     waits = {axis: table for axis, table in phases.items() if axis not in OWN_PHASES}
     for name in (FORWARD, BACKWARD):
@@ -127,8 +127,8 @@ def own_work_and_waits(
 def _hidden_wait(before: np.ndarray, phase: np.ndarray) -> np.ndarray:
     """The time in collectives that C++ starts in the middle of a pass.
 
-    They show when the ranks that enter the pass early stay in it longer by just their lead.
-    A rank that is merely slow does so alone, so most of the early ones must agree.
+    We detect them when the ranks that enter the pass early stay in it longer by just their lead. A
+    single slow rank can look the same, so most of the early ranks must show it.
     """
     before = np.where(before == before, before, -np.inf)
     latest = np.arange(len(before)), before.argmax(axis=1)

@@ -42,7 +42,7 @@ _POWER_CAP = 0x04
 
 
 def slow_workers(comparison: Comparison) -> list[Case]:
-    """One case for each rank and episode. Their cells are left set aside in `comparison`."""
+    """One case for each rank and episode. Their cells stay marked as slow in `comparison`."""
     episodes = find_episodes(comparison.sure_excess())
     if _may_hide_others(episodes, comparison):
         comparison.set_aside(episodes)
@@ -76,7 +76,7 @@ def merge_hosts(cases: list[Case], layout: RankLayout) -> list[Case]:
 
 
 def _may_hide_others(episodes: list[Episode], comparison: Comparison) -> bool:
-    """Slow ranks raise the median that others are held to, if they are a fair part of a stage."""
+    """Whether the slow ranks are numerous enough to raise their stage's median and hide others."""
     peers = [len(comparison.peers_of(episode.column)) for episode in episodes]
     return any(1 < count < 10 * len(episodes) for count in peers)
 
@@ -112,7 +112,7 @@ def _may_be_checkpoints(case: Case, comparison: Comparison) -> bool:
 
 
 def slow_stages(comparison: Comparison) -> list[Case]:
-    """Compares each stage with its own past: peers cannot show that most of them slowed."""
+    """Compare each stage with its own past, since peers cannot show that most of them slowed."""
 
     def tolerance(usual: np.ndarray) -> np.ndarray | float:
         amounts = ((load, comparison.of_stages(load.amount)) for load in comparison.loads)
@@ -131,7 +131,7 @@ def slow_stages(comparison: Comparison) -> list[Case]:
 def _blame(
     comparison: Comparison, rise: Episode, stages: list[int], before: np.ndarray
 ) -> list[Case]:
-    """All ranks that slow together are nobody's fault; if some did not, the rest are to blame."""
+    """Blame the ranks that slowed, but only if some others did not."""
     timings, during = comparison.timings, rise.slow_rows
     was, now = (
         np.where(comparison.slow[rows], np.nan, comparison.cost[rows]) for rows in (before, during)
@@ -162,13 +162,16 @@ def _blame(
 
 
 def _some_kept_their_pace(change: np.ndarray, error: float, rise: float) -> bool:
-    """A tenth of the ranks or more, and by more than noise would explain."""
+    """Whether at least a tenth of the ranks did not slow, beyond what noise would explain."""
     by_chance = error * (np.sqrt(2 * np.log(len(change))) + 2)
     return bool((change < min(rise / 3, rise - by_chance)).mean() >= 0.1)
 
 
 def collector_pauses(comparison: Comparison, named: set[int]) -> list[Case]:
-    """Of the columns that are not `named` already. Pauses of all at once stall nobody."""
+    """Garbage collector pauses on the columns that are not already `named`.
+
+    Pauses on all ranks at once are ignored, since no rank then waits for another.
+    """
     timings = comparison.timings
     if timings.gc is None or not (timings.gc > 0).any():
         return []
@@ -183,7 +186,7 @@ def collector_pauses(comparison: Comparison, named: set[int]) -> list[Case]:
     if len(blamed) and 2 * len(blamed) <= alone.shape[1]:
         return [_collector_case(alone, step, np.array([column]), blamed=True) for column in blamed]
     stalls = alone.max(axis=1)
-    # One pause on each of a few ranks is the collector's ordinary work after start-up.
+    # A single pause on each of a few ranks is normal after start-up.
     if stalls.mean() >= _LEAST_COST and np.count_nonzero(stalls) >= 2 * _FEWEST_PAUSES:
         return [_collector_case(alone, step, pausing, blamed=False)]
     return []

@@ -1,4 +1,4 @@
-"""Step times from what a trainer prints. They include waiting, so all ranks print the same."""
+"""Step times from a trainer's console log. They include waiting, so they are equal on all ranks."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -10,8 +10,8 @@ from paddle_qb.stragglers.detect.episodes import LONGEST_TRANSIENT, SMALLEST
 from paddle_qb.stragglers.detect.timings import RankLayout, Timings
 
 _STEP, _NUMBER = r"(?P<step>\d{1,15})", r"\d{1,15}(?:\.\d+)?(?:e-\d+)?"
-# By a word that such a line has: its fields, in order. Each is searched for after the one before,
-# since one pattern with gaps would take cubic time on a line that repeats its start.
+# For each format: a word that its step lines contain, and their fields in order. The fields are
+# searched one by one, since a single pattern could take cubic time on a repetitive line.
 _FIELDS = {
     # The Trainer of PaddleFormers and of PaddleFleet. An interval has `logging_steps` steps.
     "interval_runtime": (
@@ -32,7 +32,7 @@ _BATCH = re.compile(r" global batch size: (?P<batch>\d{1,15}) ")  # Megatron's m
 _LINES_OUT_OF_ORDER = 2  # as where several ranks print to one file
 
 Launch = dict[int, tuple[float, float]]
-"""By step: its seconds, and its batch size or NaN."""
+"""For each step: its seconds, and its batch size or NaN."""
 
 
 def read_launches(lines: Iterable[str]) -> list[Launch]:
@@ -77,16 +77,16 @@ def _is_restart(launch: Launch, step: int) -> bool:
 
 
 def timings_of(files: Iterable[list[Launch]]) -> list[Timings]:
-    """The launches of all files, in the order of the steps that each file's last one ran."""
+    """The launches of all files, sorted by the steps that each file's last launch ran."""
     known: list[Launch] = []
     own = []
     for launches in sorted(files, key=lambda launches: -sum(map(len, launches))):
-        # Another rank's file repeats what is known. That of a host which was replaced may not.
+        # Another rank's file only repeats known steps, but the file of a replaced host may not.
         if new := [each for each in launches if all(_differs(each, other) for other in known)]:
             known += new
             own.append(new)
     own.sort(key=lambda launches: (min(launches[-1]), max(launches[-1])))
-    # A file of its own may go on where another ended, and then no step was repeated.
+    # A file may continue where another one ended. Then no step was repeated.
     joined: list[Launch] = []
     for launch in chain.from_iterable(own):
         if joined and min(launch) > max(joined[-1]):
@@ -97,7 +97,7 @@ def timings_of(files: Iterable[list[Launch]]) -> list[Timings]:
 
 
 def _differs(launch: Launch, known: Launch) -> bool:
-    """Whether it has other steps or times for as long as a slowdown would last."""
+    """Whether its steps or times differ for long enough to hide a slowdown."""
     is_other = (
         step not in known or abs(seconds / known[step][0] - 1) > SMALLEST
         for step, (seconds, _) in launch.items()

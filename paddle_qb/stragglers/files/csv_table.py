@@ -19,7 +19,7 @@ MOST_TITLE_LINES = 100
 _REQUIRED = ("step", "rank", "seconds")
 _AMOUNTS, _LABELS = ("seconds", "tokens", "expert_load"), ("step", "rank", "stage", "host")
 _DELIMITERS = ",;\t|"
-_FIRST_ROWS = 50_000  # They settle the decimal mark.
+_FIRST_ROWS = 50_000  # These rows decide the decimal mark.
 _ROWS_AT_A_TIME = 500
 _COUNTS_REMEMBERED = 100_000
 _LARGEST = 1e15
@@ -40,12 +40,12 @@ class Header(NamedTuple):
 
 
 def find_header(lines: Iterable[str]) -> Header | None:
-    """The first line that names the most of the required columns; above it is a title."""
+    """The first line that names the most required columns. Lines above it are a title."""
     headers = []
     for (number, line), delimiter in product(enumerate(lines, 1), _DELIMITERS):
         try:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        except csv.Error:  # no row of a table
+        except csv.Error:  # this line is not a row of a table
             continue
         headers.append(Header(number, delimiter, [_column_name(cell) for cell in cells]))
     best = min(headers, key=lambda header: len(header.lacking), default=None)
@@ -98,7 +98,7 @@ def _is_data(row: list[str], line: int, header: Header) -> bool:
 class _Table:
     """Takes rows of cells, and keeps them as numbers. Labels are numbered as they appear.
 
-    The decimal mark of `first_seconds` says whether 1.000 tokens are one or a thousand.
+    The decimal mark in `first_seconds` decides whether "1.000" tokens means one or a thousand.
     """
 
     def __init__(self, header: Header, first_seconds: Sequence[str]) -> None:
@@ -149,11 +149,11 @@ class _Table:
                 first, *_, last = lines[(row == step) & (column == rank)]
                 cause = f"step {steps[step]} of rank {ranks[rank]} is also on line {first}"
                 raise ValueError(f"line {last}: {cause}, with other {name}")
-        tables["seconds"][tables["seconds"] == 0] = np.nan  # No work takes no time.
+        tables["seconds"][tables["seconds"] == 0] = np.nan  # Zero seconds means not measured.
         return Timings(steps, layout, **tables)
 
     def _seconds(self, cell: str) -> float:
-        """A lone mark is a decimal one here: 1,250 is far likelier 1.25 than 1250."""
+        """A single comma or point is the decimal mark: 1,250 seconds most likely means 1.25."""
         if cell.replace(".", "", 1).isdecimal() and (value := float(cell)) < _LARGEST:
             return value
         is_lone = cell.count(",") + cell.count(".") == 1

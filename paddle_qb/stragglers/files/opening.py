@@ -16,7 +16,7 @@ from paddle_qb._reading import encoding_of
 LONGEST_LINE = 100_000
 
 _SAMPLE_BYTES = 1 << 18
-# Real logs unpack to under 50 times their size. A line takes as long to read as 100 bytes of it.
+# Real logs unpack to under 50 times their size. Each line costs as much time as 100 more bytes.
 _MOST_GROWTH = 500
 _BYTES_A_LINE = 100
 _AS_WINDOWS_1252 = "paddle_qb.as_windows_1252"
@@ -31,7 +31,7 @@ class _CountedFile(io.FileIO):
 
 
 class _Unzipped(gzip.GzipFile):
-    """Stops a small file that unpacks to gigabytes of nothing, which would take hours to read."""
+    """Refuses a small file that unpacks to gigabytes of filler, which would take hours to read."""
 
     def __init__(self, file: "io.BufferedReader[_CountedFile]") -> None:
         super().__init__(fileobj=file)
@@ -52,7 +52,7 @@ class _Unzipped(gzip.GzipFile):
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator["io.BufferedReader[Any]"]:
-    """`peek()` gives the file's start. A ValueError inside the block gains the file's name."""
+    """`peek()` gives the file's start. The file's name is added to any ValueError in the block."""
     with io.BufferedReader(_CountedFile(os.fspath(path)), _SAMPLE_BYTES) as file:
         try:
             unzipped = io.BufferedReader(_Unzipped(file), _SAMPLE_BYTES)
@@ -64,7 +64,7 @@ def open_bytes(path: Path) -> Iterator["io.BufferedReader[Any]"]:
 
 
 def lines_of(file: io.BufferedReader) -> Iterator[str]:
-    """A longer line than `LONGEST_LINE` comes in pieces."""
+    """The file's lines. A line longer than `LONGEST_LINE` comes in pieces."""
     text = io.TextIOWrapper(file, encoding_of(file.peek()), errors=_AS_WINDOWS_1252)
     return iter(partial(text.readline, LONGEST_LINE), "")
 
@@ -73,5 +73,5 @@ def _as_windows_1252(error: Any) -> tuple[str, int]:
     return error.object[error.start : error.end].decode("cp1252", "backslashreplace"), error.end
 
 
-# Excel saves a CSV in that code page. In any other, the numbers still read the same.
+# Excel saves a CSV in this encoding. In any other one, the numbers still read the same.
 codecs.register_error(_AS_WINDOWS_1252, _as_windows_1252)

@@ -27,7 +27,7 @@ _RANK = re.compile(r"(?i)^(?!.*host_).*(?:rank|worker|trainer)[_-]?(\d{1,9})")
 _HOST = re.compile(r"host_(.*)pid_\d+")
 _PYTORCH_KINDS = ("cpu_op", "user_annotation", "python_function", "cuda_runtime")
 _PYTORCH_NAMES = ("ProfilerStep#", "PyTorch Profiler")
-_ONLY_THE_HOST = (
+_NO_GPU_KERNELS = (
     "The traces hold no GPU kernels. Waiting inside a pass counts as work, unless it is "
     "DataParallel's or lies in a RecordEvent of type Communication."
 )
@@ -40,7 +40,7 @@ _Spans = list[tuple[float, float]]  # start and end, in microseconds
 
 
 class _Worker:
-    """A process. Its files' names agree up to `_time_`."""
+    """One process. The names of its files are the same up to `_time_`."""
 
     def __init__(self, name: str) -> None:
         self.name, self.host = name, match[1] if (match := _HOST.search(name)) else None
@@ -90,7 +90,7 @@ def read_profiles(folder: Path, paths: Iterable[Path]) -> Timings:
             ) as error:
                 raise ValueError(f"it is not a whole trace of Paddle's profiler: {error}") from None
     by_rank = {int(match[1]): one for one in found.values() if (match := _RANK.search(one.name))}
-    notes = [] if any(one.has_kernels for one in found.values()) else [_ONLY_THE_HOST]
+    notes = [] if any(one.has_kernels for one in found.values()) else [_NO_GPU_KERNELS]
     if len(by_rank) < len(found):
         by_rank = dict(enumerate(_in_order_of_launch(list(found.values()))))
         notes.append(_NO_RANKS.format(by_rank[0].name))
@@ -98,7 +98,7 @@ def read_profiles(folder: Path, paths: Iterable[Path]) -> Timings:
     steps = sorted({step for one in workers for step in one.steps})
     cells = [[one.steps.get(step, [np.nan] * 4) for step in steps] for one in workers]
     start, end, waits, data = np.array(cells).T / 1e6
-    # A trace does not name its pipeline stage, but shows it by the layers that it runs.
+    # A trace does not name its pipeline stage, so we infer the stage from the layers that it runs.
     kinds = list(dict.fromkeys(frozenset(one.layers) for one in workers))
     stage = np.array([kinds.index(frozenset(one.layers)) for one in workers])
     hosts = tuple(one.host for one in workers)
@@ -141,7 +141,7 @@ def _covered(spans: _Spans, windows: np.ndarray) -> np.ndarray:
 
 
 def _in_order_of_launch(workers: list[_Worker]) -> list[_Worker]:
-    """By host and process id, without those that had ended when their host's last one began."""
+    """Sort by host and process id. Drop workers that ended before their host's last one began."""
     began = {one.host: one.began for one in sorted(workers, key=lambda one: one.began)}
     latest = [one for one in workers if one.host is None or one.ended > began[one.host]]
     return sorted(latest, key=lambda one: re.sub(r"\d+", lambda n: n[0].zfill(20), one.name))

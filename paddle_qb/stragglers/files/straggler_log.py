@@ -23,11 +23,11 @@ from paddle_qb.telemetry.run_log import Record, RunLogWriter, damaged_lines, rea
 
 _LAYOUT, _TIMINGS, _CORRUPTION = "straggler_layout", "straggler_timings", "straggler_corruption"
 _STREAM = "stragglers"
-_FIRST_STEP = 2  # that a new job times: step 1 may only start the clock
+_FIRST_STEP = 2  # the first step that a new job times, since step 1 may only start the clock
 
 
 class StragglerLog:
-    """One rank writes for all."""
+    """The log's writer. One rank writes the timings of all ranks."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._writer = RunLogWriter(folder, _STREAM)
@@ -35,13 +35,13 @@ class StragglerLog:
         self._is_open = self._has_layout = False
 
     def open(self, first_timed_step: int) -> None:
-        """Refuses a log that something else is writing. An open one is only checked."""
+        """Open the log, or only check it if it is open. Raises if another job is writing it."""
         self._claim.hold()
         if not self._is_open:
             folder = self._writer.path.parent
             if first_timed_step <= _FIRST_STEP:
                 set_aside(folder, [self._writer.path])
-            self._writer = RunLogWriter(folder, _STREAM)  # Each training is an attempt.
+            self._writer = RunLogWriter(folder, _STREAM)  # Each training is a new attempt.
             self._is_open, self._has_layout = True, False
 
     def write(self, timings: Timings, corruption: Iterable[Finding] = ()) -> None:
@@ -110,7 +110,7 @@ def read_straggler_log(folder: Path) -> tuple[list[Timings], list[Finding]] | No
 
 
 def _dated(corruption: Finding, launches: list[Timings]) -> Finding:
-    """Corruption lasts, unless a later launch went back to a checkpoint from before it."""
+    """Set the finding's launch. It is over only if a later launch resumed from before it."""
     number = corruption.launch or 1
     if any(later.steps[0] <= corruption.first_step for later in launches[number:]):
         return of_launch(corruption, number, launches)

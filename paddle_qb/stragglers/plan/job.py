@@ -33,7 +33,10 @@ class Memory:
         return cls(limit=limit, layer=layer, activations=activations)
 
     def max_layers(self, stages: int) -> np.ndarray:
-        """For each stage, which under 1F1B holds one micro-batch more than the next."""
+        """The most layers that fit each stage.
+
+        Under 1F1B, a stage holds one more micro-batch than the next.
+        """
         per_layer = self.layer + self.activations * np.arange(stages, 0, -1)
         per_layer = np.maximum(per_layer, self.limit / 2**32)  # so that the count fits an integer
         return np.floor(self.limit / per_layer + 1e-9).astype(np.int64)
@@ -54,17 +57,17 @@ class Job:
     slowness: Mapping[int, float]
     """By rank: 2 if it takes twice as long as it should. Ranks left out are healthy."""
     hosts: Mapping[int, str | None]
-    """By rank. TP groups are regrouped only within a host, and not where it is unknown."""
+    """By rank. TP groups are regrouped only within a host, and only if the host is known."""
     stage_seconds: np.ndarray
     """[stages]: a healthy group's forward and backward pass over one micro-batch."""
     layers: Sequence[int]
-    """[stages]. Layers are alike; what else a stage does, such as the loss, stays with it."""
+    """[stages]. All layers cost the same. A stage's other work, such as the loss, never moves."""
     micro_batches: int
     """In the global batch."""
     memory: Memory | None = None
     forward_share: float = 1 / 3
     assigns_evenly: bool = False
-    """True where the loop cannot give replicas different counts, as in a host's Trainer."""
+    """True if the loop cannot give replicas different counts, as in a framework's Trainer."""
 
     def __post_init__(self) -> None:
         if self.micro_batches < self.replicas:
@@ -90,12 +93,12 @@ class Job:
         return self.ranks.shape[1]
 
     def group_slowness(self, groups: np.ndarray) -> np.ndarray:
-        """ranks [..., TP ranks] -> [...]: a group keeps its slowest member's pace."""
+        """ranks [..., TP ranks] -> [...]: a group is as slow as its slowest member."""
         each = [self.slowness.get(rank, 1.0) for rank in groups.ravel().tolist()]
         return np.reshape(each, groups.shape).max(axis=-1)
 
     def most_for_one(self, pace: np.ndarray) -> int:
-        """A bound on what the best assignment gives one replica, from the groups' slowness."""
+        """An upper bound on one replica's micro-batches in the best assignment."""
         if self.assigns_evenly:
             return self.even_share
         within_an_even_step = math.ceil((self.even_share + self.stages) * pace.max() / pace.min())
@@ -112,7 +115,7 @@ def replica_grid(stages: Sequence[int], tied: Iterable[Sequence[int]]) -> np.nda
 
     `tied` are the groups that sync in every pass, so that they must be in one replica.
     """
-    replica = np.arange(len(stages))  # named by its lowest rank
+    replica = np.arange(len(stages))  # each replica is named by its lowest rank
     for group in map(list, tied):
         replica[np.isin(replica, replica[group])] = replica[group].min()
     shape = len(set(replica.tolist())), len(set(stages))
@@ -128,5 +131,5 @@ def even_split(total: int, parts: int) -> list[int]:
 
 
 def lower_median(values: np.ndarray) -> float:
-    """What is normal among peers. Of two, that is the quicker."""
+    """The normal value among peers. Of two values, it is the faster one."""
     return float(np.quantile(values, 0.5, method="lower"))

@@ -17,12 +17,12 @@ NOBODY = -1
 
 
 class Round(NamedTuple):
-    """By the rank that receives, each of shape [ranks]."""
+    """One round's transfers. Each field has shape [ranks], indexed by the receiving rank."""
 
     source: np.ndarray
     chunk: np.ndarray
     adds: np.ndarray
-    """Whether the chunk is added to the rank's own, once the rank has sent. Else it replaces it."""
+    """True: add the chunk to the rank's own, after the rank has sent. False: replace it."""
 
     @classmethod
     def idle(cls, ranks: int) -> "Round":
@@ -60,15 +60,15 @@ def after_arrival(ranks: int) -> Iterator[Round]:
 
 @cache
 def rounds_after_arrival(ranks: int) -> int:
-    """Each takes as long as 1 / (ranks - 1) of the tensor takes on one link."""
+    """The number of rounds. Each sends 1 / (ranks - 1) of the tensor over one link."""
     return sum(1 for _ in after_arrival(ranks))
 
 
 def turns(source: np.ndarray) -> np.ndarray:
     """For blocking sends: in which turn of its round each transfer goes. Both are [rounds, ranks].
 
-    No rank has two transfers in one turn, so ranks that go turn by turn cannot deadlock. Of two
-    transfers that meet at a rank, that to an even rank goes first: an even ring takes two turns.
+    No rank has two transfers in one turn, so ranks that go turn by turn cannot deadlock. If two
+    transfers meet at a rank, the one to an even rank goes first, so an even ring takes two turns.
     """
     ranks = source.shape[1]
     turn = np.full(source.shape, NOBODY)
@@ -100,7 +100,7 @@ class _Spread:
         self._give(chunk, np.array(holders))
 
     def pass_on(self, now: int, busy: list[int]) -> Round:
-        """The newest chunk is the rarest, so it has first pick of the links."""
+        """Plan one round. The newest chunk is the rarest, so it gets the links first."""
         round_ = Round.idle(self._ranks)
         may_send, may_receive = np.ones((2, self._ranks), bool)
         may_send[busy] = may_receive[busy] = False
@@ -115,7 +115,7 @@ class _Spread:
         return round_
 
     def _best_first(self, lacking: np.ndarray, chunk: int, now: int) -> np.ndarray:
-        """Those with nothing new to pass on, and whose own swap will not get in the way."""
+        """Prefer the ranks that have nothing new to pass on, and whose own swap is not due soon."""
         swaps_soon = (now < lacking) & (lacking < chunk + self._doublings)
         return lacking[np.lexsort((self._newest[lacking], swaps_soon))]
 

@@ -33,7 +33,7 @@ class Option:
     settings: dict[str, Any] = field(default_factory=dict)
     restarts: bool = False
     required: bool = False
-    """The job is unsound without it, whatever it costs."""
+    """Whether the job's results are invalid without it, so that its cost does not matter."""
 
 
 class RuledOut(NamedTuple):
@@ -102,8 +102,8 @@ def _reshaping(situation: Situation) -> _Options:
     figures = {name: [float(f"{one:.4g}") for one in its] for name, its in vars(times).items()}
     for overlap, where in ((True, "off"), (False, "on")):
         schedule = plan_schedule(times, job.even_share, max_in_flight=limit, overlap=overlap)
-        gains = now - schedule.seconds >= MODEL_ERROR * now
-        if gains:
+        is_faster = now - schedule.seconds >= MODEL_ERROR * now
+        if is_faster:
             action = (
                 f"Reshape the schedule with remedies.reshape_schedule: warm-ups "
                 f"{schedule.warm_ups}, transfers {where} the compute stream"
@@ -141,7 +141,7 @@ def _reducing_around(situation: Situation) -> _Options:
         lateness = situation.pass_seconds - current_plan(others).seconds
         saves = ring_seconds - _seconds_after_arrival(job.replicas, ring_seconds, lateness)
         action = f"All-reduce around rank {late_rank}, live, with remedies.all_reduce_around"
-        # Each of the late replica's ranks sums with other peers, who must name that one.
+        # Each rank of the late replica is in a different group, and each group names its own.
         members = sorted(job.ranks[replica].ravel().tolist())
         settings: dict[str, Any] = (
             {"late_rank_by_group": members} if len(members) > 1 else {"late_rank": late_rank}
@@ -150,7 +150,10 @@ def _reducing_around(situation: Situation) -> _Options:
 
 
 def _seconds_after_arrival(ranks: int, ring_seconds: float, lateness: float) -> float:
-    """A ring sends 2(n - 1) chunks of 1/n. StragglAR's are of 1/(n - 1), some sent beforehand."""
+    """The time left after the late rank arrives.
+
+    A ring sends 2(n - 1) chunks of 1/n. StragglAR's chunks are 1/(n - 1), and some go in advance.
+    """
     chunk_seconds = ring_seconds / (2 * (ranks - 1) / ranks) / (ranks - 1)
     before = ranks - 2
     # Counting the rounds is slow for many ranks, where the paper's formula comes close enough.
@@ -167,7 +170,7 @@ def _evening_out(situation: Situation) -> _Options:
     action = "Place the experts with paddle-qb place and renumber, and restart"
     saves, placed = experts.now - experts.at_best, experts.predicted
     if isinstance(placed, str):
-        action += f". This is the gain if all ranks came out even: {placed}"
+        action += f". This is the saving if all ranks came out even: {placed}"
         yield Option("place", action, saves, restarts=True)
     elif placed.worthwhile:
         peaks = {"rank_peak": placed.overall_now, "placed_rank_peak": placed.overall_placed}
@@ -180,12 +183,13 @@ def _evening_out(situation: Situation) -> _Options:
 def _evicting(situation: Situation) -> _Options:
     job, corrupt = situation.job, situation.with_cause(Cause.CORRUPTION)
     blamed = [finding for finding in corrupt + situation.bad_nics if finding.bad_worker]
-    unsound = {rank for finding in blamed for rank in finding.ranks}
-    candidates = [sorted(unsound | slow) for slow in _slowest_first(job) if unsound | slow]
+    faulty = {rank for finding in blamed for rank in finding.ranks}
+    candidates = [sorted(faulty | slow) for slow in _slowest_first(job) if faulty | slow]
     options = [option for bad in candidates if (option := _without(situation, bad))]
-    best = max(options, key=lambda option: option.saves, default=None)  # the fewest win a tie
+    # On a tie, evict the fewest ranks.
+    best = max(options, key=lambda option: option.saves, default=None)
     if corrupt:
-        chosen = best if best and unsound else _awaiting_repair(situation, sorted(unsound))
+        chosen = best if best and faulty else _awaiting_repair(situation, sorted(faulty))
         why = ", from a checkpoint older than the corruption, whatever it costs"
         yield replace(chosen, action=chosen.action + why, required=True)
     elif best:
@@ -197,7 +201,10 @@ def _evicting(situation: Situation) -> _Options:
 
 
 def _slowest_first(job: Job) -> Iterator[set[int]]:
-    """Nobody, then ever more of the slow ranks: one that is a little slow may be worth keeping."""
+    """Growing sets of the slowest ranks, from none on.
+
+    A slightly slow rank may be worth keeping.
+    """
     yield set()
     if job.slowness:
         levels = list(job.slowness.values())
@@ -207,7 +214,7 @@ def _slowest_first(job: Job) -> Iterator[set[int]]:
 
 
 def _without(situation: Situation, bad: list[int]) -> Option | None:
-    """None if no whole replica would be left."""
+    """The option of evicting the `bad` ranks. None if no whole replica would be left."""
     job, spares = situation.job, situation.assumed.spares
     hosts = _hosts_to_exclude(job, bad)
     leaving = {*bad, *(rank for rank, host in job.hosts.items() if host in hosts)}
@@ -229,26 +236,29 @@ def _without(situation: Situation, bad: list[int]) -> Option | None:
     return Option("evict", action, saves, settings, restarts=True)
 
 
-def _awaiting_repair(situation: Situation, unsound: list[int]) -> Option:
-    """A corrupt job must stop even if nobody is to blame, or it cannot go on without them."""
-    if unsound:
-        action = f"Evict {name_ranks(unsound)}, wait for spares and restart"
+def _awaiting_repair(situation: Situation, faulty: list[int]) -> Option:
+    """Stop a corrupt job, even if no rank is to blame or it cannot run without the bad ranks."""
+    if faulty:
+        action = f"Evict {name_ranks(faulty)}, wait for spares and restart"
     else:
         action = "Test the machines, as the evidence singles out none, and restart"
-    hosts = _hosts_to_exclude(situation.job, unsound)
-    settings = {"exclude_ranks": unsound, "exclude_hosts": hosts}
+    hosts = _hosts_to_exclude(situation.job, faulty)
+    settings = {"exclude_ranks": faulty, "exclude_hosts": hosts}
     return Option("evict", action, 0.0, settings, restarts=True)
 
 
 def _hosts_to_exclude(job: Job, bad: list[int]) -> list[str]:
-    """A job's only host stays."""
+    """The hosts of the `bad` ranks. If the job has only one host, it is never excluded."""
     if len(set(job.hosts.values())) == 1:
         return []
     return sorted({host for rank in bad if (host := job.hosts.get(rank)) is not None})
 
 
 def _groups_lost(job: Job, leaving: set[int], hosts: list[str], spares: int) -> int:
-    """The TP groups that no spare replaces. A spare is a host, or a group if none is named."""
+    """Count the TP groups that no spare replaces.
+
+    A spare is a host, or a group if no host is known.
+    """
     lost: Counter[str | int] = Counter()
     for group in job.ranks.reshape(-1, job.ranks.shape[2]).tolist():
         if gone := leaving.intersection(group):

@@ -21,9 +21,11 @@ from paddle_qb.stragglers.pipeline import Kind, StepGraph
 from paddle_qb.stragglers.plan.job import Job, even_split
 from paddle_qb.stragglers.plan.schedule import graph_of, one_f_one_b
 
-_WORTHWHILE = 0.995  # ranks and layers move only for more than this
+# Ranks and layers move only if the step then takes less than this share of its time.
+_WORTHWHILE = 0.995
 _ROUNDS = 40
-_BUDGET = 2_500_000  # operations replayed in a round: the same search on any machine
+# Operations replayed in a round. Counting them, not time, gives the same search on any machine.
+_BUDGET = 2_500_000
 _MOST_MOVES = 60  # of each sort, from one arrangement
 
 
@@ -56,12 +58,12 @@ def current_plan(job: Job) -> Plan:
 
 
 def reassign(job: Job) -> Plan:
-    """The best without a restart: only micro-batches move."""
+    """The best plan without a restart: only micro-batches move."""
     return _assigned(job, job.ranks, np.array(job.layers))
 
 
 def rearrange(job: Job) -> Plan:
-    """The best found with a restart. Ranks and layers stay put unless moving them pays."""
+    """The best plan found with a restart. Ranks and layers move only if that saves time."""
     options = [reassign(job)] if (job.layers <= max_layers(job)).all() else []
     arrangement = _best_arrangement(job, job.group_slowness(job.ranks), move_groups=False)
     options.append(_assigned(job, job.ranks, arrangement.layers))
@@ -86,7 +88,7 @@ def _assigned(job: Job, ranks: np.ndarray, layers: np.ndarray) -> Plan:
 
 
 def _regrouped(job: Job) -> np.ndarray:
-    """Within each host, ranks sorted by speed: no other grouping makes any group quicker."""
+    """Regroup each host's ranks by speed. No other grouping makes any group faster."""
     groups = job.ranks.reshape(-1, job.ranks.shape[2]).copy()
     by_host = defaultdict(list)
     for index, group in enumerate(groups.tolist()):
@@ -103,7 +105,7 @@ def _regrouped(job: Job) -> np.ndarray:
 
 
 def _placed(job: Job, groups: np.ndarray, wanted_pace: np.ndarray) -> np.ndarray:
-    """The groups, moved so that each place has its wanted pace. Those that can, stay."""
+    """Move the groups so that each place has its wanted pace. A group stays where it can."""
     pace = job.group_slowness(groups)
     wanted = np.empty_like(pace)
     wanted[np.argsort(pace.sum(axis=1))] = wanted_pace[np.argsort(wanted_pace.sum(axis=1))]
@@ -225,7 +227,7 @@ def _judge(
     keys, total = list(arrangements), job.micro_batches
     pace, layers = map(np.array, zip(*arrangements.values(), strict=True))
     times = pace * job.seconds_with(layers)[:, None, :]  # [arrangements, replicas, stages]
-    # If micro-batches could be cut, a replica would take its sum + (count - 1) * its slowest.
+    # If micro-batches were divisible, a replica would take sum + (count - 1) * slowest stage.
     slowest = times.max(axis=2)
     estimates = (total + (times.sum(axis=2) / slowest - 1).sum(axis=1)) / (1 / slowest).sum(axis=1)
     chosen = np.argsort(estimates, kind="stable")[:most]
@@ -240,7 +242,7 @@ def _judge(
 def _starts(
     job: Job, pace: np.ndarray, limits: np.ndarray, move_groups: bool
 ) -> Iterator[Arrangement]:
-    """Slow groups where they are, gathered in few replicas, or gathered in few stages."""
+    """Starting points: the slow groups stay, or are gathered in few replicas, or in few stages."""
     placements = [pace]
     if move_groups:
         ordered = np.sort(pace, axis=None)

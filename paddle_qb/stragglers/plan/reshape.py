@@ -26,13 +26,15 @@ from paddle_qb.stragglers.plan.schedule import (
     predict,
 )
 
-_BUDGET = 250_000  # operations replayed in each phase: about a second, and the same on any machine
+# Operations replayed in each phase. It takes about a second, and gives the same result anywhere.
+_BUDGET = 250_000
 _FEWEST_MOVES, _MOST_MOVES = 30, 3000  # fewer would not improve a long schedule
-_TEMPERATURE = 0.01  # a move that costs this share of the step is at first taken one time in e
+# At first, a move that costs this share of the step is accepted with probability 1/e.
+_TEMPERATURE = 0.01
 _REACHES = (1, 2, 3, 5, 8, 13)  # how many neighbours a move passes
 _WORTHWHILE = 0.999  # an irregular order must beat the regular one by more than rounding
 _Clocks = tuple[float, ...]  # when each stage is next free
-_Prefixes = dict[_Clocks, tuple[int, ...]]  # to the ops that led there
+_Prefixes = dict[_Clocks, tuple[int, ...]]  # maps the clocks to the ops that led to them
 
 
 def plan_schedule(
@@ -51,7 +53,7 @@ def plan_schedule(
         )
     if micro_batches < 1:
         raise ValueError(f"micro_batches must be at least 1: {micro_batches}")
-    # What a later stage holds, all earlier ones hold too.
+    # A micro-batch that a later stage holds is also held by all earlier stages.
     limits = list(accumulate((min(limit, micro_batches) for limit in limits), min))
     search = ScheduleSearch(times, micro_batches, limits, overlap)
     best = search.best_warm_ups()
@@ -95,7 +97,7 @@ class ScheduleSearch:
         self.tries = max(2, _BUDGET // (len(self.op_of) * micro_batches))
 
     def best_warm_ups(self) -> Schedule:
-        """A descent from 1F1B's counts, and from those that would hide every delay."""
+        """Search locally, from 1F1B's counts and from those that would hide every delay."""
         usual = range(self.times.stages - 1, -1, -1)
         queue = [self._within_limits(counts) for counts in (usual, _ample_warm_ups(self.times))]
         tried: dict[tuple[int, ...], Schedule] = {}
@@ -111,7 +113,7 @@ class ScheduleSearch:
         return tried[best]
 
     def reorder(self, start: Schedule) -> Schedule:
-        """The optimum where that is within reach. Else annealing, which moves one op at a time."""
+        """Find the optimum if the budget allows. Otherwise anneal, moving one op at a time."""
         if not self.overlap and (optimum := self._best_blocking(2 * _BUDGET)):
             return self._predict(optimum)
         if self.tries < _FEWEST_MOVES:
@@ -145,13 +147,14 @@ class ScheduleSearch:
         orders = alternating(counts, self.micro_batches)
         if self.overlap:
             return predict(orders, self.times, overlap=True)
-        # A blocking transfer must suit both ends: just before the pass it feeds, or once it can go.
+        # A blocking transfer must suit both ends. We try it just before the pass that it feeds, and
+        # as soon as it can go.
         early = self._starts(orders, overlap=True)
         late = [early[op + len(ends) - 1] for op, ends in enumerate(self.ops)]
         return self._predict(min(self._in_order(late), self._in_order(early), key=self._seconds))
 
     def _starts(self, orders: Orders, overlap: bool) -> list[list[float]]:
-        """Of each op, for each micro-batch."""
+        """The start time of each op, for each micro-batch."""
         operations, graph = graph_of(orders, overlap=overlap)
         ends = graph.ends([self.times.of(operation) for operation in operations])
         starts: list[list[float]] = [[] for _ in self.ops]
@@ -165,7 +168,10 @@ class ScheduleSearch:
         return self._feasible([op for _, op in timed])
 
     def _seconds(self, ops: Sequence[int]) -> float:
-        """What `predict` gives. The list is in dependency order, so it needs no graph."""
+        """The same time as `predict` gives.
+
+        The list is in dependency order, so no graph is needed.
+        """
         clocks = [0.0] * self.times.stages
         ends = [[0.0] for _ in self.ops]
         for op in ops:
@@ -217,13 +223,13 @@ class ScheduleSearch:
         return ordered
 
     def _mirrored(self, ops: list[int]) -> list[int]:
-        """Run backwards, a schedule is a schedule again."""
+        """Reverse the schedule in time, which gives another valid schedule."""
         return [len(self.ops) - 1 - op for op in reversed(ops)]
 
     def _best_blocking(self, budget: int) -> Sequence[int] | None:
         """The optimum with blocking transfers, or None if it takes more than `budget` steps.
 
-        Of two prefixes that did the same work, one that is behind on every stage is dropped.
+        If two prefixes did the same work and one is behind on every stage, it is dropped.
         """
         by_work: dict[tuple[int, ...], _Prefixes] = {
             (0,) * len(self.ops): {(0.0,) * self.times.stages: ()}

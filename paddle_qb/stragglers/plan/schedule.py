@@ -43,7 +43,11 @@ class StageTimes:
         return len(self.forward)
 
     def lower_bound(self, micro_batches: int) -> float:
-        """No stage starts before a micro-batch reaches it, nor is done until one is back."""
+        """A bound on any schedule's time.
+
+        A stage cannot start before a micro-batch reaches it, and the step cannot end before its
+        last one has gone back.
+        """
         bound = there_and_back = 0.0
         for *passes, delay in zip(self.forward, self.backward, [*self.link_delays, 0], strict=True):
             bound = max(bound, there_and_back + micro_batches * sum(passes))

@@ -20,13 +20,13 @@ _LINK_CAUSES = (Cause.SLOW_LINK, Cause.LINK_JITTER, Cause.ASYMMETRIC_TOPOLOGY)
 _LAYERS_A_STAGE = 8
 _MICRO_BATCHES_A_REPLICA = 8
 _RECENT_STEPS = 50
-_MOST_REPLAYED = 256  # micro-batches, by when a pipeline is steady
+_MOST_REPLAYED = 256  # micro-batches; by then a pipeline is steady
 _DP_AXES = ("dp", "sharding")  # They sync once a step; other axes sync in every pass.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Assumptions:
-    """The flags of `paddle-qb plan`. What is None is measured where it can be, or else guessed."""
+    """The flags of `paddle-qb plan`. A value of None is measured if possible, or else guessed."""
 
     remaining_steps: int = 10_000
     restart_seconds: float = 600.0
@@ -47,7 +47,7 @@ class Unevenness(NamedTuple):
     now: float = 0.0
     at_best: float = 0.0
     predicted: Forecast | str = "The loads of single experts are not known."
-    """For experts: what a placement would do, or why that cannot be told."""
+    """For experts: what a placement would do, or why that is unknown."""
 
 
 class Situation:
@@ -150,7 +150,7 @@ class Situation:
         return [finding for finding in self.lasting if finding.cause in causes]
 
     def _slowness(self) -> dict[int, float]:
-        """Only what grows with a rank's work: less work shortens no link and no collection."""
+        """The slowness that less work would reduce. That excludes links and garbage collection."""
         fixed = (*_LINK_CAUSES, Cause.GARBAGE_COLLECTION, Cause.CORRUPTION)
         named = (one for one in self.lasting if one.bad_worker and one.cause not in fixed)
         speeds = {rank: self.diagnosis.speed.get(rank) for one in named for rank in one.ranks}
@@ -196,7 +196,7 @@ def _rank_grid(layout: RankLayout, tensor_parallel: int) -> np.ndarray:
 
 
 def _healthy_work(timings: Timings, slowness: dict[int, float]) -> np.ndarray:
-    """[stages]: the seconds of a step's own work on a healthy rank, lately."""
+    """[stages]: the seconds of a step's own work on a healthy rank, in recent steps."""
     work = []
     for stage, columns in timings.layout.stages().items():
         pace = [slowness.get(rank, 1.0) for rank in timings.ranks[columns].tolist()]

@@ -41,8 +41,8 @@ class CollectiveProbe:
 
     def run(self, method: Callable[..., Any], caller: Any, *args: Any, **kwargs: Any) -> Any:
         if self._stopwatch.phase not in OWN_PHASES or threading.get_ident() != self._thread:
-            return method(caller, *args, **kwargs)  # no new wait of the training thread
-        if not _compat.is_task(caller):  # A task does not know its group: take the latest.
+            return method(caller, *args, **kwargs)  # a nested call, or not the training thread
+        if not _compat.is_task(caller):  # A task does not know its group, so use the latest.
             self._last_axis = self._axes.get(id(caller), OTHER_AXIS)
         phase = self._stopwatch.switch(self._last_axis)
         try:

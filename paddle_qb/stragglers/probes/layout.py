@@ -12,7 +12,7 @@ from paddle_qb.parallel.objects import from_every_rank
 from paddle_qb.stragglers.detect.timings import PIPELINE, RankLayout
 
 LOCKSTEP_AXES = ("mp", "sep", "cp", "ep")
-"""Their groups run collectives inside every pass."""
+"""The axes whose groups run collectives inside every pass."""
 
 _GETTERS = {
     "dp": "get_data_parallel_group",
@@ -27,7 +27,7 @@ _GETTERS = {
 
 
 def groups_by_axis() -> dict[str, Any]:
-    """This rank's groups of more than one. Without `fleet.init` all ranks are one DP group."""
+    """This rank's groups that have several ranks. Without `fleet.init`, all form one DP group."""
     if not has_peers():
         return {}
     if (hybrid := hybrid_group()) is None:
@@ -40,7 +40,7 @@ def groups_by_axis() -> dict[str, Any]:
 
 
 def gather_layout(groups: dict[str, Any]) -> RankLayout:
-    """A collective."""
+    """Gather every rank's stage, host and groups. Every rank must call this."""
     mine = stage(), socket.gethostname(), {axis: min(group.ranks) for axis, group in groups.items()}
     stages, hosts, labels = zip(*from_every_rank(mine), strict=True)
     by_axis = {axis: np.array([each[axis] for each in labels]) for axis in groups}

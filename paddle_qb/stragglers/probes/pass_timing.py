@@ -14,10 +14,12 @@ _PASSES = "timing the passes"
 
 
 class PassProbe:
-    """For one step it hooks every layer and parameter, to learn which come first and last.
+    """Times the passes with hooks.
 
-    From the last gradient to the end of `backward()` a rank has nothing left to compute: it has
-    arrived at the gradients' all-reduce, and waits.
+    In the first step it hooks every layer and parameter, to learn which run first and last.
+
+    From the last gradient to the end of `backward()`, a rank has nothing left to compute. It has
+    reached the gradients' all-reduce, and waits there.
     """
 
     def __init__(
@@ -55,7 +57,7 @@ class PassProbe:
 
     def begin_forward(self) -> None:
         self._stopwatch.tick()
-        if self._stopwatch.phase == UPDATE:  # No update followed, but another micro-batch.
+        if self._stopwatch.phase == UPDATE:  # Another micro-batch followed, and not an update.
             self._stopwatch.rename(DATA)
         if self._stopwatch.phase == DATA:
             self._stopwatch.switch(FORWARD)
@@ -87,7 +89,7 @@ def hook_first_leaf(model: paddle.nn.Layer, action: Callable[[], None]) -> Any:
 
 
 class _Hook:
-    """It changes no value and raises nothing, and copying or pickling a model copies no probe."""
+    """A hook that changes no value and never raises. Copying or pickling it copies no probe."""
 
     def __init__(self, action: Callable[..., Any], args: tuple[Any, ...] = ()) -> None:
         self._action, self._args = action, args

@@ -1,7 +1,7 @@
 """All of one rank's probes, and the gather that makes a table of their readings.
 
-No probe may stop a job. One that fails warns and reads as unknown, and its rank still joins every
-collective.
+A probe must never stop a job. If one fails, it warns and its reading is unknown, but its rank still
+joins every collective.
 """
 
 import atexit
@@ -49,7 +49,7 @@ class TrainingProgress:
     layout: RankLayout
     stopwatch: Stopwatch
     step: int = 0
-    """The last one that ended."""
+    """The last step that ended."""
     check_requested: bool = False
     """If set on all ranks, each step ends in a gather and, if enabled, an SDC check."""
     on_close: ExitStack = field(default_factory=ExitStack)
@@ -60,7 +60,7 @@ class TrainingProgress:
         return self.stopwatch.phase not in (*OWN_PHASES, UNCOUNTED)
 
     def tick_in_evaluation(self) -> None:
-        """An evaluation ends no step, and may bypass the wrapper that training calls."""
+        """Keep the heartbeat going in evaluation, which ends no step and may bypass the wrapper."""
         with warn_on_error("a heartbeat in evaluation"):
             self.on_close.callback(hook_first_leaf(self.model, self.stopwatch.tick).remove)
 
@@ -72,14 +72,14 @@ class _Step(NamedTuple):
 
 
 class Recorder:
-    """Making one is a collective. Nothing is read from the device between gathers."""
+    """One rank's probes. Creating it is a collective. It reads the device only in a gather."""
 
     def __init__(self, model: paddle.nn.Layer, local_experts: Sequence[int] | None) -> None:
         self._groups = groups_by_axis()
         self._layout = gather_layout(self._groups)
         self.check_is_due = False
         self.gather_cost = math.nan
-        """The seconds of the gather before the latest, on the rank that waited least in it."""
+        """The seconds that the previous gather took, on the rank that waited least in it."""
         self._gather_began = self._gather_took = math.nan
         self._local_experts = local_experts
         self._steps: list[_Step] = []
@@ -108,11 +108,12 @@ class Recorder:
         self._steps.append(_Step(step, tokens, stats))
 
     def gather(self) -> Timings:
-        """A collective: every rank's steps since the last one."""
+        """Gather every rank's steps since the last gather. Every rank must call this."""
         gpu = self._gpu.read()  # first, while the GPU is still busy
         steps, self._steps = self._steps, []
         timed = self.stopwatch.take_steps()
-        self._gather_began = time.perf_counter()  # Waiting for the device's own work is no cost.
+        # The wait for the device above is not part of the gather's cost.
+        self._gather_began = time.perf_counter()
         names = [*OWN_PHASES, *self._groups, OTHER_AXIS]
         mine = [
             [
@@ -139,11 +140,11 @@ class Recorder:
         )
 
     def end_gather(self, *, checked: bool) -> None:
-        """Notes the gather's cost, unless an SDC check, which has its own interval, is in it."""
+        """Record the gather's cost, unless it included an SDC check, which has its own interval."""
         self._gather_took = math.nan if checked else time.perf_counter() - self._gather_began
 
     def gather_checks(self) -> dict[int, SdcCheck]:
-        """A collective: every rank's SDC check. A test that cannot run is no evidence."""
+        """Gather every rank's SDC check (a collective). A test that cannot run counts as passed."""
         self._sum_weights_if_due()
         checksums, self._checksums = self._checksums or {}, None
         computed_right = reduced_right = True
@@ -159,7 +160,11 @@ class Recorder:
             self.progress.on_close.close()
 
     def _sum_weights_if_due(self) -> None:
-        """Best after backward, when replicas must agree: sharding may spread an update late."""
+        """Checksum the weights if a check is due.
+
+        The best time is after backward, when replicas must agree. Sharding may share an update
+        late.
+        """
         if self.check_is_due and self._checksums is None:
             phase, self._checksums = self.stopwatch.switch(UNCOUNTED), {}
             with warn_on_error("the SDC check of the weights"):

@@ -21,7 +21,7 @@ _SELF_TEST_WORDS = 1 << 20
 
 
 def replica_checksums(model: paddle.nn.Layer, groups: Mapping[str, Any]) -> dict[str, int]:
-    """By replica set: ranks that hold the same weights use the same name."""
+    """A checksum for each set of replicas. Ranks that hold the same weights use the same name."""
     whole = [
         parameter
         for parameter in model.parameters()
@@ -37,8 +37,11 @@ def replica_checksums(model: paddle.nn.Layer, groups: Mapping[str, Any]) -> dict
 
 
 def checksum(tensors: Sequence[paddle.Tensor]) -> int:
-    """Of the bits, summed as integers: exact, and changed by any one flipped bit."""
-    # Paddle cannot view a tensor as integers without this flag, so then NumPy sums on the host.
+    """Sum the tensors' bits as integers.
+
+    The sum is exact, and any single flipped bit changes it.
+    """
+    # Paddle cannot view a tensor as integers without this flag, so then NumPy sums on the CPU.
     (on_device,) = paddle.get_flags("FLAGS_use_stride_kernel").values()
     sums = []
     for tensor in tensors:
@@ -58,7 +61,7 @@ def computes_right() -> bool:
 
 
 def reduces_right() -> bool:
-    """A collective."""
+    """Whether an all-reduce gives the right sum. Every rank must call this."""
     ranks = dist.get_world_size()
     pattern = np.random.default_rng(0).integers(1 << 32, size=1024)
     total = paddle.to_tensor(pattern * (dist.get_rank() + 1))
@@ -68,7 +71,10 @@ def reduces_right() -> bool:
 
 
 def self_test() -> dict[str, Any]:
-    """It needs no other rank, so it can run in a hung job. `passed` is None if it cannot tell."""
+    """Test this device. It needs no other rank, so it can run in a hung job.
+
+    `passed` is None if the test could not run.
+    """
     began = time.perf_counter()
     try:
         if not all(computes_right() for _ in range(_SELF_TEST_PRODUCTS)):
@@ -86,7 +92,7 @@ def self_test() -> dict[str, Any]:
 
 @cache
 def _known_product(size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Whole numbers so small that float32 and TF32 give the same sums in any order."""
+    """A matrix and its square. Its integers are so small that float32 and TF32 sum them exactly."""
     matrix = np.random.default_rng(0).integers(-63, 64, (size, size)).astype(np.float32)
     return matrix, matrix.astype(np.float64) @ matrix.astype(np.float64)
 

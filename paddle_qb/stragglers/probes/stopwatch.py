@@ -1,4 +1,4 @@
-"""Splits each step's time among phases. At any moment the step is in exactly one."""
+"""Splits each step's time into phases. At any moment, the step is in exactly one phase."""
 
 import gc
 from collections import defaultdict
@@ -13,10 +13,10 @@ from paddle_qb.log import warn_of_error, warn_on_error
 from paddle_qb.stragglers.detect.timings import DATA, GC
 
 _MOST_STAMPS = 100_000
-"""In one step. More mean that training is over, and that nobody closed the callback."""
+"""The limit for one step. More stamps mean that training ended with the callback still open."""
 
 
-class HostClock:
+class CpuClock:
     def now(self) -> float:
         return perf_counter()
 
@@ -25,7 +25,7 @@ class HostClock:
 
 
 class EventClock:
-    """Times the current stream, so that the host's delays count only where they leave it idle."""
+    """Times the current stream, so delays on the CPU count only if they leave the stream idle."""
 
     def __init__(self) -> None:
         self._spare: list[Any] = []
@@ -46,16 +46,16 @@ class EventClock:
         return seconds
 
 
-def device_clock() -> HostClock | EventClock:
+def device_clock() -> CpuClock | EventClock:
     if paddle.get_device() != "cpu":
-        with warn_on_error("timing by events (the host's clock may miss a slow device)"):
+        with warn_on_error("timing by events (the CPU's clock may miss a slow device)"):
             clock = EventClock()
             start = clock.now()
             sleep(0.002)
             if clock.intervals([start, clock.now()])[0] <= 0:
                 raise RuntimeError("they read zero")
             return clock
-    return HostClock()
+    return CpuClock()
 
 
 class _TimedStep:
@@ -97,7 +97,7 @@ class Stopwatch:
         return ended
 
     def rename(self, phase: str) -> None:
-        """The present phase turns out to have been another."""
+        """Rename the current phase, when it turns out to be a different one."""
         self._current.phases[-1:] = [phase]
         self.phase = phase
 
@@ -112,7 +112,7 @@ class Stopwatch:
         self.switch(DATA)
 
     def take_steps(self) -> list[dict[str, float]]:
-        """Each ended step's seconds by phase; none if unknown. With events, this waits for them."""
+        """The seconds in each phase of each ended step; empty if unknown. This waits for events."""
         timed, self._finished = self._finished, []
         with warn_on_error("timing a step"):
             return [self._seconds(step) if step.is_whole else {} for step in timed]
@@ -126,13 +126,13 @@ class Stopwatch:
         for phase, interval in zip(step.phases, self._clock.intervals(step.stamps), strict=False):
             seconds[phase] += interval
         for phase, pause in step.collecting.items():
-            felt = min(pause, seconds[phase])  # A GPU works on through a pause of the host.
+            felt = min(pause, seconds[phase])  # A GPU keeps working while the CPU pauses.
             seconds[phase] -= felt
             seconds[GC] += felt
         return seconds
 
     def _on_collection(self, event: str, details: dict[str, int]) -> None:
-        """Uses the host's clock: the collector may run on any thread, even inside `switch`."""
+        """Uses the CPU's clock, since the collector may run on any thread, even inside `switch`."""
         if event == "start":
             self._collection_began = perf_counter()
         else:

@@ -1,4 +1,4 @@
-"""Act on a straggler: one function a remedy. All are opt-in, and none changes the gradient."""
+"""Act on a straggler, with one function for each remedy. All are opt-in and keep the gradient."""
 
 from paddle_qb._lazy import lazy_exports
 

@@ -62,7 +62,7 @@ def all_reduce_around(tensor: paddle.Tensor, *, late_rank: int, group: Any = Non
 
 
 def _stand_by(ballot: Ballot, ranks: int, group: Any) -> None:
-    """Where the others have begun without this rank, gloo needs it to count their turns."""
+    """If the others have begun without this rank, count their turns, as gloo requires."""
     if punctual := ballot.agreed_without_me():
         rank = dist.get_rank()
         _reduce({}, _parts((*punctual, rank), rank)[: ranks - 2], group)
@@ -137,13 +137,13 @@ def _skip_turn(group: Any) -> None:
 
 
 def _chunks(flat: paddle.Tensor, count: int) -> dict[int, paddle.Tensor]:
-    """Views of nearly equal size. Empty ones are left out, on every rank alike."""
+    """Views of nearly equal size. Every rank leaves out the same empty ones."""
     edges = pairwise(flat.shape[0] * index // count for index in range(count + 1))
     return {index: slice_view(flat, a, b) for index, (a, b) in enumerate(edges) if a < b}
 
 
 def _check(tensor: paddle.Tensor, late_rank: int, members: list[int]) -> None:
-    """Before any transfer, so that a refused tensor is as it was."""
+    """Check the arguments before any transfer, so that a refused tensor stays unchanged."""
     if not isinstance(tensor, paddle.Tensor):
         raise ValueError(f"tensor must be a paddle.Tensor, not {type(tensor).__name__}")
     if late_rank not in members:

@@ -25,10 +25,10 @@ _posted: dict[str, int] = defaultdict(int)
 
 
 class Ballot:
-    """One call's votes. Making it posts this rank's.
+    """One call's votes. Creating a ballot posts this rank's vote.
 
-    A rank reads every vote before it ends a call, so none gets two calls ahead. Two keys for each
-    rank therefore do for the whole job.
+    A rank reads every vote before it ends a call, so no rank gets two calls ahead. Two keys for
+    each rank are therefore enough for the whole job.
     """
 
     def __init__(self, members: Sequence[int], late_rank: int, tensor: str) -> None:
@@ -55,7 +55,7 @@ class Ballot:
         return all(self._vote_of(rank) == self._own for rank in ranks)
 
     def agreed_without_me(self) -> list[int]:
-        """The other members, if they all agree, and on this rank as the late one."""
+        """The other members, if they all voted the same and named this rank as the late one."""
         rank = dist.get_rank()
         others = [member for member in self._members if member != rank]
         votes = set(map(self._vote_of, others))

@@ -21,7 +21,7 @@ from paddle_qb.stragglers.probes.layout import (
     members_on,
 )
 
-_NOISE = 1.05  # ranks so close to their peers count as equal
+_NOISE = 1.05  # ranks within this ratio of their peers count as equal
 
 # These count a fixed number of backward passes, or divide every gradient by it afterwards.
 _NEEDS_EVEN_SHARES = ("dp_comm_overlap", "sharding_comm_overlap", "delay_scale_loss")
@@ -57,8 +57,8 @@ def replan(
         micro_batches: how many the global batch has, over all replicas.
         pipeline: what `fleet.distributed_model` made of a `PipelineLayer`. It is set to run this
             share and to weigh its own loss, so that `loss_weight` is not needed.
-        layers: how many each stage has now. Asks for `Share.after_restart`.
-        memory_limit: a rank's memory, which that plan keeps to.
+        layers: the layers that each stage has now. If given, `Share.after_restart` is planned.
+        memory_limit: a rank's memory, which that plan must not exceed.
         layer_memory: a layer's weights, gradients and optimizer state, in the same unit.
         activation_memory: what a layer keeps of one micro-batch.
     """

@@ -1,4 +1,4 @@
-"""Has Paddle's `PipelineParallel` run its passes in a planned order."""
+"""Makes Paddle's `PipelineParallel` run its passes in a planned order."""
 
 import functools
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ def reshape_schedule(
 ) -> Schedule:
     """Plans a schedule that absorbs slow links, which `train_batch` follows from now on.
 
-    Every rank calls it, between two steps. Rank 0's figures hold for all.
+    Every rank calls it, between two steps. All ranks use rank 0's figures.
 
     Args:
         pipeline: what `fleet.distributed_model` made of a `PipelineLayer`.
@@ -78,7 +78,7 @@ def _run_step(
     static_scheduler: bool = False,
     **options: Any,
 ) -> Any:
-    """Stands in for `forward_backward_pipeline`."""
+    """Replaces `forward_backward_pipeline`."""
     if (count := engine.pipeline.accumulate_steps) != schedule.micro_batches:
         raise ValueError(
             f"the schedule is for {schedule.micro_batches} micro-batches, and there are now "

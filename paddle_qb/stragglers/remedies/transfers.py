@@ -26,7 +26,7 @@ class Overlapped:
     def __init__(self, engine: PipelineEngine, schedule: Schedule):
         self._engine = engine
         self._channels = open_channels(engine.hybrid_group)
-        # No more than the first stage holds can be on their way anywhere.
+        # No link can have more micro-batches in flight than the first stage holds.
         self._window = schedule.in_flight[0]
         self._unposted = schedule.micro_batches - 1
         self._incoming: _Shapes | None = None
@@ -75,7 +75,7 @@ class Overlapped:
 
 
 class _Channel:
-    """One end of one direction of a link. It has its own group, so nothing queues behind others."""
+    """One end of one direction of a link. It has its own group, so no other link delays it."""
 
     def __init__(self, group: Any, peer: int, sends: bool):
         self._group, self._peer, self._sends = group, peer, sends
@@ -112,7 +112,7 @@ def open_channels(hybrid: Any) -> dict[Kind, _Channel]:
                 sender, receiver = link[:: way.hop]
                 sends = me == sender
                 channel = _Channel(group, receiver if sends else sender, sends)
-                # NCCL connects on first use and blocks until both ends come, so let that be now.
+                # NCCL connects on first use, and blocks until both ends arrive. So connect now.
                 channel.post(paddle.zeros([1]))
                 channel.take()
                 channels[way.send if sends else way.recv] = channel

@@ -50,13 +50,13 @@ def _timings(replay: TraceReplay) -> Timings:
 
 def _with_cost(finding: Finding, replay: TraceReplay, slowdown: float) -> Finding:
     share = replay.share_of(slowdown)
-    cost = f"Replayed with all else ordinary, it alone slows the job {slowdown:.2f}x"
+    cost = f"Replayed with all else normal, it alone slows the job {slowdown:.2f}x"
     cost += "" if share is None else f": {share:.0%} of the lost time"
     return replace(finding, evidence=f"{finding.evidence} {cost}.", share=share)
 
 
 def _uneven_tokens(replay: TraceReplay, slow_ranks: list[int]) -> tuple[list[Finding], np.ndarray]:
-    """The finding if there is one, and the durations without it."""
+    """Return the finding, if there is one, and the durations with that unevenness removed."""
     if (correlation := _correlation_of_passes(replay)) < _LEAST_CORRELATION:
         return [], replay.real
     passes, slow = replay.of_kinds(PASSES), np.isin(replay.rank, slow_ranks)
@@ -116,7 +116,7 @@ def _of_all(replay: TraceReplay, **fields: Any) -> Finding:
 
 
 def _correlation_of_passes(replay: TraceReplay) -> float:
-    """Between each micro-batch's two passes, once the pace of its worker and step is taken out."""
+    """The correlation of a micro-batch's two passes, without its worker's and step's pace."""
     pace = replay.evened_out(replay.of_kinds(PASSES), replay.kind, replay.rank, replay.chunk)
     relative = np.divide(replay.real, pace, out=np.ones_like(pace), where=pace > 0) - 1
     order = np.lexsort([replay.chunk, replay.rank])

@@ -40,7 +40,7 @@ class Trace:
     starts: np.ndarray  # [operations, steps], seconds
     durations: np.ndarray  # [operations, steps], seconds, with the time spent waiting for peers
     ranks: np.ndarray  # [replicas, stages]
-    skipped_steps: int  # whose operations differ from most steps', as when a trace is cut
+    skipped_steps: int  # Steps whose operations differ from the usual ones, as when a trace is cut.
 
 
 def read_trace(stream: BinaryIO) -> Trace:
@@ -128,7 +128,7 @@ def _arrange(columns: dict[str, np.ndarray]) -> Trace:
 
 
 def _rows_by_step(columns: dict[str, np.ndarray]) -> tuple[np.ndarray, int]:
-    """Row numbers [operations, steps] of the steps that are like most, and how many are not."""
+    """The row numbers [operations, steps] of the usual steps, and the count of other steps."""
     keys = [columns[name] for name in ("seq_id", "optype", "rank", "stage", "dp_rank")]
     order = np.lexsort([*keys, columns["step"]])
     by_step = np.split(order, 1 + np.flatnonzero(np.diff(columns["step"][order])))

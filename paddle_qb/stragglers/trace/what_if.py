@@ -1,4 +1,4 @@
-"""What-if replay: how long the traced steps would take had some operations been ordinary."""
+"""What-if replay: how long the traced steps would take if some operations ran at normal speed."""
 
 from collections.abc import Collection
 from typing import Any
@@ -92,14 +92,14 @@ class TraceReplay:
         return totals
 
     def _own_times(self) -> np.ndarray:
-        """An operation's end, less the latest start in its sync group."""
+        """Each operation's end minus the latest start in its sync group."""
         starts, sync_groups = self.trace.starts, self.graph.sync_groups
         sizes = [len(members) for members in sync_groups]
         members = np.array([op for ops in sync_groups for op in ops])
         latest = np.maximum.reduceat(starts[members], np.cumsum([0, *sizes[:-1]]))
         waited = np.empty_like(starts)
         waited[members] = np.repeat(latest, sizes, axis=0) - starts[members]
-        # A buffered send ends before its receive starts, and so may anything by another's clock.
+        # This can be negative: a buffered send ends before its receive starts, and clocks differ.
         return np.maximum(self.trace.durations - waited, 0)
 
 

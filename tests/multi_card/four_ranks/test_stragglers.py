@@ -105,7 +105,7 @@ def test_in_real_time_the_wait_in_dataparallel_is_not_taken_for_work(shared_fold
 
 def test_a_rank_whose_probes_all_fail_still_joins_every_gather(monkeypatch, shared_folder):
     if dist.get_rank() == 1:
-        monkeypatch.setattr(stopwatch.HostClock, "now", lambda _: 1 / 0)
+        monkeypatch.setattr(stopwatch.CpuClock, "now", lambda _: 1 / 0)
         for name in ("checksum", "computes_right"):
             monkeypatch.setattr(sdc, name, lambda *_: 1 / 0)
     callback = qb.StragglerCallback(check_every=2, log_dir=shared_folder)

@@ -18,7 +18,7 @@ from paddle_qb.stragglers.detect.monitor import Monitor
 from paddle_qb.stragglers.files.straggler_log import StragglerLog
 from paddle_qb.stragglers.probes import recorder, sdc
 from paddle_qb.stragglers.probes.gpu_clock import GpuProbe
-from paddle_qb.stragglers.probes.stopwatch import EventClock, HostClock, Stopwatch, device_clock
+from paddle_qb.stragglers.probes.stopwatch import CpuClock, EventClock, Stopwatch, device_clock
 from tests.support.controlled_clock import controlled_clock
 from tests.support.sleeping_model import SleepingModel, collect_for, no_chance_collections, train
 
@@ -103,8 +103,8 @@ def fail(*_):
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (HostClock, "now"),
-        (HostClock, "intervals"),
+        (CpuClock, "now"),
+        (CpuClock, "intervals"),
         (paddle.nn.Layer, "register_forward_pre_hook"),
         (paddle.Tensor, "register_hook"),
         (_compat, "after_this_backward"),
@@ -250,7 +250,7 @@ def test_events_are_reused_and_waited_for_only_at_a_gather(monkeypatch):
 
 def test_events_that_do_not_work_give_way_to_the_host_clock(monkeypatch, our_warnings):
     use_events(monkeypatch, elapsed_time=lambda *_: 0)
-    assert isinstance(device_clock(), HostClock)
+    assert isinstance(device_clock(), CpuClock)
     assert "read zero" in our_warnings()[0]
 
 

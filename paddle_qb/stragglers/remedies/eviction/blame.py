@@ -12,7 +12,7 @@ from paddle_qb.stragglers.remedies.eviction.triggers import CORRUPTION, HEARTBEA
 
 FORMAT = 1
 
-_UNSOUND = {
+_WHY_NOT_SAVED = {
     CORRUPTION: "The state may be corrupt.",
     HEARTBEAT: "The job hung in the middle of a step, and a save may need every rank.",
 }
@@ -33,7 +33,7 @@ class Answer:
 
 
 def judge(trigger: Trigger, answers: Mapping[int, Answer], layout: RankLayout) -> dict[str, Any]:
-    """The verdict, as it is written. `answers` are by rank, and lack the ranks that gave none."""
+    """Build the verdict file's content. `answers` are by rank, and omit ranks that gave none."""
     hosts = dict(enumerate(layout.hosts))
     excluded, evidence = _suspects(trigger, answers, layout)
     failed = [rank for rank, answer in answers.items() if answer.self_test["passed"] is False]
@@ -77,7 +77,7 @@ def summary(verdict: Mapping[str, Any]) -> str:
 def _suspects(
     trigger: Trigger, answers: Mapping[int, Answer], layout: RankLayout
 ) -> tuple[frozenset[int], list[str]]:
-    """A sign on most ranks is no fault of one machine, and must not exclude all their hosts."""
+    """The ranks to exclude, and why. A symptom on most ranks is not one machine's fault."""
     half = len(layout.hosts) / 2
     if trigger.reason != HEARTBEAT:
         if len(trigger.suspects) > half:
@@ -93,7 +93,7 @@ def _suspects(
 def _signs_of_a_hang(
     answers: Mapping[int, Answer], layout: RankLayout
 ) -> Iterator[tuple[list[int], str]]:
-    """The surest first."""
+    """Yield the ranks that show each sign of a hang, with the most reliable sign first."""
     yield [rank for rank in range(len(layout.hosts)) if rank not in answers], "No answer"
     if any(answer.waiting for answer in answers.values()):
         busy = [rank for rank, answer in answers.items() if not answer.waiting]
@@ -102,7 +102,10 @@ def _signs_of_a_hang(
 
 
 def _odd_stacks(answers: Mapping[int, Answer], layout: RankLayout) -> list[int]:
-    """A GPU's host runs ahead of its collectives, so its waiting shows only in its stack."""
+    """The ranks whose stack differs from most of their stage.
+
+    The CPU runs ahead of a GPU's collectives, so only the stack shows where a rank waits.
+    """
     odd = []
     for stage in set(layout.stage.tolist()):
         stacks = {
@@ -119,8 +122,8 @@ def _odd_stacks(answers: Mapping[int, Answer], layout: RankLayout) -> list[int]:
 def _why_no_checkpoint(
     trigger: Trigger, answers: Mapping[int, Answer], failed: list[int], silent: set[int]
 ) -> str | None:
-    if trigger.reason in _UNSOUND:
-        return _UNSOUND[trigger.reason]
+    if trigger.reason in _WHY_NOT_SAVED:
+        return _WHY_NOT_SAVED[trigger.reason]
     if failed:
         return "A self-test failed, so do not trust what was saved."
     if silent:

@@ -15,14 +15,14 @@ _LAYER_CALL = paddle.nn.Layer.__call__.__code__
 
 
 class SideWork:
-    """Watches the thread that makes it, from another thread."""
+    """Watches, from another thread, the thread that created it."""
 
     def __init__(self) -> None:
         self._thread, self._task = threading.get_ident(), threading.get_native_id()
         self._bytes = self._count_bytes()
 
     def has_moved(self) -> bool:
-        """Whether the job has written or read much, or called a layer, since the last look."""
+        """Whether the job did much I/O, or called a layer, since the last check."""
         before, self._bytes = self._bytes, self._count_bytes()
         most = max((count - before.get(key, 0) for key, count in self._bytes.items()), default=0)
         return self._is_in_new_layer_call() or most >= _LEAST_BYTES
@@ -46,8 +46,8 @@ class SideWork:
             frame = frame.f_back
         if frame is None:
             return False
-        # Keeping the frame would keep its tensors, and its id is reused. So it is marked, with a
-        # flag that only makes a debugger skip the rest of this call's lines.
+        # We cannot keep the frame, which would keep its tensors, nor its id, which is reused. So we
+        # mark it with a flag whose only effect is that a debugger skips the rest of this call.
         is_new, frame.f_trace_lines = frame.f_trace_lines, False
         return is_new
 
@@ -66,7 +66,7 @@ def _family(ancestor: int) -> list[int]:
 
 
 def _proc(name: str) -> str:
-    """Empty where the system does not tell, or the process has ended."""
+    """A file in /proc. Empty if the system does not have it, or the process has ended."""
     try:
         return Path("/proc", name).read_text("utf-8", "replace")
     except OSError:

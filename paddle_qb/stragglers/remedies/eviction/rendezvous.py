@@ -1,4 +1,4 @@
-"""The ranks agree through files, since a hang may take the collectives and rank 0 with it."""
+"""The ranks agree through files, since a hang may also stop the collectives and rank 0."""
 
 import contextlib
 import json
@@ -23,7 +23,7 @@ _LONGEST_POLL = 1.0
 
 
 class FileRendezvous:
-    """One run's files, in a hidden part of `folder`. Making one is a collective."""
+    """One run's files, in a hidden subfolder of `folder`. Creating it is a collective."""
 
     def __init__(self, folder: Path) -> None:
         self._verdict = folder / _VERDICT
@@ -41,7 +41,7 @@ class FileRendezvous:
             )
 
     def post(self, topic: str, text: str) -> None:
-        """For heartbeats. One that is lost or torn does no harm, and must not end the job."""
+        """Write a heartbeat. A lost or partial one does no harm, and must not end the job."""
         with contextlib.suppress(OSError):
             (self._shared / topic).write_text(text, "utf-8")
 
@@ -52,9 +52,10 @@ class FileRendezvous:
             return ""
 
     def answer(self, answer: dict[str, Any], seconds: float) -> list[int]:
-        """The ranks that have answered, once all have or none has moved for `seconds`.
+        """Post this rank's answer, and return the ranks that have answered.
 
-        A rank that is still saving keeps the heartbeat going, and must not be left behind.
+        It waits until all have answered, or none has moved for `seconds`. A rank that is still
+        saving keeps the heartbeat going, so the others wait for it.
         """
         _write(self._answers / f"{self._rank}.json", json.dumps(answer))
 
@@ -95,7 +96,10 @@ class FileRendezvous:
 
 
 def _prepare(folder: Path) -> str:
-    """The name of a new rendezvous. An earlier launch's verdict must not pass for this one's."""
+    """Create a new rendezvous and return its name.
+
+    An earlier launch's verdict is archived, so that nobody takes it for this launch's.
+    """
     # Paddle's launcher draws this name once, and keeps it when it restarts the ranks by itself.
     launcher = os.environ.get("POD_NAME") if "PADDLE_TRAINER_ID" in os.environ else None
     launch = uuid.uuid5(uuid.NAMESPACE_OID, ascii(launcher)) if launcher else uuid.uuid4()

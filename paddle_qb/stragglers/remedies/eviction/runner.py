@@ -73,12 +73,12 @@ def evict(
         stragglers: the job's StragglerCallback, in a Trainer or in your own loop.
         folder: where `verdict.json` goes. All ranks must share it, and no other job may use it.
         save: `save(step)` writes a checkpoint and may return its path. Every rank calls it,
-            between two steps, and only if the state is sound.
+            between two steps, and only if the state is valid.
         hook: `hook(verdict)` tells the cluster. One rank calls it, after the verdict is written.
-        slowdown: how many times slower than its peers a rank must be; None never to evict for it.
-        lasting: for how many seconds on end it must be so.
-        heartbeat_timeout: the seconds after which a job in which no rank moves is hung; None
-            never to evict for it.
+        slowdown: how many times slower than its peers a rank must be. None turns this check off.
+        lasting: for how many seconds in a row the rank must be that slow.
+        heartbeat_timeout: the job counts as hung if no rank moves for this many seconds. None
+            turns this check off.
     """
     if not isinstance(stragglers, DiagnosisSource):
         raise ValueError(f"stragglers must be a StragglerCallback, not {stragglers!r}")
@@ -119,7 +119,10 @@ class EvictionSettings(NamedTuple):
 
 
 class EvictionRunner:
-    """Of one training run. Making one is a collective, and starts the watchdog."""
+    """Handles eviction for one training run.
+
+    Creating it is a collective, and starts the watchdog.
+    """
 
     def __init__(self, progress: TrainingProgress, settings: EvictionSettings) -> None:
         self.progress = progress
@@ -144,7 +147,7 @@ class EvictionRunner:
         slow = self._slow_ranks.update(self.progress.step, monotonic(), diagnosis)
         if diagnosis.slow_ranks:  # Clocks differ, so rank 0's decides.
             self._trigger = from_rank_0(slow)
-        if self._trigger:  # The last check may be long ago, and a corrupt state must not be saved.
+        if self._trigger:  # The last check may be old, and a corrupt state must not be saved.
             self.progress.check_requested = True
 
     def _end_between_steps(self, trigger: Trigger) -> NoReturn:
@@ -157,7 +160,10 @@ class EvictionRunner:
         raise SystemExit(EXIT_CODE)
 
     def _end_hung_job(self) -> None:
-        """On the watchdog's thread. The training thread cannot be woken, so nothing unwinds."""
+        """Runs on the watchdog's thread.
+
+        The training thread cannot be woken, so it cleans up nothing.
+        """
         try:
             report: dict[str, Any] = {"waiting": self.progress.is_waiting, "stack": self._stack()}
             trigger = Trigger(HEARTBEAT, [f"No rank has moved for {self._timeout:g} s."])
@@ -175,13 +181,13 @@ class EvictionRunner:
             return {"save_error": "evict was given no save function"}
         try:
             path = self._settings.save(self.progress.step)
-        except Exception as error:  # The bad host must go all the same.
+        except Exception as error:  # The bad host must still be evicted.
             _logger.exception("The checkpoint failed.")
             return {"save_error": repr(error)}
         return {"saved_to": os.fsdecode(path)} if isinstance(path, str | os.PathLike) else {}
 
     def _conclude(self, trigger: Trigger, wait_seconds: float, **report: Any) -> None:
-        # An unfinished test tells nothing: a sound GPU also queues behind a stuck transfer.
+        # An unfinished test proves nothing: a healthy GPU also queues behind a stuck transfer.
         unfinished = {"passed": None, "detail": f"not finished after {self._grace / 2:g} s"}
         tested = _within(self._grace / 2, self_test, unfinished)
         answer = Answer(step=self.progress.step, device=self._device, self_test=tested, **report)

@@ -39,7 +39,7 @@ class Trigger(NamedTuple):
 
 
 def with_corruption(diagnosis: Diagnosis, slow: Trigger | None) -> Trigger | None:
-    """Corruption is the graver reason, but the slow ranks must go as well."""
+    """Add any corruption to the trigger. It becomes the reason, but slow ranks stay suspects."""
     findings = [one for one in diagnosis.findings if one.cause is Cause.CORRUPTION]
     if not findings:
         return slow
@@ -64,8 +64,9 @@ class SlowRanks:
         self._periods: dict[int, _Period] = {}
 
     def update(self, step: int, now: float, diagnosis: Diagnosis) -> Trigger | None:
-        """One gather in which a rank is not slow resets its time."""
-        # The collector's pauses would follow the program to another host.
+        """Update from one gather. If a rank is not slow in it, its time starts again."""
+        # Eviction does not help against garbage collection, which would pause on any other host
+        # too.
         findings = [
             one
             for one in diagnosis.findings
@@ -101,7 +102,7 @@ def _slow_together(ranks: set[int], layout: RankLayout) -> set[int]:
     hosts = np.array(layout.hosts, str)
     is_slow = np.isin(layout.ranks, list(ranks))
     groups = members_on(layout, LOCKSTEP_AXES)
-    if "ep" not in layout.groups:  # The model may have made an EP group of whole hosts itself.
+    if "ep" not in layout.groups:  # The model may have made its own EP group of whole hosts.
         whole = [host for host in set(hosts[is_slow]) if is_slow[hosts == host].mean() > 0.5]
         if len(group := np.flatnonzero(np.isin(hosts, whole))) >= _SMALLEST_UNKNOWN_GROUP:
             groups.append(group)
@@ -146,7 +147,7 @@ class Watchdog(threading.Thread):
         """False if it was stopped first."""
         poll = min(self._timeout / _FEWEST_POLLS, _LONGEST_POLL)
         ticks, beat = None, ""
-        silence = 0.0  # counted in polls, so that time in which the job is suspended is left out
+        silence = 0.0  # counted in polls, to leave out any time in which the job is suspended
         while True:
             _force_exit_after(_TIMEOUTS_UNTIL_FORCED_EXIT * self._timeout)
             if self.stopping.wait(poll):
@@ -154,7 +155,7 @@ class Watchdog(threading.Thread):
             last_ticks, ticks = ticks, self._stopwatch.ticks
             last_beat, beat = beat, self._rendezvous.read("heartbeat")
             has_moved = ticks != last_ticks or self._side_work.has_moved()
-            # Any rank's beat will do: the others may rightly wait while one evaluates or saves.
+            # Any rank's heartbeat counts, since the others may wait while one evaluates or saves.
             if has_moved and beat == last_beat:
                 self._rendezvous.post("heartbeat", beat := uuid.uuid4().hex)
             silence = 0.0 if has_moved or beat != last_beat else silence + poll
