@@ -9,7 +9,7 @@ def is_integer(value: object) -> bool:
 
 
 def as_switch(name: str, value: object) -> bool:
-    """None is off, as in a config. Text is refused, since `"false"` would be on."""
+    """The value as a bool. None is off, as in a config. Text is refused: `"false"` would be on."""
     if value not in (True, False, None):
         raise ValueError(f"{name} must be True or False, not {value!r}")
     return bool(value)

@@ -19,7 +19,7 @@ def how_to_get(error: ModuleNotFoundError) -> str | None:
 
 
 def lazy_exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
-    """A module `__getattr__` that finds each name in its home, a module relative to `package`."""
+    """A module `__getattr__` that imports each name from `homes[name]`, relative to `package`."""
 
     def find(name: str) -> Any:
         if name not in homes:

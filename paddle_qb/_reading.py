@@ -17,12 +17,15 @@ _NOT_UNICODE = "not UTF-8 text; save the file as UTF-8"
 
 
 def encoding_of(start: bytes) -> str:
-    """UTF-8, 16 or 32, by a file's first bytes. All zeros, which a crash leaves, mean UTF-8."""
+    """Detect UTF-8, 16 or 32 from a file's first bytes.
+
+    Zeros, as a crash leaves, count as UTF-8.
+    """
     return json.detect_encoding(start[:4] if any(start[:4]) else b"")
 
 
 def read_bytes(path: str | Path, *, limit: int) -> bytes:
-    """A file of at most `limit` bytes. `json.loads` takes them in any Unicode encoding."""
+    """Read a file of at most `limit` bytes. `json.loads` accepts them in any Unicode encoding."""
     with Path(path).open("rb") as file:
         too_large = os.fstat(file.fileno()).st_size > limit
         data = b"" if too_large else file.read(limit + 1)  # a pipe has no size to ask for
@@ -47,7 +50,7 @@ def read_json_object(file: Path, *, limit: int) -> dict[str, Any]:
 def read_text(path: str | Path, *, limit: int) -> str:
     """A Unicode text file of at most `limit` bytes, with `\\n` lines.
 
-    A code page is refused, since a wrong guess at it would change the text unnoticed.
+    Other encodings are refused, since a wrong guess would silently change the text.
     """
     data = read_bytes(path, limit=limit)
     try:
@@ -66,7 +69,8 @@ def read_settings(path: str | Path) -> dict[str, Any]:
     text = data.decode(encoding_of(data), "replace")  # so a comment may be in any code page
     try:
         settings = yaml.load(text, _SettingsLoader)
-    except yaml.scanner.ScannerError as error:  # It is noticed later than where it begins.
+    # The parser notices this error later than it begins.
+    except yaml.scanner.ScannerError as error:
         mark: Any = error.context_mark or error.problem_mark
         cause = f"{error.problem} in {[*text.splitlines(), ''][mark.line]!r:.80}"
         raise ValueError(f"{path}, line {mark.line + 1}: {cause}") from None
@@ -84,7 +88,7 @@ def read_settings(path: str | Path) -> dict[str, Any]:
 
 
 def number_in(setting: Any) -> float:
-    """NaN unless the setting is a number. One in quotes counts."""
+    """The setting as a number, or NaN if it is not one. A number in quotes is accepted."""
     try:
         return math.nan if isinstance(setting, bool) else float(setting)
     except (TypeError, ValueError, OverflowError):
@@ -100,7 +104,10 @@ class _SettingsLoader(yaml.SafeLoader):
     _depth = 0
 
     def get_event(self) -> yaml.Event:
-        """Deep nesting overflows the parser's stack, and aliases of aliases grow exponentially."""
+        """Limit nesting and aliases.
+
+        Deep nesting overflows the parser's stack, and aliases of aliases grow exponentially.
+        """
         event = super().get_event()
         self._depth += isinstance(event, yaml.CollectionStartEvent)
         self._depth -= isinstance(event, yaml.CollectionEndEvent)
@@ -117,14 +124,14 @@ class _SettingsLoader(yaml.SafeLoader):
         return event
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        """PyYAML trusts a value to fit its tag, and fails in many ways on `!!bool maybe`."""
+        """Report a value that does not fit its tag, like `!!bool maybe`, as one kind of error."""
         try:
             return super().construct_object(node, deep)
         except (ValueError, LookupError, AttributeError, TypeError, OverflowError):
             raise _problem(f"this is not a valid {node.tag.rpartition(':')[2]}", node) from None
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """Names stay text (`on` is no boolean), and a repeated one does not silently win."""
+        """Keep names as text (`on` is not a boolean), and refuse a name that is repeated."""
         mapping = {}
         for name, value in node.value:
             if not isinstance(name, yaml.ScalarNode):
@@ -135,7 +142,7 @@ class _SettingsLoader(yaml.SafeLoader):
         return mapping
 
 
-# YAML 1.1 reads 1e-3 as text, which nobody who types a learning rate means.
+# YAML 1.1 reads 1e-3 as text, but a user who types a learning rate means a number.
 _SettingsLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
 )

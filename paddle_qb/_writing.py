@@ -1,4 +1,4 @@
-"""Writing a file or folder atomically, so that a crash leaves the old one or the new."""
+"""Writing a file or folder atomically, so that a crash leaves either the old or the new one."""
 
 import errno
 import os
@@ -18,7 +18,7 @@ def write_whole(path: str | Path) -> Iterator[Path]:
     if path.exists() and not (path.is_file() or path.is_dir()):
         raise ValueError(f"{path} is a device or a pipe, which must not be replaced: name a file")
     draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    _remove(draft)  # left by a killed process that had our id
+    _remove(draft)  # A killed process with the same id may have left one.
     try:
         yield draft
         for written in (*draft.rglob("*"), draft):
@@ -26,7 +26,7 @@ def write_whole(path: str | Path) -> Iterator[Path]:
         draft.replace(path)
         _flush_to_disk(path.parent)
     except OSError as error:
-        # A failed write or flush names no file, and the draft's name means nothing to the user.
+        # A failed write or flush names no file, and the user does not know the draft's name.
         error.strerror = error.strerror or str(error)
         error.filename = str(error.filename or draft).replace(str(draft), str(path))
         raise
@@ -36,9 +36,9 @@ def write_whole(path: str | Path) -> Iterator[Path]:
 
 @contextmanager
 def fill_whole(folder: Path) -> Iterator[Path]:
-    """As `write_whole`, for the contents of an empty folder that must stay, such as a mount point.
+    """Like `write_whole`, but fill an empty folder that must stay, such as a mount point.
 
-    They are complete and on the disk before the first of them appears.
+    All files are complete and on the disk before the first of them appears.
     """
     finished = folder / f".{os.getpid()}.finished"
     with write_whole(finished) as draft:

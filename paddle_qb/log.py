@@ -46,7 +46,7 @@ def step_line(step: int, metrics: Mapping[str, object]) -> str:
 
 
 def name_ranks(ranks: Iterable[int], *, most: int = 8) -> str:
-    """Like "rank 3" or "ranks 0-7, 12", cut short after `most` runs."""
+    """Text like "rank 3" or "ranks 0-7, 12", shortened after `most` ranges."""
     ordered = sorted(ranks)
     runs: list[list[int]] = []
     for rank in ordered:
@@ -61,12 +61,12 @@ def name_ranks(ranks: Iterable[int], *, most: int = 8) -> str:
 
 
 def printable(line: str) -> str:
-    """Names come from users' files, and must not steer the terminal."""
+    """Escape control characters, so that names from users' files cannot control the terminal."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
 
 
 def warn_once(key: str, message: str, *, this_rank: bool = False) -> None:
-    """Warn once a job about `key`, or with `this_rank` once on each rank that it concerns."""
+    """Warn about `key` once for the whole job, or with `this_rank` once on each rank that calls."""
     if key in _warned:
         return
     _warned.add(key)
@@ -76,7 +76,7 @@ def warn_once(key: str, message: str, *, this_rank: bool = False) -> None:
 
 @contextlib.contextmanager
 def warn_on_error(what: str) -> Iterator[None]:
-    """For measurements, which must never stop a job: an error ends only this block."""
+    """Turn an error in this block into a warning, since a measurement must never stop a job."""
     try:
         yield
     except Exception as error:
@@ -84,7 +84,7 @@ def warn_on_error(what: str) -> Iterator[None]:
 
 
 def warn_of_error(what: str, error: Exception) -> None:
-    """For code that runs in every pass, where `try` is free and `warn_on_error` is not."""
+    """Warn as `warn_on_error` does. Hot code calls this from a `try`, which costs no time."""
     cause = f"{type(error).__name__}: {' '.join(str(error).split())[-_CAUSE_CHARACTERS:]}"
     warn_once(what, f"Training goes on without {what}. {cause}", this_rank=True)
 
@@ -106,10 +106,11 @@ def _package_logger() -> logging.Logger:
 
 
 def _warns_for_the_job(key: str) -> bool:
-    """Rank 0 always does, since the launcher shows its output alone.
+    """Whether this rank prints a warning that should appear once for the job.
 
-    It may never meet the cause, though, as when that lies in another pipeline stage. So the other
-    ranks give it a moment, and then the first of them to ask the job's store warns.
+    Rank 0 always does, since the launcher shows only its output. But rank 0 may never meet the
+    cause, for example if it is in another pipeline stage. So the other ranks wait briefly for rank
+    0, and then the first one to claim the warning in the job's store prints it.
     """
     claim = f"{_PACKAGE}/warned/{_times_forgotten}/{key}"
     try:
@@ -120,7 +121,8 @@ def _warns_for_the_job(key: str) -> bool:
         while rank() != 0 and store.add(claim, 0) == 0 and time.monotonic() < deadline:
             time.sleep(0.05)
         return store.add(claim, 1) == 1 or rank() == 0
-    except (OSError, RuntimeError, ValueError):  # The store is gone: better twice than never.
+    # The store is gone. A repeated warning is better than none.
+    except (OSError, RuntimeError, ValueError):
         return True
 
 

@@ -18,7 +18,7 @@ _HEADER = "header.json"  # an array of bytes, or in the first release a plain me
 
 
 class DamagedCheckpoint(ValueError):
-    """Cut short or changed since it was written. An older one may serve."""
+    """The file was cut short or changed after it was written. An older one may still work."""
 
 
 @dataclass(frozen=True)
@@ -55,13 +55,13 @@ def read_checkpoint(path: Path) -> Checkpoint:
         with np.load(io.BytesIO(content)) as archive:
             if sum(member.file_size for member in archive.zip.infolist()) > len(content):
                 raise ValueError("it claims more bytes than it has")
-            if archive.zip.testzip():  # NumPy may stop reading short of a member's checksum
+            if archive.zip.testzip():  # NumPy may stop reading before a member's checksum
                 raise ValueError("a checksum is wrong")
             arrays = dict(archive)
         header = json.loads(bytes(arrays.pop(_HEADER)))
         if header["format"] == FORMAT:
             return _parse(header, arrays)
-    except Exception as error:  # zipfile, json and NumPy raise a dozen kinds between them
+    except Exception as error:  # zipfile, json and NumPy raise many kinds of error
         raise DamagedCheckpoint(f"{path} is cut short or damaged ({error})") from None
     raise ValueError(f"{path} has format {header['format']}, but this paddle-qb reads {FORMAT}")
 

@@ -18,7 +18,7 @@ from paddle_qb.kernels.routing import MAX_EXPERTS, MAX_TOP_K, Routing
 
 FORMAT = 1
 BALANCE_RULES = ("margin", "k3", "sign", "none")
-# A resume may change these, since no weight depends on them. The text is known by its digest.
+# A resume may change these, since no weight depends on them. The text is checked by its digest.
 _FREE_ON_RESUME = ("text", "steps", "checkpoint_every", "log_every")
 
 

@@ -56,7 +56,7 @@ def _read(path: str | None) -> str:
 
 
 def _python_reference() -> str:
-    """What `help()` shows. Its topics quote each other, which would leak the held-out text."""
+    """The text of `help()`, without repeated paragraphs, which would leak the held-out text."""
     try:
         from pydoc_data.topics import topics
     except ImportError:

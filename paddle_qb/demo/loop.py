@@ -13,7 +13,7 @@ from tqdm import tqdm
 from paddle_qb.demo.checkpoint import Checkpoint
 from paddle_qb.demo.run_folder import RunFolder
 from paddle_qb.demo.start import end_of_run, new_run, resumed_run
-from paddle_qb.demo.summary import mean_max_vio, placement_gain, summary
+from paddle_qb.demo.summary import mean_max_vio, placement_forecast, summary
 from paddle_qb.demo.training import Training
 from paddle_qb.kernels.dispatch import describe
 from paddle_qb.log import print_rank_0
@@ -41,8 +41,8 @@ def train(
         except MemoryError:
             raise ValueError("out of memory: choose a smaller model or batch_size") from None
     assert last is not None
-    if gain := on_rank_0(lambda: placement_gain(out)):
-        print_rank_0(gain)
+    if forecast := on_rank_0(lambda: placement_forecast(out)):
+        print_rank_0(forecast)
     print_rank_0(summary(last, other))
 
 
@@ -67,7 +67,7 @@ def _introduction(training: Training) -> str:
 def _run_steps(training: Training, folder: RunFolder) -> Checkpoint | None:
     """Returns the last checkpoint, or None if no step was left."""
     config, checkpoint = training.config, None
-    disable = True if dist.get_rank() else None  # None: unless on a terminal
+    disable = True if dist.get_rank() else None  # None: show the bar only on a terminal
     with tqdm(initial=training.steps_done, total=config.steps, unit="step", disable=disable) as bar:
         for step in range(training.steps_done + 1, config.steps + 1):
             loss = training.step()

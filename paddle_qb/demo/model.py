@@ -37,7 +37,7 @@ class LanguageModel(nn.Layer):
         return functional.cross_entropy(logits_TV, tokens_BS[:, 1:].contiguous().flatten())
 
     def _draw_weights(self, seed: int) -> None:
-        """From NumPy, so that a seed means the same on every rank, device and Paddle release."""
+        """Use NumPy, so that a seed gives the same weights on any rank, device and release."""
         random = np.random.default_rng(seed)
         for weight in self.parameters():
             if weight.ndim > 1:
@@ -56,7 +56,7 @@ class TransformerLayer(nn.Layer):
 
 
 class Attention(nn.Layer):
-    """One head with its residual. Attention falls off with distance, which tells it the order."""
+    """One head with its residual. A penalty that grows with distance gives it the token order."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()

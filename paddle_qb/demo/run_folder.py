@@ -37,7 +37,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Keep other jobs out. The system lifts the lock when this process ends, however."""
+        """Lock out other jobs. The system releases the lock when this process ends, in any way."""
         self._checkpoints.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(self._checkpoints, os.O_RDONLY)
         try:
@@ -58,13 +58,13 @@ class RunFolder:
 
     def save(self, checkpoint: Checkpoint) -> None:
         write_checkpoint(self._checkpoints / f"step-{checkpoint.step:06}.npz", checkpoint)
-        # Later steps are damaged files that a resume passed over: they are nothing to fall back on.
+        # Files of later steps are damaged ones that a resume skipped, so they do not count as kept.
         reached = [path for step, path in self._newest_first() if step <= checkpoint.step]
         for path in reached[_CHECKPOINTS_KEPT:]:
             path.unlink()
 
     def last_checkpoint(self) -> Checkpoint | None:
-        """The newest that is whole."""
+        """The newest checkpoint that is not damaged."""
         for _, path in self._newest_first():
             try:
                 return read_checkpoint(path)
@@ -73,7 +73,7 @@ class RunFolder:
         return None
 
     def _holds_run(self) -> bool:
-        """Ours, though perhaps killed before its first checkpoint, and not another trainer's."""
+        """Whether `paddle-qb train` made this folder, even if it was killed before a checkpoint."""
         if not self._checkpoints.is_dir():
             return False
         return bool(self._newest_first()) or not any(self._checkpoints.glob("[!.]*"))

@@ -73,7 +73,7 @@ def _require_fit(config: Config) -> None:
     ranks = dist.get_world_size()
     if config.batch_size % ranks:
         raise ValueError(f"batch_size {config.batch_size} cannot be split among {ranks} ranks")
-    # Past this, the system would kill the process without a word.
+    # Beyond this limit, the system would kill the process with no message.
     needed = least_bytes(config, sequences=config.batch_size // ranks)
     if needed > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
         raise ValueError(

@@ -13,7 +13,7 @@ _STARVED_SHARE = 0.1  # of the mean load
 
 
 def mean_max_vio(loads: np.ndarray) -> float:
-    """Of `loads [..., experts]`, over all steps and layers."""
+    """The mean MaxVio of `loads [..., experts]`, over all steps and layers."""
     return float(np.apply_along_axis(max_vio, -1, loads).mean())
 
 
@@ -29,8 +29,11 @@ def summary(run: Checkpoint, other: Checkpoint | None = None) -> str:
     return "\n".join(lines)
 
 
-def placement_gain(folder: Path) -> str | None:
-    """A line on what placing the experts would gain, if the run's log can tell."""
+def placement_forecast(folder: Path) -> str | None:
+    """A line on how much placement would improve the balance.
+
+    None if the log has too little data.
+    """
     try:
         return f"If expert-parallel: {forecast(folder, quick=True).summary()}"
     except TooLittleData:

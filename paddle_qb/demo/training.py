@@ -101,9 +101,9 @@ class Training:
             balancer.bias.add_(paddle.to_tensor(change_E, "float32"))
 
     def _moment_keys(self) -> dict[str, tuple[str, list[int]]]:
-        """Our name for each of AdamW's tensors, to its key and shape.
+        """Map our name for each of AdamW's tensors to its Paddle key and shape.
 
-        Paddle's keys count the layers that the process has made, so they cannot be stored.
+        Paddle's keys depend on how many layers the process has made, so we cannot store them.
         """
         return {
             f"adamw/{name}/{part}": (

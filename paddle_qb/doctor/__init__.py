@@ -1,1 +1,1 @@
-"""What `paddle-qb doctor` finds out about an installation, a launch or an adapter."""
+"""The checks of `paddle-qb doctor`: of an installation, a launch or an adapter."""

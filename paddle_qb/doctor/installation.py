@@ -54,7 +54,7 @@ def cuda_library() -> Iterator[str]:
 
 
 def kernel() -> Iterator[str]:
-    """Runs the check of first use on this rank's device, for some common kinds of router."""
+    """Run the kernel's first-use check on this rank's device, for some common kinds of router."""
     place = paddle.zeros([1]).place
     verdicts = [
         describe(Routing(experts, top_k, method, bins, groups, top_groups), dtype, place)

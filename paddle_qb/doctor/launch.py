@@ -26,7 +26,7 @@ _TRIAL_COUNT = 2**40 + 1  # exact in neither float32 nor int32
 
 
 def read_layout(text: str) -> dict[str, int]:
-    """`mp=2,sharding=4` as fleet's degrees, checked against the size of the launch."""
+    """Parse text like `mp=2,sharding=4` into fleet's degrees, and check them against the launch."""
     axes = (*_WORLD_AXES, *_NESTED_AXES)
     given = {}
     for part in text.split(","):
@@ -65,7 +65,7 @@ def start(layout: dict[str, int] | None) -> None:
 
 
 def summed_groups(*, sequence_parallel: bool) -> tuple[list[str], bool]:
-    """This rank's lines, and whether the trial sum was exact."""
+    """The lines that this rank prints, and whether the trial sum was exact."""
     groups = token_groups(sequence_parallel=sequence_parallel)
     lines = [f"rank {dist.get_rank()} of {dist.get_world_size()}:"]
     lines += [f"  summed: {each.name} {list(each.group.ranks)}: {each.reason}" for each in groups]

@@ -1,4 +1,4 @@
-"""Whether a checkpoint's experts were renumbered, and whether an adapter's were too."""
+"""Whether a checkpoint's experts were renumbered, and whether an adapter matches them."""
 
 import shlex
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ def inspect_numbering(
     model: ModelRecord | None = None,
     trained_on: Path | None = None,
 ) -> tuple[list[str], bool | None]:
-    """Lines for a user to read, and whether the adapter, if any, fits; None if that is unknown."""
+    """Return lines to print, and whether the adapter (if any) fits. None means unknown."""
     ours = numbering.recorded_in(checkpoint, config)
     if adapter is None:
         note = "its experts are renumbered: adapters and routes from before need translating"
@@ -51,13 +51,13 @@ def inspect_numbering(
     if not differing:
         return ["the adapter numbers the experts as the checkpoint does"], True
     return [
-        f"the adapter numbers the experts of {len(differing)} layers otherwise, first in "
+        f"the adapter numbers the experts of {len(differing)} layers differently, first in "
         f"{differing[0]}. For one that fits: {shlex.join(remedy)} --out DIR"
     ], False
 
 
 def _is_in_config(checkpoint: Path) -> bool:
-    """If not, an adapter that was trained on this very checkpoint has not inherited it."""
+    """Whether the config holds the numbering. Only then does an adapter inherit it in training."""
     config = folder_of(checkpoint) / numbering.CONFIG_NAME
     return config.is_file() and bool(numbering.in_config(config))
 

@@ -18,7 +18,10 @@ def sum_over(tensor: paddle.Tensor, groups: Sequence[TokenGroup]) -> None:
 def all_reduce_coalesced(
     tensors: Sequence[paddle.Tensor], groups: Sequence[TokenGroup]
 ) -> list[paddle.Tensor]:
-    """The sums of several int64 tensors, in one all-reduce a group. They may be overwritten."""
+    """Sum several int64 tensors, with one all-reduce for each group.
+
+    The inputs may be overwritten.
+    """
     # float32 is inexact above 2^24, and int32 overflows.
     assert all(tensor.dtype == paddle.int64 for tensor in tensors)
     if not groups or not tensors:

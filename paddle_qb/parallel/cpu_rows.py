@@ -1,4 +1,4 @@
-"""The rows of contiguous tensors in host memory, reached by address.
+"""Access to the rows of contiguous CPU tensors by their address.
 
 On the CPU, one Paddle op costs more than copying a sequence's rows.
 """
@@ -13,7 +13,10 @@ import paddle
 
 
 def view(tensor: paddle.Tensor) -> np.ndarray:
-    """`[rows]` of opaque items, in the memory of `tensor`, which must not be empty."""
+    """A `[rows]` array that shares the memory of `tensor`, with one opaque item for each row.
+
+    `tensor` must not be empty.
+    """
     rows, *trailing = tensor.shape
     interface = {
         "version": 3,
@@ -31,9 +34,10 @@ def copy_runs(
     rows: np.ndarray,
     target: np.ndarray,
 ) -> None:
-    """Copy `count[i]` rows from `start[i]` of the pieces, as if joined, to `rows[target[i]:]`.
+    """For each i, copy a run of `count[i]` rows from `start[i]` to `rows[target[i]:]`.
 
-    Joining them would copy all ranks' rows. No run may reach from one piece into the next.
+    `start` counts rows as if the pieces were concatenated. Really concatenating them would copy the
+    rows of all ranks. A run must lie within one piece.
     """
     sizes = [piece.shape[0] for piece in pieces]
     stops = np.cumsum([0, *sizes])

@@ -7,12 +7,15 @@ from paddle_qb.parallel.groups import axis_group
 
 
 def cp_group() -> Group | None:
-    """Only fleet's expert-parallel topology has one, and only at a CP degree above 1."""
+    """Fleet's CP group, or None.
+
+    It exists only in the expert-parallel topology, with CP above 1.
+    """
     return axis_group("cp")
 
 
 def cp_size_and_rank(size: int | None, rank: int | None) -> tuple[int, int]:
-    """What was given, and fleet's for the rest."""
+    """Check the CP size and rank. A value that is None is taken from fleet."""
     group = cp_group()
     if size is None:
         if axis_group("sep"):

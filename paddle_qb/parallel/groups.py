@@ -26,7 +26,7 @@ class TokenGroup(NamedTuple):
 
 
 def has_peers() -> bool:
-    """Whether the job has other ranks. If so, it must have a process group to reach them."""
+    """Whether the job has other ranks. Raises if it has them but has no process group."""
     ranks = dist.get_world_size()
     if ranks > 1 and not dist.is_initialized():
         raise ValueError(
@@ -74,11 +74,11 @@ def stage() -> int:
 def token_groups(
     *, sequence_parallel: bool = False, group: Group | None = None
 ) -> list[TokenGroup]:
-    """The groups to sum over, one after another, for each token to count exactly once.
+    """The groups to sum over, one after another, so that each token counts exactly once.
 
-    They are DP, sharding, sep, and under sequence parallelism TP (fleet's mp). CP ranks are part
-    of the sharding group, so a sum over CP as well would count each token cp times. EP groups
-    regroup the same ranks, and PP stages hold other layers.
+    They are DP, sharding and sep, and also TP (fleet's mp) under sequence parallelism. CP ranks are
+    part of the sharding group, so a sum over CP as well would count each token cp times. EP groups
+    consist of the same ranks again, and PP stages hold other layers.
     """
     if group is not None:
         if not isinstance(group, Group):

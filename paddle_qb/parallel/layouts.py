@@ -1,4 +1,4 @@
-"""Where each token of a packed batch goes. This needs only the lengths, and runs on the host."""
+"""Where each token of a packed batch goes. This needs only the lengths, and runs on the CPU."""
 
 import math
 from typing import NamedTuple
@@ -12,14 +12,14 @@ _MAX_TOKENS = 2**31 - 1  # cu_seqlens is int32, as attention kernels want it
 
 
 class Chunks(NamedTuple):
-    """One rank's rows, in order, as stretches of padded sequences. Each field is `[chunks]`."""
+    """One rank's rows, in order, as slices of padded sequences. Each field is `[chunks]`."""
 
     sequence: np.ndarray
     first: np.ndarray  # the position in that sequence
     rows: np.ndarray
 
     def tokens(self, lengths: np.ndarray) -> np.ndarray:
-        """How many rows of each chunk are real. Those come first."""
+        """How many rows of each chunk are real tokens. They come before the padding."""
         return (lengths[self.sequence] - self.first).clip(0, self.rows)
 
 
@@ -41,12 +41,12 @@ class ChunkLayout:
         self.total = unpadded + -unpadded % math.lcm(unit, multiple)
         if self.total > _MAX_TOKENS:
             raise ValueError(f"{self.total:,} packed tokens are more than int32 cu_seqlens hold")
-        # The last sequence takes the rest, so that cu_seqlens_padded accounts for every row.
+        # The last sequence takes the remaining padding, so that cu_seqlens_padded covers every row.
         self.padded[-1] += self.total - unpadded
 
     def chunks(self, rank: int) -> Chunks:
         is_paired = self._num_chunks > self.cp_size
-        # Causal attention costs more the later a chunk is, so an early one goes with a late one.
+        # Causal attention costs more for later chunks, so each rank gets an early and a late one.
         taken = np.array([rank, self._num_chunks - 1 - rank] if is_paired else [rank])
         sequences = np.arange(len(self.padded))
         if self.name == "zigzag":
@@ -65,7 +65,7 @@ def starts(sizes: np.ndarray) -> np.ndarray:
 
 
 def ranges(first: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """`range(first[i], first[i] + sizes[i])` for each i, end to end."""
+    """The concatenation of `range(first[i], first[i] + sizes[i])` for all i."""
     numbers = (first - starts(sizes)).repeat(sizes)
     numbers += np.arange(len(numbers))
     return numbers

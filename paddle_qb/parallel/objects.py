@@ -1,4 +1,4 @@
-"""Collectives of small Python values, for what happens rarely. On one rank they send nothing."""
+"""Collectives of small Python values, for rare events. With one rank they send nothing."""
 
 import pickle
 from collections.abc import Callable, Mapping, Sequence
@@ -35,7 +35,10 @@ def from_each_stage(value: Value) -> list[Value]:
 
 
 def from_rank_0(value: Value) -> Value:
-    """Every rank must call this. A short value takes one broadcast, where Paddle's takes two."""
+    """Broadcast rank 0's `value`. Every rank must call this.
+
+    A short value takes one broadcast, while Paddle's own function always takes two.
+    """
     if not has_peers():
         return value
     pickled = pickle.dumps(value) if dist.get_rank() == 0 else b""
@@ -48,7 +51,7 @@ def from_rank_0(value: Value) -> Value:
 
 
 def on_rank_0(action: Callable[[], Value]) -> Value:
-    """Run it on rank 0. Every rank gets its result or its error, so that none is left waiting."""
+    """Run `action` on rank 0. Every rank gets its result or error, so that none is left waiting."""
     if not has_peers():
         return action()
     result: Any = None
@@ -67,11 +70,13 @@ def on_rank_0(action: Callable[[], Value]) -> Value:
 def require_same(
     what: str, settings: Mapping[str, Any], groups: Sequence[Group | None] = (None,)
 ) -> None:
-    """Raise one ValueError on all ranks if their `settings` differ, naming the first that does.
+    """Raise the same ValueError on all ranks if their `settings` differ.
 
-    The ranks are those that `groups` reach one after another; by default, the whole job.
+    The error names the first setting that differs. The settings are gathered over each of `groups`
+    in turn; by default, over the whole job.
     """
-    variants = {dist.get_rank(): dict(settings)}  # each by the lowest rank that has it
+    # Each distinct variant is kept under the lowest rank that has it.
+    variants = {dist.get_rank(): dict(settings)}
     for group in groups:
         gathered = {r: v for each in from_every_rank(variants, group) for r, v in each.items()}
         variants = {}

@@ -23,7 +23,7 @@ Sequences: TypeAlias = Sequence[Array] | Array
 Lengths: TypeAlias = Sequence[int] | np.ndarray | paddle.Tensor
 
 _AXIS_HINT = ". If the tokens lie on another axis, name it with axis="
-# A tokenizer gives `[1, length]`. M-RoPE has 3 rows of position ids, or 4 with the text's.
+# A tokenizer gives `[1, length]`. M-RoPE has 3 rows of position ids, or 4 with the text positions.
 _ROWS_OF_IDS = (1, 3, 4)
 # -1 in uint8 sets every bit, which is how replay marks a token without a route.
 _PAD_RANGES = {paddle.bool: (0, 1), paddle.uint8: (-1, 255)} | {
@@ -45,15 +45,17 @@ def pack(
     lengths: Lengths | None = None,
     axis: int | None = None,
 ) -> Packed:
-    """This rank's share of `sequences`, each `[length, ...]`, or of one tensor cut at `lengths`.
+    """Return this rank's share of `sequences`.
 
-    The options are those of `PackingPlan` and of its `pack`. The batch's other tensors can use
-    the result's `plan`. By default the tokens lie on axis 0; where the shapes suggest another,
-    `axis` or `lengths` is required.
+    `sequences` is a list of `[length, ...]` tensors, or one tensor that is cut at `lengths`. The
+    options are those of `PackingPlan` and `PackingPlan.pack`. The batch's other tensors can use the
+    result's `plan`. By default the tokens are on axis 0. If the shapes suggest another axis, `axis`
+    or `lengths` is required.
     """
     if lengths is None and isinstance(sequences, Array):
         raise ValueError("sequences is one tensor: pass a list of them, or lengths= as well")
-    is_confirmed = axis is not None or lengths is not None  # Lengths would show a wrong axis.
+    # With `lengths`, a wrong axis is detected later, because the sizes do not match.
+    is_confirmed = axis is not None or lengths is not None
     axis = 0 if axis is None else axis
     pieces, rows = _pieces_and_rows(sequences, axis)
     if not is_confirmed:
@@ -70,13 +72,9 @@ def pack(
 
 
 class PackingPlan:
-    """How sequences of these lengths are padded and cut. It serves all tensors of a batch.
+    """How sequences of these lengths are padded and cut. One plan serves all tensors of a batch.
 
-    Args:
-        cp_size, cp_rank, tp_size: fleet's by default. Each rank's rows divide by `tp_size`.
-        layout: `"zigzag"` gives rank r chunks r and 2cp-1-r of each sequence, `"dual_chunk"` those
-            of the whole packed axis, and `"contiguous"` one slice of that axis.
-        multiple: pad the total, over all ranks, to a multiple of this as well.
+    How sequences of these lengths are padded and cut, for all tensors of a batch.
     """
 
     def __init__(
@@ -107,9 +105,10 @@ class PackingPlan:
         """Cut a list of `[length, ...]` tensors or NumPy arrays, or one that holds them end to end.
 
         Args:
-            shift: give each token its successor's row, and mask each sequence's last: labels.
+            shift: for labels. Each token gets the next token's row, and the last token of each
+                sequence is masked.
             allow_short: a sequence may lack its last row, as the routes of a rollout do.
-            axis: the token axis, of `sequences` and of `values`: 1 for M-RoPE's `[3, length]`.
+            axis: the token axis of `sequences` and of `values`. It is 1 for M-RoPE's `[3, length]`.
         """
         pieces, rows = _pieces_and_rows(sequences, axis)
         return self._cut(pieces, self._sequence_sizes(rows, allow_short), pad_value, shift, axis)
@@ -161,7 +160,7 @@ class PackingPlan:
 
 @dataclass(frozen=True, eq=False)
 class Packed:
-    """One rank's share. All but `values` is made on first use, on the same device."""
+    """One rank's share. Every tensor but `values` is made on first use, on the same device."""
 
     values: paddle.Tensor  # [rows, ...] or as `axis` says, with as many rows on every rank
     plan: PackingPlan
@@ -205,7 +204,7 @@ def _pieces_and_rows(sequences: Sequences, axis: int) -> tuple[list[paddle.Tenso
 
 
 def _refuse_if_tokens_may_be_elsewhere(first: paddle.Tensor, rows: np.ndarray) -> None:
-    """Sequences of one length all have one shape, so nothing else refuses the wrong axis."""
+    """If all sequences have the same shape, no other check would detect a wrong axis."""
     count, *trailing = first.shape
     if count in _ROWS_OF_IDS and (rows == count).all() and trailing:
         raise ValueError(
@@ -216,7 +215,7 @@ def _refuse_if_tokens_may_be_elsewhere(first: paddle.Tensor, rows: np.ndarray) -
 
 
 def tokens_first(arrays: Sequence[Array], axis: int, name: str) -> list[paddle.Tensor]:
-    """Each as a tensor, with `axis` in front."""
+    """Convert each array to a tensor, and move `axis` to the front."""
     if not isinstance(arrays, list | tuple) or not arrays:
         raise ValueError(f"{name} must be a list of at least one tensor")
     if not is_integer(axis):
@@ -244,7 +243,7 @@ def tokens_first(arrays: Sequence[Array], axis: int, name: str) -> list[paddle.T
 
 
 def row_counts(tensors: Sequence[paddle.Tensor], name: str) -> np.ndarray:
-    """The first axis of each tensor, once they are seen to agree in all else."""
+    """The number of rows of each tensor. Raises if the tensors differ in any other way."""
     sizes, first = [], None
     for n, tensor in enumerate(tensors):
         shape, place = tensor.shape, tensor.place

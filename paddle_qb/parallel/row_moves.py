@@ -1,7 +1,7 @@
 """Rearranging the rows of tensors, with gradients.
 
-No row is used twice, so the gradient is the opposite move: it adds nothing up, is deterministic,
-and needs no kernel that some dtypes lack.
+No row is used twice, so the gradient is simply the inverse move. That move sums nothing, is
+deterministic, and needs only kernels that every dtype has.
 """
 
 from __future__ import annotations
@@ -14,18 +14,18 @@ import paddle
 
 from paddle_qb import _compat
 from paddle_qb.kernels.tensor_checks import contiguous
-from paddle_qb.parallel import host_rows
+from paddle_qb.parallel import cpu_rows
 from paddle_qb.parallel.layouts import ranges, starts
 
-# Paddle cannot gather all narrow floats, so their bits go as integers. Only views of the same width
-# are safe: 3.0 crashes on a wider one, and 3.3 misplaces the start of a slice.
+# Paddle cannot gather some 8-bit and 16-bit floats, so we view their bits as integers. Only views
+# of the same width are safe: Paddle 3.0 crashes on a wider one, and 3.3 gets a slice's start wrong.
 _CARRIERS = {1: paddle.uint8, 2: paddle.int16}
 
 
 class RowMove:
-    """Its result is, for each i, `count[i]` rows from `start[i]` on and `padding[i]` padded rows.
+    """For each i, take `count[i]` rows from `start[i]` on, then add `padding[i]` rows of padding.
 
-    The source is `source_rows` long: one tensor, or several as if they were joined.
+    The source has `source_rows` rows. It is one tensor, or several that count as concatenated.
     """
 
     def __init__(
@@ -50,10 +50,10 @@ class RowMove:
 
     @cached_property
     def inverse(self) -> RowMove:
-        """Puts the rows back, and pads those that this move left behind."""
+        """The move that puts the rows back. Rows that this move did not take become padding."""
         used = np.flatnonzero(self._count)
         order = used[self._start[used].argsort()]
-        # A first run of no rows carries the padding that precedes the first real one.
+        # An empty first run holds the padding that comes before the first real run.
         start, count, target = (
             np.r_[0, each[order]] for each in (self._start, self._count, self._target)
         )
@@ -67,7 +67,7 @@ class RowMove:
             return _full(shape, pad_value, like)
         pieces = [contiguous(piece) for piece in pieces]
         if like.place.is_cpu_place() and like.is_dense():
-            return self._on_host(pieces, shape, pad_value)
+            return self._on_cpu(pieces, shape, pad_value)
         return self._on_device(pieces, shape, pad_value)
 
     @cached_property
@@ -93,21 +93,21 @@ class RowMove:
             paddle.index_put_(moved, (padded_rows,), to_carrier(pad, _CARRIERS))
         return from_carrier(moved, like.dtype)
 
-    def _on_host(
+    def _on_cpu(
         self, pieces: Sequence[paddle.Tensor], shape: list[int], pad_value: float
     ) -> paddle.Tensor:
         # `paddle.empty` and `paddle.full` would make these on the current device.
-        dtype, host = pieces[0].dtype, paddle.CPUPlace()
-        moved = _compat.empty(shape, dtype, host)
-        rows = host_rows.view(moved)
+        dtype, cpu = pieces[0].dtype, paddle.CPUPlace()
+        moved = _compat.empty(shape, dtype, cpu)
+        rows = cpu_rows.view(moved)
         if len(pieces) == 1:
             # Under its default mode, `take` writes to a buffer first.
-            host_rows.view(pieces[0]).take(self._source_of_rows, out=rows, mode="clip")
+            cpu_rows.view(pieces[0]).take(self._source_of_rows, out=rows, mode="clip")
         else:
-            host_rows.copy_runs(pieces, self._start, self._count, rows, self._target)
+            cpu_rows.copy_runs(pieces, self._start, self._count, rows, self._target)
         if len(self.padded_rows):
-            pad = _compat.full([1, *shape[1:]], pad_value, dtype, host)
-            rows[self.padded_rows] = host_rows.view(pad)
+            pad = _compat.full([1, *shape[1:]], pad_value, dtype, cpu)
+            rows[self.padded_rows] = cpu_rows.view(pad)
         return moved
 
 
@@ -116,13 +116,13 @@ def needs_gradient(tensor: paddle.Tensor) -> bool:
 
 
 def _joined(pieces: Sequence[paddle.Tensor]) -> paddle.Tensor:
-    """The pieces end to end, in the graph. Older releases of Paddle cannot join empty ones."""
+    """Concatenate with gradients. Empty pieces are skipped, since older Paddle cannot join them."""
     filled = [piece for piece in pieces if piece.shape[0]] or [next(filter(needs_gradient, pieces))]
     first = filled[0]
     if len(filled) == 1:
         return first
     with _compat.amp_off():
-        if first.dtype == paddle.bfloat16 and first.place.is_cpu_place():  # no gradient of concat
+        if first.dtype == paddle.bfloat16 and first.place.is_cpu_place():  # concat has no gradient
             return paddle.concat([piece.astype("float32") for piece in filled]).astype(first.dtype)
         return paddle.concat(filled)
 
@@ -167,7 +167,10 @@ def _has_views() -> bool:
 
 
 def from_numpy(array: np.ndarray, place: _compat.Place | None = None) -> paddle.Tensor:
-    """Unsigned integers are widened, since Paddle has only uint8, and takes uint16 for bfloat16."""
+    """Make a tensor.
+
+    Unsigned integers are widened, since Paddle has only uint8, and reads uint16 as bfloat16.
+    """
     dtype = array.dtype.newbyteorder("=")
     if dtype.kind == "u" and dtype.itemsize > 1:
         dtype = np.dtype(np.int32 if dtype.itemsize == 2 else np.int64)

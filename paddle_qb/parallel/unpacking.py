@@ -1,4 +1,4 @@
-"""Whole sequences, from the context-parallel ranks' shares."""
+"""Rebuilding whole sequences from the shares of the context-parallel ranks."""
 
 from collections.abc import Sequence
 
@@ -37,8 +37,8 @@ def unpack(
     """The inverse of `pack`: each sequence as `[length, ...]`, without padding.
 
     Args:
-        values: a list of every rank's `[rows, ...]`, or this rank's alone. The others' are then
-            gathered over `group`, by default fleet's context-parallel group.
+        values: a list of every rank's `[rows, ...]`, or only this rank's tensor. The other
+            shares are then gathered over `group`, by default fleet's context-parallel group.
         sum_gradients: set this if the group's ranks compute different losses from the result. By
             default they compute the same loss, and each keeps the gradient of its own rows.
         flat: return one tensor that holds the sequences end to end.
