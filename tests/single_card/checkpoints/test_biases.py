@@ -122,7 +122,7 @@ def test_a_family_without_a_bias_needs_none(settings, names, tmp_path):
         (None, "gate.e_score_correction_bias", "--config"),
         ("newcomer", None, "'newcomer', whose layout is not known"),
         ("newcomer", "gate.e_score_correction_bias", "'newcomer'"),
-        ("qwen3_moe", "gate.offsets", "gate.offsets [8] in model.safetensors is no part"),
+        ("qwen3_moe", "gate.offsets", "gate.offsets [8] in model.safetensors is not part"),
     ],
 )
 def test_what_is_not_known_is_never_called_fit(model_type, bias, cause, tmp_path, capsys):
