@@ -87,6 +87,8 @@ class Stats:
         self.rank_peak = model.random.uniform(1.15, 1.2, layers)
         self.slots = self.copies = [None] * layers
         self.unplaced_rank_peak = np.full(layers, np.nan)
+        if step % LOG_EVERY:  # A job measures it only at log steps.
+            self.rank_peak[:] = np.nan
         is_sampled = step % LOG_EVERY == 0 and step > model.steps - SAMPLED_STEPS
         self.micro_batches = model.micro_batches() if is_sampled else None
 

@@ -119,7 +119,8 @@ class _Reader:
         self.expert_parallel = LoggedEP()
         self.moves: list[LoggedMove] = []
         self._newest = (0, 1)  # the last attempt, and its number of stages
-        self._rows: dict[tuple[_Stage, tuple[str, ...]], list[_Rows]] = defaultdict(list)
+        # The bytes of `_Rows`' tables. Joining each record's arrays at the end would double them.
+        self._rows: dict[tuple[_Stage, tuple[str, ...]], list[bytearray]] = {}
         self._tracks: dict[tuple[_Stage, str], _Track] = defaultdict(_Track)
         self._metrics: dict[str, dict[int, float]] = defaultdict(dict)
 
@@ -134,7 +135,9 @@ class _Reader:
         if record["attempt"] >= self._newest[0]:
             self.expert_parallel = _expert_parallel(record)
             self._newest = (record["attempt"], stage.stages)
-        self._rows[stage, names].append(rows)
+        tables = self._rows.setdefault((stage, names), [bytearray() for _ in rows])
+        for table, more in zip(tables, rows, strict=True):
+            table += more.tobytes()
         for name, since, tokens in zip(names, idle, rows.series["tokens"][0], strict=False):
             if tokens > 0:
                 self._tracks[stage, name].note_idle(record["step"], since, watched_from)
@@ -182,9 +185,9 @@ class _Reader:
         return sorted(set(range(min(stages, _MOST_STAGES))) - seen)
 
     def layers(self) -> list[LoggedLayer]:
-        for (stage, names), rows in self._rows.items():
-            tables = [np.concatenate(parts).T for parts in zip(*rows, strict=True)]
-            rows.clear()
+        for (stage, names), stored in self._rows.items():
+            typed = map(np.frombuffer, stored, (SERIES, EACH_STEP, RANK_PEAKS))
+            tables = [table.reshape(-1, len(names)).T for table in typed if names]
             for name, series, each_step, rank_peaks in zip(names, *tables, strict=True):
                 track = self._tracks[stage, name]
                 track.series.append(series)
