@@ -185,7 +185,8 @@ class QuantileBalancingCallback(TrainerHooks):
     def on_epoch_end(
         self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
     ) -> None:
-        self._placing.go_home()  # After the last one, a Trainer may load its best checkpoint.
+        if getattr(args, "load_best_model_at_end", False):  # That follows the last epoch.
+            self._placing.go_home()
 
     def on_optimizer_end(
         self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any

@@ -34,6 +34,7 @@ class Placing:
         self._routers: Mapping[str, RoutedLayer] = {}
         self._loaded: Path | None = None  # a checkpoint whose placement is yet to be taken up
         self._last_step = math.inf
+        self._has_trainer = False
         self._unreported: list[Move] = []
 
     def __getstate__(self) -> dict[str, Any]:
@@ -52,7 +53,7 @@ class Placing:
         self.close()
         record = record_of(model, routers, source="")
         self._placer = Placer(model, routers, record, optimizer, trainer, self._every, self._spare)
-        self._routers = routers
+        self._routers, self._has_trainer = routers, trainer is not None
         self._last_step = getattr(getattr(trainer, "state", None), "max_steps", 0) or math.inf
         self.resume(self._loaded)
 
@@ -69,7 +70,13 @@ class Placing:
         self, model: Model, routers: Mapping[str, RoutedLayer], optimizer: Any
     ) -> None:
         if self._placer is None:
-            self.begin(model, routers, optimizer)
+            if not self._has_trainer:  # A Trainer's placement ends with `close`.
+                self.begin(model, routers, optimizer)
+        elif optimizer is not None and not self._placer.stage.optimizer.is_same(optimizer):
+            raise ValueError(
+                "a callback that places experts moves the state of one optimizer: call its close() "
+                "before you change to another"
+            )
         elif routers is not self._routers and [*routers.values()] != [*self._routers.values()]:
             raise ValueError(
                 "a callback that places experts serves one model, whose routers must stay: call "

@@ -80,6 +80,7 @@ def find(
             host.hook_copies(block, each.copies, each.translation, here.hooks)
         # Before the gate, since PaddleFleet's overlap scheduler never calls the block itself.
         here.hooks.before(block.gate, "forward", functools.partial(here.before_pass, block, each))
+        here.hooks.around(block, "forward", here.guard_backward)
     here.guard_reads(trainer)
     if spare:
         here.gradients.hook(

@@ -29,10 +29,7 @@ class Optimizer:
     """AdamW, by itself or inside fleet's wrappers. It raises for any other."""
 
     def __init__(self, outermost: Any) -> None:
-        chain = [outermost]
-        while (inner := vars(chain[-1]).get("_inner_opt")) is not None:
-            chain.append(inner)
-        *wrappers, adam = chain
+        *wrappers, adam = _chain(outermost)
         unknown = [each for each in wrappers if type(each).__name__ not in (*_WRAPPERS, _SHARDED)]
         if unknown or type(adam) is not paddle.optimizer.AdamW:
             raise ValueError(
@@ -57,6 +54,16 @@ class Optimizer:
         if self._sharded and self._sharded.enable_fuse_optimizer_states:
             raise ValueError("fuse_optimizer_states has not been tested with it")
 
+    def is_same(self, other: Any) -> bool:
+        return _chain(other)[-1] is self.innermost
+
+    @property
+    def is_loading(self) -> bool:
+        """`set_state_dict` before the first update only puts the state aside, out of our reach."""
+        adam = self.innermost
+        is_aside = adam._accumulators_holder or adam._master_weights
+        return bool(is_aside) and not any(adam._accumulators.values())
+
     def treatment_of(self, weight: paddle.Tensor) -> tuple[Any, ...]:
         """The settings that go with a slot, and not with the expert in it."""
         decays, ratio = self.innermost._apply_decay_param_fun, self.innermost._lr_ratio
@@ -70,6 +77,11 @@ class Optimizer:
     def states_of(self, weight: paddle.Tensor) -> dict[str, State]:
         """By their names, which all ranks agree on. There are none before the first step."""
         adam = self.innermost
+        if self.is_loading:
+            raise ValueError(
+                "the optimizer has loaded a state while experts had moved, and cannot use it "
+                "before its first update. Load it before training begins"
+            )
         if not any(adam._accumulators.values()):
             return {}
         begin, is_here = 0, True
@@ -113,3 +125,10 @@ class Optimizer:
     def _buffer_of(self, weight: paddle.Tensor) -> Any:
         sharded: Any = self._sharded
         return sharded.param2bucket[weight.name][0]
+
+
+def _chain(outermost: Any) -> list[Any]:
+    chain = [outermost]
+    while (inner := vars(chain[-1]).get("_inner_opt")) is not None:
+        chain.append(inner)
+    return chain

@@ -75,6 +75,8 @@ class Placer:
         self._loads: dict[str, np.ndarray] = {}  # behind the last fit of this rank's layers
         self._kept: list[MicroBatchLoads] = []
         self._fit: Future[dict[str, Decision]] | None = None
+        self._saved: SavedTables | None = None  # a checkpoint's, until they can be taken up
+        self._is_loading = True  # whether some rank's optimizer may not have its state in place
 
     def see_step(self) -> None:
         """Keep this step's loads on the device. Call it before the counts are cleared."""
@@ -89,9 +91,11 @@ class Placer:
 
     def end_step(self, steps_left: float = math.inf) -> Move | None:
         move = None
+        if not self._take_up_saved_tables():
+            return None
         if self._fit and self._steps >= min(_STEPS_FOR_A_FIT, self._schedule.interval):
             fit, self._fit = self._fit, None
-            move = self._adopt(fit.result())
+            move = self._adopt(_of_every_rank(fit))
         if self._steps >= self._schedule.interval and steps_left > _STEPS_FOR_A_FIT:
             self._begin_fit(min(self._schedule.horizon, steps_left - _STEPS_FOR_A_FIT))
         return move
@@ -113,9 +117,16 @@ class Placer:
         return {FILE_NAME: saved.text()} if rank() == 0 else {}
 
     def resume(self, folder: Path) -> None:
-        """Take up the checkpoint's placement, unless it is for other ranks or other numbers."""
-        if not (saved := on_rank_0(lambda: SavedTables.read(folder))):
-            return
+        self._saved = on_rank_0(lambda: SavedTables.read(folder))
+        self._take_up_saved_tables()
+
+    def _take_up_saved_tables(self) -> bool:
+        """Unless they are for other ranks or other numbers. False if no expert can move yet."""
+        if self._is_loading or self._saved:
+            self._is_loading = any(from_every_rank(self.stage.optimizer.is_loading))
+        if self._is_loading or not self._saved:
+            return not self._is_loading
+        saved, self._saved = self._saved, None
         for name, each in self._experts.items():
             is_ours = (saved.ranks, saved.numbering) == (each.group.nranks, self._numbering)
             if is_ours and len(saved.slots.get(name, ())) == len(each.home):
@@ -123,6 +134,7 @@ class Placer:
                 fits = each.copies and each.copies.table.shape == copies.shape
                 each.set_table(np.array(saved.slots[name], np.int64), copies if fits else None)
         self.stage.settle()
+        return True
 
     def _begin_fit(self, horizon: float) -> None:
         """The ranks of the first EP group share out the layers."""
@@ -156,9 +168,7 @@ class Placer:
         groups = routing.num_groups if routing.top_groups < routing.num_groups else 1
         return Shape(len(experts.home), experts.group.nranks, 0, groups, self._ranks_per_node)
 
-    def _adopt(self, own: dict[str, Decision]) -> Move | None:
-        """One rank decides for each layer, so all EP groups get the same owners."""
-        decisions = {name: x for each in from_every_rank(own) for name, x in each.items()}
+    def _adopt(self, decisions: dict[str, Decision]) -> Move | None:
         moving = {
             name: x
             for name, x in decisions.items()
@@ -195,6 +205,15 @@ class Placer:
             *(move.peak_after, move.peak_before),
         )
         return move
+
+
+def _of_every_rank(fit: Future[dict[str, Decision]]) -> dict[str, Decision]:
+    """One rank decides for each layer, so all EP groups get the same owners."""
+    error = fit.exception()
+    results: list[Any] = from_every_rank(repr(error) if error else fit.result())
+    if failure := next((each for each in results if isinstance(each, str)), None):
+        raise RuntimeError(f"the fit of a placement failed on some rank: {failure}") from error
+    return {name: x for each in results for name, x in each.items()}
 
 
 def _summed(tied: list[np.ndarray]) -> np.ndarray:

@@ -7,7 +7,10 @@ state before the next update.
 
 from __future__ import annotations
 
+import functools
+import re
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -26,6 +29,7 @@ _PIECE_SHARE = 0.02
 _PIECE_BYTES = (256 << 10, 256 << 20)
 _STATE_BYTES_A_WEIGHT = 8  # at least: AdamW's two moments
 _WAIT_FOR_PEERS_S = 600
+_LISTED_EXPERT = re.compile(r"(.*\bexperts)\.(\d+)\.")
 
 
 class Stage:
@@ -38,7 +42,7 @@ class Stage:
         self, model: Model, experts: Sequence[Experts], optimizer: Optimizer, ranks: Sequence[int]
     ) -> None:
         self.experts, self.hooks = experts, Hooks()
-        self._optimizer, self._ranks = optimizer, tuple(ranks)
+        self.optimizer, self._ranks = optimizer, tuple(ranks)
         self._roots = roots_of(model)
         self._pipelines = [x for _, x in named_layers(model) if checkpoint_names_of(x)]
         self._weights_are_settled = True
@@ -54,16 +58,16 @@ class Stage:
             to_send_home = unnamed if each in unnamed else []
             for holder in each.holders:
                 self.hooks.before(holder, "_state_dict_impl", self._reading_weights(to_send_home))
-        outermost, hooks = self._optimizer.outermost, self.hooks
+        outermost, hooks = self.optimizer.outermost, self.hooks
         for name in ("state_dict", "set_state_dict"):
             hooks.before(outermost, name, lambda: self._bring(state=lambda each: each.home))
         if hasattr(outermost, "sharded_state_dict"):  # It takes its names from the model's.
             to_weights = lambda: self._bring(state=lambda each: each.weights_at)  # noqa: E731
             hooks.before(outermost, "sharded_state_dict", to_weights)
-        hooks.before(self._optimizer.innermost, "_apply_optimize", self.settle)
-        hooks.before(self._optimizer.innermost, "_apply_optimize", self.note_new_weights)
+        hooks.before(self.optimizer.innermost, "_apply_optimize", self.settle)
+        hooks.before(self.optimizer.innermost, "_apply_optimize", self.note_new_weights)
         for root in self._roots:
-            hooks.around(root, "set_state_dict", self._load)
+            hooks.around(root, "set_state_dict", functools.partial(self._load, root))
         for name in ("_save_checkpoint", "save_model", "train") if trainer else ():
             hooks.before(trainer, name, self.go_home)
 
@@ -77,13 +81,26 @@ class Stage:
 
     def before_pass(self, block: paddle.nn.Layer, experts: Experts) -> None:
         """Gradients must arise where the optimizer's state will be. Evaluation has none."""
-        if self._is_moving or (block.training and not self._weights_are_settled):
-            self._move(self.experts, weights=lambda each: each.table)
+        self._require_whole()
+        if block.training or paddle.is_grad_enabled():
+            self._return_weights()
         if block.training and experts.copies and experts.copies.are_stale:
             experts.copies.send_weights(self.piece_bytes)
 
+    def guard_backward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A loop may save between its forward and its backward pass, which reads the weights."""
+        result = forward(*args, **kwargs)
+        output = result[0] if isinstance(result, tuple) else result
+        if not output.stop_gradient:
+            output.register_hook(lambda _: self._return_weights())
+        return result
+
     def go_home(self) -> None:
         self._bring(weights=lambda each: each.home, state=lambda each: each.home)
+
+    def _return_weights(self) -> None:
+        if not self._weights_are_settled:
+            self._move(self.experts, weights=lambda each: each.table)
 
     def _reading_weights(self, experts: list[Experts]) -> Callable[[], None]:
         def before_reading() -> None:
@@ -97,7 +114,11 @@ class Stage:
     def _bring(self, weights: _Where | None = None, state: _Where | None = None) -> None:
         """For a call from outside, which some rank of the stage might not make."""
         self._require_whole()
-        if state and any(_differ(each.state_at, state(each)) for each in self.experts):
+        if any(
+            (weights and _differ(each.weights_at, weights(each)))
+            or (state and _differ(each.state_at, state(each)))
+            for each in self.experts
+        ):
             _meet(self._ranks, "a save, or the optimizer's state_dict")
         self._move(self.experts, weights, state)
 
@@ -124,16 +145,19 @@ class Stage:
                 "be saved or trained: resume from the last checkpoint in a new process"
             )
 
-    def _load(self, set_state_dict: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Paddle only warns of names that it cannot match."""
-        result = set_state_dict(*args, **kwargs)
+    def _load(
+        self, model: Any, load: Callable[..., Any], state_dict: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Paddle only warns of names that it cannot match, and a pipeline not even that."""
+        given = _experts_in(state_dict)
+        for layer, held in _experts_in(model.state_dict()).items():
+            if len(given.get(layer, ())) == len(held) and given[layer] != held:
+                raise ValueError(
+                    "this state dict holds other experts than this rank does now, as they have "
+                    "moved. Load one that has all experts, or one from after the last move"
+                )
         self.note_new_weights()
-        if result and all(any(".experts." in f".{key}" for key in keys) for keys in result):
-            raise ValueError(
-                "this state dict holds other experts than this rank does now, as they have moved. "
-                "Load one that has all experts, or load it after training has ended"
-            )
-        return result
+        return load(state_dict, *args, **kwargs)
 
 
 _Where = Callable[[Experts], np.ndarray]
@@ -142,6 +166,14 @@ _Where = Callable[[Experts], np.ndarray]
 def _differ(one: np.ndarray, other: np.ndarray) -> bool:
     """Tables are never changed in place, so most calls end at the first test."""
     return one is not other and not np.array_equal(one, other)
+
+
+def _experts_in(state_dict: Iterable[str]) -> dict[str, set[str]]:
+    """The numbers of each layer's listed experts."""
+    found = defaultdict(set)
+    for match in filter(None, map(_LISTED_EXPERT.match, state_dict)):
+        found[match[1]].add(match[2])
+    return found
 
 
 def _piece_bytes(experts: Sequence[Experts], ranks: Sequence[int]) -> int:

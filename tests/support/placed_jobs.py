@@ -19,7 +19,7 @@ from paddle.distributed.fleet.utils.mix_precision_utils import (
 import paddle_qb as qb
 from examples.tiny_paddleformers import counting_data
 from paddle_qb.callbacks.hooks import TrainerHooks
-from paddle_qb.moving import placer
+from paddle_qb.moving import placer, slots_file
 from paddle_qb.placement.policy import Decision
 from tests.support import families, formers, real_ep
 from tests.support.fleet.moe.moe_layer import MoELayer, mark_as_an_experts
@@ -338,16 +338,23 @@ def in_format(form):
 
 
 def assert_a_stock_job_resumes(arguments, folder, build, form):
+    """And so does a job that places."""
     with shuffling():
         placed = run(arguments, folder, build, PLACED, **saving(3, form))
-    checkpoint = str(folder / "checkpoint-3")
-    stock = run(arguments, folder, build, resume_from_checkpoint=checkpoint, **in_format(form))
+    resume = {"resume_from_checkpoint": str(folder / "checkpoint-3")} | in_format(form)
+    stock, ours = (run(arguments, folder, build, install, **resume) for install in (None, PLACED))
     assert placed.moved and len(stock.losses) == 2
     np.testing.assert_allclose(stock.losses, placed.losses[3:], rtol=2e-6)
+    assert differences(ours.tensors, stock.tensors) == []
+    saved = slots_file.SavedTables.read(folder / "checkpoint-3").slots.values()
+    assert all(slots.tolist() in saved for slots in ours.callback.stats.slots)
 
 
-def own_loop(arguments, callback=None, steps=range(1, 6), folder=None):
-    """Plain AdamW, and each rank's own files. It saves after step 3, or resumes from there."""
+def own_loop(arguments, callback=None, steps=range(1, 6), folder=None, disturb=None):
+    """Plain AdamW, and each rank's own files. It saves after step 3, or resumes from there.
+
+    `disturb(model, step)` is called between each forward pass and its backward pass.
+    """
     model = formers_model("qwen3-alltoall")(arguments)
     MixPrecisionLayer(model, "bfloat16")
     optimizer = MixPrecisionOptimizer(paddle.optimizer.AdamW(1e-2, parameters=model.parameters()))
@@ -361,6 +368,8 @@ def own_loop(arguments, callback=None, steps=range(1, 6), folder=None):
     for step in steps:
         row = counting_data(32, SEQUENCE)[4 * step + dist.get_rank()]
         loss = model(**{name: paddle.to_tensor(ids[None]) for name, ids in row.items()})[0]
+        if disturb:
+            disturb(model, step)
         loss.backward()
         if callback:
             callback.return_gradients()

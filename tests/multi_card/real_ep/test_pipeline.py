@@ -72,3 +72,19 @@ def test_a_pipelines_own_sharding_overlap_is_refused(trainer_arguments, shared_f
     build = placed_jobs.formers_model("deepseek-deepep")
     with placed_jobs.pipeline_sharding_overlap(), pytest.raises(ValueError, match="pp_sharding"):
         placed_jobs.run(trainer_arguments, shared_folder, build, placed_jobs.PLACED)
+
+
+def test_a_stages_state_dict_from_before_a_move_is_refused(trainer_arguments, shared_folder):
+    def load(trainer):
+        with pytest.raises(ValueError, match="holds other experts"):
+            trainer.model.set_state_dict(before.result)
+
+    before, build = (
+        placed_jobs.AtStep(1, placed_jobs.weights_now),
+        placed_jobs.formers_model("glm-deepep"),
+    )
+    callbacks = [before, placed_jobs.AtStep(3, load)]
+    with placed_jobs.shuffling():
+        placed_jobs.run(
+            trainer_arguments, shared_folder, build, placed_jobs.PLACED, callbacks=callbacks
+        )

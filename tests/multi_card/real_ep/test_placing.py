@@ -1,6 +1,7 @@
 """Experts that move in two EP groups of two ranks, which share their optimizer's state."""
 
 import copy
+import functools
 import json
 from unittest import mock
 
@@ -10,7 +11,7 @@ import paddle.distributed as dist
 import pytest
 
 import paddle_qb as qb
-from paddle_qb.moving import experts, mover, slots_file, stage
+from paddle_qb.moving import experts, mover, placer, slots_file, stage
 from paddle_qb.telemetry import read_records
 from tests.single_card.packing.moe import random_routes
 from tests.support import placed_jobs as jobs
@@ -86,14 +87,14 @@ def test_each_ranks_own_files_are_the_stock_jobs(run, shared_folder):
     for name, install in ("stock", None), ("placed", PLACED):
         options = saving(3, "sharding_io") | {"output_dir": str(shared_folder / name)}
         with shuffling():
-            run(DEEPSEEK, install, max_steps=3, **options)
+            job = run(DEEPSEEK, install, **options)
         dist.barrier()
         tensors = {}
         for file in (shared_folder / name / "checkpoint-3").glob("*.shard??.pd*"):
             stored = paddle.load(str(file), return_numpy=True)
             tensors |= {(file.name, k): v for k, v in stored.items() if isinstance(v, np.ndarray)}
         found.append(tensors)
-    assert len(found[0]) > 500 and jobs.differences(*found) == []
+    assert job.moved and len(found[0]) > 500 and jobs.differences(*found) == []
 
 
 def test_the_policy_evens_the_ranks_and_a_resume_has_its_placement_at_once(run, shared_folder):
@@ -222,14 +223,55 @@ def test_generation_and_replay_are_the_stock_jobs(run):
 def test_a_loop_of_ones_own_places_and_saves_what_a_stock_loop_resumes(
     trainer_arguments, shared_folder
 ):
-    stock = jobs.own_loop(trainer_arguments, folder=shared_folder)
+    loop = functools.partial(jobs.own_loop, trainer_arguments, folder=shared_folder)
+    stock = [*loop(), *loop(steps=range(4, 6))]
     callback = qb.QuantileBalancingCallback(place=True, place_every=1)
     with shuffling():
-        placed = jobs.own_loop(trainer_arguments, callback, folder=shared_folder)
+        placed = loop(callback)
     assert all((slots != np.arange(real_ep.EXPERTS)).any() for slots in callback.stats.slots)
     callback.close()
-    resumed = jobs.own_loop(trainer_arguments, steps=range(4, 6), folder=shared_folder)
-    np.testing.assert_allclose([*placed, *resumed], [*stock, *stock[3:]], rtol=2e-6)
+    np.testing.assert_allclose([*placed, *loop(steps=range(4, 6))], stock, rtol=2e-6)
+
+
+def test_a_loop_may_save_before_its_backward_pass_and_train_in_eval_mode(
+    trainer_arguments, shared_folder
+):
+    def disturb(model, step):
+        model.state_dict()
+        if step == 3:  # The loop saves after this step, so the next pass finds the experts at home.
+            model.eval()
+
+    loop = functools.partial(
+        jobs.own_loop, trainer_arguments, folder=shared_folder, disturb=disturb
+    )
+    with shuffling():
+        placed = loop(qb.QuantileBalancingCallback(place=True, place_every=1))
+    np.testing.assert_allclose(placed, loop(), rtol=2e-6)
+
+
+def test_another_optimizer_is_refused(trainer_arguments):
+    model, callback = DEEPSEEK(trainer_arguments), qb.QuantileBalancingCallback(place=True)
+    qb.attach(model, observe=True)
+    first, second = (paddle.optimizer.AdamW(parameters=model.parameters()) for _ in range(2))
+    callback.step(model, optimizer=first)
+    with pytest.raises(ValueError, match="before you change to another"):
+        callback.step(model, optimizer=second)
+
+
+def test_close_ends_a_trainers_placement(run):
+    def close(trainer):
+        callbacks = trainer.callback_handler.callbacks
+        next(x for x in callbacks if isinstance(x, qb.QuantileBalancingCallback)).close()
+
+    with shuffling():
+        job = run(DEEPSEEK, PLACED, callbacks=[AtStep(2, close)])
+    assert job.moved and job.callback.stats.slots == [None, None]
+
+
+def test_a_fit_that_fails_on_one_rank_stops_all(run):
+    failing = mock.patch.object(placer, "decide", side_effect=MemoryError)
+    with failing, pytest.raises(RuntimeError, match="failed on some rank: MemoryError"):
+        run(DEEPSEEK, PLACED)
 
 
 def test_between_refits_it_adds_one_lookup_a_layer_and_no_collective_or_read(run):
