@@ -1,4 +1,4 @@
-"""The hosts' expert-parallel layers. A new one is a function and a row of the table here.
+"""The frameworks' expert-parallel layers. A new one is a function and a row of the table here.
 
 Each function makes the layer's dispatcher see slots where the gate chose experts. The gate, its
 losses and its counts keep the experts' own numbers.
@@ -25,17 +25,17 @@ _FP8_SETTINGS = ("fp8", "use_fp8", "use_fp8_mlp", "dsv3_use_fp8_gemm")
 _ERNIES_OP = "moe_gate_dispatch_partial_nosoftmaxtopk"
 
 
-class Host(NamedTuple):
+class Dispatcher(NamedTuple):
     group: Group
     experts: paddle.nn.Layer  # a list with None for other ranks' experts, or their stacked weights
     hook: Callable[[Translation, Hooks], None]
     hook_copies: Callable[[Any, Copies, Translation, Hooks], None] | None = None  # after `hook`
 
 
-def host_of(block: paddle.nn.Layer) -> Host:
+def dispatcher_of(block: paddle.nn.Layer) -> Dispatcher:
     """It raises with the reason if the block's experts cannot move."""
     names = (f"{each.__module__}.{each.__name__}" for each in type(block).__mro__)
-    row = next((_HOSTS[key] for name in names for key in _HOSTS if name.endswith(key)), None)
+    row = next((_BLOCKS[key] for name in names for key in _BLOCKS if name.endswith(key)), None)
     if row is None and expert_parallel_group() is None:
         raise ValueError("the job has no expert parallelism")
     if row is None:
@@ -43,13 +43,13 @@ def host_of(block: paddle.nn.Layer) -> Host:
     for holder in (block, getattr(block, "config", None)):
         if name := next((each for each in _FP8_SETTINGS if getattr(holder, each, None)), None):
             raise ValueError(f"under {name} the experts keep quantised copies of their weights")
-    host = row(block)
-    if host.group is None or host.group.nranks < 2:
+    found = row(block)
+    if found.group is None or found.group.nranks < 2:
         raise ValueError("the job has no expert parallelism")
-    return host
+    return found
 
 
-def _modular(block: Any) -> Host:
+def _modular(block: Any) -> Dispatcher:
     def hook(translation: Translation, hooks: Hooks) -> None:
         if block.moe_token_dispatcher_type == "deepep":
             _translate_after_top_k(block.token_dispatcher._comm_manager, translation, hooks)
@@ -58,15 +58,15 @@ def _modular(block: Any) -> Host:
         columns = ("gates_masked", "mask")
         _translate_arguments(block, "_forward_with_ep_parallel", translation, hooks, columns)
 
-    return Host(block.moe_group, block.experts, hook, copy_hooks.hook_modular)
+    return Dispatcher(block.moe_group, block.experts, hook, copy_hooks.hook_modular)
 
 
-def _flex(block: Any) -> Host:
+def _flex(block: Any) -> Dispatcher:
     hook = functools.partial(_translate_after_top_k, block.token_dispatcher._comm_manager)
-    return Host(block.moe_group, block.experts, hook, copy_hooks.hook_flex)
+    return Dispatcher(block.moe_group, block.experts, hook, copy_hooks.hook_flex)
 
 
-def _fleet(block: Any) -> Host:
+def _fleet(block: Any) -> Dispatcher:
     kind, dispatcher = block.moe_token_dispatcher_type, getattr(block, "token_dispatcher", None)
     stacks = getattr(block, "grouped_gemm_experts", None)
     if kind not in ("alltoall", "deepep", "hybridep"):
@@ -84,10 +84,10 @@ def _fleet(block: Any) -> Host:
         if hasattr(dispatcher, "dispatch_preprocess_overlap"):
             translate("dispatch_preprocess_overlap", translation, hooks, (), "token_indices")
 
-    return Host(block.moe_group, block.experts if stacks is None else stacks, hook)
+    return Dispatcher(block.moe_group, block.experts if stacks is None else stacks, hook)
 
 
-def _ernie(block: Any) -> Host:
+def _ernie(block: Any) -> Dispatcher:
     if block.multimodal_experts:
         raise ValueError("ERNIE VL's ranks hold text and vision experts together")
     if block.use_padding and block.world_size > 1:
@@ -99,11 +99,11 @@ def _ernie(block: Any) -> Host:
     def hook(translation: Translation, hooks: Hooks) -> None:
         hooks.around(block, "fused_gate_and_dispatch", _ErniesDispatch(block, translation))
 
-    return Host(block.group, block.experts, hook)
+    return Dispatcher(block.group, block.experts, hook)
 
 
 # By the end of a base class's full name.
-_HOSTS: dict[str, Callable[[Any], Host]] = {
+_BLOCKS: dict[str, Callable[[Any], Dispatcher]] = {
     ".modular_moe_layer.ModularMoELayer": _modular,
     ".transformers.moe_layer.MoEFlexTokenLayer": _flex,
     ".moe.moe_layer.MoELayer": _fleet,

@@ -171,7 +171,7 @@ class Experts:
 
 
 class _BySlot(paddle.nn.LayerList):
-    """A host finds an expert by its place in the list. Its name is the number that it had."""
+    """A framework finds an expert by its place in the list. Its name is the number that it had."""
 
     def __getitem__(self, index: Any) -> Any:
         layers = list(sublayers_of(self).values())

@@ -13,7 +13,7 @@ import paddle.distributed as dist
 from paddle_qb.balance.discovery import Model, named_layers
 from paddle_qb.balance.routed_layer import RoutedLayer
 from paddle_qb.integrations.host_faults import misroutes_batches
-from paddle_qb.moving.dispatchers import Host, host_of
+from paddle_qb.moving.dispatchers import Dispatcher, dispatcher_of
 from paddle_qb.moving.experts import Experts
 from paddle_qb.moving.optimizers import Optimizer
 from paddle_qb.moving.spare_slots import add_spare_slots
@@ -53,12 +53,12 @@ def find(
 ) -> Found:
     """Every rank must call this. It changes nothing unless every rank can go on."""
     experts: list[Experts] = []
-    hosts: list[tuple[Any, Host, Experts]] = []
+    blocks: list[tuple[Any, Dispatcher, Experts]] = []
     forms, refusal = {}, None
     try:
         _require_named_saves(getattr(trainer, "args", None))
         known = Optimizer(optimizer)
-        experts, hosts = _experts_of(model, routers, record, known, trainer)
+        experts, blocks = _experts_of(model, routers, record, known, trainer)
         forms = {each.name: each.form for each in experts}
     except ValueError as error:
         refusal = str(error)
@@ -71,13 +71,15 @@ def find(
     peers = [number for number, each in enumerate(ranks) if each.stage == stage()]
     ranks_per_node = _ranks_per_node(ranks, peers)
     if spare:
-        unfit = [type(block).__name__ for block, host, _ in hosts if not host.hook_copies]
+        unfit = [
+            type(block).__name__ for block, dispatcher, _ in blocks if not dispatcher.hook_copies
+        ]
         add_spare_slots(experts, spare, ranks_per_node, unfit)
     here = Stage(model, experts, known, peers)
-    for block, host, each in hosts:
-        host.hook(each.translation, here.hooks)
-        if each.copies and host.hook_copies:
-            host.hook_copies(block, each.copies, each.translation, here.hooks)
+    for block, dispatcher, each in blocks:
+        dispatcher.hook(each.translation, here.hooks)
+        if each.copies and dispatcher.hook_copies:
+            dispatcher.hook_copies(block, each.copies, each.translation, here.hooks)
         # Before the gate, since PaddleFleet's overlap scheduler never calls the block itself.
         here.hooks.before(block.gate, "forward", functools.partial(here.before_pass, block, each))
         here.hooks.around(block, "forward", here.guard_backward)
@@ -101,13 +103,13 @@ def _experts_of(
     record: ModelRecord,
     optimizer: Optimizer,
     trainer: Any | None,
-) -> tuple[list[Experts], list[tuple[Any, Host, Experts]]]:
+) -> tuple[list[Experts], list[tuple[Any, Dispatcher, Experts]]]:
     layers, tied = dict(named_layers(model)), defaultdict(list)
     sequences = getattr(getattr(trainer, "args", None), "per_device_train_batch_size", 1)
     for name, router in routers.items():
         block = layers.get(name.rpartition(".")[0])
         try:
-            host = host_of(block)
+            dispatcher = dispatcher_of(block)
         except ValueError as error:
             raise ValueError(f"in {name}, {error}") from None
         if sequences > 1 and misroutes_batches(block):
@@ -116,17 +118,24 @@ def _experts_of(
                 "tokens to other experts than its gate chose. Use the deepep dispatcher, or "
                 "micro-batches of one sequence"
             )
-        tied[id(host.experts.parameters()[0])].append((name, router, block, host))
-    experts, hosts = [], []
+        tied[id(dispatcher.experts.parameters()[0])].append((name, router, block, dispatcher))
+    experts, blocks = [], []
     for members in tied.values():
-        names, its_routers, blocks, its_hosts = zip(*members, strict=True)
-        holders = list({id(host.experts): host.experts for host in its_hosts}.values())
+        names, its_routers, its_blocks, its_dispatchers = zip(*members, strict=True)
+        holders = list(
+            {id(dispatcher.experts): dispatcher.experts for dispatcher in its_dispatchers}.values()
+        )
         stored_as = record.routers[names[0]].stored_as
-        experts.append(Experts(stored_as, its_routers, holders, its_hosts[0].group, optimizer))
-        hosts += [(block, host, experts[-1]) for block, host in zip(blocks, its_hosts, strict=True)]
+        experts.append(
+            Experts(stored_as, its_routers, holders, its_dispatchers[0].group, optimizer)
+        )
+        blocks += [
+            (block, dispatcher, experts[-1])
+            for block, dispatcher in zip(its_blocks, its_dispatchers, strict=True)
+        ]
     if len({tuple(each.group.ranks) for each in experts}) > 1:
         raise ValueError("its layers have different EP groups")
-    return experts, hosts
+    return experts, blocks
 
 
 def _refusal_of(ranks: list[_Rank]) -> str | None:

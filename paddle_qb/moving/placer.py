@@ -101,7 +101,7 @@ class Placer:
         return move
 
     def close(self) -> None:
-        """Leave the model as the host built it."""
+        """Leave the model as the framework built it."""
         self.stage.go_home()
         self.stage.hooks.remove()
         for each in self._experts.values():

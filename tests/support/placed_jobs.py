@@ -355,7 +355,7 @@ def own_loop(arguments, callback=None, steps=range(1, 6), folder=None, disturb=N
 
     `disturb(model, step)` is called between each forward pass and its backward pass.
     """
-    model = formers_model("qwen3-alltoall")(arguments)
+    model = formers_model("qwen3-deepep")(arguments)
     MixPrecisionLayer(model, "bfloat16")
     optimizer = MixPrecisionOptimizer(paddle.optimizer.AdamW(1e-2, parameters=model.parameters()))
     file, losses = str(folder / f"rank{dist.get_rank()}.pdparams"), []

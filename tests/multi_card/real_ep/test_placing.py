@@ -224,13 +224,13 @@ def test_a_loop_of_ones_own_places_and_saves_what_a_stock_loop_resumes(
     trainer_arguments, shared_folder
 ):
     loop = functools.partial(jobs.own_loop, trainer_arguments, folder=shared_folder)
-    stock = [*loop(), *loop(steps=range(4, 6))]
+    stock = loop()
     callback = qb.QuantileBalancingCallback(place=True, place_every=1)
     with shuffling():
         placed = loop(callback)
     assert all((slots != np.arange(real_ep.EXPERTS)).any() for slots in callback.stats.slots)
     callback.close()
-    np.testing.assert_allclose([*placed, *loop(steps=range(4, 6))], stock, rtol=2e-6)
+    np.testing.assert_allclose([*placed, *loop(steps=range(4, 6))], stock + stock[3:], rtol=2e-6)
 
 
 def test_a_loop_may_save_before_its_backward_pass_and_train_in_eval_mode(
