@@ -36,7 +36,7 @@ def _run(arguments: argparse.Namespace) -> int:
         sys.stdout.flush()
         return status
     except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python's last flush must not fail as well.
+        # The reader, such as `head`, closed the pipe. Python's last flush must not fail as well.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
     except KeyboardInterrupt:

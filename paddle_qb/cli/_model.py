@@ -1,4 +1,4 @@
-"""The options by which `renumber` and `doctor` learn which model a checkpoint is of."""
+"""The options that tell `renumber` and `doctor` which model a checkpoint belongs to."""
 
 import argparse
 from pathlib import Path
@@ -13,7 +13,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--config",
         type=Path,
         metavar="FILE",
-        help="if CHECKPOINT has no config.json: that of the model which its job started from",
+        help="if CHECKPOINT has no config.json: the config of the model that its job started from",
     )
     parser.add_argument(
         "--run",

@@ -1,4 +1,4 @@
-"""Output in which the names of users' files, folders, hosts and tensors stay text."""
+"""Escapes terminal output, so that names of users' files, hosts and tensors stay plain text."""
 
 import re
 import sys
@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 from paddle_qb.log import printable
 
-# tqdm opens a write with a return, and moves between its bars in writes that hold nothing else.
+# We let tqdm's codes pass: a return at the start of a write, or a write of only cursor moves.
 _PROGRESS_CODES = re.compile(r"\r|(?:\x1b\[A)+$|")
 
 

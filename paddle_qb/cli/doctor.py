@@ -56,7 +56,7 @@ def _check_checkpoint(arguments: argparse.Namespace) -> int:
         raise ValueError("--trained-on needs an --adapter")
     numbers, agree = inspect_numbering(checkpoint, adapter, config, model, base)
     print(*biases, *numbers, sep="\n")
-    if False in (are_fit, agree):  # A fault that was found stands, whatever else is in doubt.
+    if False in (are_fit, agree):  # A known fault comes before anything that is in doubt.
         return 1
     return 2 if None in (are_fit, agree) else 0
 

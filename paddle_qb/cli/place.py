@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--first-layer",
         type=int,
         metavar="N",
-        help="for a map: the number of the first routed layer, if the layers' names do not tell",
+        help="for a map: the number of the first routed layer, if the layers' names do not give it",
     )
     add(
         "--ranks-per-node",
@@ -70,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--from",
         dest="start",
         metavar="FILE",
-        help=f"move only what pays, from this placement or map, or from `{_AS_NUMBERED}`",
+        help=f"make only worthwhile moves, from this placement or map, or from `{_AS_NUMBERED}`",
     )
     add(
         "--model",
@@ -103,7 +103,7 @@ def run(arguments: argparse.Namespace) -> None:
         "first_layer": arguments.first_layer,
         "unlisted_model": arguments.unlisted_model,
     }
-    if server:  # A fit may take minutes, so whatever can fail does so before it.
+    if server:  # A fit may take minutes, so check first that the map can be written.
         map_text(plan.present, server, arguments.output, **for_map)
 
     result = plan.fit(progress=True)
@@ -230,7 +230,7 @@ def _on_groups(
             return []
         return [
             f"A checkpoint keeps each of the {shape.num_groups} groups on ranks of its own. A "
-            "server's map (--format) need only keep it within a node, and so can gain more."
+            "server's map (--format) need only keep it within a node, and so can balance better."
         ]
     nodes = sum(shape.groups_on_nodes(row).sum() for row in placement.slots)
     nodes /= len(placement.slots) * shape.num_groups

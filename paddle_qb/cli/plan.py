@@ -42,11 +42,11 @@ _FLAGS = {
     "--spares": (_number(int, 0, 10**6), "hosts that can replace evicted ones (default: 0)"),
     "--tensor-parallel": (
         _number(int, 1, 10**6),
-        "its degree, for a CSV or profiler traces (default: 1)",
+        "the TP degree, for a CSV or profiler traces (default: 1)",
     ),
     "--micro-batches": (
         _number(int, 1, 10**6),
-        "in the global batch (default: a trace's, or else 8 a replica)",
+        "how many the global batch has (default: a trace's, or else 8 a replica)",
     ),
     "--layers": (
         _list_of(_number(int, 1, 10**4)),

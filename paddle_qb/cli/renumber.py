@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="PATTERN",
-        help="unknown tensors that do not go by expert, as '*.temperature'",
+        help="unknown tensors that belong to no expert, such as '*.temperature'",
     )
     parser.add_argument(
         "--by-expert",
@@ -83,7 +83,8 @@ def run(arguments: argparse.Namespace) -> None:
         placement = numbering_to_follow(arguments.like)
     if arguments.trust_remote_code and not arguments.verify:
         raise ValueError("--trust-remote-code is for --verify")
-    # A scheduler ends a job with SIGTERM, which would leave the hidden draft, as large as a model.
+    # A scheduler ends a job with SIGTERM. Unhandled, that would leave the large hidden draft
+    # behind.
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         result = renumber(

@@ -1,4 +1,4 @@
-"""Find the ranks that hold a job up, and say why."""
+"""Find the ranks that slow a job down, and say why."""
 
 import argparse
 import json

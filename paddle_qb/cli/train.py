@@ -22,10 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--config", type=Path, metavar="FILE.yaml", help="settings; the options above override it"
     )
     parser.add_argument(
-        "--resume", action="store_true", help="go on from the last whole checkpoint in --out"
+        "--resume", action="store_true", help="continue from the last undamaged checkpoint in --out"
     )
     parser.add_argument(
-        "--compare", type=Path, metavar="DIR", help="end by setting this run beside that one"
+        "--compare", type=Path, metavar="DIR", help="at the end, compare this run with that one"
     )
 
 

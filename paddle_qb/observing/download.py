@@ -28,5 +28,5 @@ def _downloaded(name: str) -> Path:
     try:
         return Path(snapshot_download(name, allow_patterns=_WANTED, ignore_patterns="*/*"))
     except Exception as error:  # Its errors differ between releases and HTTP libraries.
-        message = f"{name} is no folder, and cannot be downloaded: {cause_of(error)}"
+        message = f"{name} is not a folder, and cannot be downloaded: {cause_of(error)}"
         raise ValueError(message) from None

@@ -1,4 +1,4 @@
-"""A model in PyTorch's `transformers`. It counts the model's own choices, and repeats none."""
+"""A model in PyTorch's `transformers`. We count its own choices, and never recompute them."""
 
 from functools import partial
 from pathlib import Path
@@ -49,7 +49,7 @@ class InTransformers:
 
 
 class _Block:
-    """Most routers return their choices. A plain Linear's are seen where the experts get them."""
+    """Counts one block. Most routers return their choices; else we read the experts' input."""
 
     def __init__(self, block: torch.nn.Module, router: torch.nn.Module, experts: Any) -> None:
         self.has_run = False
@@ -74,7 +74,7 @@ class _Block:
         return Counted(load.cpu().numpy(), chosen[0].shape[-1], self._bias)
 
     def _see_router(self, router: torch.nn.Module, _: Any, output: Any) -> None:
-        if type(router).__name__ == "Llama4Router":  # It gives the others a weight of zero.
+        if type(router).__name__ == "Llama4Router":  # It gives unchosen experts a weight of zero.
             output = output[0].topk(router.top_k).indices
         elif type(router).__name__.endswith("TopKGating"):  # It gives a count for each expert.
             output = torch.arange(self._experts).repeat_interleave(torch.tensor(output[3]))

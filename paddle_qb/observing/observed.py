@@ -14,7 +14,7 @@ class Observed(Protocol):
     hash_layers: list[str]
 
     def step(self, token_ids: np.ndarray) -> Any:
-        """Run `[sequences, length]` as one micro-batch, and give `StepStats` or their like."""
+        """Run `[sequences, length]` as one micro-batch. Returns `StepStats` or an equivalent."""
 
 
 @dataclass(frozen=True)

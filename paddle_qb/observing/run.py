@@ -94,7 +94,7 @@ def observe(
             break
         except _TooLittleText:
             raise
-        except Exception as error:  # A model's own code fails in any way at all.
+        except Exception as error:  # A model's own code can raise any kind of error.
             causes.append(f"{name} cannot run it: {cause_of(error)}")
             failures += [] if isinstance(error, _Absent) else causes[-1:]
         gc.collect()  # Only one copy of the model is in memory at a time.
@@ -110,7 +110,7 @@ def observe(
 
 
 class _TooLittleText(ValueError):
-    """No other library would find more."""
+    """The text is too short, so there is no point in trying another library."""
 
 
 class _Absent(ValueError):
@@ -127,7 +127,7 @@ def _load(library: _Library, *arguments: Any) -> Observed:
 def _begin(
     observed: Observed, pieces: list[str], shape: tuple[int, int, int]
 ) -> tuple[Observed, np.ndarray, Any]:
-    """A library may load a model and yet lack an operator, which only a first step shows."""
+    """Run the first step now, since a library may load a model and still lack an operator."""
     batches = _micro_batches(observed.tokenizer, pieces, shape)
     return observed, batches, observed.step(batches[0])
 

@@ -44,7 +44,7 @@ def micro_batches(
 
 
 def _texts(path: Path) -> list[str]:
-    """A data set in JSON gives the strings of each record, since a model never sees its syntax."""
+    """A file's texts. From JSON we take only each record's strings, as a model would see them."""
     text = read_text(path, limit=_LARGEST_TEXT)
     if path.suffix.lower() not in (".json", ".jsonl"):
         return [text]
@@ -77,7 +77,7 @@ def _strings(record: Any) -> Iterator[str]:
 
 
 def _cut(text: str, size: int) -> Iterator[str]:
-    """At the end of a line or else of a word, where there is one in a piece's second half."""
+    """Cut the text into pieces, at the end of a line or word if a piece's second half has one."""
     start = 0
     while start < len(text):
         ends = (text.rfind(mark, start + size // 2, start + size) + 1 for mark in "\n ")

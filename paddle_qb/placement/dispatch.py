@@ -11,7 +11,7 @@ from paddle_qb.placement.shape import Shape
 
 
 class EvenDispatch:
-    """The copies take turns, as in TensorRT-LLM. The other rules say where they differ."""
+    """The copies take turns, as in TensorRT-LLM. The subclasses override what differs."""
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
@@ -33,7 +33,7 @@ class EvenDispatch:
         return np.zeros(len(slots), bool)
 
     def ranks_for(self, copies: int, ranks: np.ndarray) -> np.ndarray:
-        """The first of `ranks` that suit so many copies of one expert; fewer if there are none."""
+        """The first `ranks` that can hold this many copies of one expert; fewer if too few can."""
         return ranks[:copies]
 
     def rank_loads(self, loads: np.ndarray, slots: np.ndarray) -> np.ndarray:
@@ -45,9 +45,10 @@ class EvenDispatch:
 class NearestDispatch(EvenDispatch):
     """SGLang's `dynamic` rule behind an all-to-all.
 
-    A rank uses its own copy. Failing that, it uses the first copy in its node, unless the node has
-    all copies or none. Only then does it choose at random. So the shares are even exactly if an
-    expert's copies are all in one node, or each in another, and the fit keeps them so.
+    A rank uses its own copy. If it has none, it uses the first copy in its node, unless the node
+    has all copies or none. Only then does it choose at random. So the shares are even only if an
+    expert's copies are all in one node, or all in different nodes. The fit keeps to these two
+    cases.
     """
 
     def shares(self, slots: np.ndarray) -> np.ndarray:

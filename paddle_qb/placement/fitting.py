@@ -25,7 +25,7 @@ def fit(
     start: Placement | ArrayLike | None = None,
     server: str | None = None,
 ) -> Placement:
-    """The placement under which the busiest rank of future micro-batches should be lightest.
+    """Find the placement that minimises the busiest rank's load in future micro-batches.
 
     The same input gives the same placement. No rank holds two copies of an expert.
 
@@ -40,7 +40,7 @@ def fit(
         progress: show a progress bar if stderr is a terminal.
         ranks_per_node: keep each group within a node, or on few nodes where the nodes do not
             divide the groups. Without it each group is a run of slots, as `renumber` needs.
-        start: the present placement, or its slots. Only the moves that pay are made.
+        start: the present placement, or its slots. Only worthwhile moves are made.
         server: fit for the way in which this server shares tokens among copies, for `write_map`.
             Its nodes have 8 ranks by default. Without a server, copies share evenly.
     """

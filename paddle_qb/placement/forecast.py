@@ -1,4 +1,4 @@
-"""What a placement would gain in a run: fitted on its earlier loads, judged on its later ones."""
+"""How much a placement would help a run. It is fitted on earlier loads and judged on later ones."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ FEWEST_SAMPLES = 6
 
 _HELD_OUT = 3  # the last third
 _SAMPLES_TO_TRUST = 48
-_SMALLEST_GAIN = 0.01
+_LEAST_IMPROVEMENT = 0.01
 _STANDARD_ERRORS = 3
 _QUICK_LAYERS = 8
 _QUICK_EXPERTS = 4096  # in all layers together
@@ -40,18 +40,18 @@ class Forecast:
     placed: np.ndarray  # [layers]
     overall_now: float
     overall_placed: float
-    worthwhile: bool  # the gain is at least 1%, and beyond chance
+    worthwhile: bool  # the improvement is at least 1%, and beyond chance
     fitted_on: int  # samples, in the layer that has fewest
     judged_on: int  # 0 for a dump that has only totals
     samples: str  # what they are, such as "micro-batches"
     notes: list[str]
     is_complete: bool  # it covers every routed layer of the model
-    placement: Placement | None  # None if quick; the present one if there is nothing to gain
-    busiest_node: float  # its load / the mean node's, for each of its ranks, once placed
+    placement: Placement | None  # None if quick; the present one if none is better
+    busiest_node: float  # Once placed: the busiest node's load over the mean, both per rank.
 
     @property
     def gain(self) -> float:
-        """The share of the experts' compute time that is saved, if time goes by tokens."""
+        """The share of the experts' compute time saved, if time is proportional to tokens."""
         return 1 - self.overall_placed / self.overall_now
 
     @property
@@ -64,9 +64,9 @@ class Forecast:
         placed = f"{self.overall_placed:.2f}x on {judged}"
         if self.worthwhile:
             return f"{now}; placed, {placed}: {self.gain:.0%} less."
-        if self.gain >= _SMALLEST_GAIN:
+        if self.gain >= _LEAST_IMPROVEMENT:
             return f"{now}. Placed, it has {placed}, but that could be chance: record more of them."
-        return f"{now}. There is nothing to gain: placed, it has {placed}."
+        return f"{now}. Placement would not help: placed, it has {placed}."
 
 
 def forecast(
@@ -88,7 +88,7 @@ class Plan:
     """Everything about a fit that can be checked before it begins. See `fit` for the arguments.
 
     Attributes:
-        present: `start`, or else the experts as numbered, with copies of their neighbours.
+        present: `start`, or else the experts in order, with their neighbours in spare slots.
     """
 
     def __init__(
@@ -102,7 +102,7 @@ class Plan:
         server: str | None = None,
         tensor_parallel: int = 1,
         start: Placement | None = None,
-        from_present: bool = False,  # make only the moves that pay, even without a start
+        from_present: bool = False,  # make only worthwhile moves, even without a start
     ) -> None:
         self._run, self._has_start = run, start is not None
         self._from_present = from_present or self._has_start
@@ -150,9 +150,9 @@ class Plan:
         now, placed, kept, node, mean = np.array([each.sum(axis=1) for each in peaks]).T
         samples = min(len(layer.loads) for layer in layers)
         judged_on = samples // _HELD_OUT if samples >= FEWEST_SAMPLES else 0
-        worthwhile = _gains(now, placed) and (not judged_on or _is_beyond_chance(peaks))
-        # Spare slots must hold something, and copies of the neighbours can do harm.
-        is_new = worthwhile or (_gains(kept, now) and _gains(kept, placed))
+        worthwhile = _improves(now, placed) and (not judged_on or _is_beyond_chance(peaks))
+        # Even without an improvement, replace the default copies in spare slots if they do harm.
+        is_new = worthwhile or (_improves(kept, now) and _improves(kept, placed))
         return Forecast(
             layers=[layer.name for layer in layers],
             ranks=self.shape.ranks,
@@ -193,14 +193,18 @@ class Plan:
         )
 
     def _tied(self, wanted: list[LayerLoads]) -> list[list[LayerLoads]]:
-        """The sets of layers that get one order, and hold one of those wanted."""
+        """The sets of layers that must share one order, if they include a wanted layer."""
         sets, names = defaultdict(list), {layer.name for layer in wanted}
         for layer in self._layers:
             sets[layer.tie, layer.name if layer.tie is None else None].append(layer)
         return [tied for tied in sets.values() if any(layer.name in names for layer in tied)]
 
     def _peaks(self, layer: LayerLoads, present: np.ndarray, slots: np.ndarray) -> np.ndarray:
-        """`[5, samples]`: the busiest rank now, placed and under `present`; node; mean rank."""
+        """`[5, samples]` of loads.
+
+        The rows are the busiest rank now, when placed and under `present`, then the busiest node,
+        and the mean rank.
+        """
         loads, shape = _split(layer.loads)[1], self.shape
         placed = self._dispatch.rank_loads(loads, slots)
         now = kept = self._dispatch.rank_loads(loads, present)
@@ -243,7 +247,7 @@ class Plan:
 
 
 def _usable_layers(run: RunLoads) -> list[LayerLoads]:
-    """Those with enough samples, and with the commonest number of experts."""
+    """The layers that have enough samples, and the most common number of experts."""
     if not run.layers:
         raise TooLittleData("The run has no experts' loads. Is this the callback's log_dir?")
     # A run can go on to log more, but totals are all that some servers give.
@@ -285,18 +289,18 @@ def _spread(layers: list[LayerLoads]) -> list[LayerLoads]:
 
 
 def _split(loads: np.ndarray) -> list[np.ndarray]:
-    """The samples to fit on, and those to judge on. Too few to split serve for both."""
+    """The samples to fit on, and those to judge on. If there are too few, both are all of them."""
     if len(loads) < FEWEST_SAMPLES:
         return [loads, loads]
     return np.split(loads, [len(loads) - len(loads) // _HELD_OUT])
 
 
-def _gains(before: np.ndarray, after: np.ndarray) -> bool:
-    return bool(1 - after.sum() / before.sum() >= _SMALLEST_GAIN)
+def _improves(before: np.ndarray, after: np.ndarray) -> bool:
+    return bool(1 - after.sum() / before.sum() >= _LEAST_IMPROVEMENT)
 
 
 def _is_beyond_chance(peaks: list[np.ndarray]) -> bool:
-    """A micro-batch passes through every layer, so the layers' savings are summed, not pooled."""
+    """Sum the layers' savings in each micro-batch, since they are not independent samples."""
     count = min(each.shape[1] for each in peaks)
     saved = np.sum([(now - placed)[-count:] for now, placed, *_ in peaks], axis=0)
     return bool(saved.mean() > _STANDARD_ERRORS * saved.std(ddof=1) / np.sqrt(count))

@@ -14,7 +14,7 @@ class NotJson(ValueError):
 
 
 def read_json(path: str | Path, *, most_values: int, values_a_list: int = 16) -> Any:
-    """An empty list takes 3 bytes in a file and 64 in Python, so they are counted first."""
+    """Count values and lists before parsing: an empty list takes 3 bytes here but 64 in Python."""
     data = read_bytes(path, limit=most_values * _BYTES_A_VALUE)
     lists = data.count(b"[") + data.count(b"{") + data.count(b'"') // 2
     if data.count(b",") > most_values or lists > most_values // values_a_list:

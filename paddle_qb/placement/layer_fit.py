@@ -1,7 +1,7 @@
 """The fit of one layer: first its groups, and then its experts.
 
 A step waits for the busiest rank of each micro-batch, so the cost is the mean of that peak, and not
-the peak of the mean. Experts that are busy at different times then come to share a rank.
+the peak of the mean. Experts that are busy at different times then end up on the same rank.
 """
 
 import math
@@ -23,19 +23,19 @@ from paddle_qb.placement.zones import (
     run_zones,
 )
 
-# Few slots gain from many descents, and are quick. Many slots gain nothing after the first.
+# With few slots, more descents help and are fast. With many slots, only the first one helps.
 _ROUNDS_TIMES_SLOTS = 16_000
 _FEWEST_ROUNDS = 50
 _ROUNDS_TO_GATHER = 400
-_GATHERING_MAY_COST = 0.25  # of what a free fit gains over packing by mean load
+_GATHERING_MAY_COST = 0.25  # as a share of a free fit's improvement over packing by mean load
 
-# A running job fits from a start, so it gets few rounds. Their time grows with the scenarios.
+# A running job fits from a start and must be quick. A round's time grows with the scenarios.
 _WORK_FROM_A_START = 1_600_000  # rounds x slots x (slots + scenarios)
 _ROUNDS_FROM_A_START = (12, 200)
-_ROUNDS_TO_SEE_THE_GAIN = 4
-# The fees for moving every expert, in the mean rank's load. The larger one counts.
+_ROUNDS_TO_SEE_THE_SAVING = 4
+# The fee for moving all experts, in units of the mean rank's load. The larger of the two applies.
 _LEAST_FEE = 0.02
-_FEE_AS_SHARE_OF_THE_GAIN = 0.12
+_FEE_AS_SHARE_OF_THE_SAVING = 0.12
 
 
 def fit_layer(
@@ -97,7 +97,7 @@ def _zones(loads: np.ndarray, shape: Shape, start: np.ndarray | None) -> Zones |
 def _order_of_groups(
     loads: np.ndarray, shape: Shape, holders: int, start: np.ndarray | None
 ) -> np.ndarray:
-    """Whole groups are placed on their holders, ranks or nodes, just as experts are on ranks."""
+    """Place whole groups on their `holders` (ranks or nodes), as experts are placed on ranks."""
     groups, order = shape.num_groups, None
     if start is not None:
         stretches = groups if shape.ranks_per_node is None else holders
@@ -109,7 +109,11 @@ def _order_of_groups(
 
 
 def _present_order(held: np.ndarray, groups: int) -> np.ndarray:
-    """Each row of `held`, the groups of a stretch of slots, keeps those that it has most of."""
+    """The present order of the groups.
+
+    Each row of `held` lists the group of each slot in one stretch. A stretch keeps the groups that
+    fill most of it.
+    """
     counts = np.array([np.bincount(row, minlength=groups) for row in held])
     counts = counts.repeat(groups // len(held), axis=0)
     order = np.empty(groups, int)
@@ -121,7 +125,10 @@ def _present_order(held: np.ndarray, groups: int) -> np.ndarray:
 
 
 def _with_equal_zones(loads: np.ndarray, zones: Zones) -> np.ndarray:
-    """No swap can even out two nodes, and a light one may be the busiest on other data."""
+    """Scale all zones to the same total load.
+
+    No swap can even out two nodes, and a light node may be the busiest one on other data.
+    """
     totals = np.bincount(zones.of_expert, loads.sum(axis=0))
     return loads / np.where(totals > 0, totals, 1)[zones.of_expert]
 
@@ -146,7 +153,10 @@ def _is_new_to_node(slots: np.ndarray, shape: Shape) -> np.ndarray:
 
 
 def _gathered(search: Search, line: np.ndarray, packed: np.ndarray) -> np.ndarray:
-    """Lower the fee for taking a group to another node, until the balance is that of a free fit."""
+    """Keep groups on few nodes, by a fee for each further node.
+
+    The fee is lowered until the balance is close to that of a free fit.
+    """
     free = search.settle(packed)
     goal = search.cost(free) + _GATHERING_MAY_COST * (search.cost(packed) - search.cost(free))
     slots, fee = line, search.cost(line) - search.cost(free)
@@ -162,14 +172,14 @@ def _gathered(search: Search, line: np.ndarray, packed: np.ndarray) -> np.ndarra
 def _with_few_moves(
     search: Search, slots: np.ndarray, start: np.ndarray, model: LoadModel, must_spread: bool
 ) -> np.ndarray:
-    """Each expert that leaves its rank pays a fee, which chance alone would not earn back."""
-    shape, search.rounds_left = search.shape, _ROUNDS_TO_SEE_THE_GAIN
+    """Charge a fee for each expert that leaves its rank, so that noise alone moves nothing."""
+    shape, search.rounds_left = search.shape, _ROUNDS_TO_SEE_THE_SAVING
     search.set_beta(slots)
     free = search.descend(slots)
     search.set_beta(free)
-    gain = search.cost(slots) - search.cost(free)
+    saving = search.cost(slots) - search.cost(free)
     by_chance = 0 if model.is_assumed else search.spread / math.sqrt(model.samples)
-    fee = max(_LEAST_FEE + by_chance, _FEE_AS_SHARE_OF_THE_GAIN * gain) / shape.slots
+    fee = max(_LEAST_FEE + by_chance, _FEE_AS_SHARE_OF_THE_SAVING * saving) / shape.slots
     search.fees = fee * ~shape.holds(start)
     if must_spread:
         search.fees += fee * _is_new_to_node(start, shape)

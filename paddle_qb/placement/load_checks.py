@@ -1,4 +1,4 @@
-"""Whether what `fit` was given are loads, as far as the numbers can show it."""
+"""Checks that the arrays given to `fit` are really loads, as far as the numbers can show."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -8,7 +8,7 @@ _MOST_CHOICES = 64
 _MOST_EXPERTS = 4096
 _ROWS_TO_LOOK_AT = 32  # along each of the first two axes
 _EQUAL = 0.01  # how far equal totals may differ
-_ALIKE, _LEAD = 0.5, 0.4  # a correlation between two rows of loads, and a difference of two
+_ALIKE, _LEAD = 0.5, 0.4  # thresholds for the rows' correlation, and for a difference of two
 
 
 def checked_tables(loads: ArrayLike) -> list[np.ndarray]:
@@ -48,7 +48,7 @@ def are_counts(table: np.ndarray) -> bool:
 
 
 def are_routes(tables: list[np.ndarray] | np.ndarray) -> bool:
-    """A token never chooses an expert twice, while small loads would often be equal by chance."""
+    """Whether these are routes. A route never repeats a value, while small loads often do."""
     if not 2 <= tables[0].shape[1] <= _MOST_CHOICES:
         return False
     rows = np.sort(_sample(tables, 8 * _ROWS_TO_LOOK_AT), axis=2)
@@ -91,7 +91,7 @@ def _is_constant(totals: np.ndarray, axis: int) -> bool:
 
 
 def _likeness(loads: np.ndarray) -> float:
-    """The mean correlation of rows that follow each other on the first axis. NaN if too few do."""
+    """The mean correlation of consecutive rows on the first axis. NaN if there are too few."""
     centred = loads - loads.mean(axis=2, keepdims=True)
     norms = np.linalg.norm(centred, axis=2)
     scale = norms[1:] * norms[:-1]

@@ -1,8 +1,8 @@
-"""What one layer's future micro-batches will look like, as far as its past ones can tell.
+"""A model of one layer's future micro-batches, estimated from its past ones.
 
-With more experts than micro-batches, most correlations in a sample are chance, and a fit to them
-gains nothing on new data. So each micro-batch is split into the part in which experts move together
-beyond chance, which is kept, and the rest, which is taken to be independent Gaussian noise.
+With more experts than micro-batches, most correlations in a sample are chance, and fitting them
+does not help on new data. So we split each micro-batch in two. We keep the part in which experts
+move together beyond chance, and treat the rest as independent Gaussian noise.
 """
 
 import math
@@ -12,7 +12,7 @@ import numpy as np
 
 _MOST_VALUES = 1 << 16  # in all scenarios together; the search's time grows with them
 _SAMPLES_THAT_THE_TREND_IS_WORTH = 16
-# Counting makes a variance grow as the mean, and a change of topic as its square.
+# Counting noise makes the variance grow as the mean, and a change of topic as the mean squared.
 _POWER_OF_THE_TREND = 1.5
 
 # Totals do not show how loads vary. These are round figures from DeepSeek-V3 under several
@@ -55,7 +55,7 @@ def model_of(loads: np.ndarray, num_groups: int = 1) -> LoadModel:
     shared = _moving_together((shares - mean) / scale) * scale
     noise = _pooled(np.maximum(variance - weights @ shared**2, 0), mean, count)
     noise += variance / count  # the error of the mean
-    # At random, since evenly spaced ones could all be of one domain where domains take turns.
+    # Choose at random: if domains alternate, evenly spaced samples could all be from one domain.
     kept = np.random.default_rng(0).permutation(count)[: math.ceil(_MOST_VALUES / experts)]
     shared, weights = shared[kept], weights[kept] / weights[kept].sum()
     return LoadModel(mean + shared - weights @ shared, weights, noise[None], count)
@@ -75,9 +75,9 @@ def _moving_together(deviations: np.ndarray) -> np.ndarray:
 
 
 def _model_of_totals(mean: np.ndarray, num_groups: int) -> LoadModel:
-    """The workload is taken to be as likely to change as to stay.
+    """A model from totals alone. We assume that the workload is as likely to change as to stay.
 
-    In a change every expert's load moves by itself, and each group's in turn rises or falls.
+    In a change, every expert's load moves independently, and each group in turn rises or falls.
     """
     flatter = (1 - _FLATTENING) * mean + _FLATTENING / len(mean)
     steps = _SHIFT_OF_GROUPS * math.sqrt(num_groups) * np.eye(num_groups)
@@ -94,7 +94,7 @@ def _model_of_totals(mean: np.ndarray, num_groups: int) -> LoadModel:
 
 
 def _pooled(variance: np.ndarray, mean: np.ndarray, count: int) -> np.ndarray:
-    """Few samples say little of one expert's variance, so lean on what its mean load suggests."""
+    """Blend each expert's variance with what its mean load suggests, as few samples are noisy."""
     own = (count - 1) / (count - 1 + _SAMPLES_THAT_THE_TREND_IS_WORTH)
     return own * variance + (1 - own) * variance.sum() * _trend(mean)
 
@@ -105,7 +105,7 @@ def _trend(mean: np.ndarray) -> np.ndarray:
 
 
 def _beyond_chance(eigenvalues: np.ndarray, samples: int, experts: int) -> np.ndarray:
-    """How much of each eigenvalue of a sample's correlations, largest first, new data will show.
+    """The part of each eigenvalue of a sample's correlations (largest first) that new data shows.
 
     This is the spiked covariance model. Noise alone gives eigenvalues up to the Marchenko-Pastur
     edge. Those above it are too large, and their directions are partly wrong, by known amounts.

@@ -36,7 +36,7 @@ class RunLoads:
 
 
 def summed(tables: list[np.ndarray]) -> np.ndarray:
-    """The loads of layers that share weights, over the latest samples that all with tokens have."""
+    """Sum the loads of layers that share weights, over the latest samples that they all have."""
     tables = [table for table in tables if len(table)] or tables[:1]
     if len(tables) == 1:
         return tables[0]

@@ -1,4 +1,4 @@
-"""A placement as the file that a server reads, and back. Each server counts layers in its way."""
+"""Writing and reading the maps that servers load. Each server counts layers in its own way."""
 
 import json
 import re
@@ -68,7 +68,7 @@ def map_text(
     first_layer: int | None,
     unlisted_model: bool,
 ) -> str:
-    """It raises for whatever does not depend on the slots, so it can be tried before a fit."""
+    """The map's text. No error here depends on the slots, so callers can try it before a fit."""
     require_server(server)
     if placement.model and not unlisted_model:
         require_model(server, placement.model.model_type)
@@ -82,11 +82,11 @@ def map_text(
     for number, row in zip(placed, placement.slots.tolist(), strict=True):
         if number < count:
             rows[number] = row
-    if server == SGLANG:  # It passes every key on as an argument, so there must be no other.
+    if server == SGLANG:  # SGLang passes every key on as an argument, so add no other.
         return json.dumps({"physical_to_logical_map": rows}) + "\n"
-    if server == VLLM_ASCEND:  # It counts the MoE layers as it builds them.
+    if server == VLLM_ASCEND:  # vllm-ascend counts only MoE layers, as it builds them.
         return _vllm_ascend([rows[number] for number in routed if number < count], placement.ranks)
-    # It fails on an MoE layer that is missing, and never looks a dense one up.
+    # TensorRT-LLM fails if an MoE layer is missing, and never looks up a dense one.
     assignments = {number: list(row) for number, row in enumerate(rows)}
     config = {
         "num_slots": placement.shape.slots,
@@ -129,7 +129,7 @@ def rows_in_map(
 
 
 def _numbers(placement: Placement, server: str, first_layer: int | None) -> tuple[list[int], ...]:
-    """The number of each placed layer, and in order those of all routed layers that are known."""
+    """The placed layers' numbers, and the sorted numbers of all known routed layers."""
     model = placement.model
     others = [] if model is None else [*model.hash_layers, *model.routers]
     others = [name for name in others if name not in placement.layers]
@@ -197,7 +197,7 @@ def _usage(placement: Placement, server: str, path: Path) -> str:
     if server == SGLANG:
         flags = f"--ep-size {ranks} --init-expert-location {shlex.quote(str(path))}"
         if copies:
-            # Its `static` rule sends all of a rank's tokens to one copy, which it draws by lot.
+            # The `static` rule sends all of a rank's tokens to one randomly chosen copy.
             flags += f" --ep-num-redundant-experts {copies} --ep-dispatch-algorithm dynamic"
         if placement.ranks_per_node and placement.shape.nodes > 1:
             flags += f" --nnodes {placement.shape.nodes}"
@@ -215,7 +215,7 @@ def _usage(placement: Placement, server: str, path: Path) -> str:
 
 
 def _tensorrt_llm_settings(path: Path) -> Any:
-    """The load balancer's, from their own file or from all the server's. None for another file."""
+    """The load balancer's settings, from their own file or the server's whole config, or None."""
     if path.stat().st_size > _LARGEST_YAML:
         return None
     data = read_bytes(path, limit=_LARGEST_YAML)

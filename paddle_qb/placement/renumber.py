@@ -62,7 +62,7 @@ def renumber(
     verify: bool = False,
     trust_remote_code: bool = False,
 ) -> Renumbered:
-    """Write the new folder `out`, whole or not at all.
+    """Write the renumbered copy to the new folder `out`, completely or not at all.
 
     Args:
         checkpoint: a folder, or one file or index of weights.
@@ -70,11 +70,11 @@ def renumber(
             copy is to have, of which `Numbering()` is the original one.
         config: the `config.json` of the model that the checkpoint's job started from.
         model: what a run recorded of the model, if the target does not carry that.
-        keep: patterns of tensors' names that no layout accounts for, and that go by no expert.
+        keep: patterns of tensors' names that are not in the layout and belong to no expert.
         by_expert: names of further lists or stacks of experts, within their block.
         leave_out: patterns of files and folders not to copy.
-        gate_axis: the axis of experts in a square gate, for where the checkpoint does not tell.
-        num_groups: the groups of group-limited routing, for where the config does not tell.
+        gate_axis: the axis of experts in a square gate, if the checkpoint does not show it.
+        num_groups: the groups of group-limited routing, if the config does not give them.
         refitted: confirms that the placement was fitted on this checkpoint's present numbers.
         verify: compare the logits of both checkpoints before `out` appears.
         trust_remote_code: let that comparison run the code that comes with the model.
@@ -90,7 +90,7 @@ def renumber(
     record = model or target.model or before.model
     structure = Structure(folders.config_of(source, config), record, told.by_expert)
     verifier = Verifier(source, structure.config, trust_remote_code) if verify else None
-    # Undoing needs no more than the roles of the tensors, and each of those is checked.
+    # Undoing needs only the tensors' roles, and each of those is checked anyway.
     is_undoing = isinstance(target, Numbering) and not target
     if not (verify or is_undoing):
         _require_known(source, structure, num_groups)
@@ -125,7 +125,7 @@ def renumber(
 
 
 def numbering_to_follow(checkpoint: Path) -> Numbering:
-    """That of a real checkpoint. Any other folder would stand for the original numbers."""
+    """The numbering of a checkpoint. Other folders are refused, as they would look original."""
     recorded = numbering.recorded_in(checkpoint)
     if not recorded:
         folders.weights_of(checkpoint)
@@ -140,7 +140,7 @@ def numbering_to_follow(checkpoint: Path) -> Numbering:
 def _numbering_before(
     source: Path, recorded: Numbering | None, target: Placement | Numbering, is_adapter: bool
 ) -> Numbering:
-    """A whole model that records none is numbered as it is. An adapter follows another model."""
+    """The source's numbering. A model without a record counts as original; an adapter cannot."""
     if not (recorded or target):
         raise ValueError(f"{source} records no renumbering, so there is nothing to change")
     if is_adapter and recorded is None:
@@ -168,7 +168,7 @@ def _require_known(source: Path, structure: Structure, num_groups: int | None) -
             "Give --verify, which loads the model and compares its logits; or, if it is stored and "
             "routed exactly as a known type, a --config that names that type"
             if structure.config
-            else "Give the model's as --config FILE"
+            else "Give the model's config as --config FILE"
         )
         raise ValueError(
             f"{source} {why}, so renumbering could change the model. {first}. For a model of "
@@ -185,14 +185,14 @@ def _require_known(source: Path, structure: Structure, num_groups: int | None) -
 def _blocks_of(
     source: Path, tensors: list[StoredTensor], structure: Structure, keep: Sequence[str]
 ) -> list[Block]:
-    """Every tensor in them, or named after them, must be accounted for."""
+    """Find the MoE blocks. Raises for a tensor in them, or named like them, with no known role."""
     blocks, strays = find_blocks(tensors, structure)
     for tensor in [*(each for block in blocks for each in block.members[Role.UNKNOWN]), *strays]:
         if not any(fnmatchcase(tensor.name, pattern) for pattern in keep):
             raise ValueError(
-                f"{tensor} is no part of this model's layout, so it is not known whether it goes "
-                "by expert. If it is in a list or a stack of experts, name that to --by-expert. "
-                f"If nothing in it goes by expert: --keep {shlex.quote(glob.escape(tensor.name))}"
+                f"{tensor} is not part of this model's layout, so we do not know whether it must "
+                "move with the experts. If it is in a list or a stack of experts, name that with "
+                f"--by-expert. If it must not move: --keep {shlex.quote(glob.escape(tensor.name))}"
             )
     if not blocks:
         is_adapter = folders.is_adapter(tensors)
@@ -268,7 +268,7 @@ def _numbering_after(
     structure: Structure,
 ) -> Numbering:
     if isinstance(target, Numbering):
-        return target  # with the layers that this checkpoint lacks, so that both have one digest
+        return target  # It keeps layers that this checkpoint lacks, so that the digests match.
     return Numbering(
         {name: each[orders.get(name, slice(None))].tolist() for name, each in present.items()},
         model=structure.as_record(),
@@ -277,7 +277,7 @@ def _numbering_after(
 
 
 def _records(source: Path, files: list[Path], after: Numbering) -> dict[str, bytes]:
-    """The files that say how the copy is numbered. Without a config, ours must always say it."""
+    """The files that record the copy's numbering. Without a config, ours is always written."""
     config, contents = folders.folder_of(source) / numbering.CONFIG_NAME, {}
     if after or config not in files:
         contents[numbering.FILE_NAME] = f"{(after or Numbering()).to_json()}\n".encode()
@@ -287,7 +287,7 @@ def _records(source: Path, files: list[Path], after: Numbering) -> dict[str, byt
 
 
 def _estimator_state(file: Path, layers: list[StoredLayer], orders: Orders) -> bytes:
-    """The file, with each list that has a value for each expert in the new order."""
+    """The state file's new content, with every per-expert list in the new order."""
     saved = json_object(file)
     try:
         if saved["format"] != 1:

@@ -21,8 +21,8 @@ class BlockRenumbering:
     """Works out the `changes` of one block.
 
     Args:
-        orders: `[kinds, experts]`: the present number of the expert that gets each number.
-        gate_axis: the axis of experts in a square gate, for where the checkpoint does not tell.
+        orders: `[kinds, experts]`: for each new number, the expert's present number.
+        gate_axis: the axis of experts in a square gate, if the checkpoint does not show it.
     """
 
     def __init__(self, block: Block, orders: np.ndarray, gate_axis: int | None) -> None:
@@ -45,7 +45,7 @@ class BlockRenumbering:
         for by_number in self._block.lists():
             yield from self._listed(by_number)
         for role in _INDEXED:
-            # Adam's step counts and a whole tensor's scale hold for all experts.
+            # A single value, like Adam's step count or a tensor's scale, applies to all experts.
             for tensor in (each for each in members[role] if each.size > 1):
                 yield from self._indexed(tensor, role)
         for table in members[Role.HASH_TABLE]:
@@ -132,7 +132,7 @@ class BlockRenumbering:
 
 
 def plain_axis(matrix: StoredTensor, block: Block) -> int | None:
-    """A gate's axis of experts, if its shape or its file and the layout tell."""
+    """A gate's axis of experts. None if its shape, its file and the layout do not decide it."""
     if matrix.shape[0] != matrix.shape[-1]:
         return int(matrix.shape[0] != block.outputs)
     if matrix.name.endswith("weight_packed"):

@@ -8,13 +8,13 @@ from paddle_qb.checkpoints.numbering import Numbering, digest_of
 from paddle_qb.placement.slots import Placement
 from paddle_qb.telemetry.model_record import ORIGINAL
 
-Orders = dict[str, np.ndarray]  # by layer: the present number of the expert that gets each number
+Orders = dict[str, np.ndarray]  # by layer: for each new number, the expert's present number
 
 
 def orders_of(
     target: Placement | Numbering, present: Orders, layers: list[StoredLayer], is_adapter: bool
 ) -> Orders:
-    """For the layers that the target covers. `present` has their experts' original numbers."""
+    """The order of each layer that the target covers. `present` holds the original numbers."""
     _require_same_experts(present, layers)
     if isinstance(target, Numbering):
         wanted = original_numbers(target, layers)
@@ -70,20 +70,22 @@ def require_whole_groups(orders: Orders, layers: list[StoredLayer], groups: int)
 def require_fitted_on(
     numbering: Numbering, placement: Placement, orders: Orders, present: Orders, refitted: bool
 ) -> None:
-    """A placement gives present numbers, so on any other numbering it is a shuffle."""
+    """Refuse a placement from another numbering, where it would only shuffle the experts."""
     fitted_on = placement.model.numbering if placement.model else None
     if fitted_on == numbering.digest or not (numbering or fitted_on):
         return
     is_first = all(np.array_equal(order, present[name]) for name, order in orders.items())
     if is_first or placement_digest(placement) in numbering.placements:
-        raise ValueError("the checkpoint has this placement already; twice would lose its gain")
+        raise ValueError(
+            "the checkpoint has this placement already; applying it again would lose its benefit"
+        )
     if fitted_on not in (None, ORIGINAL):
-        how = "is numbered otherwise" if numbering else "records no renumbering"
+        how = "is numbered differently" if numbering else "records no renumbering"
         raise ValueError(
             f"the placement was fitted on a renumbered model, and this checkpoint {how}: apply it "
             "to the checkpoint that was observed"
         )
-    # A job cannot see a numbering that is only in a file beside the weights that it loaded.
+    # A job cannot see a numbering that is recorded only in a file beside its weights.
     if not refitted:
         seen = "saw the original numbers" if fitted_on else "did not record which numbers it saw"
         raise ValueError(

@@ -1,7 +1,7 @@
 """The loads that a run recorded, for a fit: its micro-batches, or else its whole steps.
 
-A resume may come from a renumbered checkpoint, or go on with other data. So only the last attempt's
-loads are taken, unless the caller knows better.
+A resume may start from a renumbered checkpoint, or use other data. So by default we take only the
+last attempt's loads.
 """
 
 from collections import defaultdict
@@ -22,7 +22,7 @@ from paddle_qb.telemetry.stage_names import names_across_stages
 def read_loads(
     folder: str | Path, *, across_resumes: bool = False, quick: bool = False
 ) -> RunLoads:
-    """`quick` saves a pass over the log, which only counts its damaged lines."""
+    """`quick` skips a pass over the log whose only purpose is to count damaged lines."""
     found, records = list(read_segments(run_folder(folder))), _model_records(folder)
     run = _Attempts([segment for segment in found if segment], records).joined(across_resumes)
     if not run.layers:
@@ -41,7 +41,7 @@ def read_loads(
 
 
 def _model_records(folder: str | Path) -> dict[int, ModelRecord]:
-    """By attempt, since a resume may have another numbering, or call the layers otherwise."""
+    """The record of each attempt, since a resume may change the numbering or the layers' names."""
     records = list(read_records(folder, [model_record.KIND]))
     try:
         return {record["attempt"]: ModelRecord.from_dict(record) for record in records}
@@ -63,7 +63,7 @@ class _Attempts:
         newest = self._segments[-1].source
         sources = (segment.source for segment in self._segments)
         lasts = {each.stage: each for each in sources if each.stages == newest.stages}
-        # A stage whose last attempt began elsewhere has not logged since the resume.
+        # If a stage's last attempt began at another step, it has not logged since the resume.
         stages = [last for _, last in sorted(lasts.items()) if last.first_step == newest.first_step]
         layers = [(last, each) for last in stages for each in self._layers(last, across_resumes)]
         records = [self._records[last.attempt] for last in stages if last.attempt in self._records]
@@ -137,12 +137,12 @@ class _Attempts:
         return record.routers.get(name) if record else None
 
     def _numbering(self, source: Source) -> str:
-        """The caller vouches for one that is unknown, except beside a renumbered model."""
+        """The attempt's numbering. An unknown one counts as original, on the caller's word."""
         record = self._records.get(source.attempt)
         return (record and record.numbering) or ORIGINAL
 
     def _as_stored(self, layers: list[tuple[Source, LayerLoads]]) -> list[LayerLoads]:
-        """Under their names in a checkpoint. A router that two stages share is one layer there."""
+        """The layers under their checkpoint names. A router that two stages share becomes one."""
         found: dict[str, list[LayerLoads]] = defaultdict(list)
         for last, layer in layers:
             router = self._router(last, layer.name)

@@ -1,9 +1,8 @@
 """Local search for the slots of one layer.
 
-The cost is the mean over the scenarios of a soft maximum of the ranks' loads,
-`log(sum(exp(beta * load))) / beta`, where Gaussian noise adds `beta * variance / 2` to a load.
-A rank's `exp` is a product over its experts, so one matrix product prices every swap of two slots.
-As `log` is concave, the price is an upper bound: a swap that looks better is better.
+A rank's `exp` is a product over its experts, so one matrix product gives the price (the change in
+cost) of every swap of two slots. As `log` is concave, the price is an upper bound: a swap that
+looks better is better.
 """
 
 from functools import partial
@@ -15,8 +14,8 @@ from paddle_qb.placement.load_model import LoadModel
 from paddle_qb.placement.zones import Zones
 
 _LARGEST_EXPONENT = 300.0  # A product of two exponentials must fit float64.
-_SMALLEST_GAIN = 1e-9
-_SHARPNESS_FOR_TOTALS = 2.0  # Their scenarios hold no chance that a sharp maximum could fit.
+_LEAST_IMPROVEMENT = 1e-9
+_SHARPNESS_FOR_TOTALS = 2.0  # Assumed scenarios have no sampling noise to overfit.
 _COPIES_A_ROUND = 8
 _RANDOM_MOVES = 2  # before each new descent
 
@@ -25,7 +24,8 @@ class Search:
     """Loads are in units of the mean rank's. N is the number of scenarios.
 
     Attributes:
-        rounds_left: a round prices all moves once, so the clock decides nothing.
+        rounds_left: the budget. A round prices all moves once. We count rounds and not time, so
+            that the result is the same on any machine.
         fees: `[ranks, E]`: what it adds to the cost if that rank holds that expert.
     """
 
@@ -48,7 +48,7 @@ class Search:
         return float(np.mean(1 / self._beta))
 
     def set_beta(self, slots: np.ndarray) -> None:
-        """One over the spread of the ranks' loads. A sharper maximum did worse on new data."""
+        """Set beta to 1 / the spread of the ranks' loads. A larger beta did worse on new data."""
         shares = self._dispatch.shares(slots)
         by_slot = self._loads[slots] * shares[:, None]
         variance = shares**2 @ self._noise[slots] / self.shape.ranks
@@ -63,7 +63,7 @@ class Search:
         return self._cost(self._exponents(slots, self._dispatch.shares(slots)))[0]
 
     def settle(self, slots: np.ndarray) -> np.ndarray:
-        """The right beta is known only once the ranks are about even, so it descends twice."""
+        """Descend twice, since the right beta is known only once the ranks are about even."""
         for _ in range(2):
             self.set_beta(slots)
             slots = self.descend(slots)
@@ -72,7 +72,8 @@ class Search:
     def descend(self, slots: np.ndarray, *, by_turns: bool = False) -> np.ndarray:
         """Move until nothing helps, or the rounds are spent.
 
-        Copies change only when no swap helps, unless rounds are so few that both go `by_turns`.
+        Copies change only when no swap helps. With `by_turns`, for a small budget, swaps and
+        changes of copies alternate.
         """
         recopy = by_turns
         while self.rounds_left > 0:
@@ -93,7 +94,7 @@ class Search:
         random, cost = np.random.default_rng(0), self._cost_with_fees(slots)
         while self.rounds_left > 0:
             trial = self.descend(self._perturbed(slots, random))
-            if (trial_cost := self._cost_with_fees(trial)) < cost - _SMALLEST_GAIN:
+            if (trial_cost := self._cost_with_fees(trial)) < cost - _LEAST_IMPROVEMENT:
                 slots, cost = trial, trial_cost
         return slots
 
@@ -132,7 +133,7 @@ class Search:
         return float((top + np.log(total)) @ weights), terms * (weights / total)
 
     def _swapped(self, slots: np.ndarray, exponents: np.ndarray, softmax: np.ndarray) -> np.ndarray:
-        """After the best swaps that share no rank and no expert, whose prices therefore add up."""
+        """Apply the best swaps that share no rank and no expert, so that their prices add up."""
         ranks, size = self.shape.ranks, self.shape.size
         factors, own = np.exp(exponents), softmax[self._rank_of]
         # [i, j]: the change on the rank of slot i if it takes the expert of slot j.
@@ -145,7 +146,7 @@ class Search:
         price = price.reshape(ranks, size, ranks, size)
         best = price.min(axis=1).min(axis=2)
         slots, moved = slots.reshape(ranks, size).copy(), set[int]()
-        while best.min() < -_SMALLEST_GAIN:
+        while best.min() < -_LEAST_IMPROVEMENT:
             a, b = divmod(best.argmin(), ranks)
             i, j = divmod(price[a, :, b].argmin(), size)
             if moved.isdisjoint(pair := (slots[a, i], slots[b, j])):
@@ -155,7 +156,7 @@ class Search:
         return slots.ravel()
 
     def _recopied(self, slots: np.ndarray, softmax: np.ndarray, cost: float) -> np.ndarray:
-        """After giving a few copies' slots to other experts, as long as that helps."""
+        """Give a few copies' slots to other experts, as long as that helps."""
         if len(slots) == self.shape.experts:
             return slots
         allowed, copies = self._may_copy(slots), np.bincount(slots)
@@ -178,9 +179,10 @@ class Search:
             index, new = divmod(price.argmin(), len(copies))
             if price[index, new] == np.inf:
                 break
-            # The price is no bound where the experts share a rank, or the shares are uneven.
+            # Check the real cost: the price is not a bound if the experts share a rank, or if the
+            # shares are uneven.
             trial[free[index]] = new
-            if (trial_cost := self._cost_with_fees(trial)) >= cost - _SMALLEST_GAIN:
+            if (trial_cost := self._cost_with_fees(trial)) >= cost - _LEAST_IMPROVEMENT:
                 break
             slots, cost = trial.copy(), trial_cost
             both, rank = [old[index], new], self._rank_of[free[index]]
@@ -188,7 +190,7 @@ class Search:
         return slots
 
     def _change_in_fees(self, slots: np.ndarray, given: np.ndarray, to: np.ndarray) -> np.ndarray:
-        """`[len(given), len(to)]`: if that slot is given to that expert."""
+        """`[len(given), len(to)]`: the change in fees if that slot is given to that expert."""
         ranks = self._rank_of[given]
         change = self.fees[:, to][ranks]
         change -= self.fees[ranks, slots[given], None]

@@ -50,7 +50,7 @@ def require_server(server: str) -> None:
 
 
 def require_model(server: str, model_type: str) -> None:
-    """A server may ignore the map of another model without a word. An empty type is unknown."""
+    """Refuse other models, whose map a server may silently ignore. An empty type passes."""
     if model_type and server in MODELS and model_type not in MODELS[server]:
         raise ValueError(
             f"{server} takes no map for a model of type {model_type!r}. Leave out --format, and "
@@ -73,7 +73,7 @@ def dispatch_for(
         require_server(server)
     shape = Shape(experts, ranks, spare, num_groups, ranks_per_node)
     if ranks_per_node is None and (server or (num_groups > 1 and experts % ranks)):
-        # Where groups cannot be runs of slots, each is kept on as few ranks as may be.
+        # If groups cannot be runs of slots, each is kept on as few ranks as possible.
         shape = Shape(experts, ranks, spare, num_groups, RANKS_PER_NODE if server else 1)
     if server == SGLANG and shape.slots > experts:
         if ranks % shape.node_size:

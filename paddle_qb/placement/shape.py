@@ -14,7 +14,7 @@ MOST_SLOTS = 8192
 
 @dataclass(frozen=True)
 class Shape:
-    """It raises unless a placement of this shape exists. The last node may have fewer ranks."""
+    """A placement's shape. Raises if it is impossible. The last node may have fewer ranks."""
 
     experts: int
     ranks: int

@@ -150,7 +150,7 @@ def rows_of(start: Placement | ArrayLike, layers: Sequence[str] | None, shape: S
 
 
 def _table(slots: ArrayLike) -> np.ndarray:
-    # Among numbers, one long string would make NumPy give every slot room for its like.
+    # One long string among the numbers would make NumPy allocate that much for every slot.
     table = slots if isinstance(slots, np.ndarray) else _numbers(slots)
     if table.ndim != 2 or not table.size or table.dtype.kind not in "iu" or table.min() < 0:
         raise ValueError(_NOT_NUMBERS)

@@ -26,7 +26,7 @@ class Source:
 
     Attributes:
         run: the loads.
-        may_have_hash_layers: some layers have no loads, and nothing says whether they are dense.
+        may_have_hash_layers: some layers have no loads, and we do not know whether they are dense.
     """
 
     def __init__(
@@ -119,7 +119,7 @@ class _Config:
 
 
 def _name(number: int) -> str:
-    """A dump gives only a layer's number, which is what `renumber` and the maps go by."""
+    """A name for a dump's layer. `renumber` and the maps need only the layer's number."""
     return f"layers.{number}.moe"
 
 

@@ -1,4 +1,4 @@
-"""What spare slots would give a running job: chosen on its earlier loads, judged on its later."""
+"""How much spare slots would help a running job: chosen on earlier loads, judged on later ones."""
 
 import math
 from typing import NamedTuple
@@ -13,8 +13,9 @@ from paddle_qb.placement.layer_fit import fit_layer
 from paddle_qb.placement.policy import FEWEST_SAMPLES, held_out, node_of_copies
 from paddle_qb.placement.shape import Shape
 
-# A copy moves 6 bytes a weight in each step, and a token takes 6 operations a weight. So whatever
-# the expert's size, a copy costs as many rows as a GPU does operations while a byte crosses nodes.
+# A copy sends 6 bytes per weight in each step, and a token takes 6 operations per weight. So for an
+# expert of any size, a copy's cost in rows equals the number of operations that a GPU does while
+# one byte crosses between nodes.
 ROWS_A_COPY_AND_STEP = 20_000
 SMALLEST_GAIN = 0.03  # for each slot, since it takes memory
 
@@ -25,9 +26,9 @@ _STANDARD_ERRORS = 3
 class SpareForecast(NamedTuple):
     """On held-out micro-batches."""
 
-    peaks: dict[int, float]  # by spare slots: the busiest rank's load over the mean rank's
-    advised: int  # 0 if none would pay
-    gain: float  # the share that those save beyond placing alone, with their traffic counted
+    peaks: dict[int, float]  # maps spare slots to the busiest rank's load over the mean rank's
+    advised: int  # 0 if no spare slot is worth its cost
+    gain: float  # the share that they save beyond placement alone, with traffic counted
 
 
 def forecast_spare_slots(
@@ -53,7 +54,7 @@ def forecast_spare_slots(
         if saved.mean() > max(by_chance, SMALLEST_GAIN * (spare - advised) * rows[0].mean()):
             advised = spare
     gain = 1 - with_traffic[advised].sum() / rows[0].sum()
-    if not advised:  # The job would leave the slots empty, which says nothing of what they can do.
+    if not advised:  # The job would leave the slots empty. Show what they could do at no cost.
         rows = tuple(judged(spare, 0)[0] for spare in spares)
     mean = sum(each.later.sum() for each in fits) / shape.ranks
     return SpareForecast({x: float(rows[x].sum() / mean) for x in spares[1:]}, advised, float(gain))

@@ -31,7 +31,7 @@ def read_start(path: Path, run: RunLoads, ranks: int | None, first_layer: int | 
 
 
 class _RunningMap(Placement):
-    """A map from EPLB may put two copies of an expert on one rank, which the fit then mends."""
+    """A map from EPLB may put two copies of an expert on one rank. The fit then fixes that."""
 
     def _problem_of(self, row: np.ndarray) -> str | None:
         return self._missing_expert(row)

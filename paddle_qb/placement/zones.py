@@ -115,7 +115,7 @@ def by_mean_load(mean: np.ndarray, zones: Zones, dispatch: EvenDispatch) -> np.n
 
 
 def _copies(mean: np.ndarray, ranks: int, size: int) -> np.ndarray:
-    """How many slots each expert needs for the heaviest slot to be lightest."""
+    """How many slots each expert needs to minimise the load of the heaviest slot."""
     copies = np.ones(len(mean), int)
     for _ in range(ranks * size - len(mean)):
         copies[np.where(copies < ranks, mean / copies, -1).argmax()] += 1
@@ -136,7 +136,7 @@ def _add_missing_experts(slots: np.ndarray, zones: Zones, shape: Shape) -> None:
 
 
 def _add_copies(slots: np.ndarray, mean: np.ndarray, zones: Zones, dispatch: EvenDispatch) -> None:
-    """The expert with the most tokens a copy takes the next empty slot that it may."""
+    """Fill each empty slot with the allowed expert that has the most tokens per copy."""
     shape, may_copy = dispatch.shape, zones.may_copy
     empty = np.flatnonzero(slots == EMPTY)
     empty = empty[np.argsort(empty % shape.size, kind="stable")]

@@ -16,7 +16,7 @@ _MOST_VALUES_IN_JSON = 32 << 20  # SGLang's 1,000 steps of DeepSeek-V3 are half 
 
 
 def read_arrays(path: Path) -> dict[str, Any]:
-    """A file's values by their keys; one without keys has `UNNAMED`. Empty if it is of no kind."""
+    """A file's values by key, or under `UNNAMED` if it has no keys. Empty for an unknown format."""
     require_file(path)
     with path.open("rb") as file:
         start = file.read(8)
@@ -33,7 +33,7 @@ def read_arrays(path: Path) -> dict[str, Any]:
 
 
 def numbers_in(value: Any) -> np.ndarray | None:
-    """None unless it is an array of numbers, or nested lists of them without a ragged edge."""
+    """The value as an array. None unless it is numbers, in an array or rectangular nested lists."""
     if isinstance(value, np.ndarray):
         return value if value.dtype.kind in "iuf" and value.size else None
     rows, shape = [value], list[int]()
@@ -41,7 +41,7 @@ def numbers_in(value: Any) -> np.ndarray | None:
         if len(lengths := set(map(len, rows))) != 1 or not rows[0]:
             return None
         shape.append(lengths.pop())
-        if len(rows) * shape[-1] > _MOST_VALUES_IN_JSON:  # A pickle can repeat one list for free.
+        if len(rows) * shape[-1] > _MOST_VALUES_IN_JSON:  # A small pickle can repeat a list.
             return None
         rows = [each for row in rows for each in row]
     if not shape or not set(map(type, rows)) <= {int, float}:
@@ -67,5 +67,5 @@ def _binary(path: Path, *, is_zip: bool) -> Any:
         raise ValueError(f"{path} cannot be read: {error!s:.300}") from None
     except PermissionError:
         raise
-    except Exception as error:  # A damaged zip file or pickle fails in any way at all.
+    except Exception as error:  # A damaged zip file or pickle can raise any kind of error.
         raise ValueError(f"{path} is damaged ({type(error).__name__}: {error!s:.80})") from None

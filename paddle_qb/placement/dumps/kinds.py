@@ -68,7 +68,7 @@ def _recognised(arrays: dict[str, Any], experts: int | None, tokens: int | None)
         totals = _table(arrays, _FASTDEPLOY, (2,), "[layers, experts]")
         if (totals == 1).all():
             raise ValueError("FastDeploy has counted nothing yet: let it rearrange once")
-        # It starts every count at one, and leaves those of dense layers so.
+        # FastDeploy starts every count at one, and those of dense layers stay at one.
         return Dump(_rows((totals * (totals != 1).any(axis=1, keepdims=True))[:, None]), True)
     if key := next((key for key in _ROUTES if key in arrays), None):
         return _of_routes([_table(arrays, key, (3, 4), "[..., layers, k]")], experts, tokens)
@@ -127,7 +127,7 @@ def _of_routes(sequences: list[np.ndarray], experts: int | None, tokens: int | N
 
 
 def _by_position(loads: np.ndarray, note: str) -> Dump:
-    """An array that has a row for a dense layer has one for every layer."""
+    """If an array has an empty row, that is a dense layer, so it has a row for every layer."""
     return Dump(_rows(loads), not all(table.any() for table in loads), note=note)
 
 

@@ -11,9 +11,10 @@ _MOST_LOADS = 1 << 28
 def count_routes(
     sequences: list[np.ndarray], experts: int | None, tokens: int | None
 ) -> tuple[np.ndarray, int]:
-    """`[layers, micro-batches, experts]` from arrays `[..., layers, k]`, and the tokens of one.
+    """Count routes `[..., layers, k]` into loads `[layers, micro-batches, experts]`.
 
-    Padding and dense layers hold one value k times, or no expert's number, and count nothing.
+    Also returns the tokens in one micro-batch. Padding and dense layers are not counted. They hold
+    one value k times, or values that are not expert numbers.
     """
     if len({each.shape[-2:] for each in sequences}) > 1:
         raise ValueError("its routes differ in their layers or in k")
@@ -47,5 +48,5 @@ def _is_route(ids: np.ndarray) -> np.ndarray:
         raise ValueError("its routes are not whole numbers")
     if ids.shape[1] > 1:
         return (ids >= 0).all(axis=1) & (ids != ids[:, :1]).any(axis=1)
-    # With one choice a token, only a whole layer of one value shows that it is not routed.
+    # With k = 1, we can only detect an unrouted layer, in which all tokens have the same value.
     return (ids[:, 0] >= 0) & (ids != ids[0]).any()

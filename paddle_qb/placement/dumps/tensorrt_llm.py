@@ -13,7 +13,7 @@ _META_INFO = "meta_info.json"
 
 
 def statistics_folder(path: Path) -> Path | None:
-    """The folder, given itself or one of its files. None if it is something else."""
+    """The statistics folder, if `path` is that folder or one of its files. Otherwise None."""
     if path.is_file() and (path.name == _META_INFO or _RANK_FILE.fullmatch(path.name)):
         return path.parent
     return path if path.is_dir() and _rank_files(path) else None
@@ -31,7 +31,7 @@ def read_statistics(folder: Path) -> tuple[dict[int, np.ndarray], int]:
     totals: dict[tuple[int, int], np.ndarray] = {}
     width = None
     for file in files.values():
-        for tensor in safetensors_in(file):  # It says what is wrong with a damaged file.
+        for tensor in safetensors_in(file):  # This explains a damaged file clearly.
             width = width or tensor.shape
             is_counts = tensor.stored_as in ("I32", "I64") and tensor.shape == width[-1:]
             if not (is_counts and _KEY.fullmatch(tensor.name)):

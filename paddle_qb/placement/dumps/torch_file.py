@@ -42,7 +42,7 @@ def read_torch_file(archive: zipfile.ZipFile) -> Any:
 
 
 class _Unpickler(pickle._Unpickler):
-    """Python's own, since the compiled one makes room for any index that a file names."""
+    """The pure-Python unpickler, since the C one allocates room for any index in a file."""
 
     def __init__(self, stream: IO[bytes], archive: zipfile.ZipFile, folder: str) -> None:
         super().__init__(stream)

@@ -60,7 +60,7 @@ def test_a_placement_is_only_for_the_numbering_that_it_was_fitted_on(placed, tmp
     for checkpoint, numbering, cause in [
         (placed, ORIGINAL, "saw the original numbers"),
         (placed, None, "did not record which numbers"),
-        (placed, "another", "is numbered otherwise"),
+        (placed, "another", "is numbered differently"),
         (tmp_path / "base", Numbering.load(placed).digest, "records no renumbering"),
     ]:
         with pytest.raises(ValueError, match=cause):

@@ -123,7 +123,7 @@ def test_a_part_whose_role_is_in_doubt_is_refused(name, layer, tmp_path):
     model, _ = new_job()
     model.moe.add_sublayer(name, layer())
     paddle.save(model.state_dict(), str(tmp_path / "source" / "model.pdparams"))
-    with pytest.raises(ValueError, match=rf"moe\.{name}\..* is no part"):
+    with pytest.raises(ValueError, match=rf"moe\.{name}\..* is not part"):
         renumber(tmp_path / "source", tmp_path / "out", shuffled(1), model=record_of_job(model))
 
 
@@ -132,7 +132,7 @@ def test_a_value_for_each_expert_outside_their_layer_does_not_stay_behind(tmp_pa
     model.outer.scale = model.outer.create_parameter([8])
     paddle.save(model.state_dict(), str(tmp_path / "source" / "model.pdparams"))
     arguments = tmp_path / "source", tmp_path / "out", shuffled(1, model=record_of_job(model))
-    with pytest.raises(ValueError, match=r"outer\.scale .* is no part"):
+    with pytest.raises(ValueError, match=r"outer\.scale .* is not part"):
         renumber(*arguments)
     renumber(*arguments, by_expert=["scale"])
     found = paddle.load(str(tmp_path / "out" / "model.pdparams"))["outer.scale"]

@@ -211,7 +211,7 @@ def test_a_gate_axis_that_the_file_contradicts_is_refused(shape, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"mystery": values(8)}, "mlp.mystery [8] in model.safetensors is no part"),
+        ({"mystery": values(8)}, "mlp.mystery [8] in model.safetensors is not part"),
         ({"gate.temperature": values()}, "--keep model.layers.0.mlp.gate.temperature"),
         ({"expert_norm.weight": values(8, HIDDEN)}, "expert_norm.weight [8, 12]"),
         ({"self_attn.weight": values(8, HIDDEN)}, "self_attn.weight [8, 12]"),

@@ -41,7 +41,7 @@ def test_loads_that_differ_by_chance_alone_have_nothing_to_gain(tmp_path, tokens
         loads = simulated_loads(1, 60, 16, skew=0, together=0, tokens=tokens, seed=seed)
         result = forecast(write_loads(tmp_path / str(seed), loads, per_step=30))
         assert not result.worthwhile
-        assert ("nothing to gain" if result.gain < 0.01 else "could be chance") in result.summary()
+        assert ("would not help" if result.gain < 0.01 else "could be chance") in result.summary()
 
 
 def test_a_gain_in_one_of_few_micro_batches_is_not_called_nothing(tmp_path):

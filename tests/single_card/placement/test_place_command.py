@@ -46,7 +46,7 @@ def test_it_prints_each_layers_held_out_peak_for_the_placement_that_it_writes(pl
 def test_with_nothing_to_gain_it_says_so_and_writes_the_present_placement(place, tmp_path):
     write_loads(tmp_path / "even", simulated_loads(2, 60, 8, skew=0, together=0))
     code, text = place("-o", "placement.json", folder="even")
-    assert (code, "nothing to gain" in text, "renumber" in text) == (0, True, False)
+    assert (code, "would not help" in text, "renumber" in text) == (0, True, False)
     assert Placement.load("placement.json").slots.tolist() == [list(range(8))] * 2
     Placement([[7, 6, 5, 4, 3, 2, 1, 0]] * 2, 4, layers=NAMES).save("start.json")
     _, text = place("--from", "start.json", "-o", "placement.json", folder="even")
@@ -222,7 +222,7 @@ def test_a_map_keeps_groups_in_nodes_of_eight_where_a_checkpoint_gains_nothing(p
     loads = simulated_loads(2, 60, 64, skew=0.8)
     write_loads(tmp_path / "grouped", loads, ranks=8, num_groups=[8, 8], top_groups=[4, 4])
     _, text = place(folder="grouped")
-    assert ("nothing to gain" in text, "server's map" in text) == (True, True)
+    assert ("would not help" in text, "server's map" in text) == (True, True)
     _, text = place("--ranks", "16", "--format", "sglang", "-o", "map.json", folder="grouped")
     rows = json.loads((tmp_path / "map.json").read_text())["physical_to_logical_map"][1:]
     assert [len(set(node // 8)) for node in np.reshape(rows, (4, 32))] == [4] * 4

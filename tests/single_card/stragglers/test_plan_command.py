@@ -127,7 +127,7 @@ def test_uneven_experts_are_offered_a_placement_at_its_held_out_gain(plan, tmp_p
 
 def test_a_placement_that_would_gain_nothing_is_ruled_out(plan, tmp_path):
     write_loads(tmp_path, simulated_loads(2, 60, 16, skew=0, together=0))
-    assert "nothing to gain" in plan(write_uneven_experts(tmp_path))["ruled_out"]["place"]
+    assert "would not help" in plan(write_uneven_experts(tmp_path))["ruled_out"]["place"]
 
 
 def test_without_the_experts_loads_a_placement_gets_an_upper_bound(plan, tmp_path):
