@@ -19,10 +19,7 @@ from paddle_qb.kernels import fallback, native, split_abi, split_rule
 from paddle_qb.kernels.abi import KernelError
 from paddle_qb.kernels.split_abi import MOST_CHOICES, NetworkArgs, SplitArgs
 from paddle_qb.kernels.split_network import Network, awkward_table
-from paddle_qb.kernels.split_peaks import least_peaks
 from paddle_qb.kernels.tensor_checks import check, contiguous, readable, shape_of
-
-__all__ = ["Split", "least_peaks"]
 
 Gather = Callable[[paddle.Tensor], paddle.Tensor]
 

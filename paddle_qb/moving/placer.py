@@ -20,15 +20,19 @@ from paddle_qb.moving.experts import Experts
 from paddle_qb.moving.finding import find
 from paddle_qb.moving.slots_file import FILE_NAME, SavedTables
 from paddle_qb.parallel.objects import from_each_stage, from_every_rank, on_rank_0
-from paddle_qb.placement.policy import MOST_SAMPLES, Decision, Schedule, decide, topped_up
+from paddle_qb.placement.policy import (
+    MOST_SAMPLES,
+    OPERATIONS_A_BYTE,
+    OPERATIONS_A_WEIGHT,
+    Decision,
+    Schedule,
+    decide,
+    topped_up,
+)
 from paddle_qb.placement.shape import Shape
 from paddle_qb.telemetry.model_record import ModelRecord
 
 _STEPS_FOR_A_FIT = 2  # It runs beside them, on a thread.
-# The operations that a device does in the time that one byte takes to reach another rank. For a
-# GPU that is 400 TFLOPS against 20 GB/s, as between nodes or from an offloaded optimizer.
-_OPERATIONS_A_BYTE = {"gpu": 20_000, "cpu": 100}
-_OPERATIONS_A_WEIGHT = 6  # for one token, forward and backward
 
 
 class Move(NamedTuple):
@@ -228,8 +232,8 @@ def _bytes_of_an_expert(experts: Experts) -> int:
 
 def _rows_for(size: int, experts: Experts) -> float:
     """How many tokens an expert computes in the time that so many bytes take to another rank."""
-    operations = size * _OPERATIONS_A_BYTE["cpu" if paddle.get_device() == "cpu" else "gpu"]
-    return operations / (_OPERATIONS_A_WEIGHT * experts.weights_of_an_expert)
+    operations = size * OPERATIONS_A_BYTE["cpu" if paddle.get_device() == "cpu" else "gpu"]
+    return operations / (OPERATIONS_A_WEIGHT * experts.weights_of_an_expert)
 
 
 def _as_lists(experts: Experts) -> tuple[list[int], list[list[int]]]:

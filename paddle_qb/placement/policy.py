@@ -16,6 +16,10 @@ from paddle_qb.placement.shape import Shape
 FEWEST_SAMPLES = 12
 ENOUGH_SAMPLES = 48
 MOST_SAMPLES = 192
+# The operations that a device does in the time that one byte takes to reach another rank. For a
+# GPU that is 400 TFLOPS against 20 GB/s, as between nodes or from an offloaded optimizer.
+OPERATIONS_A_BYTE = {"gpu": 20_000, "cpu": 100}
+OPERATIONS_A_WEIGHT = 6  # for one token, forward and backward
 
 _HELD_OUT = 3  # the last third
 _SMALLEST_GAIN = 0.005  # of the mean rank's load

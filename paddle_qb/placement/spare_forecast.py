@@ -10,13 +10,17 @@ from paddle_qb.kernels.split_peaks import least_peaks
 from paddle_qb.placement.copies import choose_copies, traffic
 from paddle_qb.placement.dispatch import EvenDispatch
 from paddle_qb.placement.layer_fit import fit_layer
-from paddle_qb.placement.policy import FEWEST_SAMPLES, held_out, node_of_copies
+from paddle_qb.placement.policy import (
+    FEWEST_SAMPLES,
+    OPERATIONS_A_BYTE,
+    OPERATIONS_A_WEIGHT,
+    held_out,
+    node_of_copies,
+)
 from paddle_qb.placement.shape import Shape
 
-# A copy sends 6 bytes per weight in each step, and a token takes 6 operations per weight. So for an
-# expert of any size, a copy's cost in rows equals the number of operations that a GPU does while
-# one byte crosses between nodes.
-ROWS_A_COPY_AND_STEP = 20_000
+_BYTES_A_WEIGHT = 2 + 4  # in each step: bfloat16 weights to a copy, and float32 gradients back
+ROWS_A_COPY_AND_STEP = _BYTES_A_WEIGHT * OPERATIONS_A_BYTE["gpu"] / OPERATIONS_A_WEIGHT
 SMALLEST_GAIN = 0.03  # for each slot, since it takes memory
 
 _MOST_SPARE = 2

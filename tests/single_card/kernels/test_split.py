@@ -10,7 +10,8 @@ import pytest
 
 from paddle_qb.kernels import split_peaks, split_rule
 from paddle_qb.kernels.abi import KernelError, Library
-from paddle_qb.kernels.split import Split, least_peaks
+from paddle_qb.kernels.split import Split
+from paddle_qb.kernels.split_peaks import least_peaks
 from paddle_qb.log import forget_warnings
 from tests.support import split_cases
 from tests.support.split_cases import SplitCall, SplitCase, check_split, random_table
