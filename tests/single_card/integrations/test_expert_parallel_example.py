@@ -1,15 +1,20 @@
-"""A short version of `make expert-parallel`."""
+"""A short version of `make expert-parallel`, and of the jobs in docs/tutorial.md."""
 
 import re
 
 import numpy as np
 import pytest
 from safetensors import safe_open
+from visualdl import LogReader
 
+from paddle_qb.cli import main
 from paddle_qb.telemetry import read_records
-from tests.support.launch import launch
+from tests.support.launch import ROOT, launch
 
-STEPS, TOKENS = 12, 2 * 4 * 128
+pytestmark = pytest.mark.slow
+
+STEPS, TOKENS = 40, 2 * 4 * 128
+FIRST_MOVE = 26  # the step after which it comes
 
 
 def saved_biases(folder):
@@ -18,11 +23,21 @@ def saved_biases(folder):
     return np.array([file.get_tensor(name) for file in files for name in {*names} & {*file.keys()}])
 
 
-@pytest.mark.slow
-def test_it_trains_the_stock_job_and_the_balanced_one(tmp_path):
-    out = tmp_path / "run"
-    options = ["--ranks=2", f"--steps={STEPS}", f"--out={out}"]
-    (printed,) = launch("-m", "examples.expert_parallel", *options, ranks=1, timeout=600).logs
+def series(folder, kind, field):
+    return np.array([record[field] for record in read_records(folder / "paddle_qb", [kind])])
+
+
+@pytest.fixture(scope="module")
+def example(tmp_path_factory):
+    """Its folder and its output. The job `placed` is left out, as `copies` moves experts too."""
+    out = tmp_path_factory.mktemp("example") / "run"
+    options = ["--ranks=2", f"--steps={STEPS}", f"--out={out}", "--visualdl"]
+    options += ["--jobs", "stock", "copies", "paddle_qb"]
+    return out, launch("-m", "examples.expert_parallel", *options, ranks=1, timeout=800).logs[0]
+
+
+def test_it_trains_the_stock_job_and_the_balanced_one(example):
+    out, printed = example
     assert "  kernel: native" in printed and (out / "report.html").exists()
 
     max_vio = {}
@@ -47,3 +62,36 @@ def test_it_trains_the_stock_job_and_the_balanced_one(tmp_path):
     assert max_vio["paddle_qb"] < max_vio["stock"]
     # The stock job's own rule has run: it moves a bias by 0.001 in a step.
     assert 0.002 < np.abs(saved_biases(out / "stock")).max() < 0.0011 * STEPS
+
+
+def test_placing_from_yaml_evens_out_the_ranks_and_keeps_the_losses(example):
+    out, printed = example
+    assert re.search(r"^  Moved \d+ expert.* cop", printed, re.MULTILINE)
+    stock, copies = (series(out / job, "balance", "rank_peak") for job in ("stock", "copies"))
+    assert copies[FIRST_MOVE:].mean() < 1.1 < stock[FIRST_MOVE:].mean()
+
+    def losses(job):
+        log = (out / job / "workerlog.0").read_text()
+        return [float(loss) for loss in re.findall(r" (?:eval_)?loss: ([\d.]+)", log)]
+
+    assert len(losses("stock")) >= 5
+    assert losses("copies") == pytest.approx(losses("stock"), rel=1e-4)
+
+
+def test_the_report_tells_the_stock_job_to_place(example, tmp_path, capsys):
+    log = example[0] / "stock" / "paddle_qb"
+    assert not main(["report", str(log), "-o", str(tmp_path / "report.html")])
+    assert "place=True" in capsys.readouterr().out
+
+
+def test_the_stock_jobs_log_gives_a_map_for_a_server(example, tmp_path, capsys):
+    log, file = example[0] / "stock" / "paddle_qb", tmp_path / "map.json"
+    assert not main(["place", str(log), "--spare=1", "--format=sglang", "-o", str(file)])
+    assert file.exists() and "--init-expert-location" in capsys.readouterr().out
+
+
+def test_visualdl_gets_the_charts_that_the_docs_name(example):
+    (file,) = (example[0] / "copies" / "visualdl").glob("vdlrecords.*")
+    tags = LogReader(file_path=str(file)).get_tags()["scalar"]
+    named = re.findall(r"`(train/moe_\w+)`", (ROOT / "docs" / "troubleshooting.md").read_text())
+    assert named and set(named) <= set(tags)
