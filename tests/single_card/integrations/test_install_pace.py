@@ -81,7 +81,7 @@ def test_a_trained_model_that_is_left_alone_ends_as_in_the_stock_job(
     assert ours.history["loss"] == stock.history["loss"]
     assert ours.ours.stats.observed.all() and ours.ours.stats.trained.all()
     (line,) = (each.getMessage() for each in caplog.records if each.name.startswith("paddle_qb"))
-    assert "`paddle-qb place`" in line and ("balance=True" in line) == (cause != "no bias")
+    assert "place=True" in line and ("balance=True" in line) == (cause != "no bias")
     assert not our_warnings()
 
 
