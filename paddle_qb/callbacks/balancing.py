@@ -340,7 +340,9 @@ class QuantileBalancingCallback(TrainerHooks):
     def _state_files(self, model: Model) -> dict[str, str]:
         routers, _ = self._find(model)
         files = estimator_state.files(routers.unsaved_estimators())
-        return files | inherited_numbering.files(model) | self._placing.files()
+        # A job that only observes leaves its checkpoints as they would be without us.
+        only_observes = not any(layer.estimator for layer in routers.layers.values())
+        return files | inherited_numbering.files(model, only_observes) | self._placing.files()
 
     def _find(self, model: Model) -> tuple[Routers, ModelRun]:
         """Each model has a run of its own: one callback may step an actor and a critic."""

@@ -17,7 +17,7 @@ _KEPT = "_qb_numbering"
 
 
 def configs_of(model: Model) -> list[Any]:
-    """The hosts' configs, outermost first. PaddleFleet saves another one than it builds from."""
+    """Its configs, outermost first. PaddleFleet builds from one and saves another."""
     found = (
         vars(layer).get(name)
         for _, layer in named_layers(model)
@@ -67,11 +67,12 @@ def at_start(model: Model, resumed: Path | None, source: str | None = None) -> N
         _write_into_config(model, numbering)
 
 
-def files(model: Model) -> dict[str, str]:
-    """What this rank adds to a checkpoint. It notes original numbers too, which are not unknown."""
+def files(model: Model, only_if_renumbered: bool = False) -> dict[str, str]:
+    """What this rank adds to a checkpoint. Without a record, a numbering is unknown."""
     numbering = of_model(model)
-    is_written = numbering is not None and rank() == 0
-    return {FILE_NAME: f"{(numbering or Numbering()).to_json()}\n"} if is_written else {}
+    if numbering is None or rank() > 0 or (only_if_renumbered and not numbering):
+        return {}
+    return {FILE_NAME: f"{numbering.to_json()}\n"}
 
 
 def add_to_saved_models(trainer: Any) -> None:
