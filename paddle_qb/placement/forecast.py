@@ -50,7 +50,7 @@ class Forecast:
     busiest_node: float  # Once placed: the busiest node's load over the mean, both per rank.
 
     @property
-    def gain(self) -> float:
+    def improvement(self) -> float:
         """The share of the experts' compute time saved, if time is proportional to tokens."""
         return 1 - self.overall_placed / self.overall_now
 
@@ -63,8 +63,8 @@ class Forecast:
         judged = f"{self.judged_on} held-out {self.samples}" if self.judged_on else "the same loads"
         placed = f"{self.overall_placed:.2f}x on {judged}"
         if self.worthwhile:
-            return f"{now}; placed, {placed}: {self.gain:.0%} less."
-        if self.gain >= _LEAST_IMPROVEMENT:
+            return f"{now}; placed, {placed}: {self.improvement:.0%} less."
+        if self.improvement >= _LEAST_IMPROVEMENT:
             return f"{now}. Placed, it has {placed}, but that could be chance: record more of them."
         return f"{now}. Placement would not help: placed, it has {placed}."
 

@@ -21,7 +21,7 @@ from paddle_qb.placement.shape import Shape
 
 _BYTES_A_WEIGHT = 2 + 4  # in each step: bfloat16 weights to a copy, and float32 gradients back
 ROWS_A_COPY_AND_STEP = _BYTES_A_WEIGHT * OPERATIONS_A_BYTE["gpu"] / OPERATIONS_A_WEIGHT
-SMALLEST_GAIN = 0.03  # for each slot, since it takes memory
+LEAST_IMPROVEMENT = 0.03  # for each slot, since it takes memory
 
 _MOST_SPARE = 2
 _STANDARD_ERRORS = 3
@@ -32,7 +32,7 @@ class SpareForecast(NamedTuple):
 
     peaks: dict[int, float]  # maps spare slots to the busiest rank's load over the mean rank's
     advised: int  # 0 if no spare slot is worth its cost
-    gain: float  # the share that they save beyond placement alone, with traffic counted
+    improvement: float  # the share that they save beyond placement alone, with traffic counted
 
 
 def forecast_spare_slots(
@@ -55,13 +55,15 @@ def forecast_spare_slots(
     for spare in spares[1:]:
         saved = with_traffic[advised] - with_traffic[spare]
         by_chance = _STANDARD_ERRORS * saved.std(ddof=1) / math.sqrt(len(saved))
-        if saved.mean() > max(by_chance, SMALLEST_GAIN * (spare - advised) * rows[0].mean()):
+        if saved.mean() > max(by_chance, LEAST_IMPROVEMENT * (spare - advised) * rows[0].mean()):
             advised = spare
-    gain = 1 - with_traffic[advised].sum() / rows[0].sum()
+    improvement = 1 - with_traffic[advised].sum() / rows[0].sum()
     if not advised:  # The job would leave the slots empty. Show what they could do at no cost.
         rows = tuple(judged(spare, 0)[0] for spare in spares)
     mean = sum(each.later.sum() for each in fits) / shape.ranks
-    return SpareForecast({x: float(rows[x].sum() / mean) for x in spares[1:]}, advised, float(gain))
+    return SpareForecast(
+        {x: float(rows[x].sum() / mean) for x in spares[1:]}, advised, float(improvement)
+    )
 
 
 class _Layer:

@@ -38,17 +38,20 @@ class Judged(NamedTuple):
     chance: float
     """The MaxVio that independent tokens would give a perfect router; zero if unknown."""
     rose_at: int | None
-    """The step at which it became unbalanced, or far more so. None if it never was better."""
+    """The step at which it became unbalanced, or much worse. None if it was never better."""
     recovered_from: Now | None
     jump: Jump | None
     swings: float
-    """The share of now's steps that may be far over the limit."""
+    """The share of the current steps that may be far over the limit."""
     steps_over: np.ndarray
-    """If it is balanced, the steps that were over the limit all the same."""
+    """For a balanced layer, the steps that were still over the limit."""
 
     @property
     def has_recovered(self) -> bool:
-        """From a collapse. Most runs begin unbalanced, and that is no news."""
+        """Whether it recovered from a collapse.
+
+        An unbalanced start is normal, and does not count.
+        """
         return bool(self.recovered_from and self.recovered_from.has_crossed)
 
     @property
@@ -58,7 +61,7 @@ class Judged(NamedTuple):
 
     @property
     def shadow(self) -> float:
-        """The MaxVio that it has now under our bias in the shadow; NaN without a shadow."""
+        """Its current MaxVio under our shadow bias. NaN without a shadow."""
         series = Series(self.layer.series["step"], self.layer.series["shadow_max_vio"])
         return series.now(self.now.first).figure if len(series) else math.nan
 
@@ -83,7 +86,7 @@ def _judge(layer: LoggedLayer, first_recent_step: int) -> Judged | None:
         return None
     chances = _by_chance(layer, rows)
     limits = np.maximum(_BALANCED_UP_TO, _TIMES_CHANCE * chances)
-    # An older log has one step in each interval, but its peak may show that all were balanced.
+    # An older log has only one step per interval, but its peak can show that all were balanced.
     last = layer.series[-1]
     is_sparse = len(rows) > 1 and rows["step"][-1] - rows["step"][-2] == last["steps"] > 2
     is_sure = bool(is_sparse and last["peak_max_vio"] <= limits[-1])
@@ -111,7 +114,7 @@ def _judge(layer: LoggedLayer, first_recent_step: int) -> Judged | None:
 
 
 def _now(series: Series, layer: LoggedLayer) -> Now:
-    """In a short run, a few steps can weigh on the last level without being seen as a change."""
+    """The layer's "now", without a few earlier bad steps that a short run cannot split off."""
     now = series.now()
     if not now.is_over:
         end = series.last_stretch_over(_FAR)
@@ -123,7 +126,10 @@ def _now(series: Series, layer: LoggedLayer) -> Now:
 
 
 def _rises(is_high: np.ndarray, is_sparse: bool) -> int:
-    """High steps in a row are one rise. An older log's peaks may each be another."""
+    """Count the rises.
+
+    Consecutive high steps are one rise, but each peak of an older log counts.
+    """
     return np.count_nonzero(is_high if is_sparse else np.diff(is_high, prepend=False) & is_high)
 
 
@@ -148,7 +154,7 @@ def _by_chance(layer: LoggedLayer, rows: np.ndarray) -> np.ndarray:
 
 
 def _number(layers: Sequence[Judged]) -> Number:
-    """A jump is shown where the level before it would make the run look better than it ends."""
+    """The "Worst MaxVio" number. It shows a final jump if the level before would look too good."""
     level, (first, last, value, *_) = layers[0].level, layers[0].now
     for each in layers:
         if each.jump and each.jump.figure > value and not layers[0].now.is_over:
@@ -170,13 +176,13 @@ def _state(layers: Sequence[Judged]) -> News:
     risen = [(each.rose_at, each.now.figure) for each in over if each.rose_at]
     if (rose_at := over[0].rose_at) and rose_at > over[0].now.since:
         text += f", and far more since step {rose_at:,}"
-    # A collapse outranks a wait that the job has always had.
+    # A collapse is worse news than a wait that the job has always had.
     cost = 1 + max((max_vio for _, max_vio in risen), default=0)
     return News(Statement(level, f"{text}."), cost)
 
 
 def _all_balanced_at(layers: Sequence[Judged]) -> int:
-    """The last layer's "since", or the next step if another layer had a spike in that one."""
+    """When the last layer became balanced, or the next step in which no other layer spiked."""
     last = max(layers, key=lambda each: each.now.since)
     steps = last.layer.each_step["step"]
     steps = steps[steps >= last.now.since]
@@ -193,7 +199,7 @@ def _jump(layers: Sequence[Judged]) -> Iterator[News]:
 
 
 def _swings(layers: Sequence[Judged]) -> Iterator[News]:
-    """Where kinds of batch take turns, the mean may pass though some steps are far from even."""
+    """Warn if kinds of batch alternate, so that the mean is fine but some steps are very uneven."""
     balanced = (each for each in layers if not each.now.is_over)
     worst = max(balanced, key=lambda each: each.swings, default=None)
     if worst and worst.swings >= _SHARE_OF_SWINGS:

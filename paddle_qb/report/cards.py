@@ -52,7 +52,7 @@ class Columns(NamedTuple):
     first: Sequence[int]
     last: Sequence[int]
     are_samples: bool = False
-    """Single steps with others between them: drawn side by side, however far apart."""
+    """True for single steps with gaps between them. They are drawn side by side."""
 
 
 def line(
@@ -65,7 +65,7 @@ def line(
     digits: int = 4,
     has_gaps: bool = True,
 ) -> Line:
-    """None if no value is known. Without `has_gaps`, the line passes over those that are not."""
+    """A line, or None if no value is known. Without `has_gaps`, it skips unknown values."""
     is_known = np.isfinite(values)
     if not is_known.any():
         return None
@@ -76,7 +76,7 @@ def line(
 
 
 def thinned(run: str, steps: np.ndarray, values: np.ndarray, points: int, **look: Any) -> Line:
-    """A `line` of at most so many points: means, or for a faint line maxima."""
+    """A `line` of at most `points` points. They are means, or maxima for a faint line."""
     starts = around_spikes(values, points)
     if not starts.size:
         return None
@@ -93,7 +93,7 @@ def chart(
     include: Sequence[float] = (),
     logarithmic: bool = False,
 ) -> Card:
-    """The y axis spans the values in view and `include`; `logarithmic` allows it to be so."""
+    """The y axis spans the values in view and `include`. `logarithmic` allows a log scale."""
     axis = {"unit": unit, "include": include, "logarithmic": logarithmic}
     known = [each for each in lines if each]
     return {"type": "chart", "title": title, "caption": caption, "lines": known, **axis}
@@ -111,7 +111,8 @@ def heat_map(
 ) -> Card:
     """`cells` are [rows, columns], rounded to the digits that a hover is to show.
 
-    They go as a list of the distinct values and one character a cell, which compresses well.
+    They are stored as a list of the distinct values and one character per cell, which compresses
+    well.
     """
     values, codes = np.unique(cells, return_inverse=True)
     return {
@@ -132,14 +133,14 @@ def heat_map(
 def table(
     run: str, title: str, caption: str, header: Sequence[str], rows: Rows | dict[int, Rows]
 ) -> Card:
-    """Of rows that are given by step, the page shows those of the last step in view."""
+    """A table. If the rows are given by step, the page shows those of the last step in view."""
     steps, tables = (list(rows), list(rows.values())) if isinstance(rows, dict) else (None, [rows])
     text = {"title": title, "caption": caption, "header": header}
     return {"type": "table", "run": run, **text, "steps": steps, "tables": tables}
 
 
 def rounded_multiples(values: np.ndarray) -> np.ndarray:
-    """To hundredths below 2, tenths below 20, and else units. Only zero gives zero."""
+    """Round to hundredths below 2, tenths below 20, and units above. Only zero rounds to zero."""
     per_unit = np.select([values < 2, values < 20], [100, 10], 1)
     return np.maximum(np.round(values * per_unit), values > 0) / per_unit
 

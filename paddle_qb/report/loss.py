@@ -10,8 +10,9 @@ from paddle_qb.report.run import Run
 from paddle_qb.report.statements import Level, News, Number, Statement, Topic, counted, step_range
 
 _RISEN, _JUMPED, _FAR = 1.25, 1.5, 2.0  # times the loss before
-_STEPS_OF_A_LOW = 10  # A few easy batches are no level to hold the run to.
-_LAST_SHARE = 0.1  # of the steps. A loss keeps falling by less than its noise shows.
+_STEPS_OF_A_LOW = 10  # A few easy batches must not count as the lowest level.
+# Of the steps. A loss keeps falling too slowly for its noise to show a change of level.
+_LAST_SHARE = 0.1
 # A loss that has fallen almost to zero can double without harm.
 _LEAST_RISE = 0.02  # of the first loss
 

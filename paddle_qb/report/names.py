@@ -1,4 +1,4 @@
-"""Short names that still tell things apart."""
+"""Short names for runs and layers that are still distinct."""
 
 import os
 import re
@@ -13,7 +13,7 @@ _BEFORE_A_DIFFERENCE = 4  # characters
 
 
 def run_names(folders: Sequence[Path]) -> dict[Path, str]:
-    """The shortest ends of the paths that tell the runs apart. One given twice counts once."""
+    """The shortest path endings that distinguish the runs. A run given twice counts once."""
     given = {os.path.abspath(folder): folder for folder in folders}  # noqa: PTH100 (keeps links)
     parts = [Path(path).parts for path in given]
     depth = 1
@@ -26,7 +26,7 @@ def run_names(folders: Sequence[Path]) -> dict[Path, str]:
 
 
 def layer_labels(names: Sequence[str]) -> list[str]:
-    """Names for an axis. Long ones lose what they share, and keep where they differ."""
+    """Labels for an axis. Long names lose the parts that they share, and keep where they differ."""
     if max(map(len, names)) <= _LONGEST_LABEL:
         return list(names)
     labels = _without_shared_words(names)
@@ -36,7 +36,7 @@ def layer_labels(names: Sequence[str]) -> list[str]:
 
 
 def _without_shared_words(names: Sequence[str]) -> list[str]:
-    """`model.layers.12.mlp.gate` among its like is `12`."""
+    """Drop the words that all names share, so `model.layers.12.mlp.gate` becomes `12`."""
     words = [re.findall(r"[^\W_]+", name) for name in names]
     shared = {word for word in set(words[0]).intersection(*words) if not word.isdigit()}
     return [

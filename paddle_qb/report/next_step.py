@@ -12,7 +12,11 @@ import numpy as np
 from paddle_qb.placement.forecast import FEWEST_SAMPLES, Forecast, Plan
 from paddle_qb.placement.run_loads import read_loads
 from paddle_qb.placement.servers import RANKS_PER_NODE
-from paddle_qb.placement.spare_forecast import SMALLEST_GAIN, SpareForecast, forecast_spare_slots
+from paddle_qb.placement.spare_forecast import (
+    LEAST_IMPROVEMENT,
+    SpareForecast,
+    forecast_spare_slots,
+)
 from paddle_qb.report.balance import Judged
 from paddle_qb.report.ranks import EVEN_UP_TO, Wait
 from paddle_qb.report.run import Run
@@ -20,10 +24,10 @@ from paddle_qb.report.statements import Statement, command, counted, figure, mul
 from paddle_qb.telemetry.load_sample import segment_files
 
 _NO_ROOM = 1.01
-_WORTH_MORE_DATA = 0.03  # a gain that may still be chance
-_SAMPLES_TO_RULE_OUT_A_GAIN = 24
+_WORTH_MORE_DATA = 0.03  # an improvement that may still be chance
+_SAMPLES_TO_RULE_OUT_PLACING = 24
 _SHARE_TO_FIT_AFTER_A_CHANGE = 0.5  # of the steps whose micro-batches are kept
-# What placing leaves differs from one micro-batch to the next, or lies within a group or an expert.
+# What remains after placement varies between micro-batches, or lies within one group or expert.
 _OTHER_REMEDIES = "try another EP degree, or give each micro-batch more tokens and mixed domains."
 
 Advice = list[Statement]
@@ -35,7 +39,7 @@ def next_step(run: Run, layers: Sequence[Judged], wait: Wait | None) -> Advice:
         return []
     if uneven := [each for each in layers if each.now.is_over]:
         return _if_unbalanced(run, uneven, wait)
-    # Among many experts a dead one hardly shows in MaxVio, yet "nothing" would be wrong.
+    # Among many experts, a dead one hardly shows in MaxVio, but it still needs advice.
     dying = [each for each in layers if each.layer.dead_since]
     if updated := [each.layer for each in dying if each.layer.is_updated]:
         first = min(min(layer.dead_since.values()) for layer in updated)
@@ -83,7 +87,7 @@ def _if_left_alone(run: Run, layers: list[Judged], wait: Wait | None) -> Advice:
 
 
 def _why_not_balance(each: Judged) -> str:
-    """Empty if nothing speaks against it."""
+    """The reason not to advise balancing. Empty if there is none."""
     if not each.layer.has_bias:
         return "Balancing is no option: the model has no bias, and could not be served with one."
     if each.layer.is_trained:
@@ -98,7 +102,7 @@ def _has_just_changed(run: Run, layers: list[Judged]) -> bool:
 
 
 def _is_too_recent(run: Run, change: int) -> bool:
-    """A placement that is fitted on the loads from before a change would not suit those after."""
+    """Whether a change is so recent that a placement would be fitted mostly on older loads."""
     oldest = min((file.step for file in segment_files(run.folder)), default=0)
     first, last = max(run.steps[0], oldest), run.steps[-1]
     return bool(change > last - _SHARE_TO_FIT_AFTER_A_CHANGE * (last - first))
@@ -125,21 +129,21 @@ def _unfreeze(layers: list[Judged]) -> Statement:
 
 def _balance(layers: list[Judged]) -> Statement:
     now, shadow = np.mean([(each.now.figure, each.shadow) for each in layers], axis=0)
-    gain = [f"In the shadow, that took MaxVio from {figure(now)} to {figure(shadow)}."]
+    effect = [f"In the shadow, that took MaxVio from {figure(now)} to {figure(shadow)}."]
     if math.isnan(shadow):
-        gain = []
+        effect = []
     text = "balance, if this is pretraining."
     if not all(each.layer.is_observed for each in layers):
         how = "Nothing has updated the bias in this run: see freeze_at_step and frozen routers."
-        return Statement("warn", text, [how, *gain])
-    # A shadow is refused without observing. Without `balance`, a resume would go on observing.
+        return Statement("warn", text, [how, *effect])
+    # `shadow` needs `observe`, so both must go. Without `balance`, a resume would keep observing.
     has_shadow = any(not math.isnan(each.shadow) for each in layers)
     keys = ["observe", "shadow"] if has_shadow else ["observe"]
     arguments = " and ".join(f"{key}=True" for key in keys)
     return Statement(
         "warn",
         f"{text} Give install balance=True in place of {arguments}, or set in paddle_qb.yaml:",
-        gain,
+        effect,
         "\n".join([*(f"{key}: false" for key in keys), "balance: true"]),
     )
 
@@ -156,7 +160,7 @@ def _place(run: Run, wait: Wait | None, *, is_balanced: bool = False) -> Advice:
                 "nothing to balance." if is_balanced else "look at this job's ranks in a profiler."
             )
             return [Statement("note", text, [f"Placing is left out: {note}."])]
-        text = "give --expert-parallel a number of ranks, to see what placing would gain."
+        text = "give --expert-parallel a number of ranks, to see how much placing would help."
         return [Statement("note", text)]
     ranks, is_placed = wait.ranks.degree, run.places and wait.ranks.is_real
     if is_placed and wait.is_out_of_date:
@@ -164,33 +168,33 @@ def _place(run: Run, wait: Wait | None, *, is_balanced: bool = False) -> Advice:
         return [Statement("note", text, [f"The last figure is that of step {wait.now.last:,}."])]
     if is_placed and wait.now.figure < EVEN_UP_TO and not wait.ranks.is_lower_bound:
         return [_nothing("The job places its experts as it runs.", is_balanced=is_balanced)]
-    if wait.now.figure < _NO_ROOM:  # That spares the fit, which is the slowest part of a report.
+    if wait.now.figure < _NO_ROOM:  # This avoids the fit, the slowest part of a report.
         why = f"The {ranks} ranks have the same load to within {_NO_ROOM - 1:.0%}."
         if wait.ranks.is_lower_bound:
             return [_more_steps(wait, why)]
         return [_nothing(why, is_balanced=is_balanced)]
     try:
-        gain, spares = _forecast(run, ranks)
+        fitted, spares = _forecast(run, ranks)
     except ValueError as why:
         measured = max(len(layer.rank_peaks) for layer in run.layers)
         if wait.ranks.is_lower_bound or measured < FEWEST_SAMPLES:
             return [_more_steps(wait, str(why))]
         return [Statement("note", "get the loads that a placement needs.", [str(why)])]
-    remarks = [Statement("note", note) for note in gain.notes]
+    remarks = [Statement("note", note) for note in fitted.notes]
     if run.has_ep and ranks > RANKS_PER_NODE and any(x.num_groups > 1 for x in run.layers):
         text = f"The forecast keeps each expert group within a node of {RANKS_PER_NODE} ranks."
         remarks.append(Statement("note", text))
     if spares and spares.advised > run.spare:
-        return [*_add_spare_slots(run, wait, gain, spares), *remarks]
+        return [*_add_spare_slots(run, wait, fitted, spares), *remarks]
     if spares and not run.spare:
-        but = "but with the copies' traffic on GPUs counted, they have no sure gain of"
-        text = f"{_with_spare_slots(spares)}, {but} {SMALLEST_GAIN:.0%} a slot."
+        but = "but with the copies' traffic on GPUs counted, they do not clearly save"
+        text = f"{_with_spare_slots(spares)}, {but} {LEAST_IMPROVEMENT:.0%} a slot."
         remarks.append(Statement("note", text))
-    if not gain.worthwhile:
-        return [_no_gain(run, wait, gain, is_balanced=is_balanced), *remarks]
+    if not fitted.worthwhile:
+        return [_no_improvement(run, wait, fitted, is_balanced=is_balanced), *remarks]
     if run.places:
-        return [_go_on_placing(run, wait, gain), *remarks]
-    return [*_start_placing(run, wait, gain), *remarks]
+        return [_go_on_placing(run, wait, fitted), *remarks]
+    return [*_start_placing(run, wait, fitted), *remarks]
 
 
 def _forecast(run: Run, ranks: int) -> tuple[Forecast, SpareForecast | None]:
@@ -198,12 +202,12 @@ def _forecast(run: Run, ranks: int) -> tuple[Forecast, SpareForecast | None]:
     ranks_per_node = RANKS_PER_NODE if run.has_ep else None
     loads = read_loads(run.folder, quick=True)
     plan = Plan(loads, ranks, ranks_per_node=ranks_per_node)
-    gain = plan.fit(quick=True)
-    left = min(gain.overall_now, gain.overall_placed)
-    if not run.has_ep or gain.whole_steps or left < 1 + SMALLEST_GAIN:
-        return gain, None
-    layers = [layer.loads for layer in loads.layers if layer.name in gain.layers]
-    return gain, forecast_spare_slots(layers, plan.shape, loads.samples_a_step)
+    fitted = plan.fit(quick=True)
+    left = min(fitted.overall_now, fitted.overall_placed)
+    if not run.has_ep or fitted.whole_steps or left < 1 + LEAST_IMPROVEMENT:
+        return fitted, None
+    layers = [layer.loads for layer in loads.layers if layer.name in fitted.layers]
+    return fitted, forecast_spare_slots(layers, plan.shape, loads.samples_a_step)
 
 
 def _with_spare_slots(spares: SpareForecast) -> str:
@@ -211,79 +215,79 @@ def _with_spare_slots(spares: SpareForecast) -> str:
     return f"Copies of busy experts would leave the busiest rank {' and '.join(figures)}"
 
 
-def _add_spare_slots(run: Run, wait: Wait, gain: Forecast, spares: SpareForecast) -> Advice:
-    where = "" if wait.ranks.is_real else f" for a job on {gain.ranks} EP ranks"
+def _add_spare_slots(run: Run, wait: Wait, fitted: Forecast, spares: SpareForecast) -> Advice:
+    where = "" if wait.ranks.is_real else f" for a job on {fitted.ranks} EP ranks"
     settings = {"spare": spares.advised} if run.places else {"place": True, "spare": spares.advised}
     arguments = " and ".join(f"{key}={value}" for key, value in settings.items())
     what = "copy the busy experts" if run.places else "place the experts and copy the busy ones"
     text = f"{what}{where}. Give install {arguments}, or set in paddle_qb.yaml:"
     why = [
-        f"That changes no route. Placing alone takes {_change(run, gain)}.",
+        f"That changes no route. Placing alone takes {_change(run, fitted)}.",
         f"{_with_spare_slots(spares)}. With their traffic on GPUs counted, spare={spares.advised} "
-        f"saves {spares.gain:.0%} of the experts' time beyond placing.",
+        f"saves {spares.improvement:.0%} of the experts' time beyond placing.",
     ]
     code = "\n".join(f"{key}: {str(value).lower()}" for key, value in settings.items())
     cost = "A spare slot holds one more expert's weights and gradients, on each rank in each layer."
-    if not run.places and gain.worthwhile:
+    if not run.places and fitted.worthwhile:
         cost += " If the job refuses spare slots, leave them out."
         return [
             Statement("warn", text, why, code),
             Statement("note", cost),
-            _or_renumber(run, gain),
+            _or_renumber(run, fitted),
         ]
     return [Statement("warn", text, why, code), Statement("note", cost)]
 
 
-def _change(run: Run, gain: Forecast) -> str:
+def _change(run: Run, fitted: Forecast) -> str:
     change = (
-        f"the busiest of {gain.ranks} ranks from {multiple(gain.overall_now)} to "
-        f"{multiple(gain.overall_placed)} the mean load, on held-out {gain.samples}"
+        f"the busiest of {fitted.ranks} ranks from {multiple(fitted.overall_now)} to "
+        f"{multiple(fitted.overall_placed)} the mean load, on held-out {fitted.samples}"
     )
-    some = f" of {len(gain.layers)} of the {len(run.layers)} layers"
-    return change + some * (len(gain.layers) < len(run.layers))
+    some = f" of {len(fitted.layers)} of the {len(run.layers)} layers"
+    return change + some * (len(fitted.layers) < len(run.layers))
 
 
-def _start_placing(run: Run, wait: Wait, gain: Forecast) -> Advice:
-    where = "" if wait.ranks.is_real else f" for a job on {gain.ranks} EP ranks"
-    text = f"place the experts{where}, for {gain.gain:.0%} less load on the busiest rank."
-    why = [f"That changes no route. It takes {_change(run, gain)}."]
-    renumber = _or_renumber(run, gain)
+def _start_placing(run: Run, wait: Wait, fitted: Forecast) -> Advice:
+    where = "" if wait.ranks.is_real else f" for a job on {fitted.ranks} EP ranks"
+    text = f"place the experts{where}, for {fitted.improvement:.0%} less load on the busiest rank."
+    why = [f"That changes no route. It takes {_change(run, fitted)}."]
+    renumber = _or_renumber(run, fitted)
     if not run.has_ep:
         return [Statement("warn", text, why, renumber.code)]
     how = "Give install place=True, or set in paddle_qb.yaml:"
     return [Statement("warn", f"{text} {how}", why, "place: true"), renumber]
 
 
-def _or_renumber(run: Run, gain: Forecast) -> Statement:
+def _or_renumber(run: Run, fitted: Forecast) -> Statement:
     text = "If the job refuses place=True, fit a placement and renumber a checkpoint with it."
-    fit = command("place", run.folder, "--ranks", str(gain.ranks), "-o", "placement.json")
+    fit = command("place", run.folder, "--ranks", str(fitted.ranks), "-o", "placement.json")
     return Statement("note", text, code=fit)
 
 
-def _go_on_placing(run: Run, wait: Wait, gain: Forecast) -> Statement:
-    """For a job that places already, and whose ranks are uneven all the same or are imagined."""
+def _go_on_placing(run: Run, wait: Wait, fitted: Forecast) -> Statement:
+    """For a job that already places, if its ranks are still uneven or are imagined."""
     if not wait.ranks.is_real:
-        why = f"The job places its experts as it runs. That would take {_change(run, gain)}."
-        return Statement("note", f"nothing to set for a job on {gain.ranks} EP ranks.", [why])
-    best = f"A new fit would give {multiple(gain.overall_placed)} on held-out {gain.samples}."
-    if 1 - gain.overall_placed / wait.now.figure < _WORTH_MORE_DATA:
+        why = f"The job places its experts as it runs. That would take {_change(run, fitted)}."
+        return Statement("note", f"nothing to set for a job on {fitted.ranks} EP ranks.", [why])
+    best = f"A new fit would give {multiple(fitted.overall_placed)} on held-out {fitted.samples}."
+    if 1 - fitted.overall_placed / wait.now.figure < _WORTH_MORE_DATA:
         return Statement("note", _OTHER_REMEDIES, [f"The job places its experts already. {best}"])
     why = "The job refits from time to time, and moves experts once that saves more than it costs."
     return Statement("note", "let the job run on, for its next move.", [f"{why} {best}"])
 
 
-def _no_gain(run: Run, wait: Wait, gain: Forecast, *, is_balanced: bool) -> Statement:
-    why = f"Placing has no sure gain: it takes {_change(run, gain)}."
-    if not run.has_ep and all(layer.num_groups == gain.ranks for layer in run.layers):
+def _no_improvement(run: Run, wait: Wait, fitted: Forecast, *, is_balanced: bool) -> Statement:
+    why = f"Placing does not clearly help: it takes {_change(run, fitted)}."
+    if not run.has_ep and all(layer.num_groups == fitted.ranks for layer in run.layers):
         why = (
-            f"A renumbered checkpoint cannot help: each of the {gain.ranks} ranks holds one of the "
-            "router's expert groups, and there a group must stay together. In a job with EP, "
+            f"A renumbered checkpoint cannot help: each of the {fitted.ranks} ranks holds one of "
+            "the router's expert groups, and there a group must stay together. In a job with EP, "
             "place=True need only keep it within a node."
         )
     else:
-        has_room = max(gain.overall_now, wait.now.figure) >= 1 + _WORTH_MORE_DATA
-        is_few = gain.fitted_on + gain.judged_on < _SAMPLES_TO_RULE_OUT_A_GAIN
-        if gain.whole_steps or gain.gain >= _WORTH_MORE_DATA or (has_room and is_few):
+        has_room = max(fitted.overall_now, wait.now.figure) >= 1 + _WORTH_MORE_DATA
+        is_few = fitted.fitted_on + fitted.judged_on < _SAMPLES_TO_RULE_OUT_PLACING
+        if fitted.whole_steps or fitted.improvement >= _WORTH_MORE_DATA or (has_room and is_few):
             return _more_steps(wait, why)
     if wait.now.figure < EVEN_UP_TO:
         return _nothing(why, is_balanced=is_balanced)
@@ -299,4 +303,4 @@ def _nothing(why: str, *, is_balanced: bool) -> Statement:
 def _more_steps(wait: Wait, why: str) -> Statement:
     if wait.ranks.is_lower_bound:
         why = "The log has no micro-batches. This release keeps them from a run's first steps on."
-    return Statement("note", "log more steps, to see what placing would gain.", [why])
+    return Statement("note", "log more steps, to see how much placing would help.", [why])

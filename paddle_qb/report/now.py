@@ -1,7 +1,7 @@
 """The one rule for "now" and "since", for any figure that a run logs step by step.
 
-A series is a row of levels. "Now" is its last level: the steps since it last changed by more than
-its own noise explains. "Since" is where it came to its present side of a limit.
+A series is a sequence of levels. "Now" is its last level: the steps since it last changed by more
+than its own noise explains. "Since" is the step at which it came to its present side of a limit.
 """
 
 import math
@@ -68,7 +68,10 @@ class Series:
         return len(self.steps)
 
     def now(self, earliest: int = 0) -> Now:
-        """It begins no earlier than step `earliest`, unless nothing is known since."""
+        """The last level.
+
+        It begins no earlier than step `earliest`, if any value is known since.
+        """
         return self._at(len(self), int(np.searchsorted(self.steps, earliest)))
 
     def before(self, step: int) -> Now | None:
@@ -77,7 +80,7 @@ class Series:
         return self._at(end, 0) if end else None
 
     def stretch_before(self, now: Now) -> Now:
-        """All the steps on the other side of the limit, which it must have crossed."""
+        """The steps before `now` on the other side of the limit. `now` must have crossed it."""
         end = int(np.searchsorted(self.steps, now.since))
         then = self._at(end, 0)
         start = int(np.searchsorted(self.steps, then.since))
@@ -102,14 +105,17 @@ class Series:
         return None
 
     def last_stretch_over(self, factor: float) -> int:
-        """The last step of a level's worth of steps that all had `factor` times the limit, or 0."""
+        """The last step of the last run of steps over `factor` times the limit, or 0.
+
+        The run must be long enough to be a level.
+        """
         far = self.steps[self._ratios > factor]
         ends = far[_SHORTEST_LEVEL - 1 :]
         in_a_row = ends - far[: len(ends)] == _SHORTEST_LEVEL - 1
         return int(ends[in_a_row].max(initial=0))
 
     def lowest(self, fewest_steps: int) -> float:
-        """The figure of the lowest level that lasted so long; infinity if none did."""
+        """The figure of the lowest level that lasted `fewest_steps`. Infinity if none did."""
         lowest, end = math.inf, len(self)
         while end:
             start = self._level_start(end)
@@ -123,7 +129,7 @@ class Series:
         is_on_side = (self._ratios > 1) == is_over
         off_side = np.flatnonzero(~is_on_side)
         while start and (earlier := int(np.searchsorted(off_side, start))):
-            # Only a level that holds a value on the other side can lie there.
+            # A level can be on the other side only if it has a value there.
             end = min(int(off_side[earlier - 1]) + _VALUES_FOR_NOISE, start)
             before = self._level_start(end)
             if (self._mean(self._ratios, before, end) > 1) != is_over:
@@ -139,7 +145,7 @@ class Series:
         while start and not change:  # Most levels are short, so a long run is seldom searched.
             start, width = max(end - width, 0), width * _WINDOW_GROWTH
             change = self._change(start, end)
-        if change and start:  # With more of the level before it in view, it is placed better.
+        if change and start:  # More of the earlier level locates the change better.
             change = self._change(max(2 * start - end, 0), end) or change
         while change and (later := self._change(change, end)):
             change = later
@@ -148,8 +154,9 @@ class Series:
     def _change(self, start: int, end: int) -> int:
         """The row at which these rows most likely change their level; 0 if they do not.
 
-        Welch's test holds all rows after each split against the few or many just before it. A spike
-        widens the spread of its own side as much as it moves that side's mean, so it is no change.
+        Welch's test compares all rows after each split with a few or many rows just before it. A
+        spike widens the spread of its side as much as it moves the mean, so it does not count as a
+        change.
         """
         if end - start < 3:
             return 0
@@ -161,7 +168,7 @@ class Series:
         lasts[-1] = self._last_is_sure and end == len(self)
         splits = 1 + np.flatnonzero(lasts)
         after, after_error = sums.mean(splits, rows)
-        best, most_gain = 0, -math.inf
+        best, best_score = 0, -math.inf
         for width in (each for each in _WIDTHS if each < _WINDOW_GROWTH * rows):
             firsts = np.maximum(splits - width, 0)
             before, error = sums.mean(firsts, splits)
@@ -169,13 +176,13 @@ class Series:
             is_change &= steps[splits - 1] - steps[firsts] + 1 >= _SHORTEST_LEVEL
             if is_change.any():
                 firsts, at = firsts[is_change], splits[is_change]
-                gains = sums.misfit(firsts, rows) - sums.misfit(firsts, at) - sums.misfit(at, rows)
-                if gains.max() > most_gain:
-                    best, most_gain = start + int(at[gains.argmax()]), gains.max()
+                scores = sums.misfit(firsts, rows) - sums.misfit(firsts, at) - sums.misfit(at, rows)
+                if scores.max() > best_score:
+                    best, best_score = start + int(at[scores.argmax()]), scores.max()
         return best
 
     def _mean(self, values: np.ndarray, start: int, end: int) -> float:
-        """Without rare spikes, of which one could outweigh the whole level."""
+        """The mean without rare spikes, since a single one could outweigh the whole level."""
         ratios = np.abs(self._ratios[start:end])
         is_spike = ratios > _SPIKE * np.median(ratios)
         if np.count_nonzero(is_spike) > max(_RARE * len(ratios), min(len(ratios) // 4, _FEW)):
@@ -184,7 +191,7 @@ class Series:
 
 
 def _noise(logs: np.ndarray) -> float:
-    """From differences of neighbours, without the largest few: those may be changes of level."""
+    """The noise, from differences of neighbours. The largest few are skipped as level changes."""
     jumps = np.sort(np.abs(np.diff(logs)))
     jumps = jumps[: max(len(jumps) - 2 - len(jumps) // 32, 1)]
     return max(float(jumps.mean()), 1e-4)
@@ -193,7 +200,7 @@ def _noise(logs: np.ndarray) -> float:
 class _Sums:
     """The mean and the spread of any stretch of values, in constant time.
 
-    No stretch is taken to spread less than `noise`: a few values may lie close by chance.
+    We assume a spread of at least `noise`, since a few values may be close by chance.
     """
 
     def __init__(self, values: np.ndarray, noise: float) -> None:
@@ -201,7 +208,7 @@ class _Sums:
         self._sums, self._squares, self._least = np.cumsum(values), np.cumsum(values**2), noise**2
 
     def mean(self, start: np.ndarray, end: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
-        """And the square of its standard error."""
+        """The mean, and the square of its standard error."""
         mean, variance = self._moments(start, end)
         return mean, np.maximum(variance, self._least) / (end - start)
 

@@ -55,7 +55,7 @@ def layers(
         for layer in run.layers:
             by_name[layer.name].append((run, layer))
     every = list(by_name.values())
-    # Packing is slow, so a few layers find about how many columns fit.
+    # Packing is slow, so we estimate from a few layers how many columns fit.
     some = every[::_LAYERS_A_TRIAL]
     columns, _ = _packed(some, budget * len(some) / max(len(every), 1), _MOST_COLUMNS)
     _, packed = _packed(every, budget, columns)
@@ -70,7 +70,7 @@ def _figures(in_runs: _InRuns, max_vio: Mapping[str, Mapping[str, float]]) -> di
 
 
 def _packed(layers: list[_InRuns], budget: float, columns: int) -> tuple[int, list[str]]:
-    """With so many columns, or as many fewer as the budget takes."""
+    """Pack the layers with `columns` columns, or with fewer if the budget requires it."""
     while True:
         packed = [cards.packed(_cards(each, columns)) for each in layers]
         size = sum(map(len, packed))
@@ -136,7 +136,7 @@ def _max_vio_lines(shown: _Shown, points: int) -> list[Line]:
 
 
 def _snapshots_to_show(layer: LoggedLayer, columns: int) -> list[Snapshot]:
-    """The worst spikes with their neighbours, and routine steps evenly through the rest."""
+    """The worst spikes with their neighbours, and evenly spaced routine steps."""
     by_step = {each.step: each for each in layer.snapshots}
     spikes = [spike.step for spike in layer.spikes if spike.step in by_step]
     kept = spikes[: columns // _COLUMNS_A_SPIKE]
@@ -167,7 +167,7 @@ def _load_map(shown: _Shown) -> Card:
 
 def _bias_map(shown: _Shown) -> Card:
     bias = np.nan_to_num(np.stack([each.bias for each in shown.snapshots], axis=1))
-    bias = bias - bias.mean(axis=0, dtype=np.float64)  # An offset that all share chooses nothing.
+    bias = bias - bias.mean(axis=0, dtype=np.float64)  # A common offset does not affect routing.
     largest = float(f"{np.abs(bias).max():.2g}")
     caption = "After the step's update, less its mean. Green is helped, purple held back."
     reach = largest or 1
@@ -202,7 +202,7 @@ def _busiest_rows(snapshot: Snapshot) -> Rows:
 
 
 def _decimals(spread: float, *, digits: int) -> int:
-    """The decimal places that give `spread` so many digits."""
+    """The decimal places needed to show `digits` digits of `spread`."""
     return digits - 1 - math.floor(math.log10(spread or 1))
 
 

@@ -1,4 +1,4 @@
-"""The cards of whole runs, which lie over each other."""
+"""The cards of whole runs. Several runs are drawn in the same chart."""
 
 from collections.abc import Sequence
 from typing import Any

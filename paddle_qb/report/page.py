@@ -51,7 +51,7 @@ def _asset(name: str) -> str:
 
 
 def _as_json(value: Any) -> str:
-    """Without `<`, no name can end the script element that holds it."""
+    """JSON with `<` escaped, so that no name can end the script element that holds it."""
     return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
 
 

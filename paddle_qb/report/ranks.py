@@ -64,7 +64,7 @@ def on_shown_ranks(run: Run, asked: int | None) -> Run:
 
 
 def wait_of(run: Run, earliest: int, changed_at: int) -> Wait | None:
-    """Most steps measure no `rank_peak`, so MaxVio must say what its last figures are worth.
+    """What the step waits for. Most steps have no `rank_peak`, so MaxVio decides if it is current.
 
     Args:
         earliest: since when the loads have been as they are now.
@@ -76,7 +76,7 @@ def wait_of(run: Run, earliest: int, changed_at: int) -> Wait | None:
     if run.ranks.is_real and run.moves:
         first_as_placed = run.moves[-1].step + 1
         earliest, changed_at = max(earliest, first_as_placed), max(changed_at, first_as_placed)
-    now = Series(steps, means - 1).now(earliest)  # What changes by a factor is the excess.
+    now = Series(steps, means - 1).now(earliest)  # Changes are judged on the excess over 1.
     _, unplaced, _ = over_layers([layer.rank_peaks for layer in run.layers], "unplaced")
     unplaced = unplaced[(steps >= now.first) & ~np.isnan(unplaced)]
     return Wait(
@@ -100,7 +100,7 @@ def waiting(run: Run, wait: Wait | None) -> Topic:
     text = f"The step waits for a rank with {load} the mean load."
     if not is_real:
         text = f"On {count} EP ranks, the step would wait for {load} the mean load."
-    # A job without EP waits for no rank, so a small wait that we imagine is not its worst news.
+    # A job without EP waits for no rank, so a small imagined wait is not news.
     is_news = peak >= (EVEN_UP_TO if run.expert_parallel.degree > 1 else _FAR_FROM_EVEN)
     news = [News(Statement(level, text), peak if is_real else 1.0)] * is_news
     note = "imagined, " * (not is_real) + step_range(*wait.now[:2])
@@ -117,7 +117,7 @@ def rank_count(run: Run, layer: LoggedLayer) -> int | None:
 
 
 def is_placed_on(snapshot: Snapshot, ranks: int) -> bool:
-    """On any other number of ranks than the job's own, the experts are taken as numbered."""
+    """Whether the logged slots apply. For another number of ranks, experts count in plain order."""
     return snapshot.slots is not None and len(snapshot.slots) == ranks
 
 
@@ -150,7 +150,7 @@ def _with_peaks(run: Run, ranks: ShownRanks | None, peaks: list[np.ndarray]) -> 
 
 
 def _imagined_degree(run: Run) -> int:
-    """A run without EP is shown as it would fare with it. Zero if no usual degree suits."""
+    """The EP degree on which to show a run without EP. Zero if no usual degree fits."""
     shapes = Counter((layer.experts, layer.num_groups) for layer in run.layers if layer.experts)
     experts, groups = shapes.most_common(1)[0][0] if shapes else (0, 1)
     degrees = [n for n in _IMAGINED_DEGREES if experts % n == 0 and n < experts]

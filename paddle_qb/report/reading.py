@@ -119,7 +119,8 @@ class _Reader:
         self.expert_parallel = LoggedEP()
         self.moves: list[LoggedMove] = []
         self._newest = (0, 1)  # the last attempt, and its number of stages
-        # The bytes of `_Rows`' tables. Joining each record's arrays at the end would double them.
+        # The bytes of the `_Rows` tables. Joining each record's arrays at the end would double the
+        # memory.
         self._rows: dict[tuple[_Stage, tuple[str, ...]], list[bytearray]] = {}
         self._tracks: dict[tuple[_Stage, str], _Track] = defaultdict(_Track)
         self._metrics: dict[str, dict[int, float]] = defaultdict(dict)
@@ -194,8 +195,8 @@ class _Reader:
                 track.each_step.append(each_step)
                 track.rank_peaks.append(rank_peaks)
         tracks = {key: track for key, track in self._tracks.items() if track.series}
-        # Each pipeline degree is named by itself: a layer that a resume with another degree has
-        # moved to another stage is still the same layer.
+        # We name the layers of each pipeline degree separately. A layer that a resume with another
+        # degree has moved to another stage is still the same layer.
         pipelines: dict[int, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
         for stage, name in tracks:
             pipelines[stage.stages][stage.stage].append(name)
@@ -233,7 +234,7 @@ def _rows(record: Record, layers: int) -> _Rows:
 
 
 def _infer_bias_moves(row: np.ndarray) -> None:
-    """Older logs only count the updates. Those before a freeze are the first of their interval."""
+    """Older logs only count the updates. We assume that they came first in a frozen interval."""
     left_out: np.ndarray = row["steps"] - np.nan_to_num(row["updates"] + row["skipped"]).astype(
         np.int64
     )

@@ -115,7 +115,7 @@ class LoggedLayer:
 
     @property
     def has_bias(self) -> bool:
-        """Logs that do not say come from a release that took only layers with a bias."""
+        """Older logs do not say, but their release accepted only layers with a bias."""
         said = self.series["has_bias"][-1]
         return not self.is_observed if np.isnan(said) else bool(said)
 
@@ -153,12 +153,12 @@ class LoggedLayer:
 
     @property
     def routine(self) -> list[Snapshot]:
-        """The snapshots that were not kept for a spike alone, and the last."""
+        """The snapshots that were not kept only for a spike, and the last one."""
         return [each for each in self.snapshots[:-1] if each.is_routine] + self.snapshots[-1:]
 
     @cached_property
     def dead_since(self) -> dict[int, int]:
-        """By expert."""
+        """For each dead expert, the step since which it has had no token."""
         later = self._later_than_idle
         if later.size and not later["idle_experts"].all():
             return {}
@@ -210,13 +210,13 @@ class Run:
 
     @cached_property
     def first_recent_step(self) -> int:
-        """What was last logged before it is out of date, and is not judged."""
+        """A layer that was last logged before this step is out of date, and is not judged."""
         first, last = self.steps[[0, -1]]
         return int(last - _LAST_SHARE * (last - first))
 
     @cached_property
     def lately(self) -> "Run":
-        """Without layers whose log ends early, as when a resume renamed them."""
+        """The run without the layers whose log ends early, as when a resume renamed them."""
         recent = [x for x in self.layers if x.series["step"][-1] >= self.first_recent_step]
         return replace(self, layers=recent)
 

@@ -53,9 +53,12 @@ class News(NamedTuple):
 
     statement: Statement
     cost: float = 1.0
-    """How many times longer it makes the work; infinite if it spoils the model. It breaks ties."""
+    """How many times longer it makes the work, which breaks ties.
+
+    Infinite if the model is harmed.
+    """
     next_step: Statement | None = None
-    """As the words after "Next: ". None where the advice on the experts is the answer."""
+    """The words after "Next: ". None if the advice on the experts applies."""
 
 
 class Topic(NamedTuple):
@@ -111,7 +114,7 @@ def step_range(first: int, last: int) -> str:
 
 
 def command(verb: str, folder: Path, *options: str) -> str:
-    """A `paddle-qb` command that a shell reads as meant, in any directory."""
+    """A `paddle-qb` command that is quoted for a shell and works in any directory."""
     path = str(folder.absolute())
     # Unprintable characters would not survive the page or the terminal, so they go as escapes.
     escapes = "".join(f"\\x{byte:02x}" for byte in os.fsencode(path))

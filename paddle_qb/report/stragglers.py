@@ -139,7 +139,10 @@ def _end_of(finding: Finding) -> str:
 
 
 def _on_the_map(diagnosis: Diagnosis) -> list[Finding]:
-    """The findings without the steps that a later launch ran again: the map shows that one's."""
+    """The findings without the steps that a later launch repeated.
+
+    The map shows only the last run of each step.
+    """
     starts = [first for first, _ in diagnosis.details.get("launches", ())]
     shown = []
     for one in diagnosis.findings:
@@ -156,8 +159,8 @@ def _map(run: str, timings: Timings, findings: list[Finding]) -> Card:
     steps, ranks = timings.steps, timings.ranks
     step_starts = np.arange(0, len(steps), -(-len(steps) // _MOST_COLUMNS))
     rank_starts = np.arange(0, len(ranks), -(-len(ranks) // _MOST_ROWS))
-    # A mean, since a median would hide a rank that pauses in every few steps. A fast step counts
-    # as 1, since it wins back nothing of what the job waited in a slow one.
+    # We take the mean, since a median would hide a rank that pauses every few steps. A fast step
+    # counts as 1, since it does not win back the time that the job lost in a slow one.
     by_rank = mean_of(np.exp(np.maximum(_excess(timings, findings), 0)), step_starts, axis=0)
     names = [name_ranks(some.tolist()) for some in np.split(ranks, rank_starts[1:])]
     pooled = " A cell of several ranks shows the slowest." * (len(rank_starts) < len(ranks))

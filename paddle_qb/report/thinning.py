@@ -1,4 +1,4 @@
-"""Long series as few points. A mean hides spikes, so each series of peaks is thinned by maximum."""
+"""Reducing long series to few points. Peaks are thinned by maximum, as a mean hides spikes."""
 
 import numpy as np
 
@@ -7,14 +7,14 @@ _AROUND = np.arange(-1, 3)  # The step before it, itself, the step after, and th
 
 
 def bucket_starts(length: int, points: int) -> np.ndarray:
-    """At most `points` buckets. The first value stands alone: a run starts far from its mean."""
+    """At most `points` buckets. The first value gets its own, as a run starts far from its mean."""
     if length <= points:
         return np.arange(length)
     return np.r_[0, np.linspace(1, length, points - 1, endpoint=False).astype(int)]
 
 
 def around_spikes(values: np.ndarray, points: int) -> np.ndarray:
-    """At most `points` buckets. The last value, the spikes and their neighbours stand alone.
+    """At most `points` buckets. The last value, the spikes and their neighbours each get their own.
 
     So a chart that is zoomed to a spike shows its true step and height.
     """

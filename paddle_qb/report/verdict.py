@@ -35,7 +35,7 @@ def verdict(run: Run, stragglers: Topic) -> Verdict:
     wait = wait_of(now, _last_change_of_loads(layers), changed_at) if layers else None
     on_ranks, on_balance, on_dead = waiting(now, wait), balance(now, layers), dead_experts(now)
     topics = [on_ranks, moves(now, wait), on_balance, on_dead, stragglers, loss(run)]
-    # Among equals, the first leads.
+    # Among equally bad news, the first one becomes the headline.
     ordered = [on_balance, on_ranks, on_dead, *topics[4:]]
     news = sorted((each for topic in ordered for each in topic.news), key=_badness, reverse=True)
     lead, *others = news or [News(Statement("note", "No balance records in this log."))]
@@ -54,7 +54,10 @@ def verdict(run: Run, stragglers: Topic) -> Verdict:
 
 
 def _badness(news: News) -> tuple[int, float]:
-    """A note, such as that there is too little to compare, leads only if nothing else can."""
+    """The sort key.
+
+    A note, such as "too little to compare", is the headline only as a last resort.
+    """
     level = news.statement.level
     return (-1 if level == "note" else LEVELS.index(level)), news.cost
 
@@ -65,7 +68,7 @@ def _last_change_of_loads(layers: Sequence[Judged]) -> int:
 
 
 def _later_steps(first: Statement | None, steps: Sequence[Statement | None]) -> Iterator[Statement]:
-    """Advice that did not lead is kept if it has something else to paste."""
+    """The other advice, if it has a different command or setting to paste."""
     pasted = {"", first.code if first else ""}
     for step in filter(None, steps):
         if step.code not in pasted:
@@ -123,7 +126,7 @@ def _updates(run: Run, judged: Sequence[Judged]) -> Iterator[Statement]:
         yield Statement("note", text)
     still = [layer for layer in run.layers if layer in used and layer.is_still]
     if unmoved := [layer for layer in still if layer.is_observed]:
-        # A trained model's bias is often meant to stay. Elsewhere it is all that would balance.
+        # A trained model's bias is often meant to stay. In other models, nothing else balances.
         level: Level = "note" if all(layer.is_trained for layer in unmoved) else "warn"
         layers = where(unmoved, "any layer")
         since = max(layer.last_move or layer.series["step"][0] for layer in unmoved)

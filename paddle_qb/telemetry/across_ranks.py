@@ -22,7 +22,7 @@ _FIRST_GROUP_ID = 1 << 20  # far above those that Paddle hands out
 
 
 class _RankMetrics(NamedTuple):
-    """An error is sent too: raised at once, it would leave the other ranks waiting."""
+    """What a rank sends. An error is sent too, since raising it would leave the others waiting."""
 
     metrics: dict[str, Metric]
     reductions: dict[str, str]
@@ -97,8 +97,8 @@ def _group_holding(peers: tuple[int, ...], groups: list[Group]) -> Group:
 def _own_group(ranks: tuple[int, ...]) -> Group:
     """Under PP fleet has no group over sharding and another axis, so this makes one.
 
-    Often only the last stage has metrics. The group takes an id of its own, since the next in
-    Paddle's sequence would put this stage out of step with the others for every later group.
+    Often only the last stage has metrics. So the group gets its own id: taking Paddle's next id
+    would make this stage's ids differ from the other stages' for every later group.
     """
     with custom_group_id(_FIRST_GROUP_ID + ranks[0]):
         return dist.new_group(list(ranks))

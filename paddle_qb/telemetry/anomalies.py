@@ -1,4 +1,4 @@
-"""What one step does not show by itself: spikes, and how long experts have been idle."""
+"""What takes several steps to detect: spikes, and how long experts have been idle."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ DEAD_AFTER_STEPS = 10
 
 _STEPS_OF_HISTORY = 40
 _FEWEST_STEPS_OF_HISTORY = 3
-_SMALLEST_RISE = 0.2  # so that 0.01 to 0.03 is no spike
-_TIMES_THE_SPREAD = 5  # so that the noise of a small batch is no spike
+_SMALLEST_RISE = 0.2  # so that a rise from 0.01 to 0.03 is not a spike
+_TIMES_THE_SPREAD = 5  # so that the noise of a small batch is not a spike
 _WORSE = 1.5
 _SPIKES_KEPT_AT_ONCE = 8  # for each layer
 _BUSY = np.iinfo(np.int64).max
@@ -24,10 +24,11 @@ class Spike(NamedTuple):
 
 
 class SpikeDetector:
-    """Finds steps whose MaxVio is over 2 to 4 times the layer's recent median, by its noise.
+    """Finds steps whose MaxVio is over 2 to 4 times the layer's recent median, depending on noise.
 
-    A run that spikes all the time must not fill the disk, so few spikes' loads are kept: on
-    average one for each layer in `refill_steps`. A layer's worst spike by far is always kept.
+    A run that spikes all the time must not fill the disk, so we keep the loads of only a few
+    spikes: on average one for each layer in `refill_steps`. A spike that is far worse than the
+    layer's earlier ones is always kept.
     """
 
     def __init__(self, layers: int, refill_steps: int) -> None:

@@ -24,7 +24,7 @@ os.register_at_fork(after_in_child=_unclosed.clear)
 
 
 class BalanceLog:
-    """Holds each step on the device, and reads and writes them all at every `every`-th step.
+    """Holds each step's stats on the device, and writes them out every `every` steps.
 
     Every rank may call it. One rank of each pipeline stage writes, and the others do nothing.
     """
@@ -106,7 +106,7 @@ class BalanceLog:
         _unclosed.add(self)
 
     def _keep_earlier_job(self, step: int) -> None:
-        """A job that starts at step 1 would replace every step that the folder holds."""
+        """Move an earlier job's log aside, since a job that starts at step 1 would replace it."""
         if step <= 1 and not self._is_at_start:
             self._end_stream()
             self._end_metrics()
@@ -150,7 +150,7 @@ class BalanceLog:
                 self._metrics_writer.append("metrics", step, values=values)
 
 
-@atexit.register  # after Paddle's own handlers, so that it runs before them
+@atexit.register  # registered after Paddle's handlers, so it runs before them
 def _close_forgotten_logs() -> None:
     # A rank that has failed must exit, and its device may be waiting for a dead peer.
     if hasattr(sys, "last_value") and paddle.distributed.get_world_size() > 1:
@@ -163,7 +163,7 @@ def _place_in_job(groups: Sequence[TokenGroup]) -> tuple[bool, dict[str, int]]:
     """Whether this rank writes, and what a reader must know of the job's layout."""
     hybrid = hybrid_group()
     if hybrid is None:
-        # The job may have stages of its own making, so each group's first rank writes as one.
+        # The job may have its own kind of pipeline, so each group's first rank writes as a stage.
         is_first = all(each.group.rank == 0 for each in groups)
         return is_first, {"stage": rank(), "stages": 0}
     return 0 in hybrid.get_pipe_parallel_group().ranks, {
@@ -173,7 +173,7 @@ def _place_in_job(groups: Sequence[TokenGroup]) -> tuple[bool, dict[str, int]]:
 
 
 def _kept(value: Any) -> Any:
-    """A copy, since trainers zero their loss in place, and without the graph behind it."""
+    """A detached copy of the value, since trainers zero their loss in place."""
     if isinstance(value, paddle.Tensor):
         return value.detach().clone()
     return value.copy() if hasattr(value, "copy") else value

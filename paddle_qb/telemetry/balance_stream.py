@@ -16,7 +16,7 @@ from paddle_qb.telemetry.run_log import RunLogWriter
 if TYPE_CHECKING:
     from paddle_qb.balance.stats import StepStats
 
-# Loads and bias take about 14 bytes an expert, so this holds them to about 1 KB a step.
+# Loads and bias take about 14 bytes per expert, so this limits them to about 1 KB per step.
 _EXPERTS_A_STEP = 64
 _LOADS_PER_DOUBLING = 4
 _INTERVALS_TO_REGAIN_A_SPIKE = 4
@@ -148,7 +148,10 @@ class BalanceStream:
         self._sample.add(step, stats.micro_batches)
 
     def _loads_are_due(self, step: int) -> bool:
-        """At every log step at first, then ever more rarely, as far as the model's size asks."""
+        """Loads are due at every log step at first, then less often.
+
+        A larger model goes further.
+        """
         interval = self._every
         while 2 * interval <= min(step // _LOADS_PER_DOUBLING, self._longest_interval):
             interval *= 2
@@ -235,7 +238,7 @@ def _limiting_groups(stats: "StepStats") -> list[int]:
 
 
 def _shortened(bias: np.ndarray) -> np.ndarray:
-    """Four or five digits of the experts' differences, whatever their scale and common offset."""
+    """Round the bias to four or five digits of its range, whatever its scale and offset."""
     bias = bias.astype(np.float64)
     spread = float(np.ptp(bias))
     if not 0 < spread < math.inf:

@@ -1,4 +1,4 @@
-"""Each stream of a run log has one writer at a time: readers take a second one for a resume."""
+"""Each stream of a run log has one writer at a time, since a second would look like a resume."""
 
 import contextlib
 import fcntl
@@ -12,11 +12,11 @@ os.register_at_fork(after_in_child=_held.clear)
 
 
 class Claim:
-    """The right to write a stream. The system lifts it when this process ends, however it ends.
+    """The right to write a stream. The system releases it when this process ends, in any way.
 
-    Another job that holds it is still running, so this one is refused. A callback of this process
-    may only have been left open, as when a notebook's cell runs again. So that one is closed with
-    its `close`, and is refused if it ever goes on.
+    If another job holds it, that job is still running, so this one is refused. If a callback of
+    this process holds it, that callback may just have been left open, as when a notebook cell runs
+    again. So we close it with its `close`, and refuse it if it ever writes again.
     """
 
     def __init__(self, folder: Path, stream: str, close: Callable[[], None]) -> None:
@@ -57,7 +57,7 @@ class Claim:
         except OSError:
             return None
         try:
-            # A lock by `flock` would live on in the forked data loaders of a job that was killed.
+            # An `flock` lock would survive in the forked data loaders of a job that was killed.
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
             os.close(descriptor)

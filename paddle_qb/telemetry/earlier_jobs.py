@@ -1,4 +1,4 @@
-"""A job that starts at step 1 moves the log that it finds to `earlier-N/`, so that none is lost."""
+"""A job that starts at step 1 moves any existing log to `earlier-N/`, so that no log is lost."""
 
 import itertools
 import re

@@ -1,9 +1,7 @@
 """A bounded sample of recent micro-batches' loads, kept beside the run log for placement.
 
-Each pipeline stage keeps a queue of segments, `micro-batches/<stage>-<attempt>-<step>.npz`. A log
-step rewrites only the newest segment, and the oldest is deleted when the stage is over its budget.
-Early in a run, the steps between log steps fill the first segment up. They give way to later log
-steps, since a fit on the run's first steps would soon be out of date.
+Early in a run, the steps between log steps fill up the first segment. Later log steps replace these
+fillers, since a fit on the run's first steps would soon be out of date.
 """
 
 import json
@@ -23,7 +21,7 @@ FOLDER = "micro-batches"
 
 # A budget for each layer needs no agreement between stages. 92 layers take under 60 MB.
 _BYTES_A_LAYER = 640_000
-_MOST_MICRO_BATCHES = 1024  # more improve no fit, and would be less recent
+_MOST_MICRO_BATCHES = 1024  # more would not improve a fit, and would be older
 _SEGMENTS = 16
 _FEWEST_STEPS = 4  # so that one step with much accumulation does not fill the sample
 _NAME = re.compile(r"(\d+)-(\d+)-(\d+)\.npz")
@@ -50,7 +48,7 @@ class Segment(NamedTuple):
 
 
 class SegmentFile(NamedTuple):
-    """Sorted, a stage's files are in the order of their writing."""
+    """Sorting a stage's files puts them in the order in which they were written."""
 
     stage: int
     attempt: int
@@ -65,7 +63,7 @@ class _Step(NamedTuple):
 
 
 class SampleWriter:
-    """A disk that fails warns, and never raises."""
+    """Writes the sample. A disk error gives a warning, and never raises."""
 
     def __init__(self, run: Path, source: Source) -> None:
         self._run = run
@@ -119,7 +117,7 @@ class SampleWriter:
             np.savez(file, **arrays)
 
     def _drop_fillers(self) -> None:
-        """The oldest first, for as long as the segment is full without them."""
+        """Drop fillers, oldest first, as long as the segment stays full without them."""
         for filler in [each for each in self._held if each.is_filler]:
             others = [each for each in self._held if each is not filler]
             if not self._is_full(others, _FEWEST_STEPS):
@@ -167,7 +165,7 @@ def read_segments(run: Path) -> Iterator[Segment | None]:
             continue
         except PermissionError:
             raise
-        except Exception:  # A damaged zip or array header fails in a dozen ways.
+        except Exception:  # A damaged zip or array header can raise many kinds of error.
             version = segment = None
         if type(version) is int and version > FORMAT:
             raise newer_format(file.path, version)

@@ -1,4 +1,4 @@
-"""Each rank's metrics as one set, the same in any order of the ranks."""
+"""Reducing the ranks' metrics to one set. The result does not depend on the ranks' order."""
 
 import math
 import numbers
@@ -15,10 +15,9 @@ def reduce_gathered(
 ) -> dict[str, float]:
     """Average each key, unless `reductions` names it `"min"`, `"max"` or `"sum"`.
 
-    A `(sum, count)` tuple always gives total sum / total count, or NaN if nothing was counted.
-    So does a list of two, which JSON makes of a tuple. Under those three reductions a list could
-    also be two values, so there it is an error unless another rank gives a tuple for the key.
-    NaN on any rank gives NaN. Values are numbers, or tensors or arrays of one element.
+    So does a list of two, since JSON turns a tuple into a list. Under `"min"`, `"max"` and `"sum"`,
+    such a list could also mean two values. There it is an error, unless another rank gives a tuple
+    for the key. NaN on any rank gives NaN. Values are numbers, or tensors or arrays of one element.
     """
     reductions = reductions or {}
     check_reductions(reductions)
@@ -72,7 +71,7 @@ def check_reductions(reductions: Mapping[str, str]) -> None:
 
 
 def check_alike(by_rank: Mapping[int, Mapping[str, Metric]]) -> None:
-    """All ranks must have the same keys, and pairs for the same of them."""
+    """Check that all ranks have the same keys, and give pairs for the same keys."""
     problems = []
     for key in sorted({key for metrics in by_rank.values() for key in metrics}, key=str):
         missing = [rank for rank, metrics in by_rank.items() if key not in metrics]
@@ -94,14 +93,14 @@ def _reduce(key: str, values: list[Any], how: str) -> float:
     if _is_pair(values[0]):
         total, count = (_sum(column) for column in zip(*values, strict=True))
         return total / count if count else math.nan
-    # Python's min and max keep or drop a NaN according to where it stands.
+    # Python's min and max keep or drop a NaN depending on its position.
     return math.nan if any(value != value for value in values) else _REDUCTIONS[how](values)
 
 
 def _sum(values: Sequence[float]) -> float:
     if all(isinstance(value, int) for value in values):
         return sum(values)
-    ordered = sorted(values)  # Where a sum overflows depends on the order.
+    ordered = sorted(values)  # Whether a sum overflows depends on the order.
     try:
         return math.fsum(ordered)
     except (OverflowError, ValueError):

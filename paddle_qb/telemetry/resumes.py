@@ -17,7 +17,7 @@ class Head(NamedTuple):
 
 
 def standing(streams: Sequence[Sequence[Head]]) -> list[list[Head]]:
-    """Of each stream, the records that no later attempt has replaced."""
+    """For each stream, the records that no later attempt has replaced."""
     layouts = _Layouts(head for heads in streams for head in heads)
     kept = []
     for heads in streams:

@@ -28,15 +28,15 @@ Record = dict[str, Any]
 
 
 def run_folder(folder: str | os.PathLike[str]) -> Path:
-    """The same folder after any change of directory. No shell expands a `~` from a YAML file."""
+    """An absolute path, which survives a change of directory. A `~` from YAML is expanded here."""
     return Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111 (Path's raises on `~name`)
 
 
 class RunLogWriter:
-    """Appends records to `folder/<stream>.jsonl`. A disk that fails warns, and never raises.
+    """Appends records to `folder/<stream>.jsonl`. A disk error gives a warning, and never raises.
 
     Each writer is one attempt at the run. For readers, it replaces what earlier attempts wrote to
-    its stream from its own lowest step on.
+    its stream, from its own lowest step on.
     """
 
     def __init__(self, folder: str | os.PathLike[str], stream: str) -> None:
@@ -86,7 +86,7 @@ def read_records(
 ) -> Iterator[Record]:
     """The records of these kinds (or of all), stream by stream, in the order they were written.
 
-    Cut lines are skipped, and so are steps that a resume replaced. Each record gains `stream`.
+    Cut lines are skipped, and so are steps that a resume replaced. Each record gets a `stream` key.
     """
     kinds = [kinds] if isinstance(kinds, str) else kinds
     if not run_folder(folder).is_dir():
@@ -102,7 +102,7 @@ def read_records(
 
 
 def read_all_attempts(path: Path) -> Iterator[Record]:
-    """One stream's records, with the steps that a resume replaced."""
+    """One stream's records, including the steps that a resume replaced."""
     return (record for _, record in _numbered_records(path))
 
 
@@ -152,7 +152,7 @@ def _without_nan(value: Any) -> Any:
 
 
 def _numbered_records(path: Path) -> Iterator[tuple[int, Record]]:
-    """A file that does not begin like a stream is someone else's, and is not read to its end."""
+    """Each record with its line number. We stop early if the file does not begin like a stream."""
     is_stream = False
     for number, line in enumerate(_lines(path)):
         if (record := _parse(line)) and _is_ours(record, path):

@@ -1,4 +1,4 @@
-"""One name for each layer of a pipeline, whose stages may number their layers alike."""
+"""A unique name for each layer of a pipeline, whose stages may use the same layer numbers."""
 
 from collections.abc import Iterable, Mapping
 

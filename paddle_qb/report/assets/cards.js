@@ -147,7 +147,7 @@ async function drawChart(body, card, view, { zoom }) {
   if (!values.length) return "Nothing was logged in these steps.";
 }
 
-/** With the values at which the line enters and leaves the view. */
+/** The values in view, including those at which the line enters and leaves it. */
 function valuesInView({ x, y }, view) {
   const crossings = [view.from, view.to].map((edge) => {
     const after = x.findIndex((step) => step > edge);

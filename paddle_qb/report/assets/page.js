@@ -35,7 +35,7 @@ layerSection.after(...sections.slice(data.sections_above_the_layer));
 const layersOf = ({ isShown }) =>
   data.layers.filter(({ max_vio }) => Object.keys(max_vio).some(isShown));
 
-/** The chosen layer if a shown run has it, and else their worst. */
+/** The chosen layer if a shown run has it, or else those runs' worst layer. */
 const layerOf = (view) =>
   [view.layer, ...data.worst_layers]
     .map((name) => layersOf(view).find((layer) => layer.name === name))
@@ -96,7 +96,7 @@ async function drawAll() {
   for (const section of [...sections, layerSection]) {
     const { cards = [] } = section;
     const figures = [...section.querySelectorAll("figure")];
-    // All first, since a card's width depends on which others are there.
+    // Show or hide all cards first, since a card's width depends on which others are shown.
     cards.forEach((card, i) => {
       figures[i].hidden = !(card.lines ?? [card]).some(({ run }) => view.isShown(run));
     });
@@ -106,7 +106,7 @@ async function drawAll() {
   }
 }
 
-// One drawing at a time, and of several that wait only the last.
+// Only one drawing runs at a time. If several are waiting, only the last one runs.
 let drawing = Promise.resolve();
 let requests = 0;
 

@@ -32,7 +32,7 @@ def test_the_last_third_is_judged_and_never_fitted_on(tmp_path):
             peak_of(loads[1:, 40:], found.placement.slots[1:], 4)
         )
     assert result.worthwhile
-    assert result.gain == pytest.approx(1 - result.overall_placed / result.overall_now)
+    assert result.improvement == pytest.approx(1 - result.overall_placed / result.overall_now)
 
 
 @pytest.mark.parametrize("tokens", [5, 2000])
@@ -41,7 +41,9 @@ def test_loads_that_differ_by_chance_alone_have_nothing_to_gain(tmp_path, tokens
         loads = simulated_loads(1, 60, 16, skew=0, together=0, tokens=tokens, seed=seed)
         result = forecast(write_loads(tmp_path / str(seed), loads, per_step=30))
         assert not result.worthwhile
-        assert ("would not help" if result.gain < 0.01 else "could be chance") in result.summary()
+        assert (
+            "would not help" if result.improvement < 0.01 else "could be chance"
+        ) in result.summary()
 
 
 def test_a_gain_in_one_of_few_micro_batches_is_not_called_nothing(tmp_path):

@@ -192,7 +192,7 @@ def test_no_placement_is_fitted_on_a_collapse_that_is_over(tmp_path, end, advice
     assert f"Next: {advice}" in said(write_run(tmp_path, stats_at, range(1, end + 1)))[-1]
 
 
-def test_too_little_data_gives_no_gain(tmp_path):
+def test_too_little_data_gives_no_forecast(tmp_path):
     write_run(tmp_path, lambda _: stats_of_micro_batches({"a": DOMAINS[:2]}, 2), [1])
     assert said(tmp_path)[-1].startswith("note: Next: log more steps")
 
@@ -201,7 +201,7 @@ def test_a_gain_that_may_be_chance_asks_for_more_steps(tmp_path):
     # Two are held out, and only one of those gains.
     loads = np.array([*DOMAINS[:5], EVEN])
     write_run(tmp_path, lambda _: stats_of_micro_batches({"a": loads}, 2), [1])
-    assert said(tmp_path)[-1].startswith("note: Next: log more steps, to see what placing would")
+    assert said(tmp_path)[-1].startswith("note: Next: log more steps, to see how much placing")
 
 
 def test_a_dispatcher_that_moves_experts_gets_no_figure_and_no_placement(tmp_path):

@@ -33,7 +33,9 @@ def test_it_takes_enough_tokens_a_step_to_pay_for_the_traffic(tmp_path, per_step
     words = advice_for(tmp_path, ONE_BUSY, per_step)
     assert ("spare: 1" in words[-1]) == is_advised
     prediction = line(words, "Copies of busy experts")
-    assert "1.00x with spare=1" in prediction and ("no sure gain" in prediction) != is_advised
+    assert (
+        "1.00x with spare=1" in prediction and ("do not clearly save" in prediction) != is_advised
+    )
 
 
 def test_nothing_is_said_of_slots_where_placing_evens_the_ranks(tmp_path):
