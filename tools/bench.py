@@ -36,7 +36,7 @@ from paddle_qb.kernels.plain import PlainRouter
 from paddle_qb.kernels.routing import CONTROL_PERIOD, Routing, Weighting
 from tests.support.cases import BENCHMARK_SHAPES, METHODS, Case, label_of, routing_of
 from tests.support.fleet_router import StandInRouter, make_router
-from tests.support.host_library import Call
+from tests.support.library_calls import Call
 
 SPEEDUP_OVER_BARE = 8
 SPEEDUP_OVER_TORCH = 4  # eager or compiled, whichever is faster
@@ -304,7 +304,7 @@ def count_ops() -> list[int]:
     return [text.count("API kernel key") - text.count("empty API kernel key") for text in texts]
 
 
-def host_time(tokens: int, rounds: int) -> None:
+def python_time(tokens: int, rounds: int) -> None:
     (calls, step), repeats = small_calls(), 20
     best = dict.fromkeys(calls, math.inf)
     for _ in range(20 * rounds):
@@ -402,7 +402,7 @@ def paths(tokens: int, rounds: int) -> None:
 TABLES = {
     "router": whole_router,
     "gate": with_the_gate,
-    "host": host_time,
+    "host": python_time,
     "choosing": choosing,
     "paths": paths,
 }

@@ -1,4 +1,4 @@
-"""What attaching adds to one forward call of a host's router: python tools/bench_adapters.py
+"""What attaching adds to one forward call of a framework's router: python tools/bench_adapters.py
 
 Paddle prints each op that it dispatches, so the counts need no GPU. Ops that only allocate or make
 a view launch nothing.
@@ -35,18 +35,18 @@ class Cost(NamedTuple):
 
 
 def measure() -> dict[tuple[str, str], Cost]:
-    """By host and mode."""
+    """By kind of router and mode."""
     command = [sys.executable, __file__, "--trace"]
     environment = os.environ | {"GLOG_vmodule": "api=6"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(done.stderr[-2000:])
     costs = {}
-    for host, mode, text in re.findall(r"BEGIN (.+?)/(.+?)\n(.*?)END", done.stderr, re.S):
+    for kind, mode, text in re.findall(r"BEGIN (.+?)/(.+?)\n(.*?)END", done.stderr, re.S):
         ops = re.findall(r"(\w+) API kernel key", text)
         ours = text.count("OUR KERNEL")
         launches = sum(op not in NO_LAUNCH for op in ops) + ours + text.count("TRITON")
-        costs[host, mode] = Cost(len(ops), launches, ours, text.count("SYNC"))  # of the last call
+        costs[kind, mode] = Cost(len(ops), launches, ours, text.count("SYNC"))  # of the last call
     return costs
 
 
@@ -58,7 +58,7 @@ def announcing(text: str, function: Callable) -> Callable:
     return lambda *args, **kwargs: say(text) or function(*args, **kwargs)
 
 
-def hosts() -> Iterator[tuple[str, Callable]]:
+def router_kinds() -> Iterator[tuple[str, Callable]]:
     """Each builder returns a model, the layer to measure, and a padded batch."""
     import paddle
 
@@ -91,7 +91,7 @@ def trace() -> None:
         setattr(NativeRouter, name, announcing("OUR KERNEL", getattr(NativeRouter, name)))
     for name in READS:
         setattr(paddle.Tensor, name, announcing("SYNC", getattr(paddle.Tensor, name)))
-    for host, build in hosts():
+    for kind, build in router_kinds():
         for mode, options in MODES.items():
             model, layer, batch = build()
             has_bias = any("correction_bias" in key for key in model.state_dict())
@@ -100,7 +100,7 @@ def trace() -> None:
             if options is not None:
                 qb.attach(model, **options)
             model(**batch)  # The first call proves the kernel.
-            layer.register_forward_pre_hook(lambda *_, name=f"{host}/{mode}": say(f"BEGIN {name}"))
+            layer.register_forward_pre_hook(lambda *_, name=f"{kind}/{mode}": say(f"BEGIN {name}"))
             layer.register_forward_post_hook(lambda *_: say("END"))
             model(**batch)
 
@@ -109,12 +109,12 @@ def main() -> None:
     costs = measure()
     others = list(MODES)[1:]
     print(f"| More ops / launches / syncs than stock | {' | '.join(others)} |\n|---|---|---|---|")
-    for host in dict.fromkeys(host for host, _ in costs):
-        stock, cells = costs[host, "stock"], []
-        for cost in (costs.get((host, mode)) for mode in others):
+    for kind in dict.fromkeys(kind for kind, _ in costs):
+        stock, cells = costs[kind, "stock"], []
+        for cost in (costs.get((kind, mode)) for mode in others):
             more = [] if cost is None else [x - y for x, y in zip(cost, stock, strict=True)]
             cells.append(" / ".join(f"{each:+}" for each in more[:2] + more[3:]))
-        print(f"| {host} | {' | '.join(cells)} |")
+        print(f"| {kind} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ def count_ops(layers: int) -> list[int]:
     return [text.count("API kernel key") for text in re.findall(r"BEGIN(.*?)END", log, re.S)[1::2]]
 
 
-def host_costs(layers: int, repeats: int) -> None:
+def python_costs(layers: int, repeats: int) -> None:
     print("| Routers | Paddle ops | Launches | ms | ms in NumPy |\n|---|---|---|---|---|")
     for (owner, method), ops in zip(KINDS, count_ops(layers), strict=True):
         with mock.patch("sys.stderr"):
@@ -172,7 +172,7 @@ def main() -> None:
     elif dist.get_world_size() > 1:
         on_two_ranks(arguments.layers, arguments.repeats)
     else:
-        host_costs(arguments.layers, 3 * arguments.repeats)
+        python_costs(arguments.layers, 3 * arguments.repeats)
         print()
         log = launch(str(Path(__file__).resolve()), *sys.argv[1:], ranks=2).logs[0]
         print(*(line for line in log.splitlines() if line.startswith("|")), sep="\n")

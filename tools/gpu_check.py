@@ -33,7 +33,7 @@ from paddle_qb.kernels.abi import KernelError, Library
 from paddle_qb.kernels.routing import CONTROL_PERIOD, SCORES, Weighting
 from tests.support import cases
 from tests.support.cases import BENCHMARK_SHAPES, METHODS, Case, routing_of
-from tests.support.host_library import Call, check_case, check_count
+from tests.support.library_calls import Call, check_case, check_count
 from tests.support.reference import Routed, assert_same
 
 SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")

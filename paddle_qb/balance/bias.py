@@ -29,8 +29,8 @@ class BiasRef:
             The update then keeps the bias high enough for that model to choose as we do.
     """
 
-    is_hosts = False  # whether it belongs to a host, whose own rule might write it too
-    host_uses_quantiles = False  # whether that rule balances at full pace, as ours does
+    belongs_to_framework = False  # whether it belongs to a host, whose own rule might write it too
+    framework_uses_quantiles = False  # whether that rule balances at full pace, as ours does
 
     def __init__(
         self,

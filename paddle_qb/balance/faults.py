@@ -29,7 +29,7 @@ _REMEDY_FOR_TIES = (
     "for ReLU, 16-bit or repeated scores, jitter=True."
 )
 # `attach` has neither of those options.
-_REMEDY_FOR_A_HOSTS_TIES = (
+_REMEDY_FOR_FRAMEWORK_TIES = (
     "Look for saturated or 16-bit scores and for repeated tokens, or pass observe=True and place "
     "the experts."
 )
@@ -90,7 +90,7 @@ class FaultWatch:
                 "give it a score of -inf instead, or freeze this router"
             )
         moves = summary[Column.OUTSIDE_MOVES]
-        if moves > _OUTSIDE_MOVES_ALLOWED and layer.bias.is_hosts and not is_frozen:
+        if moves > _OUTSIDE_MOVES_ALLOWED and layer.bias.belongs_to_framework and not is_frozen:
             return (
                 f"something else has changed the bias of {name} between {moves:.0f} of paddle_qb's "
                 "updates, and two rules would fight each other. Remove the other one, or pass "
@@ -123,11 +123,17 @@ def warn_of_faults(layers: Mapping[str, RoutedLayer], record: StepRecord) -> Non
         if status := Status(int(summary[Column.STATUS])):
             message = f"{name}: {_WHY_UNBALANCED[status]}"
             if status is Status.TIED:
-                remedy = _REMEDY_FOR_A_HOSTS_TIES if layer.bias.is_hosts else _REMEDY_FOR_TIES
+                remedy = (
+                    _REMEDY_FOR_FRAMEWORK_TIES
+                    if layer.bias.belongs_to_framework
+                    else _REMEDY_FOR_TIES
+                )
                 message += f" {remedy}"
             warn_once(status.name, message)
         # Only a request to balance, by `attach` or `balance=True`, outruns the job's own rule.
-        outruns_job = layer.estimator.max_change == math.inf and not layer.bias.host_uses_quantiles
+        outruns_job = (
+            layer.estimator.max_change == math.inf and not layer.bias.framework_uses_quantiles
+        )
         rerouted = summary[Column.MOST_REROUTED]
         if layer.came_trained and outruns_job and rerouted > _REROUTED_WITHOUT_HARM:
             warn_once(

@@ -178,8 +178,8 @@ class QuantileBalancingCallback(TrainerHooks):
         for layer in run.layers.values():
             layer.counts_evaluation = False
         self._begin(kwargs["model"], routers, run, finished + 1)  # to fail before the first step
-        host = caller.trainer if caller else None
-        self._placing.begin(kwargs["model"], run.layers, kwargs.get("optimizer"), host)
+        calling_trainer = caller.trainer if caller else None
+        self._placing.begin(kwargs["model"], run.layers, kwargs.get("optimizer"), calling_trainer)
         self._placing.resume(loaded)
 
     def on_epoch_end(
@@ -299,7 +299,10 @@ class QuantileBalancingCallback(TrainerHooks):
                 "Balancer in the model, or call paddle_qb.attach(model) on a host's"
             )
         require_routers_of_one_stage(stages)
-        if any(each.estimator and each.bias and each.bias.is_hosts for each in layers.values()):
+        if any(
+            each.estimator and each.bias and each.bias.belongs_to_framework
+            for each in layers.values()
+        ):
             keep_routes_in_exports(model)
         self._has_begun = True
         return is_first

@@ -8,7 +8,7 @@ from paddle_qb.callbacks.balancing import QuantileBalancingCallback
 from paddle_qb.callbacks.hooks import TrainerHooks
 from paddle_qb.callbacks.installed import InstalledCallback
 from paddle_qb.callbacks.settings import read_install_settings
-from paddle_qb.integrations import trainer as host
+from paddle_qb.integrations import trainer as framework
 from paddle_qb.integrations.attachment import checked_options
 
 _OUTPUT_DIR = "{output_dir}"
@@ -43,7 +43,7 @@ def install(
     attachment = checked_options("margin" if method is None else method, num_bins, observe, shadow)
     if balance and attachment.observe:
         raise ValueError("balance=True and observe=True contradict each other: pass one of them")
-    from_yaml = any(isinstance(each, _Installer) for each in host.callbacks_of(trainer))
+    from_yaml = any(isinstance(each, _Installer) for each in framework.callbacks_of(trainer))
     if _OUTPUT_DIR in (log_dir := str(options.get("log_dir"))):
         options["log_dir"] = log_dir.replace(_OUTPUT_DIR, str(trainer.args.output_dir))
     is_given = attachment.observe or (method, num_bins) != (None, None)
@@ -62,7 +62,7 @@ def install_from_yaml(path: str | Path) -> None:
     Call it from the file that a job's `custom_register_path` names.
     """
     installer = _Installer(read_install_settings(path))
-    for callbacks in host.default_callback_lists():
+    for callbacks in framework.default_callback_lists():
         callbacks[:] = [
             *(each for each in callbacks if not isinstance(each, _Installer)),
             installer,
@@ -72,7 +72,7 @@ def install_from_yaml(path: str | Path) -> None:
 def _watch_for_stragglers(trainer: Any, log_dir: str | Path | None) -> None:
     from paddle_qb.callbacks.stragglers import StragglerCallback  # Most jobs need none of this.
 
-    if not any(isinstance(each, StragglerCallback) for each in host.callbacks_of(trainer)):
+    if not any(isinstance(each, StragglerCallback) for each in framework.callbacks_of(trainer)):
         trainer.add_callback(StragglerCallback(log_dir=log_dir))
 
 
@@ -83,7 +83,7 @@ class _Installer(TrainerHooks):
     def on_init_end(
         self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
     ) -> None:
-        caller = host.calling_trainer()
+        caller = framework.calling_trainer()
         if caller is None:
             raise ValueError("paddle_qb cannot find the Trainer: use paddle_qb.install(trainer)")
         install(caller.trainer, **self._settings)

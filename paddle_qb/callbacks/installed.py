@@ -10,7 +10,7 @@ from paddle_qb.callbacks import pace
 from paddle_qb.callbacks.balancing import QuantileBalancingCallback
 from paddle_qb.callbacks.pace import Choice, History, Pace
 from paddle_qb.integrations import estimator_state
-from paddle_qb.integrations import trainer as host
+from paddle_qb.integrations import trainer as framework
 from paddle_qb.integrations.adapter import Options
 from paddle_qb.integrations.attachment import attach_gates, has_unbalanced_routers
 from paddle_qb.integrations.export import keep_routes_in_exports
@@ -43,7 +43,7 @@ class InstalledCallback(QuantileBalancingCallback):
 
     def join(self, trainer: Any) -> None:
         """Attach to the Trainer's model, and take the place of any earlier callback of ours."""
-        earlier = [each for each in host.callbacks_of(trainer) if _is_ours(each)]
+        earlier = [each for each in framework.callbacks_of(trainer) if _is_ours(each)]
         for each in earlier:
             if isinstance(each, InstalledCallback):
                 self._set_aside, self._frozen_names = each._set_aside, each._frozen_names
@@ -59,15 +59,17 @@ class InstalledCallback(QuantileBalancingCallback):
     def on_train_begin(
         self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
     ) -> None:
-        caller = host.calling_trainer()
-        if caller is None or self not in host.callbacks_of(caller.trainer):
+        caller = framework.calling_trainer()
+        if caller is None or self not in framework.callbacks_of(caller.trainer):
             super().on_train_begin(args, state, control, **kwargs)
             return
         trainer, set_aside = caller.trainer, list(self._set_aside.values())
         came_trained = None if self._asked == pace.OBSERVED else self._suit(caller, args, state)
         super().on_train_begin(args, state, control, **kwargs)
         for rule in set_aside:
-            if rule in host.callbacks_of(trainer):  # The Trainer is going through its older list.
+            if rule in framework.callbacks_of(
+                trainer
+            ):  # The Trainer is going through its older list.
                 rule.on_train_begin(args, state, control, **kwargs)
         if came_trained is not None:
             for layer in routed_layers(trainer.model).values():
@@ -81,16 +83,18 @@ class InstalledCallback(QuantileBalancingCallback):
         """`freeze_at_step` holds for the job's own rule too, where that stands in for ours."""
         must_stop = self._choice.pace is Pace.OWN_RULE and not self._set_aside
         is_due = must_stop and self._is_past_freeze(state.global_step + 1)
-        if is_due and (caller := host.calling_trainer()):
+        if is_due and (caller := framework.calling_trainer()):
             self._arrange_callbacks(caller.trainer, keep_rules=False)
 
-    def _suit(self, caller: host.Caller, args: Any, state: Any) -> bool | None:
+    def _suit(self, caller: framework.Caller, args: Any, state: Any) -> bool | None:
         """Choose for good, alike on all ranks. Returns whether the model came trained, if known."""
         trainer, history = caller.trainer, None
         job = self._job_of(trainer, from_every_rank, is_loaded=bool(caller.resume_from_checkpoint))
         if state.global_step > 0:
             # A job that balanced and kept no history, as under paddle_qb 0.2, had the full pace.
-            was_balanced = estimator_state.is_saved_in(host.resumed_folder(caller, args, state))
+            was_balanced = estimator_state.is_saved_in(
+                framework.resumed_folder(caller, args, state)
+            )
             history = History.load(state) or (History(Pace.FULL) if was_balanced else None)
         rate_is_zero = self._rate_is_zero(trainer, job)
         choice = self._asked or pace.choose(job, history, rate_is_zero=rate_is_zero)
@@ -110,7 +114,7 @@ class InstalledCallback(QuantileBalancingCallback):
     def _job_of(
         self, trainer: Any, gather: Callable[[Job], list[Job]], *, is_loaded: bool = False
     ) -> Job:
-        rules = filter(host.writes_bias, self._hosts_callbacks(trainer))
+        rules = filter(framework.writes_bias, self._framework_callbacks(trainer))
         job = describe(trainer.model, list(rules), getattr(trainer, "optimizer", None))
         args = getattr(trainer, "args", None)
         if getattr(args, "freeze_training", False):
@@ -119,11 +123,11 @@ class InstalledCallback(QuantileBalancingCallback):
         return merged(gather(job))
 
     def _rate_is_zero(self, trainer: Any, job: Job) -> bool:
-        if rules := list(filter(host.writes_bias, self._hosts_callbacks(trainer))):
-            return any(map(host.has_rate_zero, rules))
+        if rules := list(filter(framework.writes_bias, self._framework_callbacks(trainer))):
+            return any(map(framework.has_rate_zero, rules))
         # A workflow adds its bias callback, which tells the rate, only for some configs.
         has_rate = self._from_yaml and not job.uses_quantile_balancing
-        return has_rate and host.is_yaml_job_at_rate_zero(trainer.args)
+        return has_rate and framework.is_yaml_job_at_rate_zero(trainer.args)
 
     def _observes(self, job: Job, choice: Choice) -> bool:
         """Routers that the user chose to balance stay attached, and are frozen instead."""
@@ -146,23 +150,26 @@ class InstalledCallback(QuantileBalancingCallback):
                 if not (choice.balances or observes or layer.bias.frozen):
                     layer.bias.frozen = True
                     self._frozen_names.append(name)
-        host.put_first(trainer, self, without=without)
+        framework.put_first(trainer, self, without=without)
         self._arrange_callbacks(trainer, keep_rules=observes)
 
-    def _hosts_callbacks(self, trainer: Any) -> list[Any]:
+    def _framework_callbacks(self, trainer: Any) -> list[Any]:
         """The Trainer's callbacks as they would be without us."""
-        callbacks = [each for each in host.callbacks_of(trainer) if not _is_ours(each)]
+        callbacks = [each for each in framework.callbacks_of(trainer) if not _is_ours(each)]
         for place, rule in self._set_aside.items():
             if rule not in callbacks:
                 callbacks.insert(place, rule)
         return callbacks
 
     def _arrange_callbacks(self, trainer: Any, *, keep_rules: bool) -> None:
-        ours, others = filter(_is_ours, host.callbacks_of(trainer)), self._hosts_callbacks(trainer)
-        rules = {place: each for place, each in enumerate(others) if host.writes_bias(each)}
+        ours, others = (
+            filter(_is_ours, framework.callbacks_of(trainer)),
+            self._framework_callbacks(trainer),
+        )
+        rules = {place: each for place, each in enumerate(others) if framework.writes_bias(each)}
         self._set_aside = {} if keep_rules else rules
         kept = (each for place, each in enumerate(others) if place not in self._set_aside)
-        host.set_callbacks(trainer, [*ours, *kept])
+        framework.set_callbacks(trainer, [*ours, *kept])
 
 
 def _is_ours(callback: Any) -> bool:

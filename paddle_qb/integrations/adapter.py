@@ -14,7 +14,7 @@ from paddle_qb.balance.estimator import Estimator, initial_state
 from paddle_qb.balance.routed_layer import RoutedLayer
 from paddle_qb.balance.token_layout import TokenLayout
 from paddle_qb.balance.update import zero_mask
-from paddle_qb.integrations.host_bias import BIAS, HostBias
+from paddle_qb.integrations.framework_bias import BIAS, FrameworkBias
 from paddle_qb.integrations.patches import patch
 from paddle_qb.kernels.routing import Routing, Weighting
 
@@ -23,8 +23,8 @@ Ancestors: TypeAlias = Sequence[paddle.nn.Layer]
 _Chooser: TypeAlias = Callable[[paddle.Tensor], paddle.Tensor]
 
 _NO_GROUPS = (1, 1)
-HOSTS_COUNTS = ("expert_usage", "qb_histogram")
-_NEVER_CAST = (BIAS, "qb_bin_min", "qb_bin_max", *HOSTS_COUNTS)
+FRAMEWORK_COUNTS = ("expert_usage", "qb_histogram")
+_NEVER_CAST = (BIAS, "qb_bin_min", "qb_bin_max", *FRAMEWORK_COUNTS)
 _SIGNED_SCORES = ("tanh", "gelu", "leaky_relu")
 
 
@@ -57,7 +57,7 @@ class Adapter:
         self.gate = gate
         self.observes = options.observe
         self.layers: dict[str, RoutedLayer] = {}  # by a suffix to the gate's name
-        self.biases: list[HostBias] = []  # those that we write
+        self.biases: list[FrameworkBias] = []  # those that we write
         self.job_is_frozen = False  # the callback will not update in the coming step
         self.takes_one_from_each_group = False  # of as many groups as it chooses experts
         self.was_fused = False  # the stock gate chooses in a fused kernel, which we turned off
@@ -105,7 +105,7 @@ class Adapter:
         for layer in self.layers.values():
             layer.counter.clear()
         for bias in self.biases:
-            for name in HOSTS_COUNTS:
+            for name in FRAMEWORK_COUNTS:
                 if (counts := getattr(bias.holder, name, None)) is not None:
                     counts.zero_()
 
@@ -115,7 +115,7 @@ class Adapter:
     def _balance(self, ancestors: Ancestors) -> None:
         raise NotImplementedError
 
-    def _hosts_choice(self, scores: paddle.Tensor) -> paddle.Tensor:
+    def _framework_choice(self, scores: paddle.Tensor) -> paddle.Tensor:
         """`[tokens, top_k]`, for an adapter that uses `_chooser`."""
         raise NotImplementedError
 
@@ -123,7 +123,7 @@ class Adapter:
         self,
         experts: int,
         top_k: int,
-        bias: HostBias | None = None,
+        bias: FrameworkBias | None = None,
         *,
         suffix: str = "",
         groups: tuple[int, int] = _NO_GROUPS,
@@ -175,8 +175,8 @@ class Adapter:
         """
         # A fused kernel masks groups with -inf, as ours does, whatever the bias.
         may_differ = zero_mask.excludes_groups(self.layer.routing) and not self.was_fused
-        is_hosts_turn = may_differ and (self.job_is_frozen or self.biases[0].stays())
-        return self._hosts_choice if is_hosts_turn else None
+        is_frameworks_turn = may_differ and (self.job_is_frozen or self.biases[0].stays())
+        return self._framework_choice if is_frameworks_turn else None
 
     def _follow_move(self) -> None:
         tensors = [bias.tensor() for bias in self.biases] or self.gate.parameters()

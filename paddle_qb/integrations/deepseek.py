@@ -11,7 +11,7 @@ import paddle
 from paddle_qb._compat import put_along_rows, untraced
 from paddle_qb.integrations.adapter import Ancestors, Options
 from paddle_qb.integrations.formers import FormersAdapter, top_k_of
-from paddle_qb.integrations.host_bias import BIAS, holds_bias
+from paddle_qb.integrations.framework_bias import BIAS, holds_bias
 from paddle_qb.integrations.patches import Arguments, PaddleWith, patch, tap, with_globals
 
 _CHOOSE = "get_topk_indices"
@@ -48,7 +48,7 @@ class DeepseekAdapter(FormersAdapter):
         real, layout = self._rows(scores.shape[0])
         return self.layer.route(scores, None, real, self.gate.training, self._chooser(), layout)[1]
 
-    def _hosts_choice(self, scores: paddle.Tensor) -> paddle.Tensor:
+    def _framework_choice(self, scores: paddle.Tensor) -> paddle.Tensor:
         """The host's own code, but for one check of indices, which would wait for the device."""
         method = types.MethodType(inspect.unwrap(getattr(type(self.gate), _CHOOSE)), self.gate)
         with paddle.no_grad():

@@ -19,7 +19,7 @@ import paddle
 from paddle_qb._compat import sublayers_of
 from paddle_qb.integrations.adapter import Ancestors, Options
 from paddle_qb.integrations.formers import FormersAdapter
-from paddle_qb.integrations.host_bias import HostBias
+from paddle_qb.integrations.framework_bias import FrameworkBias
 from paddle_qb.integrations.patches import Arguments, mentions, tap, unpatch, with_globals
 
 _ALL_TO_ALL = "fused_gate_logits_process"
@@ -69,7 +69,7 @@ class ErnieAdapter(FormersAdapter):
             bias = None
             if block.use_correction_bias:
                 holder, own_row = block.moe_statics, row if suffix else None
-                kind = _ObservedBias if self.observes else HostBias
+                kind = _ObservedBias if self.observes else FrameworkBias
                 bias = kind(gate, holder=holder, row=own_row, weight_name=weight_name)
             layer = self._add_layer(
                 sizes[row],
@@ -231,7 +231,7 @@ class ErnieAdapter(FormersAdapter):
         return list(self._padding.once_a_pass(key, split) if self._padding else split())
 
 
-class _ObservedBias(HostBias):
+class _ObservedBias(FrameworkBias):
     """The job may have cast it, and our kernel takes float32 alone."""
 
     def read(self) -> paddle.Tensor:
@@ -240,10 +240,10 @@ class _ObservedBias(HostBias):
 
 
 def _weights_and_ids(
-    scores: paddle.Tensor, experts: paddle.Tensor, hosts_ids: paddle.Tensor
+    scores: paddle.Tensor, experts: paddle.Tensor, framework_ids: paddle.Tensor
 ) -> paddle.Tensor:
     """`[tokens, 2k]`, as an all-gather block packs them for one collective."""
-    return paddle.concat([scores.take_along_axis(experts, 1), hosts_ids.astype("float32")], -1)
+    return paddle.concat([scores.take_along_axis(experts, 1), framework_ids.astype("float32")], -1)
 
 
 def _by_modality(

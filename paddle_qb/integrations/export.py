@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from paddle_qb.balance.discovery import Model, named_layers
-from paddle_qb.integrations.host_bias import BIAS
+from paddle_qb.integrations.framework_bias import BIAS
 
 _EXPORT_RULES = "_gen_inv_aoa_config"
 _IMPORT_RULES = "_gen_aoa_config"
@@ -35,9 +35,12 @@ def keep_routes_in_exports(model: Model) -> None:
 
 
 def _rules_without_casts(
-    hosts_rules: Callable[..., dict[str, Any]], extras: dict[str, Any], *args: Any, **kwargs: Any
+    framework_rules: Callable[..., dict[str, Any]],
+    extras: dict[str, Any],
+    *args: Any,
+    **kwargs: Any,
 ) -> dict[str, Any]:
-    rules = hosts_rules(*args, **kwargs)
+    rules = framework_rules(*args, **kwargs)
     statements = [
         _CAST.sub("", each) if _ROUTING_TENSOR.search(each) else each
         for each in rules["aoa_statements"]

@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 
 from paddle_qb.balance.token_layout import FLAT, TokenLayout
-from paddle_qb.integrations.host_bias import holds_bias
+from paddle_qb.integrations.framework_bias import holds_bias
 
 QUANTILE = "quantile_balancing"
 DISPATCH = "_call_topk_method"

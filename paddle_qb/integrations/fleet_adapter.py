@@ -18,7 +18,7 @@ from paddle_qb.integrations import fleet
 from paddle_qb.integrations.adapter import Adapter, Ancestors, Options, groups_of
 from paddle_qb.integrations.dispatchers import why_no_rank_peak
 from paddle_qb.integrations.fleet_observer import FleetObserver
-from paddle_qb.integrations.host_bias import HostBias
+from paddle_qb.integrations.framework_bias import FrameworkBias
 from paddle_qb.integrations.patches import (
     after_forward,
     before_forward,
@@ -60,7 +60,7 @@ class FleetAdapter(Adapter):
         super().__init__(router, ancestors, options)
         bias = None
         if fleet.uses_bias(router):
-            bias = HostBias(router, uses_quantiles=own_bins is not None)
+            bias = FrameworkBias(router, uses_quantiles=own_bins is not None)
         layer = self._add_layer(
             bias.tensor().shape[-1] if bias else router.num_experts,
             router.num_experts_per_tok,
@@ -218,7 +218,7 @@ class FleetAdapter(Adapter):
             if histogram is not counter.counts.histogram and histogram.dtype == paddle.int32:
                 counter.counts = counter.counts._replace(histogram=histogram)
 
-    def _hosts_choice(self, scores: paddle.Tensor) -> paddle.Tensor:
+    def _framework_choice(self, scores: paddle.Tensor) -> paddle.Tensor:
         assert self._top_k_method is not None
         router = self.gate
         method = [fleet.topk_method(router)] if self._top_k_method == fleet.DISPATCH else []

@@ -10,9 +10,9 @@ import paddle
 from paddle_qb._compat import untraced
 from paddle_qb.balance.backward import in_backward, in_non_reentrant_recompute, recompute_contexts
 from paddle_qb.balance.discovery import ATTACHED
-from paddle_qb.integrations.adapter import HOSTS_COUNTS, Adapter, Options, groups_of
+from paddle_qb.integrations.adapter import FRAMEWORK_COUNTS, Adapter, Options, groups_of
 from paddle_qb.integrations.fleet import is_sequence_parallel, keeps_histogram
-from paddle_qb.integrations.host_bias import HostBias
+from paddle_qb.integrations.framework_bias import FrameworkBias
 from paddle_qb.integrations.patches import after_forward, before_forward, patch
 
 # PaddleFleet takes a range below the first to be as wide as the second.
@@ -36,7 +36,7 @@ class HistogramReader(Adapter):
         self._add_layer(
             experts,
             router.num_experts_per_tok,
-            HostBias(router, uses_quantiles=True),
+            FrameworkBias(router, uses_quantiles=True),
             groups=groups_of(router),
             sequence_parallel=is_sequence_parallel(router),
         )
@@ -72,18 +72,22 @@ class HistogramReader(Adapter):
         if (usage := getattr(router, "expert_usage", None)) is not None:
             paddle.assign(usage.astype("int32"), counter.counts.load)
 
-    def _hosts_counts(self) -> dict[str, paddle.Tensor]:
-        return {name: getattr(self.gate, name) for name in HOSTS_COUNTS if hasattr(self.gate, name)}
+    def _framework_counts(self) -> dict[str, paddle.Tensor]:
+        return {
+            name: getattr(self.gate, name) for name in FRAMEWORK_COUNTS if hasattr(self.gate, name)
+        }
 
     def _drop_if_doubled(self) -> None:
         """The passes so far went unseen. If recompute has repeated them, every count is even."""
         has_odd = (self.gate.qb_histogram % 2).astype("bool").any()
-        for counts in self._hosts_counts().values():
+        for counts in self._framework_counts().values():
             counts.multiply_(has_odd.astype(counts.dtype))
 
     @untraced
     def _begin_pass(self, *_: Any) -> None:
-        counts = {} if self._counts_pass() or not paddle.is_grad_enabled() else self._hosts_counts()
+        counts = (
+            {} if self._counts_pass() or not paddle.is_grad_enabled() else self._framework_counts()
+        )
         self._counts_before_pass = {name: each.clone() for name, each in counts.items()}
 
     @untraced

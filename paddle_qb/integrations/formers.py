@@ -8,7 +8,7 @@ from paddle_qb.balance.backward import in_backward
 from paddle_qb.balance.routed_layer import RoutedLayer
 from paddle_qb.integrations.adapter import Adapter, Ancestors, Options, groups_of
 from paddle_qb.integrations.dispatchers import why_no_rank_peak
-from paddle_qb.integrations.host_bias import HostBias
+from paddle_qb.integrations.framework_bias import FrameworkBias
 from paddle_qb.integrations.padding import UNKNOWN_ROWS, Padding, Rows
 
 
@@ -30,7 +30,7 @@ class FormersAdapter(Adapter):
         layer = self._add_layer(
             experts,
             top_k,
-            HostBias(gate) if self.has_bias(gate, ancestors) else None,
+            FrameworkBias(gate) if self.has_bias(gate, ancestors) else None,
             groups=groups_of(gate),
             sequence_parallel=_is_sequence_parallel(gate, ancestors),
             # Padding must not change a route: recompute does not know it, and must choose alike.

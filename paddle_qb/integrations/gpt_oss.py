@@ -8,7 +8,7 @@ from __future__ import annotations
 import paddle
 
 from paddle_qb.integrations.adapter import Ancestors, Options
-from paddle_qb.integrations.host_faults import mixes_up_weights_in_eval
+from paddle_qb.integrations.framework_faults import mixes_up_weights_in_eval
 from paddle_qb.integrations.inline_top_k import InlineTopKAdapter
 from paddle_qb.integrations.patches import Arguments, tap
 

@@ -11,7 +11,7 @@ from paddle_qb.balance.routed_layer import RoutedLayer
 from paddle_qb.balance.update import zero_mask
 from paddle_qb.integrations import fleet, trainer
 from paddle_qb.integrations.attachment import Gate, balanced_by_hand, survey
-from paddle_qb.integrations.host_bias import HostBias, is_lora_model
+from paddle_qb.integrations.framework_bias import FrameworkBias, is_lora_model
 from paddle_qb.integrations.trained_weights import has_trained_norms
 
 
@@ -67,13 +67,13 @@ def merged(parts: Iterable[Job]) -> Job:
 class _Biased(NamedTuple):
     gate: Gate
     layer: RoutedLayer
-    bias: HostBias
+    bias: FrameworkBias
 
 
 def _biased_layers(surveyed: dict[Gate, list[RoutedLayer]]) -> Iterator[_Biased]:
     for gate, layers in surveyed.items():
         for layer in layers:
-            if isinstance(layer.bias, HostBias):
+            if isinstance(layer.bias, FrameworkBias):
                 yield _Biased(gate, layer, layer.bias)
 
 

@@ -7,8 +7,8 @@ import paddle
 from paddle_qb._compat import untraced
 from paddle_qb.integrations.adapter import Ancestors, Options, weighed
 from paddle_qb.integrations.formers import FormersAdapter, top_k_of
-from paddle_qb.integrations.host_bias import BIAS, holds_bias
-from paddle_qb.integrations.host_faults import misroutes_batches
+from paddle_qb.integrations.framework_bias import BIAS, holds_bias
+from paddle_qb.integrations.framework_faults import misroutes_batches
 from paddle_qb.integrations.padding import Rows
 from paddle_qb.integrations.patches import Arguments, parameter_names, patch, tap
 
@@ -83,5 +83,5 @@ class MoEGateAdapter(FormersAdapter):
         if real is not None and self._is_counting():
             self.layer.count_padding(indices, real)
 
-    def _hosts_choice(self, scores: paddle.Tensor) -> paddle.Tensor:
+    def _framework_choice(self, scores: paddle.Tensor) -> paddle.Tensor:
         return getattr(type(self.gate), _BIASED)(self.gate, scores, *self._sizes)[1]

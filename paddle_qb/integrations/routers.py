@@ -24,7 +24,7 @@ from paddle_qb.integrations.fleet_histogram import (
     keeps_range_in_floats,
     reader_of,
 )
-from paddle_qb.integrations.host_bias import BIAS, is_lora_model
+from paddle_qb.integrations.framework_bias import BIAS, is_lora_model
 from paddle_qb.integrations.trained_weights import note_whether_trained
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from paddle_qb.parallel.groups import hybrid_group
 
-_HOSTS = ("paddleformers", "paddlefleet")
+_FRAMEWORKS = ("paddleformers", "paddlefleet")
 _SIGN_RULE = "MoECorrectionBiasAdjustCallback"
 # A sign rule moves the bias only inside layers of these classes, as its own module imports them.
 _SIGN_RULE_REACHES = ("PretrainedMoEGate", "StandardMoERouter", "ErnieDecoderLayer")
@@ -62,7 +62,7 @@ def writes_bias(callback: Any) -> bool:
 
 
 def rate_of(writer: Any, layers: Iterable[Any]) -> float:
-    """How far a host's callback moves a gate's bias in a step, given the gate and all around it.
+    """How far a framework's callback moves a gate's bias in a step, given the gate and parents.
 
     Being registered is not enough. The sign rule passes over other gates, such as DeepSeek's
     without expert parallelism, and does nothing before `fleet.init`.
@@ -79,7 +79,7 @@ def rate_of(writer: Any, layers: Iterable[Any]) -> float:
 
 
 def has_rate_zero(writer: Any) -> bool:
-    """This is how the hosts freeze the bias, as in DPO."""
+    """This is how the frameworks freeze the bias, as in DPO."""
     return _SIGN_RULE in _class_names(writer) and getattr(writer, "update_lr", None) == 0
 
 
@@ -100,11 +100,14 @@ def refuse_other_writers(trainer: Any, callback: Any) -> None:
 
 
 def default_callback_lists() -> list[list[Any]]:
-    """What each new Trainer copies its first callbacks from, for the hosts that are in use."""
-    hosts = [host for host in _HOSTS if f"{host}.trainer" in sys.modules]
-    if not hosts:
+    """What each new Trainer copies its first callbacks from, for the frameworks that are in use."""
+    frameworks = [framework for framework in _FRAMEWORKS if f"{framework}.trainer" in sys.modules]
+    if not frameworks:
         raise ValueError("neither paddleformers.trainer nor paddlefleet.trainer has been imported")
-    return [importlib.import_module(f"{host}.trainer.trainer").DEFAULT_CALLBACKS for host in hosts]
+    return [
+        importlib.import_module(f"{framework}.trainer.trainer").DEFAULT_CALLBACKS
+        for framework in frameworks
+    ]
 
 
 def checkpoint_folder(args: Any, state: Any) -> Path:

@@ -10,7 +10,7 @@ from typing import Any
 import paddle
 
 from paddle_qb._compat import Place, empty, is_capturing_cuda_graph, same_place
-from paddle_qb.kernels import fallback, proof
+from paddle_qb.kernels import fallback, self_test
 from paddle_qb.kernels.counts import ControlState, Counts
 from paddle_qb.kernels.native import DTYPE_NAMES, NativeRouter, library_for, thread_count
 from paddle_qb.kernels.plain import PlainRouter
@@ -184,9 +184,9 @@ class RouterKernel:
             moved = ControlState(*(readable(each, place) for each in control))
             if not all(map(operator.is_, moved, control)):
                 control = moved  # The next call's differs from this copy, so it is copied again.
-        prove = proof.prove_count if kind == "count" else proof.prove_route
+        test = self_test.check_count if kind == "count" else self_test.check_route
         router: NativeRouter | PlainRouter
-        if _why_plain(prove, routing, weighting, dtype, place):
+        if _why_plain(test, routing, weighting, dtype, place):
             router = PlainRouter(routing, weighting, counts, control)
         else:
             router = NativeRouter(routing, weighting, dtype, place, counts, control)
@@ -207,7 +207,7 @@ def describe(
     place = paddle.to_tensor(0, place=place).place  # of one type, however `place` was spelt
     by_name = {name: each for each, name in DTYPE_NAMES.items()}
     dtype = dtype if dtype in DTYPE_NAMES else by_name.get(dtype, paddle.float32)
-    if reason := _why_plain(proof.prove_route, routing, weighting, dtype, place):
+    if reason := _why_plain(self_test.check_route, routing, weighting, dtype, place):
         return f"plain ops ({reason})"
     if not place.is_cpu_place():
         return "native CUDA"
@@ -216,14 +216,14 @@ def describe(
 
 
 def _why_plain(
-    prove: Callable[..., None],
+    test: Callable[..., None],
     routing: Routing,
     weighting: Weighting | None,
     dtype: paddle.dtype,
     place: Place,
 ) -> str | None:
-    proved = functools.partial(prove, routing, weighting, dtype, place)
-    return fallback.why_plain((prove, routing, weighting, dtype), place, proved)
+    run_test = functools.partial(test, routing, weighting, dtype, place)
+    return fallback.why_plain((test, routing, weighting, dtype), place, run_test)
 
 
 def _as_indices(

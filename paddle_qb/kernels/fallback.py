@@ -14,7 +14,7 @@ from paddle_qb.kernels.abi import KernelError
 from paddle_qb.log import warn_once
 
 _SWITCH = "PADDLE_QB_KERNEL"
-_UNPROVED = (
+_UNTESTED = (
     "a kernel cannot be checked while a CUDA graph is being captured; "
     "run one step before capturing it"
 )
@@ -26,10 +26,10 @@ raw_switch = raw_environment_reader(_SWITCH)
 _faults: dict[tuple[Hashable, str], str | None] = {}
 
 
-def why_plain(kernel: Hashable, place: Place, prove: Callable[[], None]) -> str | None:
+def why_plain(kernel: Hashable, place: Place, self_test: Callable[[], None]) -> str | None:
     """The reason to use plain ops, or None if the native kernel is to run.
 
-    `prove` is called once for each `kernel` and place, and raises KernelError on a wrong answer.
+    `self_test` runs once for each `kernel` and place, and raises KernelError on a wrong answer.
     """
     forced = _forced_path()
     if forced == "plain":
@@ -39,9 +39,9 @@ def why_plain(kernel: Hashable, place: Place, prove: Callable[[], None]) -> str 
         if is_capturing_cuda_graph():
             if forced == "native":
                 return None
-            warn_once("kernel in capture", f"This graph will hold plain ops: {_UNPROVED}.")
-            return _UNPROVED
-        _faults[key] = _find_fault(place, prove)
+            warn_once("kernel in capture", f"This graph will hold plain ops: {_UNTESTED}.")
+            return _UNTESTED
+        _faults[key] = _find_fault(place, self_test)
     if fault := _faults[key]:
         if forced == "native":
             raise ValueError(f"{_SWITCH}=native, but {fault}")
@@ -53,11 +53,11 @@ def why_plain(kernel: Hashable, place: Place, prove: Callable[[], None]) -> str 
     return fault
 
 
-def _find_fault(place: Place, prove: Callable[[], None]) -> str | None:
+def _find_fault(place: Place, self_test: Callable[[], None]) -> str | None:
     native.thread_count()  # A bad setting is the user's to mend, and no fault of the kernel.
     try:
         native.library_for(place)
-        prove()
+        self_test()
     except KernelError as error:
         return str(error)
     except Exception as error:  # Paddle's too: a release may lack a call that finds the stream.

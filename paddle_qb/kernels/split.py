@@ -62,7 +62,7 @@ class Split:
     split = __call__
 
     def _prepare(self, place: Place) -> None:
-        is_plain = fallback.why_plain(_prove, place, functools.partial(_prove, place))
+        is_plain = fallback.why_plain(_self_test, place, functools.partial(_self_test, place))
         self._path = (_InPython if is_plain else _Native)(self._network, self._rank, place)
         # In a capture, the kernel's first-use check may be still to come.
         self._switch: object = self if is_capturing_cuda_graph() else fallback.raw_switch()
@@ -120,7 +120,7 @@ class _InPython:
         return paddle.to_tensor(slots, place=self.place)
 
 
-def _prove(place: Place) -> None:
+def _self_test(place: Place) -> None:
     """Raises KernelError if the kernels cannot launch, or differ from the rule."""
     rng = np.random.default_rng(0)
     # The second table is too large for a GPU's shared memory, so it takes another kernel.

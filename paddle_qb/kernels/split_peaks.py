@@ -32,7 +32,7 @@ def least_peaks(loads: np.ndarray, slots: np.ndarray) -> np.ndarray:
 def cpu_library() -> Library | None:
     """None if the kernel is switched off, missing or wrong. A job's `Split` warns of that."""
     is_off = os.environ.get("PADDLE_QB_KERNEL", "").strip().lower() == "plain"
-    return None if is_off else _proved_library()
+    return None if is_off else _tested_library()
 
 
 def native_peaks(library: Library, network: Network, loads: np.ndarray) -> np.ndarray:
@@ -50,7 +50,7 @@ def _by_the_rule(network: Network, loads: np.ndarray) -> np.ndarray:
 
 
 @functools.cache
-def _proved_library() -> Library | None:
+def _tested_library() -> Library | None:
     network = awkward_table()
     loads = np.random.default_rng(0).integers(0, 12, (8, network.experts), np.int64) ** 3
     try:

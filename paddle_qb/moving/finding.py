@@ -12,7 +12,7 @@ import paddle.distributed as dist
 
 from paddle_qb.balance.discovery import Model, named_layers
 from paddle_qb.balance.routed_layer import RoutedLayer
-from paddle_qb.integrations.host_faults import misroutes_batches
+from paddle_qb.integrations.framework_faults import misroutes_batches
 from paddle_qb.moving.dispatchers import Dispatcher, dispatcher_of
 from paddle_qb.moving.experts import Experts
 from paddle_qb.moving.optimizers import Optimizer

@@ -194,9 +194,9 @@ class _Search:
         needs = _relief(high[able], totals[free].mean(axis=0) - 1, pieces[able])
         first = np.argsort(-needs)[:_EXPERTS_PRICED]
         priced = able[first]
-        gains = _relief(high[priced, None], totals[free], pieces[priced, None])
-        gains += needs[first, None] / 1000  # Where no rank is lighter, the need decides.
-        best = np.where(allowed[np.ix_(priced, free)], gains, -np.inf).argmax()
+        reliefs = _relief(high[priced, None], totals[free], pieces[priced, None])
+        reliefs += needs[first, None] / 1000  # Where no rank is lighter, the need decides.
+        best = np.where(allowed[np.ix_(priced, free)], reliefs, -np.inf).argmax()
         return priced[best // len(free)], free[best % len(free)]
 
     def _level(self, table: _Table) -> np.ndarray:

@@ -22,8 +22,8 @@ OPERATIONS_A_BYTE = {"gpu": 20_000, "cpu": 100}
 OPERATIONS_A_WEIGHT = 6  # for one token, forward and backward
 
 _HELD_OUT = 3  # the last third
-_SMALLEST_GAIN = 0.005  # of the mean rank's load
-_SMALLEST_GAIN_OF_COPIES = 0.003
+_SMALLEST_IMPROVEMENT = 0.005  # of the mean rank's load
+_SMALLEST_IMPROVEMENT_BY_COPIES = 0.003
 _STANDARD_ERRORS = 3
 _INTERVALS = (8, 128)  # in steps
 _INTERVALS_THAT_A_TABLE_LASTS = 4
@@ -105,9 +105,9 @@ def decide(
         if table.owners is not present.owners:
             # All ranks send at once, so a move takes as long as the rank that gets most.
             cost = _arrivals(present, table, shape).max() * rows_a_move / horizon
-            least = max(by_chance, cost, _SMALLEST_GAIN * mean)
+            least = max(by_chance, cost, _SMALLEST_IMPROVEMENT * mean)
         elif (table.copies != EMPTY).any():  # Copies are sent in each step, so a change is free.
-            least = max(by_chance, _SMALLEST_GAIN_OF_COPIES * mean)
+            least = max(by_chance, _SMALLEST_IMPROVEMENT_BY_COPIES * mean)
         else:
             least = 0
         if saved.mean() > least:

@@ -43,7 +43,7 @@ def trainer_arguments(_launch):
 
 @pytest.fixture
 def train(trainer_arguments, shared_folder):
-    """`train(host, install, ...)`: tests.support.real_ep.train in this file's layout."""
+    """`train(variant, install, ...)`: tests.support.real_ep.train in this file's layout."""
     from tests.support import real_ep
 
     return functools.partial(real_ep.train, trainer_arguments, shared_folder)

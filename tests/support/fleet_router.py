@@ -249,7 +249,7 @@ def make_router(*, seed=0, range_form=None, stand_in=None, **settings):
     return router
 
 
-def hosts_callback(router):
+def framework_callback(router):
     if isinstance(router, StandInRouter):
         return MoEQuantileBalancingCallback()
     from paddlefleet.transformer.moe import qb_callback

@@ -30,8 +30,8 @@ STEPS = 5  # With a refit in every step, the experts move after the second and t
 PLACED = {"place": True, "place_every": 1, "observe": True}
 
 
-def formers_model(host, **config):
-    return lambda arguments: real_ep.build_model(host, arguments, **config)
+def formers_model(variant, **config):
+    return lambda arguments: real_ep.build_model(variant, arguments, **config)
 
 
 def fleet_model(**block):

@@ -25,7 +25,7 @@ from tests.support.ranks import from_every_rank
 EXPERTS, TOP_K, SEQUENCE, MICRO_BATCHES, STEPS = 16, 4, 64, 2, 2
 
 
-class Host(NamedTuple):
+class Variant(NamedTuple):
     family: str  # of tests.support.families
     pipeline_class: str
     settings: dict
@@ -42,7 +42,7 @@ _GLM_PIPE, _QWEN_PIPE = "Glm4MoeForCausalLMPipeDeprecated", "Qwen3MoeForCausalLM
 def _modular(name, family, pipeline_class, settings):
     """PaddleFormers' ModularMoELayer has both dispatchers."""
     return {
-        f"{name}-{kind}": Host(
+        f"{name}-{kind}": Variant(
             family, pipeline_class, settings | {"moe_token_dispatcher_type": kind}
         )
         for kind in ("alltoall", "deepep")
@@ -50,9 +50,9 @@ def _modular(name, family, pipeline_class, settings):
 
 
 # Every EP layer that PaddleFormers 1.2 can build for these families without PaddleFleet.
-HOSTS = {
-    "deepseek-deepep": Host("deepseek", "DeepseekV3ForCausalLMPipe", _BIASED),
-    "glm-deepep": Host("glm", _GLM_PIPE, _BIASED | {"use_unified_moe": False}),
+VARIANTS = {
+    "deepseek-deepep": Variant("deepseek", "DeepseekV3ForCausalLMPipe", _BIASED),
+    "glm-deepep": Variant("glm", _GLM_PIPE, _BIASED | {"use_unified_moe": False}),
     **_modular("glm-unified", "glm", _GLM_PIPE, _BIASED | {"use_unified_moe": True}),
     **_modular("qwen3", "qwen3", _QWEN_PIPE, {"num_experts": EXPERTS}),
     **_modular("qwen3-next", "qwen3-next", "Qwen3NextForCausalLMPipe", {"num_experts": EXPERTS}),
@@ -106,9 +106,9 @@ def start(layout):
         return TrainingArguments(**training_settings("unused", **_SETTINGS | layout))
 
 
-def build_model(host, arguments, **changes):
+def build_model(variant, arguments, **changes):
     """`changes` are set on its config."""
-    family, pipeline_class, settings = HOSTS[host]
+    family, pipeline_class, settings = VARIANTS[variant]
     build = families.model_class(family)
     if arguments.pipeline_model_parallel_size > 1:
         build = getattr(importlib.import_module(build.__module__), pipeline_class)
@@ -215,8 +215,10 @@ class Run(NamedTuple):
         return np.array([gate.e_score_correction_bias.numpy() for gate in gates])
 
 
-def train(arguments, folder, host, install=None, *, config=None, data=None, before=None, **changes):
-    """Train a new model with the host's own bias rule, as its YAML workflow does.
+def train(
+    arguments, folder, variant, install=None, *, config=None, data=None, before=None, **changes
+):
+    """Train a new model with the framework's own bias rule, as its YAML workflow does.
 
     Args:
         install: the options of `qb.install`. None gives the stock job.
@@ -226,7 +228,7 @@ def train(arguments, folder, host, install=None, *, config=None, data=None, befo
     """
     arguments = copy.copy(arguments)
     vars(arguments).update(changes, output_dir=str(folder))
-    model = build_model(host, arguments, **config or {})
+    model = build_model(variant, arguments, **config or {})
     rows = ComputedRows(model)
     callbacks = [rows, formers.sign_rule(0.001)]
     data = data or counting_data(256, SEQUENCE)

@@ -7,11 +7,11 @@ import paddle_qb as qb
 from tests.support.ranks import alone
 from tests.support.real_ep import (
     EXPERTS,
-    HOSTS,
     MICRO_BATCHES,
     SEQUENCE,
     STEPS,
     TOP_K,
+    VARIANTS,
     from_this_stage,
     moe_layers,
 )
@@ -19,23 +19,23 @@ from tests.support.real_ep import (
 _EVERY_STEP = {"log_every": 1}
 
 
-def assert_observes_and_balances(train, host):
-    """Train the stock job, an observed one and, if the host has a bias, a balanced one."""
-    stock = train(host)
-    observed = train(host, _EVERY_STEP | {"observe": True})
+def assert_observes_and_balances(train, variant):
+    """Train the stock job, an observed one and, if the model has a bias, a balanced one."""
+    stock = train(variant)
+    observed = train(variant, _EVERY_STEP | {"observe": True})
     assert len(stock.losses) == STEPS and observed.losses == stock.losses
     np.testing.assert_array_equal(observed.rows, stock.rows)
     assert_counts_what_the_experts_computed(observed)
-    if not HOSTS[host].has_bias:
+    if not VARIANTS[variant].has_bias:
         return
     np.testing.assert_array_equal(observed.biases, stock.biases)
 
     scores = []
-    balanced = train(host, _EVERY_STEP, before=lambda trainer: _keep_scores(trainer, scores))
+    balanced = train(variant, _EVERY_STEP, before=lambda trainer: _keep_scores(trainer, scores))
     assert_counts_what_the_experts_computed(balanced)
     assert_every_rank_has_one_bias(balanced)
     _assert_first_update_is_that_of_one_process(balanced, scores)
-    # The bias starts at zero, so in the first step our kernel must route as the host does.
+    # The bias starts at zero, so in the first step our kernel must route as the framework does.
     np.testing.assert_array_equal(balanced.rows[:, :, 0], stock.rows[:, :, 0])
     np.testing.assert_allclose(balanced.losses[0], stock.losses[0], rtol=1e-6)
 
@@ -76,7 +76,7 @@ def _keep_scores(trainer, scores):
 
 
 def _assert_first_update_is_that_of_one_process(run, scores):
-    """A host's bias is also shifted as a whole, which changes no route."""
+    """A framework's bias is also shifted as a whole, which changes no route."""
     stats, by_rank = run.stats[0], from_this_stage(scores)
     for layer, bias in enumerate(stats.bias):
         groups = {"num_groups": stats.num_groups[layer], "top_groups": stats.top_groups[layer]}

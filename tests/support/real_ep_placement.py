@@ -10,13 +10,13 @@ from tests.support.ranks import from_every_rank
 SAVED_AT, STEPS = 4, 6
 
 
-def assert_a_placed_job_goes_on_with_a_lighter_busiest_rank(train, folder, host, **changes):
+def assert_a_placed_job_goes_on_with_a_lighter_busiest_rank(train, folder, variant, **changes):
     from paddleformers.trainer import IntervalStrategy
 
     options = {"observe": True, "log_every": 1}
     changes |= {"max_steps": STEPS, "learning_rate": 3e-3}
     saving = {"save_strategy": IntervalStrategy.STEPS, "save_steps": SAVED_AT}
-    stock = train(host, options | {"log_dir": folder / "run"}, **changes, **saving)
+    stock = train(variant, options | {"log_dir": folder / "run"}, **changes, **saving)
     dist.barrier()
     source, placement, placed = folder / f"checkpoint-{SAVED_AT}", folder / "p.json", folder / "new"
     commands = (
@@ -28,11 +28,11 @@ def assert_a_placed_job_goes_on_with_a_lighter_busiest_rank(train, folder, host,
     dist.barrier()
     assert Numbering.load(placed) and any((placed / "optimizer_state").glob("*.distcp"))
 
-    resumed = train(host, options, resume_from_checkpoint=str(placed), **changes)
+    resumed = train(variant, options, resume_from_checkpoint=str(placed), **changes)
     # The second loss comes after a step with the moments, so it shows any that stayed behind.
     np.testing.assert_allclose(resumed.losses, stock.losses[SAVED_AT:], rtol=2e-6)
     np.testing.assert_allclose([each.rank_peak for each in resumed.stats], resumed.rank_peak)
     peaks = from_every_rank((stock.rank_peak[SAVED_AT:].mean(), resumed.rank_peak.mean()))
     before, after = np.mean(peaks, axis=0)
-    print(f"{host}: the busiest rank fell from {before:.3f} to {after:.3f}")
+    print(f"{variant}: the busiest rank fell from {before:.3f} to {after:.3f}")
     assert after < before - 0.02

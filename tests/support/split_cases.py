@@ -8,7 +8,7 @@ import numpy as np
 from paddle_qb.kernels import split_abi, split_rule
 from paddle_qb.kernels.split_abi import NetworkArgs, SplitArgs
 from paddle_qb.kernels.split_network import Network
-from tests.support.host_library import HostMemory, address_of
+from tests.support.library_calls import CpuMemory, address_of
 
 _INT32 = np.iinfo(np.int32)
 
@@ -99,7 +99,7 @@ def large_cases():
 class SplitCall:
     """One rank's tensors, ready to be split again and again. `fields` override the arguments."""
 
-    def __init__(self, library, case, rank, memory=HostMemory, /, **fields):
+    def __init__(self, library, case, rank, memory=CpuMemory, /, **fields):
         self.library, self.memory = library, memory
         _, ids, counts = case.inputs
         self._words = memory.upload(split_abi.words_of(case.network))
@@ -132,7 +132,7 @@ class SplitCall:
         return self
 
 
-def check_split(library, case, memory=HostMemory, ranks=None):
+def check_split(library, case, memory=CpuMemory, ranks=None):
     """Asserts that the kernels give the rule's integers, by default on a rank in the middle."""
     for rank in ranks or [case.ranks // 2]:
         call, where = SplitCall(library, case, rank, memory).count().assign(), f"{case} on {rank}"

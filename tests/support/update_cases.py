@@ -8,7 +8,7 @@ import numpy as np
 from paddle_qb.kernels.routing import DEFAULT_BINS, Routing
 from paddle_qb.kernels.update_abi import LAYER_FIELDS, VECTORS, Column, UpdateArgs
 from tests.support import margin_branches
-from tests.support.host_library import HostMemory, address_of
+from tests.support.library_calls import CpuMemory, address_of
 
 STAGES = ("qb_round_one", "qb_round_two", "qb_finish")
 _GARBAGE = 0xA5
@@ -25,7 +25,7 @@ class UpdateCase:
     seed: int = 0
 
     @property
-    def lifts(self):
+    def shifts_bias(self):
         return self.has_estimator and self.routing.top_groups < self.routing.num_groups
 
     def inputs(self):
@@ -117,9 +117,9 @@ def all_cases():
 class Update:
     """One case's tensors in `memory`, ready to go through the end of a step again and again."""
 
-    def __init__(self, library, case, memory=HostMemory):
+    def __init__(self, library, case, memory=CpuMemory):
         self._library, self._memory, self._tensors = library, memory, {}
-        options = {"has_estimator": case.has_estimator, "lifts": case.lifts, "ranks": 1}
+        options = {"has_estimator": case.has_estimator, "lifts": case.shifts_bias, "ranks": 1}
         self.args = args = UpdateArgs.of(case.routing, max_rerouted=case.max_rerouted, **options)
         args.set_layers(
             self._word(f"{name} of layer {number}", layer.get(name))

@@ -18,7 +18,7 @@ class LayerKind(NamedTuple):
 
     routing: Routing
     has_estimator: bool
-    lifts: bool  # keep the bias high enough for a host that masks groups with 0
+    shifts_bias: bool  # keep the bias high enough for a host that masks groups with 0
 
 
 class LayerInputs(NamedTuple):
@@ -29,7 +29,7 @@ class LayerInputs(NamedTuple):
     bin_range: paddle.Tensor | None
     mirrors: Mirrors
     frozen: bool
-    silent: bool  # another rank of the sum counts the same tokens, so this one sends zeros
+    sends_zeros: bool  # another rank of the sum counts the same tokens, so this one sends zeros
     max_change: float = math.inf  # of any expert's bias
 
 

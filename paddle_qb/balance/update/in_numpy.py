@@ -163,7 +163,7 @@ class _Layer:
 
         new = {name: _stored(values) for name, values in proposal.state._asdict().items()}
         self.bias = new.pop("bias")
-        if self._batch.kind.lifts:
+        if self._batch.kind.shifts_bias:
             self.bias = zero_mask.lift(self.bias, self._routing)
         assert inputs.bias is not None
         inputs.bias.write(paddle.to_tensor(self.bias))
@@ -175,7 +175,7 @@ class _Layer:
         summary[Column.BIAS_CHANGE] = abs(centred(self.bias - old.bias)).max()
 
     def _sent(self, counts: np.ndarray) -> np.ndarray:
-        return np.zeros_like(counts) if self._inputs.silent else counts
+        return np.zeros_like(counts) if self._inputs.sends_zeros else counts
 
 
 def _carry_on(summary: np.ndarray, before: np.ndarray) -> None:

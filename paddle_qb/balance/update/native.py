@@ -36,7 +36,9 @@ class NativePath:
     def __init__(self, kind: LayerKind, names: Sequence[str]) -> None:
         self._kind = kind
         self._names = names
-        self._args = UpdateArgs.of(kind.routing, has_estimator=kind.has_estimator, lifts=kind.lifts)
+        self._args = UpdateArgs.of(
+            kind.routing, has_estimator=kind.has_estimator, lifts=kind.shifts_bias
+        )
         self._checked: list[int] = []
         # While the checked tensors live, no other can come to lie at their addresses.
         self._held: list[paddle.Tensor | None] = []
@@ -53,16 +55,18 @@ class NativePath:
         addresses = [0 if each is None else each.data_ptr() for each in tensors]
         if addresses != self._checked and not self._take_anew(layers, tensors, addresses, place):
             return False
-        _, rows, _, _, _, mirrors, frozen, silent, max_changes = zip(*layers, strict=True)
-        hosts = [each.counts for each in mirrors]  # which a host rebinds at every call
-        sizes = [0 if each is None else _words_in(each, place) for each in hosts]
+        _, rows, _, _, _, mirrors, frozen, sends_zeros, max_changes = zip(*layers, strict=True)
+        mirrored = [each.counts for each in mirrors]  # which a host rebinds at every call
+        sizes = [0 if each is None else _words_in(each, place) for each in mirrored]
         if min(sizes) < 0:
             return False
-        args.set_column("host_counts", [0 if each is None else each.data_ptr() for each in hosts])
+        args.set_column(
+            "host_counts", [0 if each is None else each.data_ptr() for each in mirrored]
+        )
         args.set_column("host_count_words", sizes)
         args.set_column("micro_batch_rows", rows)
         args.set_column("frozen", frozen)
-        args.set_column("silent", silent)
+        args.set_column("silent", sends_zeros)
         args.set_max_changes(max_changes)
         self._place = place
         return True

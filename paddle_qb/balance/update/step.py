@@ -15,7 +15,7 @@ from paddle_qb.balance.routed_layer import RoutedLayer
 from paddle_qb.balance.update.batch import Batch, LayerInputs, LayerKind, Outputs, UpdatePath
 from paddle_qb.balance.update.in_numpy import NumpyPath
 from paddle_qb.balance.update.native import NativePath
-from paddle_qb.balance.update.proof import prove
+from paddle_qb.balance.update.self_test import self_test
 from paddle_qb.balance.update.zero_mask import excludes_groups
 from paddle_qb.kernels.fallback import why_plain
 from paddle_qb.parallel.collectives import all_reduce_coalesced
@@ -96,27 +96,27 @@ class Updater:
     def _path_for(self, batch: Batch) -> UpdatePath:
         """Both give the same bits and neither is collective, so each rank chooses by itself."""
         native, place = self._native[batch.kind], batch.layers[0].counts.load.place
-        proof = functools.partial(prove, batch.kind, place)
-        if native.takes(batch, place) and not why_plain(batch.kind, place, proof):
+        run_test = functools.partial(self_test, batch.kind, place)
+        if native.takes(batch, place) and not why_plain(batch.kind, place, run_test):
             return native
         return NumpyPath(place)
 
 
 def _kind_of(layer: RoutedLayer) -> LayerKind:
     if layer.estimator is None or layer.bias is None:
-        return LayerKind(layer.routing, has_estimator=False, lifts=False)
-    lifts = layer.bias.masks_with_zero and excludes_groups(layer.routing)
-    return LayerKind(layer.routing, has_estimator=True, lifts=lifts)
+        return LayerKind(layer.routing, has_estimator=False, shifts_bias=False)
+    shifts_bias = layer.bias.masks_with_zero and excludes_groups(layer.routing)
+    return LayerKind(layer.routing, has_estimator=True, shifts_bias=shifts_bias)
 
 
 def _inputs_of(layer: RoutedLayer, frozen: bool, repeats: bool) -> LayerInputs:
     counter, bias, estimator = layer.counter, layer.bias, layer.estimator
-    silent = repeats and not layer.sequence_parallel
+    sends_zeros = repeats and not layer.sequence_parallel
     if bias is None or estimator is None:
         # An observed layer's bias is only reported, and its host's tensors are left alone.
         shown = bias if bias and bias.tensor().dtype == paddle.float32 else None
         return LayerInputs(
-            counter.counts, counter.micro_batches, shown, {}, None, Mirrors(), True, silent
+            counter.counts, counter.micro_batches, shown, {}, None, Mirrors(), True, sends_zeros
         )
     return LayerInputs(
         counter.counts,
@@ -126,6 +126,6 @@ def _inputs_of(layer: RoutedLayer, frozen: bool, repeats: bool) -> LayerInputs:
         estimator.bin_range,
         bias.mirrors(),
         frozen or bias.stays(),
-        silent,
+        sends_zeros,
         estimator.max_change,
     )

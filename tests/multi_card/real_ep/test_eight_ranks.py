@@ -5,6 +5,6 @@ import pytest
 from tests.support.real_ep_checks import assert_observes_and_balances
 
 
-@pytest.mark.parametrize("host", ["deepseek-deepep", "qwen3-alltoall"])
-def test_it_observes_and_balances(train, host):
-    assert_observes_and_balances(train, host)
+@pytest.mark.parametrize("variant", ["deepseek-deepep", "qwen3-alltoall"])
+def test_it_observes_and_balances(train, variant):
+    assert_observes_and_balances(train, variant)

@@ -10,8 +10,8 @@ from examples.tiny_paddleformers import VOCABULARY
 from tests.support.formers import RECOMPUTE
 from tests.support.real_ep import (
     EXPERTS,
-    HOSTS,
     SEQUENCE,
+    VARIANTS,
     ComputedRows,
     build_model,
     from_this_stage,
@@ -26,9 +26,9 @@ from tests.support.real_ep_placement import assert_a_placed_job_goes_on_with_a_l
 from tests.support.real_ep_replay import assert_the_experts_compute_the_replayed_routes
 
 
-@pytest.mark.parametrize("host", HOSTS)
-def test_it_observes_and_balances(train, host):
-    assert_observes_and_balances(train, host)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_it_observes_and_balances(train, variant):
+    assert_observes_and_balances(train, variant)
 
 
 def test_a_recomputed_layer_counts_once(train):
@@ -38,10 +38,10 @@ def test_a_recomputed_layer_counts_once(train):
     assert_every_rank_has_one_bias(run)
 
 
-@pytest.mark.parametrize("host", ["deepseek-deepep", "qwen3-alltoall"])
-def test_rank_peak_includes_the_padding_that_the_experts_compute(train, host):
-    options = {"log_every": 1, "observe": not HOSTS[host].has_bias}
-    run = train(host, options, data=padded_data(24))
+@pytest.mark.parametrize("variant", ["deepseek-deepep", "qwen3-alltoall"])
+def test_rank_peak_includes_the_padding_that_the_experts_compute(train, variant):
+    options = {"log_every": 1, "observe": not VARIANTS[variant].has_bias}
+    run = train(variant, options, data=padded_data(24))
     np.testing.assert_allclose([stats.rank_peak for stats in run.stats], run.rank_peak, rtol=1e-12)
     assert run.stats[-1].tokens.tolist() == [4 * 2 * 24] * 2
 
@@ -57,9 +57,9 @@ def test_a_resumed_job_goes_on_bit_for_bit(train, shared_folder):
     np.testing.assert_array_equal(resumed.biases, whole.biases)
 
 
-@pytest.mark.parametrize("host", ["deepseek-deepep", "qwen3-alltoall"])
-def test_the_experts_compute_the_routes_that_an_observed_model_replays(trainer_arguments, host):
-    model = build_model(host, trainer_arguments)
+@pytest.mark.parametrize("variant", ["deepseek-deepep", "qwen3-alltoall"])
+def test_the_experts_compute_the_routes_that_an_observed_model_replays(trainer_arguments, variant):
+    model = build_model(variant, trainer_arguments)
     qb.attach(model, observe=True)
     rows = ComputedRows(model)
     rows.on_step_begin()
@@ -90,6 +90,6 @@ def test_routes_are_refused_where_the_alltoall_layer_would_misroute(train):
         )
 
 
-@pytest.mark.parametrize("host", ["deepseek-deepep", "qwen3-alltoall"])
-def test_a_renumbered_checkpoint_resumes(train, shared_folder, host):
-    assert_a_placed_job_goes_on_with_a_lighter_busiest_rank(train, shared_folder, host)
+@pytest.mark.parametrize("variant", ["deepseek-deepep", "qwen3-alltoall"])
+def test_a_renumbered_checkpoint_resumes(train, shared_folder, variant):
+    assert_a_placed_job_goes_on_with_a_lighter_busiest_rank(train, shared_folder, variant)

@@ -12,28 +12,28 @@ from tests.support.real_ep_replay import assert_the_experts_compute_the_replayed
 
 
 @pytest.mark.parametrize(
-    "host", ["deepseek-deepep", "glm-unified-alltoall", "qwen3-deepep", "qwen3-next-alltoall"]
+    "variant", ["deepseek-deepep", "glm-unified-alltoall", "qwen3-deepep", "qwen3-next-alltoall"]
 )
-def test_it_observes_and_balances(train, host):
-    assert_observes_and_balances(train, host)
+def test_it_observes_and_balances(train, variant):
+    assert_observes_and_balances(train, variant)
 
 
 def test_the_experts_compute_the_replayed_routes(train):
     assert_the_experts_compute_the_replayed_routes(train, "qwen3-alltoall")
 
 
-@pytest.mark.parametrize("host", ["deepseek-deepep", "glm-unified-alltoall"])
-def test_all_stages_suit_a_model_that_one_of_them_can_tell_is_trained(train, host):
+@pytest.mark.parametrize("variant", ["deepseek-deepep", "glm-unified-alltoall"])
+def test_all_stages_suit_a_model_that_one_of_them_can_tell_is_trained(train, variant):
     def load_trained_norms(trainer):  # after `install`, as a Trainer loads a checkpoint
         for name, weight in trainer.model.named_parameters():
             if "layernorm" in name and stage() == 1:
                 weight.set_value(paddle.linspace(0.9, 1.1, weight.shape[0]))
 
-    stock, ours = (train(host, each, before=load_trained_norms) for each in (None, {}))
-    if host == "deepseek-deepep":
+    stock, ours = (train(variant, each, before=load_trained_norms) for each in (None, {}))
+    if variant == "deepseek-deepep":
         assert stock.biases.any() and all(each.updated.all() for each in ours.stats)
         assert max(each.bias_change.max() for each in ours.stats) < 0.002
-    else:  # The host's rule passes over this layer's gate.
+    else:  # The framework's rule passes over this layer's gate.
         assert not stock.biases.any() and not ours.biases.any()
         assert ours.losses == stock.losses and ours.stats[-1].observed.all()
 
@@ -43,10 +43,12 @@ def test_a_renumbered_checkpoint_resumes(train, shared_folder):
 
 
 @pytest.mark.parametrize(
-    ("host", "balances"), [("deepseek-deepep", True), ("qwen3-alltoall", False)]
+    ("variant", "balances"), [("deepseek-deepep", True), ("qwen3-alltoall", False)]
 )
-def test_moving_experts_changes_nothing_but_time(trainer_arguments, shared_folder, host, balances):
-    build = placed_jobs.formers_model(host)
+def test_moving_experts_changes_nothing_but_time(
+    trainer_arguments, shared_folder, variant, balances
+):
+    build = placed_jobs.formers_model(variant)
     placed_jobs.assert_trains_as_the_stock_job(
         trainer_arguments, shared_folder, build, balances=balances
     )

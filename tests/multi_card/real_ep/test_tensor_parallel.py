@@ -15,9 +15,9 @@ from tests.support.real_ep_checks import (
 from tests.support.real_ep_replay import assert_the_experts_compute_the_replayed_routes
 
 
-@pytest.mark.parametrize("host", ["deepseek-deepep", "glm-unified-deepep", "qwen3-alltoall"])
-def test_sequence_parallel_ranks_each_count_their_slice(train, host):
-    assert_observes_and_balances(train, host)
+@pytest.mark.parametrize("variant", ["deepseek-deepep", "glm-unified-deepep", "qwen3-alltoall"])
+def test_sequence_parallel_ranks_each_count_their_slice(train, variant):
+    assert_observes_and_balances(train, variant)
 
 
 def test_ranks_that_route_the_same_tokens_count_them_once(train):
@@ -63,10 +63,10 @@ def test_copies_change_nothing_but_time(trainer_arguments, shared_folder):
     placed_jobs.assert_trains_as_the_stock_job(trainer_arguments, shared_folder, build, spare=1)
 
 
-@pytest.mark.parametrize("host", ["deepseek-deepep", "glm-unified-alltoall"])
-def test_with_copies_rank_peak_is_that_of_the_rows_that_were_computed(train, host):
+@pytest.mark.parametrize("variant", ["deepseek-deepep", "glm-unified-alltoall"])
+def test_with_copies_rank_peak_is_that_of_the_rows_that_were_computed(train, variant):
     with placed_jobs.shuffling():
-        run = train(host, placed_jobs.PLACED | {"spare": 2, "log_every": 1}, max_steps=4)
+        run = train(variant, placed_jobs.PLACED | {"spare": 2, "log_every": 1}, max_steps=4)
     np.testing.assert_allclose([stats.rank_peak for stats in run.stats], run.rank_peak)
     last = run.stats[-1]
     without = [

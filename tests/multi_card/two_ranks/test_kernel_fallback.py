@@ -1,4 +1,4 @@
-"""One rank's kernel fails its proof, and the job goes on as if nothing had happened."""
+"""One rank's kernel fails its self-test, and the job goes on as if nothing had happened."""
 
 import paddle
 import paddle.distributed as dist

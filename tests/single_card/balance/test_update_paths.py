@@ -45,7 +45,7 @@ def inputs_of(layer):
 
 
 def results(case, is_native):
-    kind = LayerKind(case.routing, case.has_estimator, case.lifts)
+    kind = LayerKind(case.routing, case.has_estimator, case.shifts_bias)
     layers = [inputs_of(layer)._replace(max_change=case.max_change) for layer in case.inputs()]
     batch = Batch(kind, layers, False, 1, case.max_rerouted, None)
     path = NativePath(kind, ["x"] * len(layers)) if is_native else NumpyPath(PLACE)
@@ -123,8 +123,8 @@ def test_a_run_ends_with_the_same_state_on_either_path(method, monkeypatch):
 
 def test_a_kernel_that_answers_wrongly_gives_way_to_numpy(monkeypatch, our_warnings):
     scores, call = Gate(8).scores(100), Library.call
-    sound, fallen_back = qb.Balancer(8, 2), qb.Balancer(8, 2)
-    train_on(sound, [scores])
+    native, fallen_back = qb.Balancer(8, 2), qb.Balancer(8, 2)
+    train_on(native, [scores])
 
     def with_a_wrong_k(library, export, args):
         if export == "qb_finish":
@@ -134,7 +134,7 @@ def test_a_kernel_that_answers_wrongly_gives_way_to_numpy(monkeypatch, our_warni
     monkeypatch.setattr(Library, "call", with_a_wrong_k)
     monkeypatch.setattr(fallback, "_faults", {})
     train_on(fallen_back, [scores])
-    assert state_bytes(fallen_back) == state_bytes(sound)
+    assert state_bytes(fallen_back) == state_bytes(native)
     (warning,) = our_warnings()
     assert "the end of a step failed its check" in warning
 

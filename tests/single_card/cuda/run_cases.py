@@ -8,7 +8,7 @@ from paddle_qb.kernels.routing import Weighting
 from tests.single_card.cuda.emulated import Gpu
 from tests.support import cases
 from tests.support.cases import Case, routing_of
-from tests.support.host_library import check_case, check_count
+from tests.support.library_calls import check_case, check_count
 
 
 def every_branch():

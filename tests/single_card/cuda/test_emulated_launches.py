@@ -6,7 +6,7 @@ import pytest
 from paddle_qb.kernels.abi import KernelError, RouteArgs
 from paddle_qb.kernels.routing import Weighting
 from tests.support.cases import Case, routing_of
-from tests.support.host_library import Call, route_case
+from tests.support.library_calls import Call, route_case
 from tests.support.reference import assert_same
 
 pytestmark = pytest.mark.slow

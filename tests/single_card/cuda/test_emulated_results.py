@@ -6,7 +6,7 @@ import pytest
 from paddle_qb.kernels.routing import SCORES, Weighting
 from tests.support import cases
 from tests.support.cases import Case, routing_of
-from tests.support.host_library import Call, check_case, check_count
+from tests.support.library_calls import Call, check_case, check_count
 from tests.support.reference import assert_same
 
 pytestmark = pytest.mark.slow

@@ -44,7 +44,7 @@ def test_wrong_arguments_launch_nothing(library, gpu):
 
 
 @pytest.mark.skipif(paddle.is_compiled_with_cuda(), reason="here the real GPU is tested")
-def test_through_paddle_it_is_proved_and_then_reads_nothing_back(library, gpu, monkeypatch):
+def test_through_paddle_it_is_self_tested_and_then_reads_nothing_back(library, gpu, monkeypatch):
     class OnGpu(split._Native):
         def __init__(self, *arguments):
             super().__init__(*arguments)

@@ -36,7 +36,7 @@ def tool(monkeypatch):
 
 
 def launch_as_on_a_gpu(monkeypatch):
-    """RouterKernel then gives CPU tensors a stream and a workspace, and proves the library anew."""
+    """RouterKernel then gives CPU tensors a stream and a workspace, and tests the library again."""
     native = importlib.import_module("paddle_qb.kernels.native")
 
     class OnGpu(native.NativeRouter):
@@ -44,7 +44,7 @@ def launch_as_on_a_gpu(monkeypatch):
             super().__init__(*arguments)
             self._gpu = 0
 
-    for module in ("dispatch", "proof"):
+    for module in ("dispatch", "self_test"):
         monkeypatch.setattr(f"paddle_qb.kernels.{module}.NativeRouter", OnGpu)
     monkeypatch.setattr(native, "current_stream", lambda device: STREAM)
     monkeypatch.setattr("paddle_qb.kernels.fallback._faults", {})

@@ -12,7 +12,7 @@ from paddle_qb.kernels import toolchain
 from tests.single_card.cuda.emulated import SOURCES
 from tests.support import builds
 from tests.support.cases import Case, routing_of
-from tests.support.host_library import route_case
+from tests.support.library_calls import route_case
 
 pytestmark = pytest.mark.slow
 
@@ -119,7 +119,7 @@ def test_without_a_gpu_the_real_library_returns_cudas_error(build):
     script = (
         "import sys; from paddle_qb.kernels.abi import Library\n"
         "from tests.support.cases import Case, routing_of\n"
-        "from tests.support.host_library import route_case\n"
+        "from tests.support.library_calls import route_case\n"
         "route_case(Library(sys.argv[1]), Case(routing_of((8, 2, 1, 1))))"
     )
     done = subprocess.run(

@@ -10,7 +10,7 @@ from tests.support.launch import launch
 
 
 @pytest.mark.slow
-def test_it_names_the_versions_and_proves_the_kernel(capsys):
+def test_it_names_the_versions_and_tests_the_kernel(capsys):
     assert main(["doctor"]) == 0
     text = capsys.readouterr().out
     assert f"Paddle {paddle.__version__}" in text

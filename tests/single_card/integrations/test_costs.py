@@ -22,7 +22,7 @@ def test_paddleformers_padding_costs_no_second_kernel_call(costs):
     assert costs["deepseek", "balanced"].kernel_calls == 1
 
 
-@pytest.mark.parametrize("host", ["PaddleFleet, fused", *bench_adapters.MODELS])
-def test_an_observed_call_costs_two_launches_and_no_sync(host, costs):
-    observed, stock = costs[host, "observed"], costs[host, "stock"]
+@pytest.mark.parametrize("kind", ["PaddleFleet, fused", *bench_adapters.MODELS])
+def test_an_observed_call_costs_two_launches_and_no_sync(kind, costs):
+    observed, stock = costs[kind, "observed"], costs[kind, "stock"]
     assert 0 < observed.launches - stock.launches <= 2 and observed.syncs == stock.syncs

@@ -57,11 +57,11 @@ def test_kimi_k2s_rules_lose_only_their_casts_of_the_gate(rules):
     model = paddle.nn.LayerList(gates(tiny_model()))
     from paddleformers.transformers.kimi_k2 import KimiK2Config, modeling
 
-    hosts_rules = getattr(modeling.KimiK2ForCausalLM, rules)
-    setattr(model, rules, hosts_rules)
+    framework_rules = getattr(modeling.KimiK2ForCausalLM, rules)
+    setattr(model, rules, framework_rules)
     qb.attach(model)
     config = KimiK2Config(num_hidden_layers=2, n_routed_experts=2, first_k_dense_replace=1)
-    before, after = hosts_rules(config), model._gen_inv_aoa_config(config)
+    before, after = framework_rules(config), model._gen_inv_aoa_config(config)
     pairs = zip(before["aoa_statements"], after["aoa_statements"], strict=True)
     names = [f"model.layers.1.mlp.gate.{each}" for each in ("weight", "e_score_correction_bias")]
     assert [new for old, new in pairs if new != old] == [f"{name} -> {name}" for name in names]

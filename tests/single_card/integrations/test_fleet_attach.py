@@ -20,8 +20,8 @@ from tests.support.fleet_router import (
     RouterBeforeMasks,
     StandInRouter,
     bias_of,
+    framework_callback,
     hidden_states,
-    hosts_callback,
     make_router,
     max_vio,
     set_bias,
@@ -62,7 +62,7 @@ def ids_with_padding(real, padding):
 
 @fused_or_not
 @pytest.mark.parametrize("two_d", [False, True])
-def test_k3_gives_the_hosts_own_routes_counts_and_bias(fused, two_d):
+def test_k3_gives_the_frameworks_own_routes_counts_and_bias(fused, two_d):
     settings = {"moe_topk_fusion": fused, "gpt_model_use_experimental_version": two_d}
     ours, theirs = (make_router(qb_n_bins=300, **settings) for _ in range(2))
     qb.attach(ours, method="k3")
@@ -79,13 +79,13 @@ def test_k3_gives_the_hosts_own_routes_counts_and_bias(fused, two_d):
         np.testing.assert_array_equal(ours.qb_histogram, theirs.qb_histogram)
         np.testing.assert_array_equal(balancer_of(ours).counts.load, theirs.expert_usage)
         step(ours)
-        hosts_callback(theirs).on_optimizer_end(model=theirs)
+        framework_callback(theirs).on_optimizer_end(model=theirs)
         np.testing.assert_allclose(bias_of(ours), bias_of(theirs), atol=1e-6)
 
 
 @fused_or_not
 @either_topk_method
-def test_it_balances_and_the_gate_gets_the_hosts_gradient(fused, topk_method):
+def test_it_balances_and_the_gate_gets_the_frameworks_gradient(fused, topk_method):
     ours, theirs = (make_router(topk_method=topk_method, moe_topk_fusion=fused) for _ in range(2))
     qb.attach(ours)
     hidden = hidden_states(1024)
@@ -146,7 +146,7 @@ def test_the_range_follows_a_bias_near_seven(range_form):
     assert max_vio(router, hidden) < 0.2
 
 
-def test_the_balance_passes_from_the_host_to_us_and_back():
+def test_the_balance_passes_from_the_framework_to_us_and_back():
     hidden, saved = hidden_states(2048), None
     for is_ours in False, True, False:
         router = make_router()
@@ -154,7 +154,7 @@ def test_the_balance_passes_from_the_host_to_us_and_back():
             qb.attach(router)
         if saved:
             assert router.set_state_dict(saved) == ([], [])
-        callback = qb.QuantileBalancingCallback() if is_ours else hosts_callback(router)
+        callback = qb.QuantileBalancingCallback() if is_ours else framework_callback(router)
         for _ in range(8):
             router(hidden)
             callback.on_optimizer_end(model=router)
@@ -188,7 +188,7 @@ def test_attaching_again_keeps_what_was_counted():
     assert step(router).tokens.tolist() == [15]
 
 
-def test_what_the_host_counted_before_attach_is_dropped():
+def test_what_the_framework_counted_before_attach_is_dropped():
     router = make_router()
     router(hidden_states(10))
     qb.attach(router, method="k3")
@@ -261,7 +261,7 @@ def test_a_router_whose_k_changed_is_refused():
 
 
 @pytest.mark.parametrize("cause", ["stop_gradient", "freeze_training", "freeze_at_step"])
-def test_a_frozen_bias_that_the_host_misroutes_with_is_served_as_trained(cause):
+def test_a_frozen_bias_that_the_framework_misroutes_with_is_served_as_trained(cause):
     ours, theirs = make_router(**GROUPED), make_router(**GROUPED)
     for router in ours, theirs:
         set_bias(router, np.linspace(-0.9, -0.5, EXPERTS))
@@ -308,7 +308,7 @@ def test_a_step_reads_nothing_from_the_device(attached):
 
 def test_install_takes_the_place_of_paddlefleets_callback():
     router, reporter = make_router(), object()
-    handler = SimpleNamespace(callbacks=[reporter, hosts_callback(router)])
+    handler = SimpleNamespace(callbacks=[reporter, framework_callback(router)])
     callback = qb.install(SimpleNamespace(model=router, callback_handler=handler), method="k3")
     assert handler.callbacks == [callback, reporter]
     assert balancer_of(router).routing.num_bins == router.qb_n_bins

@@ -14,8 +14,8 @@ from tests.support.fleet_router import (
     RANGE_FORMS,
     StandInRouter,
     bias_of,
+    framework_callback,
     hidden_states,
-    hosts_callback,
     make_router,
     max_vio,
     set_bias,
@@ -28,7 +28,7 @@ def range_of(router):
 
 @pytest.mark.parametrize("range_form", RANGE_FORMS)
 @pytest.mark.parametrize(("bins", "two_d"), [(1000, False), (97, True), (1, False)])
-def test_it_leaves_a_router_as_the_hosts_callback_would(range_form, bins, two_d):
+def test_it_leaves_a_router_as_the_frameworks_callback_would(range_form, bins, two_d):
     settings = {"qb_n_bins": bins, "gpt_model_use_experimental_version": two_d}
     ours, theirs = (
         make_router(stand_in=StandInRouter, range_form=range_form, **settings) for _ in range(2)
@@ -39,7 +39,7 @@ def test_it_leaves_a_router_as_the_hosts_callback_would(range_form, bins, two_d)
             router(hidden_states(100, seed=step))
             router(hidden_states(31, seed=10 + step))
         qb.MoEQuantileBalancingCallback().on_optimizer_end(None, None, None, model=ours)
-        hosts_callback(theirs).on_optimizer_end(None, None, None, model=theirs)
+        framework_callback(theirs).on_optimizer_end(None, None, None, model=theirs)
 
         np.testing.assert_allclose(bias_of(ours), bias_of(theirs), atol=1e-6)
         np.testing.assert_allclose(range_of(ours), range_of(theirs), atol=1e-6)
@@ -59,7 +59,7 @@ def test_it_reads_the_histogram_in_the_routers_own_range(ends):
         router.qb_bin_max.fill_(ends[1])
         router(hidden_states())
     stats = qb.MoEQuantileBalancingCallback().step(ours)
-    hosts_callback(theirs).on_optimizer_end(model=theirs)
+    framework_callback(theirs).on_optimizer_end(model=theirs)
     np.testing.assert_allclose(bias_of(ours), bias_of(theirs), atol=1e-6)
     assert stats.tokens.tolist() == [256] and stats.updated.all()
 
@@ -91,7 +91,7 @@ def imported_router(range_form):
 
 
 @pytest.mark.parametrize("range_form", RANGE_FORMS)
-def test_the_range_is_mended_when_training_begins(range_form):
+def test_the_range_is_fixed_when_training_begins(range_form):
     router, hidden = imported_router(range_form)
     callback = qb.MoEQuantileBalancingCallback()
     callback.on_train_begin(model=router)
@@ -101,7 +101,7 @@ def test_the_range_is_mended_when_training_begins(range_form):
     assert max_vio(router, hidden) < 0.05
 
 
-def test_counts_from_a_range_that_was_never_mended_are_dropped():
+def test_counts_from_a_range_that_was_never_fixed_are_dropped():
     router, hidden = imported_router("0-D buffers")
     callback = qb.MoEQuantileBalancingCallback()
     for is_updated in False, True:
@@ -112,7 +112,7 @@ def test_counts_from_a_range_that_was_never_mended_are_dropped():
 
 @pytest.mark.parametrize("attached", [False, True])
 @pytest.mark.parametrize("cause", ["freeze_training", "stop_gradient", "lr_ratio", "overflow"])
-def test_what_the_host_would_freeze_stays_frozen(attached, cause):
+def test_what_the_framework_would_freeze_stays_frozen(attached, cause):
     router = make_router()
     set_bias(router, np.arange(EXPERTS) / 100)
     before = bias_of(router)

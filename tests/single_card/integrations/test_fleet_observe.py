@@ -11,7 +11,7 @@ from paddle.distributed.fleet.utils import recompute
 import paddle_qb as qb
 from paddle_qb.balance.discovery import routed_layers
 from tests.support.balancing import state_bytes, step
-from tests.support.fleet_router import EXPERTS, hidden_states, hosts_callback, make_router
+from tests.support.fleet_router import EXPERTS, framework_callback, hidden_states, make_router
 
 fused_or_not = pytest.mark.parametrize("fused", [False, True])
 IDS = paddle.to_tensor([[5] * 100 + [0] * 28])
@@ -22,10 +22,10 @@ def as_trainer(model, *callbacks):
 
 
 @fused_or_not
-def test_the_host_keeps_its_path_its_counts_and_its_callback(fused):
+def test_the_framework_keeps_its_path_its_counts_and_its_callback(fused):
     ours, theirs = (make_router(moe_topk_fusion=fused) for _ in range(2))
     ours(hidden_states()), theirs(hidden_states())  # What it has counted so far is its own too.
-    trainer = as_trainer(ours, hosts_callback(ours))
+    trainer = as_trainer(ours, framework_callback(ours))
     callback = qb.install(trainer, observe=True)
     assert ours.config.moe_topk_fusion == fused
     for seed in range(3):
@@ -33,7 +33,7 @@ def test_the_host_keeps_its_path_its_counts_and_its_callback(fused):
         assert ours(hidden_states(128, seed), IDS)[1].numpy().tobytes() == weights.numpy().tobytes()
         for each in trainer.callback_handler.callbacks:
             each.on_optimizer_end(model=ours)
-        hosts_callback(theirs).on_optimizer_end(model=theirs)
+        framework_callback(theirs).on_optimizer_end(model=theirs)
         load = np.bincount(indices.numpy()[:100].ravel(), minlength=EXPERTS)
         np.testing.assert_array_equal(callback.stats.load, [load])
         assert state_bytes(ours) == state_bytes(theirs) and not callback.stats.updated.any()

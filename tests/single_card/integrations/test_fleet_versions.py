@@ -37,7 +37,7 @@ FORMS = [
 ]
 
 
-def assert_follows_the_host(ours, theirs):
+def assert_follows_the_framework(ours, theirs):
     for seed in range(3):
         inputs = uneven_scores(96, seed), first_rows(80, 96)
         np.testing.assert_array_equal(ours(*inputs)[2], theirs(*inputs)[2])
@@ -53,11 +53,11 @@ def assert_follows_the_host(ours, theirs):
 
 @pytest.mark.parametrize("attached", [False, True])
 @pytest.mark.parametrize("form", FORMS)
-def test_a_bare_router_ends_each_step_as_under_the_host(form, attached):
+def test_a_bare_router_ends_each_step_as_under_the_framework(form, attached):
     ours = BareRouter(**form)
     if attached:
         qb.attach(ours, method="k3")
-    assert_follows_the_host(ours, BareRouter(**form))
+    assert_follows_the_framework(ours, BareRouter(**form))
 
 
 @fused_or_not
@@ -65,7 +65,7 @@ def test_a_bare_router_ends_each_step_as_under_the_host(form, attached):
 def test_k3_gives_each_versions_own_counts_and_bias(version, fused):
     ours = version(fused=fused)
     qb.attach(ours, method="k3")
-    assert_follows_the_host(ours, version(fused=fused))
+    assert_follows_the_framework(ours, version(fused=fused))
 
 
 @fused_or_not
@@ -201,7 +201,7 @@ def test_the_callback_follows_a_histogram_that_was_resized():
     ours = BareRouter(bins=1000)
     step(ours)
     ours.qb_n_bins, ours.qb_histogram = 50, paddle.zeros([EXPERTS, 50], "int32")
-    assert_follows_the_host(ours, BareRouter(bins=50))
+    assert_follows_the_framework(ours, BareRouter(bins=50))
 
 
 def test_the_callback_names_a_router_that_it_cannot_read():

@@ -23,7 +23,7 @@ STOCK = None
 
 
 def fresh():
-    """The host's own rule moves the bias of these gates."""
+    """The framework's own rule moves the bias of these gates."""
     return unbalance(with_parallel_gates(tiny_model()))
 
 
@@ -170,8 +170,8 @@ def test_a_lora_job_of_the_last_release_resumes_though_its_adapter_cannot_save_t
 
 
 def test_a_rule_that_paddlefleet_has_switched_off_does_not_set_the_pace(train, monkeypatch):
-    host = sys.modules[type(sign_rule(RATE)).__module__]
-    monkeypatch.setattr(host, "use_dsv4_accuracy_compatible", lambda: True, raising=False)
+    framework = sys.modules[type(sign_rule(RATE)).__module__]
+    monkeypatch.setattr(framework, "use_dsv4_accuracy_compatible", lambda: True, raising=False)
     assert train(trained(), RATE, max_steps=1).ours.stats.observed.all()
 
 

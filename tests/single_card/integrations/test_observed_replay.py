@@ -111,7 +111,7 @@ def padded_batch(name):
     + [("ernie", {"moe_use_aux_free": False, "moe_group_experts": True}, True)]
     + [("ernie-vl", ALL_TO_ALL, True), ("ernie-vl", {}, False), ("ernie-pretrain", {}, False)],
 )
-def test_recording_changes_no_bit_and_holds_what_the_host_chose(name, changes, observe):
+def test_recording_changes_no_bit_and_holds_what_the_framework_chose(name, changes, observe):
     model, batch = unbalance(tiny_model(name, **changes)), padded_batch(name)
     with watching_choices(name) as choices:
         stock = logits_of(model, batch).numpy()
@@ -266,7 +266,7 @@ def test_a_block_whose_top_k_is_out_of_reach_is_counted_but_not_recorded():
 
 
 @slow
-def test_gpt_oss_is_refused_in_the_mode_that_the_host_computes_wrongly():
+def test_gpt_oss_is_refused_in_the_mode_that_the_framework_computes_wrongly():
     model, ids = unbalance(tiny_model("gpt-oss")), token_ids(1)
     trained = model(ids)[0].numpy()
     model.eval()

@@ -91,7 +91,7 @@ def test_a_resume_goes_on_bit_for_bit(family, tmp_path, fleet_for_resuming):
     assert train("third", str(moved)) != unbroken  # The file is optional, and it does matter.
 
 
-def test_a_checkpoint_passes_from_the_host_to_us_and_back(tmp_path, fleet_for_resuming):
+def test_a_checkpoint_passes_from_the_framework_to_us_and_back(tmp_path, fleet_for_resuming):
     keys, loads, checkpoint = [], [], None
     for steps, is_ours in (4, False), (12, True), (16, False):
         model = unbalance(tiny_model())
@@ -336,7 +336,7 @@ def test_the_example_of_a_loaded_model(tmp_path, monkeypatch, capsys):
     assert len(list(read_records(tmp_path / "runs/observed", ["balance"]))) == 16
 
 
-def test_the_report_says_that_the_hosts_rule_does_not_move_deepseeks_bias(
+def test_the_report_says_that_the_frameworks_rule_does_not_move_deepseeks_bias(
     tmp_path, fleet_for_resuming
 ):
     trainer = make_trainer(tiny_model(), tmp_path, callbacks=[sign_rule(0.001)], max_steps=3)

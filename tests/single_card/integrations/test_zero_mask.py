@@ -30,7 +30,7 @@ def test_the_lift_is_just_enough_for_every_choice_of_groups(sizes):
 
 
 @pytest.mark.parametrize("method", ["margin", "k3"])
-def test_the_plain_host_picks_our_experts_even_from_scores_near_zero(method):
+def test_the_plain_framework_picks_our_experts_even_from_scores_near_zero(method):
     router = make_router(topk_method="noaux_tc", n_group=4, topk_group=2, num_experts_per_tok=3)
     router.weight.set_value(router.weight * 30)
     qb.attach(router, method=method)

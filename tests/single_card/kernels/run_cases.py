@@ -10,7 +10,7 @@ from pathlib import Path
 from paddle_qb.kernels.abi import INSTRUCTION_SETS, Library
 from paddle_qb.kernels.routing import Weighting
 from tests.support import cases, split_cases, update_cases
-from tests.support.host_library import check_case, check_count
+from tests.support.library_calls import check_case, check_count
 
 THREADED = [
     cases.Case(

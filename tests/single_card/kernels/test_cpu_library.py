@@ -15,7 +15,7 @@ from paddle_qb.kernels import toolchain
 from paddle_qb.kernels.abi import INSTRUCTION_SETS, CountArgs, KernelError, Library
 from paddle_qb.kernels.routing import SCORES, Routing, Weighting
 from tests.support import cases
-from tests.support.host_library import Call, check_case, check_count, route_case
+from tests.support.library_calls import Call, check_case, check_count, route_case
 from tests.support.reference import SCORE_FUNCTIONS, assert_same
 
 MANY_TOKENS = [

@@ -12,7 +12,7 @@ import pytest
 from paddle_qb.kernels import toolchain
 from paddle_qb.kernels.abi import Library
 from tests.support import builds, cases
-from tests.support.host_library import route_case
+from tests.support.library_calls import route_case
 from tests.support.reference import assert_same
 
 pytestmark = pytest.mark.slow

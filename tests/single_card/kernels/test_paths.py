@@ -103,7 +103,7 @@ def test_counts_grow_in_place_and_no_gradient_is_recorded():
 
 
 @pytest.mark.parametrize("method", cases.METHODS)
-def test_nothing_is_read_back_to_the_host(monkeypatch, method):
+def test_nothing_is_read_back_to_the_cpu(monkeypatch, method):
     routing = cases.routing_of((12, 2, 3, 2), method)
     scores, bias, mask = map(tensor, (GIVEN.scores, GIVEN.bias, GIVEN.mask))
     kernel, counts, step = RouterKernel(routing), Counts.zeros(routing), paddle.ones([1], "int64")
@@ -114,7 +114,7 @@ def test_nothing_is_read_back_to_the_host(monkeypatch, method):
         weights.sum().backward()
         kernel.count(indices, mask, counts, 0)
 
-    every_call()  # The proofs do read.
+    every_call()  # The self-tests do read.
     with monkeypatch.context() as patch:
         for name in ("numpy", "item", "tolist", "__bool__", "__int__", "__float__", "__array__"):
             patch.setattr(paddle.Tensor, name, lambda *_, name=name, **__: pytest.fail(name))

@@ -155,7 +155,7 @@ def test_the_switch_is_read_at_each_call(first_use, monkeypatch):
 def test_least_peaks_leaves_a_wrong_kernel_aside(monkeypatch):
     monkeypatch.delenv("PADDLE_QB_KERNEL", raising=False)
     assert split_peaks.cpu_library()
-    monkeypatch.setattr(split_peaks, "_proved_library", split_peaks._proved_library.__wrapped__)
+    monkeypatch.setattr(split_peaks, "_tested_library", split_peaks._tested_library.__wrapped__)
     monkeypatch.setattr(split_peaks, "native_peaks", lambda *given: np.zeros(len(given[2])))
     assert least_peaks(np.array([[9, 0, 0, 0, 0, 0]]), RING).tolist() == [5]
 

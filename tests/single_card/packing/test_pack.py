@@ -212,7 +212,7 @@ def test_transposed_views():
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int8", "int16", "bfloat16", "float32"])
 @pytest.mark.usefixtures("with_and_without_stride_kernels")
-def test_the_gather_that_devices_use_equals_the_copy_in_host_memory(dtype, monkeypatch):
+def test_the_gather_that_devices_use_equals_the_copy_in_cpu_memory(dtype, monkeypatch):
     whole = paddle.arange(2.0, 53).reshape([17, 3]).astype(dtype)
 
     def shares():

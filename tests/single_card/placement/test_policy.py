@@ -75,7 +75,7 @@ def test_noise_alone_changes_nothing(spare):
     assert not any(each.changes for refit in refits for each in refit)
 
 
-def test_it_moves_only_while_the_gain_outweighs_the_cost():
+def test_it_moves_only_while_the_improvement_outweighs_the_cost():
     free = decide(SKEWED, HOME, SHAPE, HORIZON, 0)
     assert free.copies is None and sorted(free.slots) == HOME.tolist()
     arrivals = (free.slots // 4 != HOME // 4).reshape(8, 4).sum(axis=1)
@@ -87,7 +87,7 @@ def test_it_moves_only_while_the_gain_outweighs_the_cost():
 
 
 @pytest.mark.parametrize("copies", [None, empty(1)])
-def test_a_gain_that_is_gone_in_the_later_loads_changes_nothing(copies):
+def test_an_improvement_that_is_gone_in_the_later_loads_changes_nothing(copies):
     loads = np.vstack([SKEWED[:64], np.full((32, 32), 2000)])
     assert decide(loads, HOME, SHAPE, HORIZON, 0, copies) == Decision()
 
@@ -143,7 +143,7 @@ def test_where_moves_are_dear_copies_alone_change():
     assert peak_under(UNSEEN[None], [table_after(decision)]) < 1.01
 
 
-def test_a_layer_that_gains_nothing_gets_no_copies_and_loses_those_that_it_has():
+def test_a_layer_that_copies_do_not_help_gets_none_and_loses_those_that_it_has():
     even, copies = np.full((48, 32), 500), np.roll(HOME[::4], 1)[:, None]
     assert decide(even, HOME, SHAPE, HORIZON, 0, empty(1)) == Decision()
     decision = decide(even, HOME, SHAPE, HORIZON, 0, copies)

@@ -18,7 +18,7 @@ from tests.support.run_logs import (
     write_run,
 )
 
-HOST_READS = ("numpy", "item", "tolist", "cpu", "__float__", "__int__", "__bool__", "__array__")
+READS_TO_CPU = ("numpy", "item", "tolist", "cpu", "__float__", "__int__", "__bool__", "__array__")
 
 
 def column(folder, kind, field):
@@ -59,7 +59,7 @@ def test_the_device_is_read_at_log_steps_only(tmp_path, monkeypatch):
     def watched(real):
         return lambda *args, **options: (read_at.add(step), real(*args, **options))[1]
 
-    for name in HOST_READS:
+    for name in READS_TO_CPU:
         monkeypatch.setattr(paddle.Tensor, name, watched(getattr(paddle.Tensor, name)))
     log = BalanceLog(tmp_path, every=5, groups=[])
     for step, (stats, loss) in enumerate(steps, 1):
@@ -282,7 +282,7 @@ def test_a_short_run_keeps_every_micro_batch_and_reads_only_at_log_steps(tmp_pat
         chosen = balancer(paddle.rand([64, 8]))
         counted.append(np.bincount(chosen.numpy().ravel(), minlength=8))
         with monkeypatch.context() as patch:
-            for name in HOST_READS:
+            for name in READS_TO_CPU:
                 patch.setattr(paddle.Tensor, name, watched(getattr(paddle.Tensor, name)))
             stats = callback.step(balancer)
         assert (stats.micro_batches is None) == bool(step % 10)

@@ -1,4 +1,4 @@
-"""A kernel proves itself at first use, and training goes on without one that cannot."""
+"""A kernel is tested at first use, and training goes on without one that fails."""
 
 import dataclasses
 import pickle
@@ -25,7 +25,7 @@ from tests.support import cases
 pytestmark = pytest.mark.usefixtures("first_use")
 
 CASE = cases.Case(Routing(12, 2, num_groups=3, top_groups=2), "not_finite", 20, "bfloat16")
-PROOF = [139] * 3
+SELF_TEST = [139] * 3
 FAULTS = {
     "miscounts": count_twice,
     "ignores the mask": lambda args: setattr(args, "mask", None),
@@ -56,13 +56,13 @@ def assert_routes_rightly(case=CASE):
     check_case(case)
 
 
-def test_each_combination_is_proved_once_and_in_silence(install, our_warnings):
+def test_each_combination_is_tested_once_and_in_silence(install, our_warnings):
     library = install()
     others = {"dtype": "float32"}, {"routing": Routing(12, 2)}, {"routing": Routing(12, 2, "k3")}
     for case in [CASE, *(dataclasses.replace(CASE, **change) for change in others)]:
         assert_routes_rightly(case)
         assert_routes_rightly(case)
-    assert library.calls == [*PROOF, 20, 20] * 4
+    assert library.calls == [*SELF_TEST, 20, 20] * 4
     assert describe().startswith(f"native CPU ({library.instruction_sets()[-1]}, ")
     assert our_warnings() == []
 
@@ -72,7 +72,7 @@ def test_a_wrong_kernel_never_sees_real_tokens(install, our_warnings, fault):
     library = install(FAULTS[fault])
     assert_routes_rightly()
     assert_routes_rightly()
-    assert library.calls == PROOF
+    assert library.calls == SELF_TEST
     (warning,) = our_warnings()
     assert "plain ops" in warning and "failed its check" in warning and "num_experts=12" in warning
     assert describe().startswith("plain ops (the kernel failed its check")
@@ -101,8 +101,8 @@ def test_wrong_weights_or_gradients_fall_back_too(install, our_warnings, wrong):
     assert f"`{wrong}` differ" in warning and 20 not in library.calls
 
 
-@pytest.mark.parametrize(("spoil", "calls"), [(None, [*PROOF, 1]), (count_twice, PROOF)])
-def test_the_kernel_that_counts_is_proved_too(install, our_warnings, spoil, calls):
+@pytest.mark.parametrize(("spoil", "calls"), [(None, [*SELF_TEST, 1]), (count_twice, SELF_TEST)])
+def test_the_kernel_that_counts_is_tested_too(install, our_warnings, spoil, calls):
     library, counts = install(spoil), Counts.zeros(Routing(3, 1))
     dispatch.RouterKernel(Routing(3, 1)).count(tensor([[2, 0]]), None, counts, None)
     assert (counts.load.tolist(), library.calls) == ([1, 0, 1], calls)
@@ -212,7 +212,7 @@ def test_the_ranks_of_one_machine_share_its_cores(monkeypatch):
         assert native._thread_count.__wrapped__("") == threads
 
 
-def test_the_proof_waits_for_the_end_of_graph_capture(install, monkeypatch, our_warnings):
+def test_the_self_test_waits_for_the_end_of_graph_capture(install, monkeypatch, our_warnings):
     library = install()
     with monkeypatch.context() as patch:
         patch.setattr(paddle.base.core, "is_cuda_graph_capturing", lambda: True)
@@ -223,10 +223,10 @@ def test_the_proof_waits_for_the_end_of_graph_capture(install, monkeypatch, our_
     assert_routes_rightly()
     monkeypatch.setattr(paddle.base.core, "is_cuda_graph_capturing", lambda: True)
     assert_routes_rightly()
-    assert library.calls == [*PROOF, 20, 20]
+    assert library.calls == [*SELF_TEST, 20, 20]
 
 
-def test_a_forced_kernel_is_captured_unproved(install, monkeypatch):
+def test_a_forced_kernel_is_captured_untested(install, monkeypatch):
     library = install()
     monkeypatch.setenv("PADDLE_QB_KERNEL", "native")
     monkeypatch.setattr(paddle.base.core, "is_cuda_graph_capturing", lambda: True)
@@ -234,7 +234,7 @@ def test_a_forced_kernel_is_captured_unproved(install, monkeypatch):
     assert library.calls == [20]
 
 
-def test_the_proof_leaves_random_states_alone(install):
+def test_the_self_test_leaves_random_states_alone(install):
     def draws_after(action):
         paddle.seed(1)
         np.random.seed(1)
@@ -243,7 +243,7 @@ def test_the_proof_leaves_random_states_alone(install):
 
     library = install()
     assert draws_after(describe) == draws_after(lambda: None)
-    assert library.calls == PROOF
+    assert library.calls == SELF_TEST
 
 
 def test_amp_is_off_for_plain_ops_and_comes_back(monkeypatch):
@@ -279,7 +279,7 @@ def test_the_check_for_nan_is_not_shown_memory_that_is_yet_to_be_written():
     assert np.isfinite(router.gate.weight.grad.numpy()).all()
 
 
-def test_the_proof_survives_a_16_bit_default_and_the_check_for_nan(our_warnings):
+def test_the_self_test_survives_a_16_bit_default_and_the_check_for_nan(our_warnings):
     paddle.set_default_dtype("bfloat16")
     paddle.set_flags({"FLAGS_check_nan_inf": True})
     try:

@@ -7,7 +7,7 @@ from tests.support import reference
 from tests.support.reference import Routed
 
 
-class HostMemory:
+class CpuMemory:
     """For the CPU library, and the emulated CUDA one. A GPU's framework has the same methods."""
 
     upload = download = staticmethod(np.copy)
@@ -21,7 +21,7 @@ def address_of(tensor):
 class Call:
     """One case's tensors, ready to be routed again and again. `fields` override the arguments."""
 
-    def __init__(self, library, case, memory=HostMemory, **fields):
+    def __init__(self, library, case, memory=CpuMemory, **fields):
         self.library, self.case, self.memory = library, case, memory
         r, tokens = case.routing, case.tokens
         arrays = vars(case.inputs()) | {
@@ -93,7 +93,7 @@ def route_case(library, case, **fields):
     return Call(library, case, **fields).forward().routed()
 
 
-def check_case(library, case, memory=HostMemory, *, wanted=None, **fields):
+def check_case(library, case, memory=CpuMemory, *, wanted=None, **fields):
     """Asserts that all that the kernels write for `case` is as the reference has it."""
     call = Call(library, case, memory, **fields).forward()
     try:
@@ -108,7 +108,7 @@ def check_case(library, case, memory=HostMemory, *, wanted=None, **fields):
         raise AssertionError(f"{case!r} {fields}: {error}") from None
 
 
-def check_count(library, indices, mask, experts, memory=HostMemory, **fields):
+def check_count(library, indices, mask, experts, memory=CpuMemory, **fields):
     """Asserts that qb_count adds the load of `indices [tokens, k]` to both of its counters."""
     ones = np.ones(experts, np.int32)
     arrays = {"indices": indices, "mask": mask, "load": ones, "micro_batch": 2 * ones}

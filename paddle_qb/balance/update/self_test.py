@@ -23,13 +23,13 @@ _TOKENS = 97
 _MAX_REROUTED = 0.3  # which one of the layers reaches
 
 
-def prove(kind: LayerKind, place: Place) -> None:
+def self_test(kind: LayerKind, place: Place) -> None:
     """Raises KernelError if the kernels cannot launch, or differ from NumPy in any bit."""
-    host = paddle.CPUPlace()
-    batch = _batch(kind, host)
-    wanted = _answers(NumpyPath(host), batch)
+    cpu = paddle.CPUPlace()
+    batch = _batch(kind, cpu)
+    wanted = _answers(NumpyPath(cpu), batch)
     batch = _batch(kind, place)
-    native = NativePath(kind, ["proof"] * len(batch.layers))
+    native = NativePath(kind, ["self-test"] * len(batch.layers))
     if not native.takes(batch, place):
         raise KernelError(f"the end of a step cannot use tensors made on {place}")
     got = _answers(native, batch)
@@ -59,7 +59,7 @@ def _batch(kind: LayerKind, place: Place) -> Batch:
         _layer(kind, rng, place, spread=0.01)._replace(max_change=1e-4),
         _layer(kind, rng, place, spread=0.3, control_spread=0.9),
         _layer(kind, rng, place, spread=0.3, control_spread=1.1, gain=-0.5),
-        _layer(kind, rng, place, spread=0.3)._replace(frozen=True, silent=True),
+        _layer(kind, rng, place, spread=0.3)._replace(frozen=True, sends_zeros=True),
     ]
     shapes = [(len(layers), experts), (len(layers), len(Column))]
     bias, summary = np.zeros(shapes[0], np.float32), rng.integers(0, 3, shapes[1]) / 8

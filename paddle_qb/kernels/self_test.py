@@ -28,7 +28,7 @@ _Answers = dict[str, np.ndarray]
 _Prepare = Callable[..., NativeRouter | PlainRouter]  # from the counts and the control
 
 
-def prove_route(
+def check_route(
     routing: Routing, weighting: Weighting | None, dtype: paddle.dtype, place: Place
 ) -> None:
     """Raises KernelError if the kernels cannot launch, or differ from plain ops."""
@@ -37,10 +37,10 @@ def prove_route(
     wanted = _routed(plain, routing, dtype, paddle.CPUPlace())
     _compare(native(), _routed(native, routing, dtype, place), wanted)
     if weighting:
-        _prove_weights(native(), weighting)
+        _check_weights(native(), weighting)
 
 
-def prove_count(
+def check_count(
     routing: Routing, weighting: Weighting | None, dtype: paddle.dtype, place: Place
 ) -> None:
     native = functools.partial(NativeRouter, routing, weighting, dtype, place)
@@ -86,7 +86,7 @@ def _as_arrays(tensors: dict[str, paddle.Tensor | None]) -> _Answers:
     return {name: tensor.numpy() for name, tensor in tensors.items() if tensor is not None}
 
 
-def _prove_weights(native: NativeRouter, weighting: Weighting) -> None:
+def _check_weights(native: NativeRouter, weighting: Weighting) -> None:
     """The gradient must give each row's change along a random direction, taken in float64."""
     rng, routing, place = np.random.default_rng(0), native.routing, native.place
     size = _TOKENS, routing.num_experts

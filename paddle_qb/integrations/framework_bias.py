@@ -22,7 +22,7 @@ def is_lora_model(layer: paddle.nn.Layer) -> bool:
     return hasattr(type(layer), "get_trainable_state_dict")
 
 
-class HostBias(BiasRef):
+class FrameworkBias(BiasRef):
     """It is not updated where the host would leave it alone, or would not save it.
 
     Args:
@@ -31,7 +31,7 @@ class HostBias(BiasRef):
         uses_quantiles: whether the host's own rule is `k3`, for which it keeps a bin range.
     """
 
-    is_hosts = True
+    belongs_to_framework = True
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class HostBias(BiasRef):
         look_up = functools.partial(attribute_of, self.holder, BIAS)
         super().__init__(look_up, row=row, masks_with_zero=True)
         self.under_lora = False  # which saves only what trains
-        self.host_uses_quantiles = uses_quantiles
+        self.framework_uses_quantiles = uses_quantiles
         self._gate_has_no_rate = False
         self._gate = gate
         self._weight_name = weight_name
@@ -85,7 +85,7 @@ class HostBias(BiasRef):
 
     def mirrors(self) -> Mirrors:
         usage = attribute_of(self.holder, "expert_usage") if self._has_usage else None
-        if self.host_uses_quantiles:
+        if self.framework_uses_quantiles:
             low = attribute_of(self.holder, "qb_bin_min")
             if isinstance(low, paddle.Tensor):
                 return Mirrors(usage, low, attribute_of(self.holder, "qb_bin_max"))
