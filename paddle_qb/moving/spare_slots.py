@@ -52,4 +52,4 @@ def _free_memory() -> int:
 
 
 def _in_mb(size: int) -> str:
-    return f"{size / 1e6:,.1f} MB"
+    return f"{size / 1e6:,.{1 if size >= 1e6 else 3}f} MB"

@@ -11,7 +11,7 @@ from paddle_qb.report.loss import loss
 from paddle_qb.report.moves import moves
 from paddle_qb.report.next_step import next_step
 from paddle_qb.report.now import Series
-from paddle_qb.report.ranks import wait_of, waiting
+from paddle_qb.report.ranks import EVEN_UP_TO, Wait, wait_of, waiting
 from paddle_qb.report.run import LoggedLayer, Run, over_layers
 from paddle_qb.report.statements import (
     LEVELS,
@@ -36,7 +36,7 @@ def verdict(run: Run, stragglers: Topic) -> Verdict:
     on_ranks, on_balance, on_dead = waiting(now, wait), balance(now, layers), dead_experts(now)
     topics = [on_ranks, moves(now, wait), on_balance, on_dead, stragglers, loss(run)]
     # Among equally bad news, the first one becomes the headline.
-    ordered = [on_balance, on_ranks, on_dead, *topics[4:]]
+    ordered = [_unless_placed_away(on_balance, now, layers, wait), on_ranks, on_dead, *topics[4:]]
     news = sorted((each for topic in ordered for each in topic.news), key=_badness, reverse=True)
     lead, *others = news or [News(Statement("note", "No balance records in this log."))]
     on_experts = next_step(now, layers, wait)
@@ -51,6 +51,19 @@ def verdict(run: Run, stragglers: Topic) -> Verdict:
     first = first and first.after("Next: ")
     max_vio = {each.layer.name: each.now.figure for each in layers}
     return Verdict(run.name, _extent(run), lead.statement, numbers, first, details, max_vio)
+
+
+def _unless_placed_away(
+    on_balance: Topic, run: Run, layers: Sequence[Judged], wait: Wait | None
+) -> Topic:
+    """Uneven experts cost no time once the ranks are even. A collapse is still bad news."""
+    is_measured = wait and run.places and wait.ranks.is_real and not wait.is_out_of_date
+    if not (wait and is_measured and wait.now.figure < EVEN_UP_TO):
+        return on_balance
+    if any(each.rose_at or each.jump for each in layers) or not any(x.now.is_over for x in layers):
+        return on_balance
+    text = "The ranks are even. The experts are not, but placement makes up for that."
+    return Topic([News(Statement("good", text))])
 
 
 def _badness(news: News) -> tuple[int, float]:

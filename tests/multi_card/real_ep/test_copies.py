@@ -142,7 +142,7 @@ def test_a_loop_of_ones_own_must_return_the_gradients(trainer_arguments, shared_
     [
         ("MoELayer cannot compute with copies", fleet_model(kind="deepep", stacked=True), 1, 1e9),
         ("fewer experts than 9 slots", DEEPSEEK, 9, 1e9),
-        (r"they take 0\.1 MB on a rank that has 0\.0 MB free", DEEPSEEK, 4, 1e3),
+        (r"they take 0\.\d+ MB on a rank that has 0\.001 MB free", DEEPSEEK, 4, 1e3),
     ],
 )
 def test_what_cannot_work_is_refused_on_every_rank(run, cause, build, spare, free):

@@ -47,6 +47,11 @@ def test_the_busiest_rank_is_given_with_and_without_placement(tmp_path):
     assert words[-1].startswith("note: Next: nothing to place, since the ranks are even.")
 
 
+def test_uneven_experts_are_no_bad_news_once_the_ranks_are_even(tmp_path):
+    assert said(write_placed(tmp_path / "even", [10]))[0].startswith("good: The ranks are even.")
+    assert said(write_placed(tmp_path / "uneven", []))[0].startswith("bad: ")
+
+
 def test_each_move_has_its_size_and_time(tmp_path):
     total, *each = line(said(write_placed(tmp_path, [10, 74])), "has moved").split(" | ")
     assert total.startswith("note: Placement has moved 8 experts in 2 moves: 5.0 GB in 2.5 s.")
