@@ -1,4 +1,4 @@
-"""Every use of Paddle's private parts, and of `os.environ`'s: the place to check a new release."""
+"""All uses of private parts of Paddle and `os.environ`. Check this file for each new release."""
 
 from __future__ import annotations
 
@@ -38,14 +38,17 @@ _masked_fill = getattr(paddle._C_ops, "masked_fill", paddle.masked_fill)  # an o
 
 
 def unwritten_floats(shape: list[int], place: Place) -> paddle.Tensor:
-    """float32 for a kernel to fill. Paddle's check for NaN would read what `empty` leaves there."""
+    """A float32 tensor for a kernel to fill.
+
+    It is zeroed if Paddle's NaN check is on, because that check would read uninitialised memory.
+    """
     if _flags["FLAGS_check_nan_inf"]:
         return full(shape, 0, paddle.float32, place)
     return empty(shape, paddle.float32, place)
 
 
 def zero_masked_rows(rows: paddle.Tensor, mask: paddle.Tensor) -> paddle.Tensor:
-    """`rows [..., n]`, zero where `mask [...]` is false, in half the public ops' host time."""
+    """Zeroes `rows [..., n]` where `mask [...]` is false, in half the public ops' Python time."""
     is_masked = paddle._C_ops.unsqueeze(paddle._C_ops.logical_not(mask), [-1])
     return _masked_fill(rows, is_masked, full([], 0, rows.dtype, rows.place))
 
@@ -58,18 +61,22 @@ def to_device(tensor: paddle.Tensor, place: Place) -> paddle.Tensor:
 def put_along_rows(
     rows: paddle.Tensor, columns: paddle.Tensor, values: paddle.Tensor
 ) -> paddle.Tensor:
-    """`put_along_axis` on axis 1, without the public one's check of indices, a host sync."""
+    """`put_along_axis` on axis 1, without the public op's index check, which is a device sync."""
     return paddle._C_ops.put_along_axis(rows, columns, values, 1, "assign", True)
 
 
 def divide(dividend: paddle.Tensor, divisor: paddle.Tensor) -> paddle.Tensor:
-    """Correctly rounded. With equal shapes, Paddle's can be one bit off on a CPU with AVX-512."""
+    """Correctly rounded division.
+
+    If the shapes are equal, Paddle's division can be one bit off on a CPU with AVX-512.
+    """
     return (dividend.unsqueeze(0) / divisor).squeeze(0)
 
 
 def default_place(place: Place) -> contextlib.AbstractContextManager[None]:
     """New tensors go to `place` in this block."""
-    # As CPUPlace, CUDAPlace...: given a tensor's own `place`, Paddle would use its first GPU.
+    # Convert to CPUPlace, CUDAPlace and so on. Given a tensor's own `place`, Paddle would use its
+    # first GPU.
     typed = paddle.base.framework._get_paddle_place(str(place).removeprefix("Place(")[:-1])
     return paddle.base.framework._dygraph_place_guard(typed)
 
@@ -91,7 +98,7 @@ _tracer, _AMP_OFF = paddle.base.framework._dygraph_tracer, paddle.base.core.AmpL
 class amp_off:
     """Unlike `auto_cast(enable=False)`, this does not leave AMP's global dtype at float16.
 
-    A class, as a generator would cost each call of a router one more Paddle op's time.
+    This is a class because a generator would add the time of one Paddle op to each router call.
     """
 
     __slots__ = ("_level", "_tracer")
@@ -107,7 +114,8 @@ class amp_off:
 def untraced(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """Keeps `paddle.jit.to_static` out of `function`.
 
-    Traced, a call would free tensors whose addresses the kernel holds, and skip host tallies.
+    A traced call would free tensors whose addresses the kernel holds, and would skip the counters
+    that are kept in Python.
     """
     set_tracer, in_dynamic_mode = paddle.base.core.set_eval_frame, paddle.in_dynamic_mode
 
@@ -127,16 +135,17 @@ def untraced(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
 def as_function_of(
     source: paddle.Tensor, result: paddle.Tensor, backward: Callable[[paddle.Tensor], paddle.Tensor]
 ) -> paddle.Tensor:
-    """`result`, in the graph: `backward` turns its gradient, in `source`'s dtype, into `source`'s.
+    """Puts `result` into the autograd graph as a function of `source`.
 
-    This takes two views, and so no launch: the first is given the result's memory, and a hook swaps
-    its gradient.
+    `backward` gets the gradient of `result`, in the dtype of `source`, and returns the gradient of
+    `source`. The link consists of two views, so it launches no kernel: the first view gets the
+    result's memory, and a hook replaces its gradient.
 
     Use it in place of a PyLayer, which crashes in a second backward pass under `retain_graph`.
     `PyLayer.apply` also leaks a reference to its class, and through that to Paddle's modules and
     every process group. The store's server then runs on while the process exits, and can crash it.
     """
-    tracer = _tracer()  # As `amp_off`, without its three Python calls.
+    tracer = _tracer()  # This inlines `amp_off`, to save three Python calls.
     level, tracer._amp_level = tracer._amp_level, _AMP_OFF
     try:
         link = _reshape(source, source.shape)  # `flatten` is cheaper, but has no second derivative.
@@ -157,7 +166,7 @@ _BACKWARD_CALLS = {
 def is_last_backward() -> bool:
     """For a gradient hook: whether the running pass frees its graph. False if that is unknown.
 
-    Paddle does not tell a hook about `retain_graph`, but the call that took it is on the stack.
+    Paddle does not pass `retain_graph` to a hook, so we read it from the call on the stack.
     """
     frame = sys._getframe().f_back
     while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) not in _BACKWARD_CALLS:
@@ -176,13 +185,14 @@ is_backward_flag_set = _core.eager._is_run_in_backward
 
 
 RECOMPUTE_MODULE = "paddle.distributed.fleet.recompute.recompute"
-# Its functions that run a segment, reentrant and not, each with a local that both passes share.
+# The functions that run a segment, in the reentrant and non-reentrant forms. Each maps to a local
+# variable that both passes share.
 _FIRST_PASS = {"forward": "ctx", "_recompute_without_reentrant": "storage"}
 _SECOND_PASS = {"backward": "ctx", "unpack": "storage"}
 
 
 def recompute_context(frame: FrameType, *, second_pass: bool) -> object | None:
-    """If `frame` runs that pass of Paddle's `recompute`, an object that lives with its graph."""
+    """An object that lives as long as the graph, if `frame` runs that pass of `recompute`."""
     name = (_SECOND_PASS if second_pass else _FIRST_PASS).get(frame.f_code.co_name)
     if name is None or frame.f_globals.get("__name__") != RECOMPUTE_MODULE:
         return None
@@ -196,7 +206,8 @@ def is_non_reentrant_second_pass(frame: FrameType) -> bool:
 def raw_environment_reader(name: str) -> Callable[[], object]:
     """Reads an environment variable as Python stores it, undecoded; None if it is not set.
 
-    `os.environ.get` would then raise and catch two exceptions: a seventh of a small call's time.
+    For an unset variable, `os.environ.get` raises and catches two exceptions, which takes a seventh
+    of a small router call's time.
     """
     return functools.partial(vars(os.environ)["_data"].get, os.environ.encodekey(name))
 
@@ -205,12 +216,12 @@ def raw_environment_reader(name: str) -> Callable[[], object]:
 
 
 def buffers_of(layer: paddle.nn.Layer) -> dict[str, paddle.Tensor]:
-    """The layer's own dict, which follows whatever rebinds a buffer."""
+    """The layer's own dict of buffers, which stays current when a buffer is rebound."""
     return layer._buffers
 
 
 def tensors_of(layer: paddle.nn.Layer) -> collections.ChainMap[str, paddle.Tensor]:
-    """Its buffers and parameters, also after one has been rebound as the other."""
+    """The layer's buffers and parameters, even if a buffer became a parameter or the reverse."""
     return collections.ChainMap(layer._buffers, layer._parameters)
 
 
@@ -223,7 +234,7 @@ def attribute_of(layer: paddle.nn.Layer, name: str) -> Any:
 
 
 def checkpoint_names_of(layer: paddle.nn.Layer) -> dict[str, str]:
-    """The name under which a host's pipeline saves each tensor. Empty for any other layer."""
+    """The name under which a framework's pipeline saves each tensor. Empty for other layers."""
     if not hasattr(layer, "_set_pipeline_name_mapping"):
         return {}
     if getattr(layer, "_pp_to_single_mapping", None) is None:
@@ -232,7 +243,7 @@ def checkpoint_names_of(layer: paddle.nn.Layer) -> dict[str, str]:
 
 
 def forget_checkpoint_names(layer: paddle.nn.Layer) -> None:
-    """A host's pipeline then works out `checkpoint_names_of` anew, when it next needs them."""
+    """Makes a framework's pipeline compute its checkpoint names again when it next needs them."""
     names = ("_pp_to_single_mapping", "_single_to_pp_mapping", "_pipeline_name_mapping")
     vars(layer).update(dict.fromkeys(vars(layer).keys() & names))
 
@@ -243,7 +254,7 @@ def sublayers_of(layer: paddle.nn.Layer) -> dict[str, paddle.nn.Layer]:
 
 
 class UncastLayer(paddle.nn.Layer):
-    """`Layer.to` and AMP may move it, but not cast it. It also hears of a move and of a load."""
+    """A layer that `Layer.to` and AMP can move but not cast. It has hooks for moves and loads."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -271,7 +282,10 @@ class UncastLayer(paddle.nn.Layer):
 def without_casting(
     layer: paddle.nn.Layer, names: Sequence[str], after_move: Callable[[], None]
 ) -> tuple[str, Callable[..., None]]:
-    """The attribute that lets `Layer.to` and AMP move these tensors of a layer, but not cast."""
+    """Returns a name and a method to set on the layer, so that these tensors are never cast.
+
+    `Layer.to` and AMP can still move them.
+    """
     return "_apply", functools.partial(_apply_without_casting, layer, names, after_move)
 
 
@@ -300,7 +314,7 @@ def forward_post_hooks_of(layer: paddle.nn.Layer) -> dict[int, Callable[..., Any
 
 
 def has_forward_hooks(layer: paddle.nn.Layer) -> bool:
-    """Also true if its `forward` was replaced."""
+    """Whether the layer has forward hooks, or its `forward` was replaced."""
     return bool(layer._forward_pre_hooks or layer._forward_post_hooks) or "forward" in vars(layer)
 
 
@@ -339,7 +353,7 @@ def custom_group_id(group_id: int) -> Iterator[None]:
 
 
 def communication_methods() -> set[tuple[type, str]]:
-    """Each method, by class and name, in which Python starts a transfer or waits for one."""
+    """The class and name of each method in which Python starts a transfer or waits for one."""
     group, task = paddle.base.core.ProcessGroup, paddle.base.core.task
     starts = ("all", "barrier", "broadcast", "gather", "recv", "reduce", "scatter", "send", "_end_")
     owners = (group, *group.__subclasses__())
@@ -357,7 +371,7 @@ def after_this_backward(hook: Callable[[], None]) -> None:
 
 
 def flat_view(tensor: paddle.Tensor) -> paddle.Tensor:
-    """Its values in one row. It shares memory whatever FLAGS_use_stride_kernel is."""
+    """A 1-D view of the tensor. It shares memory even if FLAGS_use_stride_kernel is off."""
     view = paddle.Tensor()
     tensor._share_buffer_to(view)
     view.get_tensor()._set_dims([tensor._numel()])
@@ -365,7 +379,7 @@ def flat_view(tensor: paddle.Tensor) -> paddle.Tensor:
 
 
 def slice_view(flat: paddle.Tensor, start: int, stop: int) -> paddle.Tensor:
-    """Unlike `flat[start:stop]`, it shares memory whatever FLAGS_use_stride_kernel is."""
+    """Like `flat[start:stop]`, but it shares memory even if FLAGS_use_stride_kernel is off."""
     return flat._slice(start, stop)
 
 
@@ -373,7 +387,7 @@ def slice_view(flat: paddle.Tensor, start: int, stop: int) -> paddle.Tensor:
 
 
 class PipelineEngine:
-    """The inside of fleet's `PipelineParallel`."""
+    """Gives access to the private parts of fleet's `PipelineParallel`."""
 
     def __init__(self, pipeline: Any) -> None:
         self.pipeline = pipeline
@@ -387,7 +401,7 @@ class PipelineEngine:
         self.recv_backward = functools.partial(self._transfer, "recv_backward")
 
     def is_on(self, option: str) -> bool:
-        """For one of `pp_configs`. A release that lacks it has it off."""
+        """Whether an option of `pp_configs` is on. It is off in a release that lacks it."""
         return getattr(self.pipeline, f"_{option}", False)
 
     def map_losses(self, change: Callable[[Any], Any]) -> None:
@@ -395,7 +409,7 @@ class PipelineEngine:
         layers._loss_fn = [None if loss is None else change(loss) for loss in layers._loss_fn]
 
     def forward(self, inputs: Any, micro_batches: Any, index: int) -> Any:
-        """One micro-batch, from tensors as they are received to tensors as they are sent."""
+        """Runs one micro-batch. The inputs and outputs have the form in which stages send them."""
         utils = paddle.distributed.fleet.meta_parallel.pp_utils.utils
         passes_dicts = hasattr(utils, "dict_to_tuple_helper")  # in newer releases
         inputs = utils.tuple_to_dict_helper(inputs)[0] if passes_dicts else inputs
@@ -409,10 +423,11 @@ class PipelineEngine:
         return method(*tensors, False, batch_p2p_comm=self.pipeline._use_batch_p2p_comm)
 
     def step_with(self, loop: Callable[[Any], None], *args: Any, **options: Any) -> Any:
-        """Its own step, with `loop(micro_batches)` in the place of its 1F1B loop.
+        """Runs the pipeline's own step, with `loop(micro_batches)` in place of its 1F1B loop.
 
-        It sizes that loop and then wraps its data. Told of no micro-batches, it skips the loop;
-        ours runs as it wraps. All else stays its own: shared weights, gradient buffers, the loss.
+        The pipeline first computes the length of its loop, and then wraps its data. We set the
+        number of micro-batches to zero so that it skips its loop, and run our loop when it wraps
+        the data. The pipeline still handles shared weights, gradient buffers and the loss.
         """
         pipeline, count = self.pipeline, self.pipeline.accumulate_steps
 

@@ -1,1 +1,1 @@
-"""Auxiliary-loss-free balancing: choosing experts under a bias, and setting it from the counts."""
+"""Auxiliary-loss-free balancing: choose experts under a bias, and set the bias from the counts."""

@@ -1,4 +1,4 @@
-"""That the ranks have the same routers before the first sum, and keep one bias after it."""
+"""Checks that all ranks have the same routers at the start, and keep the same bias afterwards."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ _IN_SHARED_LAYER = re.compile(r"(^|\.)shared_layers\.")
 
 @contextmanager
 def raising_on_every_stage() -> Iterator[None]:
-    """A ValueError of any pipeline stage in this block is raised on all. Every rank must enter."""
+    """Raises a ValueError from any pipeline stage on all stages.
+
+    Every rank must enter the block.
+    """
     try:
         yield
     except ValueError as error:
@@ -34,7 +37,7 @@ def raising_on_every_stage() -> Iterator[None]:
 
 
 def require_routers_of_one_stage(stages: Sequence[Mapping[str, bool]]) -> None:
-    """For each stage, `stages` tells of each router whether it is balanced."""
+    """`stages` holds a mapping for each stage, from a router's name to whether it is balanced."""
     first_stage_of: dict[str, int] = {}
     for stage, routers in enumerate(stages):
         for name, is_balanced in routers.items():

@@ -15,9 +15,10 @@ _ENTRY_POINTS = frozenset({"backward", "grad"})
 def in_backward() -> bool:
     """Whether this thread is in Paddle's backward pass, which is where recompute repeats a layer.
 
-    The grad mode cannot tell, since non-reentrant recompute has it on in both passes. Paddle's own
-    flag is not enough either: all threads share it, and a reentrant layer's inner backward clears
-    it. But backward runs on the thread that called it, so that call is on the stack.
+    The grad mode does not show this, since non-reentrant recompute has it on in both passes.
+    Paddle's own flag is not enough either: all threads share it, and a reentrant layer's inner
+    backward clears it. But backward runs on the thread that called it, so we look for that call on
+    the stack.
     """
     if _has_entered_backward(sys._getframe(1)):
         return True
@@ -27,7 +28,7 @@ def in_backward() -> bool:
 
 
 def in_non_reentrant_recompute() -> bool:
-    """Whether this pass repeats one that had grad enabled too."""
+    """Whether this is a recompute whose first pass also had gradients enabled."""
     return any(map(is_non_reentrant_second_pass, _frames()))
 
 
@@ -39,7 +40,7 @@ class Segment(NamedTuple):
 
 
 def running_segments(*, second_pass: bool) -> list[Segment]:
-    """Those that are now in that pass, innermost first."""
+    """The segments that are now running the given pass, innermost first."""
     segments, method = [], "backward" if second_pass else "forward"
     for frame in _frames():
         code = frame.f_code

@@ -14,7 +14,7 @@ from paddle_qb.balance.routed_layer import RoutedLayer
 from paddle_qb.kernels.counts import Counts
 from paddle_qb.kernels.routing import DEFAULT_BINS, MARGIN_BINS, Routing
 
-# `to_static` would take a decorator off `forward` itself.
+# It is wrapped here, because `to_static` would remove a decorator from `forward`.
 _route = untraced(RoutedLayer.route)
 
 
@@ -116,7 +116,7 @@ def routing_for(
     num_groups: int,
     top_groups: int,
 ) -> Routing:
-    """From the arguments as users give them."""
+    """Builds a `Routing` from the arguments that users give."""
     if num_bins is None:
         num_bins = DEFAULT_BINS.get(method, MARGIN_BINS)
     elif method == "margin":
@@ -125,7 +125,7 @@ def routing_for(
 
 
 def refuse_change(fixed: dict[str, Any], name: str, value: Any) -> None:
-    """For `__setattr__`: Python would take `router.top_k = 4`, and nothing would read it."""
+    """For `__setattr__`: without it, `router.top_k = 4` would succeed and have no effect."""
     if name in fixed and (isinstance(value, paddle.Tensor) or value != fixed[name]):
         raise ValueError(
             f"{name} is fixed at {fixed[name]!r} when a router is built: build a new one, and load "

@@ -1,4 +1,4 @@
-"""Where a layer's bias is kept: in our buffer, in a host's tensor, or in one row of that."""
+"""Where a layer's bias is kept: in our buffer, in a framework's tensor, or in one row of that."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import paddle
 
 
 class Mirrors(NamedTuple):
-    """A host's other tensors that the end of a step keeps current."""
+    """Other tensors of the framework that we keep up to date at the end of each step."""
 
     counts: paddle.Tensor | None = None  # integers, cleared with our counts
     low: paddle.Tensor | None = None  # float32 of one element, set to min(bias) - 1
@@ -22,14 +22,16 @@ _NO_MIRRORS = Mirrors()
 
 
 class BiasRef:
-    """What `look_up` returns, or one `row` of it. A host may rebind it at any time.
+    """Refers to the tensor that `look_up` returns, or to one `row` of it.
+
+    The framework may rebind that tensor at any time.
 
     Args:
         masks_with_zero: whether the model that will serve this bias masks excluded groups with 0.
             The update then keeps the bias high enough for that model to choose as we do.
     """
 
-    belongs_to_framework = False  # whether it belongs to a host, whose own rule might write it too
+    belongs_to_framework = False  # If so, the framework's own rule might write it too.
     framework_uses_quantiles = False  # whether that rule balances at full pace, as ours does
 
     def __init__(
@@ -42,11 +44,11 @@ class BiasRef:
         self.row = row
         self.masks_with_zero = masks_with_zero
         self.frozen = False  # by the user
-        self.tensor = look_up  # of all rows
+        self.tensor = look_up  # returns the whole tensor, with all its rows
 
     @classmethod
     def to_item(cls, tensors: Mapping[str, paddle.Tensor]) -> BiasRef:
-        """To `tensors["bias"]`. Unlike a closure, a partial follows a `deepcopy` of the model."""
+        """Refers to `tensors["bias"]`. Unlike a closure, a partial follows a model's `deepcopy`."""
         return cls(functools.partial(operator.getitem, tensors, "bias"))
 
     def read(self) -> paddle.Tensor:
@@ -54,7 +56,7 @@ class BiasRef:
         return self.tensor() if self.row is None else self.tensor().detach()[self.row]
 
     def write(self, bias: paddle.Tensor) -> None:
-        """In place: CUDA graphs and zero-cost checkpoints hold the address."""
+        """Writes in place, because CUDA graphs and zero-cost checkpoints hold the address."""
         whole = self.tensor().detach()
         if self.row is not None:
             rows = list(whole.unbind())

@@ -14,15 +14,16 @@ from paddle_qb.log import warn_once
 
 # A token adds at most one to any counter, so up to here int32 cannot overflow.
 MAX_TOKENS = 2**31 - 1
-# More than any step is likely to hold. Later calls count, but not as micro-batches of their own.
+# A step is unlikely to have more. Later calls still count, but get no micro-batch row.
 MAX_MICRO_BATCHES = 1024
 _FIRST_MICRO_BATCHES = 64
 
 
 class TokenCounter:
-    """Calls and tokens are tallied on the host, so that no decision waits for the device."""
+    """Keeps the numbers of calls and tokens in Python, so that no decision waits for the device."""
 
-    # Goes up whenever a model may have gained or lost a counter, which saves walking its layers.
+    # Increases whenever a counter may have been added to a model or removed. Checking it is cheaper
+    # than walking the layers.
     changes = 0
 
     def __init__(self, routing: Routing, *, histogram: bool) -> None:
@@ -30,7 +31,7 @@ class TokenCounter:
         self.counts = Counts.zeros(routing, rows=_FIRST_MICRO_BATCHES, histogram=histogram)
         self.tokens = 0
         self.micro_batches = 0  # the rows of `counts.micro_batches` that are in use
-        self.last_row: int | None = None  # of the last call that counted, if it got one
+        self.last_row: int | None = None  # the row of the last call that counted, if it got one
         self.pauses = 0
         self.has_callback = False
         self._capacity = _FIRST_MICRO_BATCHES
@@ -38,7 +39,10 @@ class TokenCounter:
         TokenCounter.changes += 1
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy has no callback yet. Nor is it paused, as no block would end its pause."""
+        """A copy has no callback yet.
+
+        It is not paused, since no `with` block would end the pause.
+        """
         vars(self).update(state, pauses=0, has_callback=False)
         TokenCounter.changes += 1
 
@@ -46,12 +50,12 @@ class TokenCounter:
         return training and not self.pauses and not in_backward()
 
     def admit(self, tokens: int) -> tuple[Counts | None, int | None]:
-        """What a call that counts adds to: the counts, unless they are full, and its row."""
+        """The counts and the micro-batch row for a call to add to. Each is None if it is full."""
         row, self.last_row = self.micro_batches, None
         if not self.has_callback:
             self._remind_of_callback(tokens)
         if self.tokens + tokens > MAX_TOKENS:
-            self._has_left_out_tokens = True  # That does harm only if the counts are ever read.
+            self._has_left_out_tokens = True  # This only matters if the counts are ever read.
             return None, None
         self.tokens += tokens
         # A CUDA graph is replayed without Python, and would put every micro-batch in one row.
@@ -68,7 +72,10 @@ class TokenCounter:
         self.note_cleared()
 
     def note_cleared(self) -> None:
-        """For the end of a step, whose kernel clears the tensors. Refuses incomplete counts."""
+        """Call it after the update kernel has cleared the tensors.
+
+        It raises if tokens were lost.
+        """
         self.tokens = self.micro_batches = 0
         self.last_row = None
         if self._has_left_out_tokens:
@@ -90,7 +97,7 @@ class TokenCounter:
 
     def _remind_of_callback(self, tokens: int) -> None:
         if not self.micro_batches:
-            TokenCounter.changes += 1  # It may have been built long ago, and added only now.
+            TokenCounter.changes += 1  # The router may be old, but newly added to a model.
         is_overdue = self.micro_batches == MAX_MICRO_BATCHES or self.tokens + tokens > MAX_TOKENS
         if is_overdue and self.counts.histogram is not None:  # An observer has no bias to update.
             warn_once(

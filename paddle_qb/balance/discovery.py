@@ -10,15 +10,15 @@ from paddle_qb.balance.balancer import Balancer
 from paddle_qb.balance.counter import TokenCounter
 from paddle_qb.balance.routed_layer import RoutedLayer
 
-# A host's gate keeps its adapter under this key of its `__dict__`. As a sublayer it would add keys
-# to the host's checkpoints. An adapter's `layers` are its routed layers, by a suffix to the name.
+# A framework's gate keeps its adapter under this key of its `__dict__`. A sublayer would add keys
+# to the framework's checkpoints. An adapter's `layers` maps a name suffix to each routed layer.
 ATTACHED = "_qb_adapter"
 
 Model: TypeAlias = paddle.nn.Layer | Sequence[paddle.nn.Layer]
 
 
 def roots_of(model: Model) -> list[paddle.nn.Layer]:
-    """A list, as of pipeline chunks, is one model."""
+    """A list of layers, such as pipeline chunks, counts as one model."""
     roots = list(model) if isinstance(model, list | tuple) else [model]
     for root in roots:
         if not isinstance(root, paddle.nn.Layer):
@@ -40,7 +40,7 @@ def paths_above(path: str) -> list[str]:
 
 
 def routed_layers_of(name: str, layer: paddle.nn.Layer) -> dict[str, RoutedLayer]:
-    """Those that this very layer holds, by the names that users see."""
+    """The routed layers that this layer holds directly, by the names that users see."""
     name = name or type(layer).__name__
     if isinstance(layer, Balancer):
         return {name: layer.routed_layer}
@@ -56,7 +56,7 @@ def routed_layers(model: Model) -> dict[str, RoutedLayer]:
 
 
 class ModelWatch:
-    """Tells whether a model may have gained or lost a router, without walking its layers.
+    """Detects that a router may have been added or removed, without walking the model's layers.
 
     It looks at `holders`, the layers above the known routers, and at `TokenCounter.changes`.
     """

@@ -1,6 +1,6 @@
-"""Each micro-batch's loads within the EP group, and the busiest rank that they make.
+"""Each micro-batch's loads within the EP group, and the resulting load of the busiest rank.
 
-They are summed and read at log steps only, and never feed the bias.
+The loads are summed and read only at log steps, and never affect the bias.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""What the rule that sets a bias keeps from one step to the next."""
+"""The state that a balancing rule keeps from one step to the next."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ STATE = ("gain", "last_error", "drift", "steps")
 def initial_state(experts: int) -> dict[str, paddle.Tensor]:
     """Both methods keep the same keys, so that a run can change method across a checkpoint.
 
-    None is 0-D, which distributed checkpoints cannot reshard.
+    No tensor is 0-D, because distributed checkpoints cannot reshard those.
     """
     return {
         "gain": paddle.ones([1], "float32"),
@@ -33,14 +33,14 @@ class Estimator:
 
     def __init__(self, state: Mapping[str, paddle.Tensor]) -> None:
         self.state = state
-        # float64 [2]: the ends of a `k3` histogram that a host has filled in a range of its own.
+        # float64 [2]: the range of a `k3` histogram, if the framework filled it with its own range.
         self.bin_range: paddle.Tensor | None = None
         # The most that one update moves any expert's bias. Every rank must have the same value.
         self.max_change = math.inf
         self._control = ControlState(state["steps"], state["gain"], state["drift"])
 
     def control_state(self) -> ControlState:
-        """The same object until one of its tensors is rebound, so that a prepared call stays."""
+        """Returns the same object until a tensor is rebound, so that prepared calls stay valid."""
         state, (steps, gain, drift) = self.state, self._control
         if not (state["steps"] is steps and state["gain"] is gain and state["drift"] is drift):
             self._control = ControlState(state["steps"], state["gain"], state["drift"])

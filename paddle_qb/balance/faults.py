@@ -1,4 +1,4 @@
-"""What would make one layer's balancing silently wrong: in its state, and in its steps."""
+"""Detects faults in a layer's state or steps that would make its balancing silently wrong."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _REMEDY_FOR_FRAMEWORK_TIES = (
 
 
 def check_start(name: str, layer: RoutedLayer) -> None:
-    """For a layer that is new or has just been loaded. It reads from the device."""
+    """Checks a layer that is new or has just been loaded. It reads from the device."""
     if layer.bias is not None and layer.estimator is not None:
         bias, state = layer.bias.read().numpy(), layer.estimator.state
         if wrong := np.count_nonzero(~(bias < np.inf)):
@@ -54,7 +54,7 @@ def check_start(name: str, layer: RoutedLayer) -> None:
 
 
 class FaultWatch:
-    """Finds the faults under which training must not go on, in the steps that are reviewed."""
+    """Looks in the reviewed steps for faults that must stop training."""
 
     def __init__(self, layers: Mapping[str, RoutedLayer]) -> None:
         self._layers = layers
@@ -68,7 +68,7 @@ class FaultWatch:
         self._job_is_frozen = frozen
 
     def review(self, record: StepRecord) -> str | None:
-        """The first fault as of `record`, the last step's. It reads from the device."""
+        """Returns the first fault in `record`, which is the last step's. It reads the device."""
         steps, self._unreviewed_steps = self._unreviewed_steps, 0
         faults = [self._fault_of(name, record, steps) for name in self._layers] if steps else []
         return next(filter(None, faults), None)
@@ -130,7 +130,8 @@ def warn_of_faults(layers: Mapping[str, RoutedLayer], record: StepRecord) -> Non
                 )
                 message += f" {remedy}"
             warn_once(status.name, message)
-        # Only a request to balance, by `attach` or `balance=True`, outruns the job's own rule.
+        # The bias moves faster than the job's own rule only if the user asked for that, with
+        # `attach` or `balance=True`.
         outruns_job = (
             layer.estimator.max_change == math.inf and not layer.bias.framework_uses_quantiles
         )

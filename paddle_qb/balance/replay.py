@@ -20,8 +20,8 @@ from paddle_qb.balance.token_layout import SubBatch
 Array: TypeAlias = paddle.Tensor | np.ndarray
 MicroBatches: TypeAlias = Array | Sequence[Array]
 
-# Routes that were chosen can be told from routes that match by chance only with enough tokens, and
-# only where a token takes a small enough share of the experts.
+# Real matches can be distinguished from chance only if there are enough tokens, and each token uses
+# a small enough share of the experts.
 _ENOUGH_TOKENS = 64
 _LARGEST_SHARE = 0.3
 
@@ -97,9 +97,10 @@ class Replay:
         self._top_k = np.array([each.routing.top_k for each in routers.values()])
         self._chance = self._top_k / [each.routing.num_experts for each in routers.values()]
         self._is_checked = (self._chance < _LARGEST_SHARE) & (not allow_unrelated)
-        self._judged = np.zeros([3, len(routers)], np.int64)  # the part of the tallies that passed
+        self._judged = np.zeros([3, len(routers)], np.int64)  # the tallies already checked
         self._has_new_tallies = False
-        # Tokens that were replayed, tokens that would now choose otherwise, choices that would.
+        # Each holds three counts: replayed tokens, tokens that would now choose differently, and
+        # choices that would differ.
         self._tallies = [paddle.zeros([3], "int64") for _ in routers]
 
     @property
@@ -118,7 +119,7 @@ class Replay:
         return paddle.stack(self._tallies, 1).numpy() if self.names else np.zeros([3, 0], np.int64)
 
     def _refuse_unrelated(self) -> None:
-        """Routes from before a renumbering are valid ids, so only a poor match shows them."""
+        """Routes from before a renumbering are valid ids, so only a poor match reveals them."""
         if not (self._has_new_tallies and self._is_checked.any()):
             return
         self._has_new_tallies = False
@@ -150,13 +151,13 @@ class Replay:
         fresh = call.choose(real, False)
         if not call.tokens:
             return fresh
-        # A mask that only keeps tokens out of the counts is unknown to recompute, which must choose
-        # as the first pass did.
+        # Recompute must choose as the first pass did, but it does not see a mask that only keeps
+        # tokens out of the counts. So such a mask must not affect the choice.
         has_route = ids[:, 0] != NO_ROUTE
         replayed = has_route & (real if layer.spread_masked else given_mask)
         indices = paddle.where(replayed.unsqueeze(1).expand(ids.shape), ids, fresh)
-        # The few tokens without a route stay out of the histogram too: alone, they would set the
-        # bias from the ends of sequences.
+        # The few tokens without a route stay out of the histogram too. Otherwise the bias would be
+        # set from the ends of sequences alone.
         if layer.counter.is_counting(call.training):
             layer.count_choices(indices, real)
         if is_forward:

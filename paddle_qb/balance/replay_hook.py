@@ -1,12 +1,12 @@
-"""Which micro-batch's routes a call of a routed layer gets, also when recompute repeats that call.
+"""Finds the micro-batch whose routes a router call gets, also when recompute repeats the call.
 
 Backward may come in any order, and after the replay's block has ended. But recompute saves fleet's
 random state before a layer and restores it to run the layer again, so the cursors are saved with
 that state. Fleet's tracker is patched for that during the block, and until the graphs that were
 recomputed from it are freed.
 
-Where no random state is saved, the cursors are found on the context that the two passes share: that
-of Paddle's `recompute`, or of any PyLayer. A recompute with neither is refused.
+If no random state is saved, the cursors are kept on the context that the two passes share, which
+belongs to Paddle's `recompute` or to a PyLayer. A recompute with neither is refused.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ Cursors: TypeAlias = dict[RoutedLayer, ReplayCursor]
 
 
 class ReplayHook:
-    """A routed layer's `selector`. It stays once set, since a backward may yet come."""
+    """A routed layer's `selector`. It is never removed, since a backward pass may still come."""
 
     def __init__(self) -> None:
         self.listeners: list[Listener] = []
@@ -110,7 +110,7 @@ class ReplayHook:
 
 @contextmanager
 def replaying(layers: Collection[RoutedLayer], replay: ReplayFn) -> Iterator[None]:
-    """Each layer's n-th call goes to `replay` with n."""
+    """In this block, each layer's n-th call goes to `replay`, with n as an argument."""
     for layer in layers:
         ReplayHook.of(layer)
     # A new object, which only this block and its cursors refer to.
@@ -140,7 +140,7 @@ class _Calls:
         self._repeated = 0
 
     def repeat(self, advance: bool) -> ReplayCursor | None:
-        """The next one. Under `retain_graph` the segment may run any number of times."""
+        """Returns the next cursor. With `retain_graph`, the segment may run many times."""
         if not self.cursors:
             return None
         cursor = self.cursors[self._repeated % len(self.cursors)]

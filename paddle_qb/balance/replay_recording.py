@@ -1,4 +1,4 @@
-"""Noting which experts each token chose, to replay them later."""
+"""Records which experts each token chose, to replay them later."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ class Recording:
         return self._passes
 
     def _add(self, name: str, layer: RoutedLayer, indices: paddle.Tensor, call: Call) -> None:
-        # Where padding is routed like any token, its experts are recorded like any token's.
+        # If padding is routed like real tokens, its experts are recorded too.
         if call.mask is not None and layer.spread_masked and len(indices):
             real = call.mask.unsqueeze(1).expand(indices.shape)
             indices = paddle.where(real, indices, paddle.full_like(indices, NO_ROUTE))
@@ -109,7 +109,7 @@ class _Pass:
 
 
 def _by_sequence(name: str, passes: list[_Pass]) -> tuple[int, paddle.Tensor]:
-    """How many sequences were decoded together, and the routes with each sequence in one piece."""
+    """The number of sequences decoded together, and the routes ordered sequence by sequence."""
     rows, batches = [each.rows for each in passes], {each.sequences for each in passes}
     steps = {len(each) for each in rows[1:]}
     is_one_sequence = batches == {1} or (batches <= {None, 1} and steps <= {0, 1})
@@ -126,7 +126,7 @@ def _by_sequence(name: str, passes: list[_Pass]) -> tuple[int, paddle.Tensor]:
 
 
 def _lengthwise(pieces: list[paddle.Tensor], sequences: int) -> paddle.Tensor:
-    """Each piece is `[tokens, 1, k]`, and holds a stretch of each of the sequences."""
+    """Joins pieces of shape `[tokens, 1, k]`, each of which holds a part of every sequence."""
     rest = pieces[0].shape[1:]
     stretches = [each.reshape([sequences, -1, *rest]) for each in pieces]
     return paddle.concat(stretches, 1).reshape([-1, *rest])
@@ -138,7 +138,7 @@ def _side_by_side(by_router: dict[str, paddle.Tensor]) -> paddle.Tensor:
 
 
 def _join(tensors: list[paddle.Tensor], axis: int) -> paddle.Tensor:
-    """`concat`, which in Paddle 3.0 fails on empty tensors."""
+    """Like `concat`, which fails on empty tensors in Paddle 3.0."""
     if filled := [each for each in tensors if len(each)]:
         return paddle.concat(filled, axis)
     shape = list(tensors[0].shape)

@@ -1,4 +1,4 @@
-"""The form of recorded routes, and one micro-batch of them, checked."""
+"""The format of recorded routes, and the checks on one micro-batch of them."""
 
 from __future__ import annotations
 
@@ -32,7 +32,8 @@ def routers_of(model: Model, *, to_replay: bool) -> dict[str, RoutedLayer]:
     routers = routed_layers(model)
     if not routers:
         raise ValueError(
-            "model has no Balancer: for a host's routers, call qb.attach(model, observe=True) first"
+            "model has no Balancer: for a framework's routers, call "
+            "qb.attach(model, observe=True) first"
         )
     for name, layer in routers.items():
         if reason := layer.why_no_recording:
@@ -52,14 +53,14 @@ def smallest_dtype(routings: Sequence[Routing]) -> paddle.dtype:
 
 
 def _takes_255_alone(routing: Routing) -> bool:
-    """Whether a row of nothing but 255 is a route. If not, uint8 can use it for NO_ROUTE."""
+    """Whether a row that holds only 255 is a valid route. If not, uint8 uses it for NO_ROUTE."""
     return routing.top_k == 1 and routing.num_experts > 255
 
 
 class Routes:
     """`routes [..., tokens, layers, k]`, of which `routers` read the given `layers`.
 
-    Sound routes cost one read from the device here, two with dense layers, and none in the routers.
+    Valid routes cost one device read here (two with dense layers), and none in the routers.
     """
 
     def __init__(
@@ -83,7 +84,8 @@ class Routes:
         self._ids = to_device(routes, place).reshape([self._sequences, *self._shape[-3:]])
         self._mask = None if mask is None else to_device(self._checked_mask(mask), place)
         self._layers = self._moe_layers() if layers is None else list(map(int, layers))
-        # Rows of zeros may be `pack`'s padding. Without a mask, each router checks them by its own.
+        # Rows of zeros may be `pack`'s padding. If no mask is given here, each router checks them
+        # against its own mask.
         self._has_zeros = self._refuse_wrong(range(len(routers)), self._mask, mask is None)
 
     def fits(self, tokens: int) -> bool:
@@ -129,7 +131,7 @@ class Routes:
     def require_zeros_masked(
         self, router: int, real: paddle.Tensor, sub_batch: SubBatch | None
     ) -> None:
-        """`real` is the router's own mask, by which alone a row of zeros is known as padding."""
+        """Refuses rows of zeros, unless `real`, the router's own mask, marks them as padding."""
         if self._has_zeros:
             real = sub_batch.widen(real) if sub_batch else real
             self._refuse_wrong([router], real.reshape([self._sequences, -1]), spare_zeros=False)
@@ -174,7 +176,7 @@ class Routes:
     def _refuse_wrong(
         self, routers: Sequence[int], real: paddle.Tensor | None, spare_zeros: bool
     ) -> bool:
-        """With `spare_zeros`, rows of zeros pass. Returns whether there were any."""
+        """Raises on invalid rows. `spare_zeros` allows rows of zeros; returns whether any exist."""
         if not self._sequences * self._length:
             return False
         layers = paddle.to_tensor([self._layers[n] for n in routers])

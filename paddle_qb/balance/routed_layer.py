@@ -44,7 +44,9 @@ class Selector(Protocol):
 
 
 class RoutedLayer:
-    """Chooses and counts, or only counts what a host chose. It is no `paddle.nn.Layer`.
+    """Chooses and counts experts, or only counts what the framework chose.
+
+    It is not a `paddle.nn.Layer`.
 
     A mask has the leading shape of the scores, and is true for a real token. `training` is the
     mode of the `paddle.nn.Layer` that makes the call.
@@ -84,7 +86,7 @@ class RoutedLayer:
         self.came_trained: bool | None = None  # whether the weights were trained before this job
         self.was_loaded = False  # from a state dict
         self.needs_check = True  # the bias and the state are new, or have just been loaded
-        self.expert_group: Group | None = None  # the host's EP group, if not fleet's
+        self.expert_group: Group | None = None  # the framework's EP group, if it is not fleet's
         self.slots: Any = None  # under live placement, NumPy `[slots]`: the expert in each slot
         self.copies: Any = None  # with spare slots, NumPy `[ranks, spare]`: their experts, or -1
         self.why_no_recording: str | None = None  # Such a layer cannot replay either.
@@ -108,7 +110,7 @@ class RoutedLayer:
         return self.selector is not None and self.selector.is_replaying(self)
 
     def is_steered(self) -> bool:
-        """Whether its next call is recorded or replayed, so that a host must call `steer`."""
+        """Whether the next call is recorded or replayed. If so, an adapter must call `steer`."""
         return self.selector is not None and (self.is_replaying() or self.selector.is_recording())
 
     def add_shadow(self, bias: Tensor) -> None:
@@ -134,7 +136,7 @@ class RoutedLayer:
     ) -> tuple[Tensor, Tensor]:
         """Each token's differentiable weights and its int64 experts, both `[..., top_k]`.
 
-        The caller is `untraced`.
+        The caller must be `untraced`.
 
         Args:
             choose: given `[tokens, experts]`, it stands in for the kernel.
@@ -159,7 +161,7 @@ class RoutedLayer:
     def weigh(
         self, logits: Tensor, weighting: Weighting, mask: Tensor | None, indices: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """As `route`, for experts that are chosen already. Nothing is counted."""
+        """Like `route`, for experts that are already chosen. Nothing is counted."""
         bias, spread = self.bias.read() if self.bias else self._zero_bias, self.spread_masked
         with self._lock:
             return self._kernel.route(
@@ -174,9 +176,10 @@ class RoutedLayer:
         training: bool = True,
         scores: Tensor | None = None,  # [..., experts], for the shadow
     ) -> None:
-        """Count the experts that a host has chosen.
+        """Count the experts that the framework has chosen.
 
-        `indices` is None if it chooses inside a fused op: then the best biased `scores` count.
+        `indices` is None if the framework chooses inside a fused op. The experts with the best
+        biased `scores` are then counted.
         """
         if self.observes_pass(training):
             self._count_observed(indices, mask, scores)
@@ -190,7 +193,7 @@ class RoutedLayer:
         scores: Tensor | None = None,  # [tokens, experts], for the shadow or the estimator
         layout: TokenLayout = FLAT,
     ) -> Tensor | None:
-        """As `observe`, while `is_steered`. In a replay it returns the experts to use instead."""
+        """Replaces `observe` while `is_steered`. In a replay, it returns the experts to use."""
         assert self.selector is not None
         self.observes_pass(training)
         own = indices if indices.dtype == paddle.int64 else indices.astype("int64")
@@ -224,9 +227,9 @@ class RoutedLayer:
 
     @untraced
     def count_padding(self, indices: Tensor, mask: Tensor) -> None:
-        """Add the masked rows of the call that was just counted to its micro-batch alone.
+        """Add the masked rows of the call that was just counted, but only to its micro-batch.
 
-        Experts that compute padding make their rank wait, though it must not move the bias.
+        Padding must not move the bias, but the experts compute it, so it adds to their rank's load.
         """
         with self._lock:
             if (row := self.counter.last_row) is not None:
@@ -259,7 +262,7 @@ class RoutedLayer:
         choose: Callable[[Tensor], Tensor] | None,
         layout: TokenLayout | None,
     ) -> tuple[Tensor, Tensor]:
-        """`route`, where the selector or `choose` may decide in place of the kernel."""
+        """Like `route`, but the selector or `choose` may decide in place of the kernel."""
         experts = self.routing.num_experts
         if not isinstance(logits, Tensor) or logits.shape[-1:] != [experts]:
             return self.route(logits, None, counted=False)  # The kernel says what is wrong.

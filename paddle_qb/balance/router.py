@@ -39,7 +39,7 @@ class Float32Gate(paddle.nn.Linear):
         self._mark_weight()  # a copied parameter loses its attributes
 
     def _mark_weight(self) -> None:
-        """Fleet's mark for a weight whose gradient must be summed over the mp group."""
+        """Sets fleet's flag for a weight whose gradient must be summed over the mp group."""
         if self._sequence_parallel:
             self.weight.sequence_parallel = True
 
@@ -85,7 +85,7 @@ class QuantileRouter(paddle.nn.Layer):
 
     @property
     def frozen(self) -> bool:
-        """The balancer's: its bias stays. The gate goes on training."""
+        """Whether the balancer's bias is frozen. The gate still trains."""
         return self.balancer.frozen
 
     @frozen.setter
@@ -125,7 +125,7 @@ class QuantileRouter(paddle.nn.Layer):
             logits, balancer = layers["gate"](hidden), layers["balancer"]
             if type(balancer) is Balancer and not has_forward_hooks(balancer):
                 return balancer.routed_layer.route(logits, self.weighting, mask, balancer.training)
-            # A hook, subclass or wrapper is shown the scores, which the kernel never writes.
+            # A hook, subclass or wrapper needs to see the scores, which the kernel never writes.
             on_logits = self.weighting.select_on == "logits"
             indices = balancer(
                 logits if on_logits else scores_of(logits, self.weighting.score), mask

@@ -1,4 +1,4 @@
-"""What a step's balancing saw."""
+"""The statistics of one balancing step."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class StepRecord:
         return self._read[field]
 
     def of(self, layer: RoutedLayer, field: str) -> np.ndarray:
-        """That layer's row of it."""
+        """Returns one layer's row of that field."""
         batch, row = self._places[layer]
         return self.read(field)[batch][row]
 
@@ -76,7 +76,7 @@ class StepStats:
         self._layers = list(layers.values())
         self._record = record
         self._micro_batches = micro_batches
-        # The record has no bias that an observed job has cast to 16 bits.
+        # The record holds only float32 biases, but an observed job may have cast one to 16 bits.
         self._cast_biases = {
             layer: layer.bias.read().detach().astype("float32").flatten()
             for layer in self._layers
@@ -84,7 +84,7 @@ class StepStats:
         }
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy or a pickle holds the values, and not the layers that they are read through."""
+        """A copy or a pickle holds the values, but not the layers."""
         names = (name for name in vars(StepStats) | vars(self) if not name.startswith("_"))
         return {name: getattr(self, name) for name in names}
 
@@ -104,7 +104,7 @@ class StepStats:
 
     @cached_property
     def local_tokens(self) -> np.ndarray:
-        """Those of `tokens` that this rank routed."""
+        """The part of `tokens` that this rank routed."""
         return self._per_token(self._column(Column.LOCAL_CHOICES))
 
     @cached_property
@@ -161,13 +161,13 @@ class StepStats:
 
     @cached_property
     def bias(self) -> list[np.ndarray]:
-        """The bias that the update gave; an observed layer's own, or zeros if it has none."""
+        """The bias after the update. An observed layer gives its own, or zeros if it has none."""
         cast = {layer: bias.numpy() for layer, bias in self._cast_biases.items()}
         return [cast[x] if x in cast else self._record.of(x, "bias") for x in self._layers]
 
     @cached_property
     def bias_change(self) -> np.ndarray:
-        """The largest change of one expert's bias, less the shift that all have in common."""
+        """The largest change of one expert's bias, apart from the shift that all experts share."""
         return self._column(Column.BIAS_CHANGE)
 
     @cached_property
@@ -192,7 +192,7 @@ class StepStats:
 
     @cached_property
     def observed(self) -> np.ndarray:
-        """True where the host chose the experts, and we only counted."""
+        """True where the framework chose the experts, and we only counted."""
         return np.array([layer.estimator is None for layer in self._layers], bool)
 
     @cached_property
@@ -230,5 +230,5 @@ class StepStats:
 
 
 def max_vio(load: np.ndarray) -> float:
-    """Of one layer's `load [experts]`."""
+    """The MaxVio of one layer's `load [experts]`."""
     return load.max() / load.mean() - 1 if load.any() else 0.0

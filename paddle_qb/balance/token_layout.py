@@ -22,7 +22,7 @@ class SubBatch(NamedTuple):
         return columns.reshape([self.rows * (self.stop - self.start), *rest])
 
     def widen(self, mask: paddle.Tensor) -> paddle.Tensor:
-        """The sub-batch's mask as one of the micro-batch, which is false for the other tokens."""
+        """Extends the sub-batch's mask to the micro-batch, with false for the other tokens."""
         whole = paddle.zeros([self.rows, self.length], "bool")
         whole[:, self.start : self.stop] = mask.reshape([self.rows, -1])
         return whole.flatten()

@@ -51,8 +51,8 @@ class QuantileBalancingCallback(TrainerHooks):
             layer's choices.
         report_layers: give a Trainer's reporters each layer's values too, not only the worst.
         place: move experts between the EP ranks as the job runs. No route changes.
-        place_every: the steps between two refits of that placement. By default it chooses.
-        spare: give each rank so many slots in each layer for copies of busy experts.
+        place_every: the steps between two refits of that placement. The default adapts.
+        spare: give each rank this many slots in each layer for copies of busy experts.
     """
 
     def __init__(
@@ -95,7 +95,7 @@ class QuantileBalancingCallback(TrainerHooks):
         self._placing = Placing(place, place_every, spare)
         self._has_begun = False
         self._calls = self._calls_at_meeting = 0
-        self._fault: str | None = None  # of this pipeline stage, until the others have heard of it
+        self._fault: str | None = None  # this stage's fault, until the other stages know of it
 
     def step(
         self,
@@ -185,7 +185,8 @@ class QuantileBalancingCallback(TrainerHooks):
     def on_epoch_end(
         self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
     ) -> None:
-        if getattr(args, "load_best_model_at_end", False):  # That follows the last epoch.
+        # The best model is loaded after the last epoch.
+        if getattr(args, "load_best_model_at_end", False):
             self._placing.go_home()
 
     def on_optimizer_end(
@@ -234,7 +235,7 @@ class QuantileBalancingCallback(TrainerHooks):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy finds its models anew."""
+        """A copy looks its models up again."""
         return vars(self) | {"_models": None, "_logged": None, "_latest": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -287,8 +288,9 @@ class QuantileBalancingCallback(TrainerHooks):
         return self.stats
 
     def _begin(self, model: Model, routers: Routers, run: ModelRun, step: int) -> bool:
-        """As `_check_start`, for a whole job. Every rank must call this."""
-        with self._raising_together():  # First, since the rest needs a stage's ranks to agree.
+        """Like `_check_start`, but for the whole job. Every rank must call this."""
+        # This comes first, since the rest needs the ranks of a stage to agree.
+        with self._raising_together():
             is_first = _check_start(routers, run, step)
         layers = run.layers
         here = {name: layer.estimator is not None for name, layer in layers.items()}
@@ -296,7 +298,7 @@ class QuantileBalancingCallback(TrainerHooks):
         if not any(stages) and self._sees_every_rank():
             raise ValueError(
                 "QuantileBalancingCallback found nothing to balance. Use a QuantileRouter or a "
-                "Balancer in the model, or call paddle_qb.attach(model) on a host's"
+                "Balancer in the model, or call paddle_qb.attach(model) on a framework's model"
             )
         require_routers_of_one_stage(stages)
         if any(
@@ -308,7 +310,7 @@ class QuantileBalancingCallback(TrainerHooks):
         return is_first
 
     def _is_meeting_of_stages(self) -> bool:
-        """Stages may disagree on the step number, so they meet by the number of their calls."""
+        """Stages may disagree on the step number, so they synchronise by their number of calls."""
         self._calls, every = self._calls + 1, self._settings.log_every
         is_log_call = self._calls // every > (self._calls - 1) // every
         if is_log_call and self._calls - self._calls_at_meeting >= _STEPS_BETWEEN_REVIEWS:
@@ -321,7 +323,7 @@ class QuantileBalancingCallback(TrainerHooks):
         return hybrid is not None and hybrid.get_pipe_parallel_world_size() > 1
 
     def _sees_every_rank(self) -> bool:
-        """Ranks outside a given group may hold the routers, as stages of the job's own making."""
+        """Ranks outside a given group may hold the routers, if the job builds its own pipeline."""
         group = self._settings.group
         return group is None or group.nranks == dist.get_world_size()
 
@@ -417,7 +419,7 @@ def _check_start(routers: Routers, run: ModelRun, step: int) -> bool:
 
 
 def _is_at_least(least: int, value: Any) -> bool:
-    """False for NaN, text and None. A float, such as `0.9 * max_steps`, will do."""
+    """False for NaN, text and None. A float, such as `0.9 * max_steps`, is accepted."""
     try:
         return bool(value >= least)
     except TypeError:

@@ -33,7 +33,7 @@ def install(
     Args:
         method, num_bins, shadow: those of `attach`. Without them, a model whose routers are all
             balanced stays as it is, and any other gets `"margin"`.
-        observe: only count. The host chooses the experts, and keeps its callbacks.
+        observe: only count. The framework chooses the experts, and keeps its callbacks.
         balance: balance at full pace even a trained model, which can raise its loss.
         stragglers: also add a `StragglerCallback`, with the same `log_dir`.
         **options: those of `QuantileBalancingCallback`, such as `place`. In `log_dir`, the text

@@ -1,4 +1,4 @@
-"""The callback that `install` gives a Trainer. It suits the job that it finds there."""
+"""The callback that `install` gives a Trainer. It adapts to the job that it finds there."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from paddle_qb.parallel.objects import from_each_stage, from_every_rank, from_ra
 
 
 class InstalledCallback(QuantileBalancingCallback):
-    """It chooses a pace twice: at once, and again after the Trainer has loaded its checkpoint.
+    """Chooses the pace twice: when installed, and after the Trainer has loaded its checkpoint.
 
     Args:
         attachment: the options of `attach`, or None to keep those of routers that are attached.
@@ -37,8 +37,8 @@ class InstalledCallback(QuantileBalancingCallback):
         self._asked = pace.OBSERVED if attachment and attachment.observe else None
         self._asked = pace.FULL if balance else self._asked
         self._choice = pace.FULL
-        self._was_trained = False  # Sharding stage 3 will have released the weights that tell.
-        self._set_aside: dict[int, Any] = {}  # the host's bias callbacks, by place in its list
+        self._was_trained = False  # Kept, as sharding stage 3 releases the weights that show it.
+        self._set_aside: dict[int, Any] = {}  # the framework's bias callbacks, by list position
         self._frozen_names: list[str] = []  # the layers that we froze since they cannot observe
 
     def join(self, trainer: Any) -> None:
@@ -67,9 +67,8 @@ class InstalledCallback(QuantileBalancingCallback):
         came_trained = None if self._asked == pace.OBSERVED else self._suit(caller, args, state)
         super().on_train_begin(args, state, control, **kwargs)
         for rule in set_aside:
-            if rule in framework.callbacks_of(
-                trainer
-            ):  # The Trainer is going through its older list.
+            # The Trainer is iterating over its old list, so it would skip a restored callback.
+            if rule in framework.callbacks_of(trainer):
                 rule.on_train_begin(args, state, control, **kwargs)
         if came_trained is not None:
             for layer in routed_layers(trainer.model).values():
@@ -80,14 +79,17 @@ class InstalledCallback(QuantileBalancingCallback):
     def on_step_begin(
         self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
     ) -> None:
-        """`freeze_at_step` holds for the job's own rule too, where that stands in for ours."""
+        """`freeze_at_step` also stops the job's own rule, if that runs in place of ours."""
         must_stop = self._choice.pace is Pace.OWN_RULE and not self._set_aside
         is_due = must_stop and self._is_past_freeze(state.global_step + 1)
         if is_due and (caller := framework.calling_trainer()):
             self._arrange_callbacks(caller.trainer, keep_rules=False)
 
     def _suit(self, caller: framework.Caller, args: Any, state: Any) -> bool | None:
-        """Choose for good, alike on all ranks. Returns whether the model came trained, if known."""
+        """Makes the final choice of pace, the same on all ranks.
+
+        Returns whether the model came trained, or None if that is unknown.
+        """
         trainer, history = caller.trainer, None
         job = self._job_of(trainer, from_every_rank, is_loaded=bool(caller.resume_from_checkpoint))
         if state.global_step > 0:
@@ -108,7 +110,7 @@ class InstalledCallback(QuantileBalancingCallback):
         if had_full_pace:
             keep_routes_in_exports(trainer.model)
         elif job.is_balanced_by_hand and choice.balances:
-            return None  # A `Balancer` keeps its own count of steps, which tells.
+            return None  # A `Balancer` counts its own steps, which shows whether it is trained.
         return job.is_trained and not (had_full_pace and choice.balances)
 
     def _job_of(
@@ -125,7 +127,7 @@ class InstalledCallback(QuantileBalancingCallback):
     def _rate_is_zero(self, trainer: Any, job: Job) -> bool:
         if rules := list(filter(framework.writes_bias, self._framework_callbacks(trainer))):
             return any(map(framework.has_rate_zero, rules))
-        # A workflow adds its bias callback, which tells the rate, only for some configs.
+        # The bias callback holds the rate, but a workflow adds it only for some configs.
         has_rate = self._from_yaml and not job.uses_quantile_balancing
         return has_rate and framework.is_yaml_job_at_rate_zero(trainer.args)
 
@@ -162,10 +164,8 @@ class InstalledCallback(QuantileBalancingCallback):
         return callbacks
 
     def _arrange_callbacks(self, trainer: Any, *, keep_rules: bool) -> None:
-        ours, others = (
-            filter(_is_ours, framework.callbacks_of(trainer)),
-            self._framework_callbacks(trainer),
-        )
+        ours = filter(_is_ours, framework.callbacks_of(trainer))
+        others = self._framework_callbacks(trainer)
         rules = {place: each for place, each in enumerate(others) if framework.writes_bias(each)}
         self._set_aside = {} if keep_rules else rules
         kept = (each for place, each in enumerate(others) if place not in self._set_aside)

@@ -43,7 +43,7 @@ class EarlySteps:
         self._steps = 0
 
     def begin_step(self) -> bool:
-        """Whether the step is early. It goes by the calls, on which all ranks agree."""
+        """Whether the step is early. It counts calls, because all ranks agree on those."""
         self.ready, self._steps = [], self._steps + 1
         return self._steps <= _EARLY_STEPS
 
@@ -58,9 +58,9 @@ class EarlySteps:
 
 
 class ModelRun:
-    """Takes one set of routed layers through their steps: it numbers, checks and reviews them.
+    """Numbers, checks and reviews the steps of one set of routed layers.
 
-    It goes by the layers, not by the model that holds them, since a slice such as
+    A run is identified by its layers and not by their model, since a slice such as
     `model.layers[1:]` is a new model at every step.
     """
 
@@ -86,7 +86,7 @@ class ModelRun:
         return self is other or not set(self.layers.values()).isdisjoint(other.layers.values())
 
     def next_step(self, *, is_needed: bool) -> int:
-        """It goes on from the number in the checkpoint, which takes a read from the device."""
+        """The next step's number. Continuing from a checkpoint takes one read from the device."""
         if self.last_step is not None:
             return self.last_step + 1
         if not is_needed and self._expert_parallel()[0].ranks == 1:
@@ -137,7 +137,7 @@ class ModelRun:
                 self.early.release()
             return StepStats(layers, record, None, expert_parallel)
         if micro_batches and group is not None:
-            # A rank that alone has loaded a checkpoint has other log steps. This raises on every
+            # If only one rank has loaded a checkpoint, its log steps differ. This raises on every
             # rank that would otherwise wait for it.
             agreement.require_one_bias(layers, record)
             sum_in_group(group, [*self.early.release(), micro_batches])
@@ -152,7 +152,7 @@ class ModelRun:
         return self._watch.review(self._record)
 
     def note_load(self) -> None:
-        """Warn now of any fault from before the load, and start the fault counts anew."""
+        """Warn now of any fault from before the load, and reset the fault counts."""
         if self._record:
             self._record.read("summary")
         self.updater.forget()

@@ -1,4 +1,4 @@
-"""How fast `install` lets a job's bias move. A new bias costs a trained model loss."""
+"""How fast `install` lets a job's bias move. A new bias raises a trained model's loss."""
 
 from __future__ import annotations
 
@@ -32,8 +32,8 @@ class Choice(NamedTuple):
 class History(NamedTuple):
     """What a job chose before the checkpoint that is now resumed.
 
-    It is kept in the `trial_params` of the Trainer's state, which neither host uses. So every kind
-    of checkpoint holds it, and it is loaded exactly when the step number is.
+    It is kept in the `trial_params` of the Trainer's state, which neither framework uses. So every
+    kind of checkpoint holds it, and it is loaded exactly when the step number is.
     """
 
     pace: Pace
@@ -62,8 +62,8 @@ OBSERVED = Choice(Pace.LEFT_ALONE, "Observing the routers.")
 
 
 def choose(job: Job, history: History | None, *, rate_is_zero: bool) -> Choice:
-    """For a job that has asked neither to observe nor to balance."""
-    # paddle_qb 0.2 froze an unsaved bias, though such a checkpoint looks like one of full pace.
+    """Chooses the pace for a job that has asked neither to observe nor to balance."""
+    # paddle_qb 0.2 froze an unsaved bias, although its checkpoint looks as if it ran at full pace.
     if history and history.pace is Pace.FULL and not job.is_unsaved:
         # Pretraining recipes freeze the bias for their last steps by turning the rate to zero.
         if rate_is_zero and not history.rate_was_zero:
@@ -77,7 +77,7 @@ def choose(job: Job, history: History | None, *, rate_is_zero: bool) -> Choice:
         return _observing(Pace.LEFT_ALONE, "The model is trained and the job leaves its bias alone")
     if job.is_unsaved:
         return _observing(Pace.OWN_RULE, "The model is trained and its adapter cannot save a bias")
-    # The job's own rule moves the bias into and out of the range that needs a lift.
+    # Follow the history, as the job's own rule can change whether the bias needs a shift.
     if history.pace is Pace.OWN_RULE if history else job.needs_lift:
         why = "The model was trained with a bias so low that it can pick experts outside its groups"
         return _observing(Pace.OWN_RULE, f"{why}. The job's own rule keeps those routes")

@@ -32,7 +32,7 @@ class Placing:
         self._every, self._spare = every, int(spare)
         self._placer: Placer | None = None
         self._routers: Mapping[str, RoutedLayer] = {}
-        self._loaded: Path | None = None  # a checkpoint whose placement is yet to be taken up
+        self._loaded: Path | None = None  # a checkpoint whose placement is still to be applied
         self._last_step = math.inf
         self._has_trainer = False
         self._unreported: list[Move] = []

@@ -16,7 +16,7 @@ _NAMES = ("method", "log_dir", "max_rerouted", *_SWITCHES, *_LEAST)
 
 
 def read_install_settings(path: str | Path) -> dict[str, Any]:
-    """Checked here, so that a mistake shows before the model has been loaded."""
+    """Checks the settings now, so that a mistake shows before the model is loaded."""
     given = read_settings(path)
     try:
         if (version := number_in(given.get("format"))) > FORMAT:

@@ -28,9 +28,9 @@ class StragglerCallback(TrainerHooks):
 
     Args:
         log_dir: keep the timings in this run folder, for `paddle-qb stragglers` and `report`.
-        balancing: the balancing callback, whose stats tell each rank's tokens and expert load.
-            In a Trainer, its own is found.
-        local_experts: the experts that live on this rank, if fleet's `ep` group does not tell.
+        balancing: the balancing callback, whose stats give each rank's tokens and expert load.
+            In a Trainer, it is found automatically.
+        local_experts: the experts that live on this rank, if fleet's `ep` group does not say.
         every: the steps between two gathers, each of which waits for the device. By default, as
             few as keep their cost near 0.15% of the time.
         check_every: the steps between two checks for silent data corruption (SDC); None for none.
@@ -115,7 +115,7 @@ class StragglerCallback(TrainerHooks):
         recorder, self._recorder, self.progress = self._recorder, None, None
         if recorder is not None:
             recorder.close()
-            failing = sys.exc_info()[0] is not None  # Then the other ranks may never come.
+            failing = sys.exc_info()[0] is not None  # Then the other ranks may never gather.
             if recorder.steps_held and not failing:
                 self._gather(recorder, check=False)
         self._analysis.close()

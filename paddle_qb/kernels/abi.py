@@ -1,4 +1,4 @@
-"""csrc/qb.h as ctypes sees it. Nothing here needs Paddle."""
+"""The ctypes bindings of csrc/qb.h. Nothing here needs Paddle."""
 
 import ctypes
 from pathlib import Path
@@ -26,7 +26,7 @@ def _fields(pointers: str, integers: str) -> list[tuple[str, type]]:
 
 
 def routing_fields(routing: Routing) -> dict[str, int]:
-    """As both QbRouteArgs and QbUpdateArgs name them."""
+    """The routing fields that QbRouteArgs and QbUpdateArgs share."""
     return {
         "experts": routing.num_experts,
         "top_k": routing.top_k,
@@ -114,6 +114,6 @@ class Library:
         return getattr(self._exports, export)(ctypes.byref(args))
 
     def instruction_sets(self) -> list[str]:
-        """Those that the CPU library can run on this machine, the best last."""
+        """The instruction sets that the CPU library can use on this machine, with the best last."""
         has = self._exports.qb_has_instruction_set
         return [name for name, code in INSTRUCTION_SETS.items() if has(code)]

@@ -1,4 +1,4 @@
-"""What routing adds up between two optimizer steps."""
+"""The counts that routing adds up between two optimizer steps."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from paddle_qb.kernels.routing import Routing
 
 
 class Counts(NamedTuple):
-    """int32 tensors, only ever changed in place: CUDA graphs hold their addresses."""
+    """int32 tensors. They are only changed in place, because CUDA graphs hold their addresses."""
 
     histogram: paddle.Tensor | None  # [experts, bins]; None for a layer that only observes
     load: paddle.Tensor  # [experts], how often each was chosen
@@ -38,7 +38,7 @@ class Counts(NamedTuple):
 
 
 class ControlState(NamedTuple):
-    """What tells a kernel whether to count `margin`'s control, and under which bias."""
+    """The state that decides whether a kernel counts `margin`'s control, and under which bias."""
 
     steps: paddle.Tensor  # int64 [1]
     gain: paddle.Tensor  # float32 [1]

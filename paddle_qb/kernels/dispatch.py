@@ -25,7 +25,7 @@ from paddle_qb.kernels.tensor_checks import (
     shape_of,
 )
 
-# By identity, which is five times as fast as `==` on dtypes.
+# Dtypes are compared by identity, which is five times as fast as `==`.
 _KERNEL_FLOATS = set(map(id, DTYPE_NAMES))
 _KERNEL_INTEGERS = (paddle.int64, paddle.int32)
 _SHORT_INTEGERS = (paddle.int16, paddle.int8, paddle.uint8)
@@ -38,7 +38,7 @@ class _Prepared:
     def __init__(
         self,
         router: NativeRouter | PlainRouter,
-        conditions: tuple[object, ...] | None,  # None: prepare the next call anew
+        conditions: tuple[object, ...] | None,  # None: prepare the next call again
         place: Place,
         counts: Counts | None,
         control: ControlState | None,
@@ -59,7 +59,10 @@ class _Prepared:
         counts: Counts | None,
         control: ControlState | None,
     ) -> bool:
-        """A tensor that is released, moved or cast in place gets another address."""
+        """Whether this prepared call is still valid.
+
+        A tensor that is released, moved or cast in place gets another address.
+        """
         return (
             counts is self._counts
             and control is self._control
@@ -72,15 +75,16 @@ class _Prepared:
 class RouterKernel:
     """One routed layer's calls to the kernels, as csrc/qb.h defines them.
 
-    A kernel sees only addresses, and would fault on a wrong one, so every tensor is checked here.
-    A call on a few tokens is all host time. So a batch's own tensors are checked in each call, and
-    the layer's only when a call is prepared, which is when they have changed.
+    A kernel sees only addresses, and would crash on a wrong one, so every tensor is checked here.
+    On a few tokens, the time of a call is almost all Python time. So only the batch's tensors are
+    checked in each call. The layer's tensors are checked when a call is prepared, which happens
+    again whenever they change.
     """
 
     def __init__(self, routing: Routing, any_mask_shape: bool = False) -> None:
         self.routing = routing
         self.masks = MaskReader(any_shape=any_mask_shape)
-        # Passes that count take turns with those that do not, so each kind keeps its own.
+        # Calls that count alternate with calls that do not, so each kind is cached separately.
         self._prepared: dict[str, _Prepared] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -148,7 +152,10 @@ class RouterKernel:
         *,
         padding: bool = False,
     ) -> None:
-        """Adds real rows to the load and to `row`; with `padding`, the others to `row` alone."""
+        """Adds real tokens to the load and to `row`.
+
+        With `padding`, it adds the masked tokens instead, and only to `row`.
+        """
         assert not padding or (mask is not None and row is not None)
         indices = _as_indices("indices", indices, _KERNEL_INTEGERS)
         shape, place = indices.shape, indices.place
@@ -183,14 +190,14 @@ class RouterKernel:
             check_control(control, routing)
             moved = ControlState(*(readable(each, place) for each in control))
             if not all(map(operator.is_, moved, control)):
-                control = moved  # The next call's differs from this copy, so it is copied again.
+                control = moved  # The next call will not match this copy, and so copies again.
         test = self_test.check_count if kind == "count" else self_test.check_route
         router: NativeRouter | PlainRouter
         if _why_plain(test, routing, weighting, dtype, place):
             router = PlainRouter(routing, weighting, counts, control)
         else:
             router = NativeRouter(routing, weighting, dtype, place, counts, control)
-        if is_capturing_cuda_graph():  # The kernel's first-use check may be still to come.
+        if is_capturing_cuda_graph():  # The kernel's self-test may not have run yet.
             conditions = None
         call = self._prepared[kind] = _Prepared(router, conditions, place, counts, control)
         return call
@@ -203,8 +210,8 @@ def _no_such_row(row: int, call: _Prepared) -> ValueError:
 def describe(
     routing: Routing, dtype: paddle.dtype | str, place: Place, weighting: Weighting | None = None
 ) -> str:
-    """Which kernel routes such scores, in a few words. This runs its first-use check."""
-    place = paddle.to_tensor(0, place=place).place  # of one type, however `place` was spelt
+    """Says in a few words which kernel routes such scores. This runs the kernel's self-test."""
+    place = paddle.to_tensor(0, place=place).place  # the same type, however `place` was given
     by_name = {name: each for each, name in DTYPE_NAMES.items()}
     dtype = dtype if dtype in DTYPE_NAMES else by_name.get(dtype, paddle.float32)
     if reason := _why_plain(self_test.check_route, routing, weighting, dtype, place):
@@ -240,6 +247,6 @@ def _as_indices(
 def _no_tokens(
     logits: paddle.Tensor, leading: list[int], top_k: int
 ) -> tuple[paddle.Tensor, paddle.Tensor]:
-    """The weights stay in the graph, as other ranks wait for this one's gradient of the gate."""
+    """The weights stay in the graph, because other ranks wait for this rank's gate gradient."""
     weights = logits[..., :top_k].astype("float32")
     return weights, empty([*leading, top_k], paddle.int64, logits.place)

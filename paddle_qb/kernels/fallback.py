@@ -1,6 +1,6 @@
-"""Chooses between a native kernel and plain ops: a kernel runs once it has passed its check.
+"""Chooses between a native kernel and plain ops. A kernel must first pass its self-test.
 
-Both give the same integers and neither is collective, so each rank chooses by itself.
+Both give the same integers and neither uses a collective, so each rank chooses by itself.
 """
 
 from __future__ import annotations
@@ -19,10 +19,10 @@ _UNTESTED = (
     "run one step before capturing it"
 )
 
-# To see at each call whether the switch has changed.
+# Each call reads this, to see whether the environment variable has changed.
 raw_switch = raw_environment_reader(_SWITCH)
 
-# By kernel and device: what is wrong with it, or None once it has passed.
+# For each kernel and device: what is wrong with the kernel, or None if it passed.
 _faults: dict[tuple[Hashable, str], str | None] = {}
 
 
@@ -54,13 +54,13 @@ def why_plain(kernel: Hashable, place: Place, self_test: Callable[[], None]) -> 
 
 
 def _find_fault(place: Place, self_test: Callable[[], None]) -> str | None:
-    native.thread_count()  # A bad setting is the user's to mend, and no fault of the kernel.
+    native.thread_count()  # The user must fix a bad setting. It is not the kernel's fault.
     try:
         native.library_for(place)
         self_test()
     except KernelError as error:
         return str(error)
-    except Exception as error:  # Paddle's too: a release may lack a call that finds the stream.
+    except Exception as error:  # A Paddle release may lack the call that finds the stream.
         return f"the kernel cannot run on {place}: {error!r}"
     return None
 

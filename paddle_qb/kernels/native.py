@@ -49,7 +49,7 @@ def library_for(place: Place) -> Library:
 
 
 class NativeRouter:
-    """One kind of call on one device. Its tensors must be checked, contiguous and there.
+    """One kind of call on one device. Its tensors must be checked, contiguous and on that device.
 
     It keeps the kernel's arguments, with the addresses of the `counts` and the `control` in them.
     """
@@ -67,7 +67,8 @@ class NativeRouter:
         self.uses_whole_row = bool(weighting and weighting.uses_whole_row)
         self._library = library_for(place)
         self._gpu = None if place.is_cpu_place() else place.gpu_device_id()
-        self._counts, self._control = counts, control  # They must outlive their addresses.
+        # The kernel holds their addresses, so they must stay alive.
+        self._counts, self._control = counts, control
         kept = counts._asdict() if counts else {}
         kept |= control._asdict() if control else {"control": None}
         addresses = {name: each.data_ptr() for name, each in kept.items() if each is not None}
@@ -86,7 +87,7 @@ class NativeRouter:
         given: paddle.Tensor | None = None,
         saved: paddle.Tensor | None = None,  # from `empty_saved`, to call `backward` by hand
     ) -> tuple[paddle.Tensor | None, paddle.Tensor]:
-        """As `RouterKernel.route`; no weights without a weighting."""
+        """Like `RouterKernel.route`, but the weights are None if there is no weighting."""
         shape, place, args = logits.shape, self.place, _copy_of_args(self._args)
         args.tokens = tokens = prod(shape) // shape[-1]
         args.scores, args.bias = logits.data_ptr(), bias.data_ptr()
@@ -126,7 +127,7 @@ class NativeRouter:
     def backward(
         self, weights_grad: paddle.Tensor, saved: paddle.Tensor, logits: paddle.Tensor | None
     ) -> paddle.Tensor:
-        """The float32 gradient of the logits, which are needed if `uses_whole_row`."""
+        """Returns the logits' float32 gradient. `logits` is only needed if `uses_whole_row`."""
         *leading, top_k = weights_grad.shape
         gradient = unwritten_floats([*leading, self.routing.num_experts], self.place)
         args = BackwardArgs(
@@ -163,7 +164,7 @@ class NativeRouter:
         self._launch("qb_count", args)
 
     def _launch(self, export: str, args: ctypes.Structure, tokens: int = 0) -> None:
-        """`tokens` are those that the CPU's threads may share."""
+        """`tokens` is the amount of work, which decides whether the CPU uses several threads."""
         if self._gpu is not None:
             args.device, args.stream = self._gpu, current_stream(self._gpu)
         elif tokens > _TILE_TOKENS:
@@ -172,7 +173,7 @@ class NativeRouter:
 
 
 class _Backward:
-    """From the weights' gradient to the logits', as often as a retained graph asks.
+    """Computes the logits' gradient from the weights' gradient. A retained graph may repeat it.
 
     This hook lives as long as any tensor of the graph does, such as a running sum of losses. So
     it frees its tensors in the last backward pass, as Paddle's own ops do.

@@ -1,6 +1,6 @@
-"""csrc/qb.h in Paddle's own ops: for devices without a kernel, and to check those that have one.
+"""csrc/qb.h in Paddle's own ops, for devices without a kernel and for testing the kernels.
 
-No shape depends on the data and nothing is read back, so there is no host sync.
+No shape depends on the data and nothing is read back, so the CPU never waits for the device.
 """
 
 from __future__ import annotations
@@ -121,8 +121,8 @@ def _select(
     row: int | None,
 ) -> paddle.Tensor:  # int64 [T, k]
     k = routing.top_k
-    # With no -0 in the bias there is none in the sum, which a radix sort would put below +0.
-    # (On the CPU, `==` has a tolerance.)
+    # Replace -0 in the bias, so that the sum has none: a radix sort would put -0 below +0. The test
+    # avoids `==`, which has a tolerance on the CPU.
     biased = scores + fill(bias, bias.abs() <= 0, 0)
     is_number = biased < math.inf
     biased = fill(biased, ~is_number, 0)
@@ -160,7 +160,7 @@ def _count_control(
     on_probation = state.gain < 0
     phase = state.steps & paddle.full([1], CONTROL_PERIOD - 1, "int64")
     is_due = (on_probation & (phase == 0)) | (~on_probation & (phase == CONTROL_PERIOD - 1))
-    # Reading this would wait for any other device, so there every step does the work.
+    # On other devices, reading `is_due` would be a sync, so they do the work in every step.
     if scores.place.is_cpu_place() and not is_due:
         return
     bias = fill(state.drift, ~on_probation.expand(state.drift.shape), 0)
@@ -201,7 +201,7 @@ def _margin_bins(
     best: paddle.Tensor,  # [T, k + 1], the best allowed biased scores
     gap: paddle.Tensor,  # [T, E]
 ) -> paddle.Tensor:
-    # A search, as `view` cannot show a float's bits where FLAGS_use_stride_kernel is off.
+    # This is a search, because `view` cannot show a float's bits if FLAGS_use_stride_kernel is off.
     parts = 2 ** (23 - MARGIN_KEY_SHIFT)  # of an octave
     first = 2.0 ** (MARGIN_FIRST_KEY // parts - 127)
     octaves = paddle.full([_SIDE // parts, 1], 2, "float32").cumprod(0) * (first / 2 / parts)
@@ -254,13 +254,13 @@ def _add_load(
     load = _tally(counts.load.shape, indices, counted)
     counts.load.add_(load)
     if row is not None:
-        # Assigning to the row would give the tensor new storage where strides are off.
+        # Assigning to the row would give the tensor new storage if stride kernels are off.
         is_row = paddle.arange(len(counts.micro_batches), dtype="int64") == row
         counts.micro_batches.add_(is_row.astype("int32").unsqueeze(1) * load)
 
 
 def _tally(shape: list[int], cells: paddle.Tensor, weights: paddle.Tensor) -> paddle.Tensor:
-    """int32 of `shape`, whose flat cells [T, N] were given weights [T, 1] or [T, N]."""
+    """Sums `weights` [T, 1] or [T, N] into the flat `cells` [T, N] of a new int32 tensor."""
     return paddle.scatter_nd_add(
         paddle.zeros([math.prod(shape)], "int32"),
         cells.reshape([-1, 1]),

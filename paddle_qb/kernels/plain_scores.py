@@ -1,7 +1,7 @@
 """The score functions of csrc/qb.h in Paddle's own ops.
 
-`exact_scores` gives the kernels' very bits, for choosing. `scores_of` and `weigh` are the usual
-formulas, which Paddle can differentiate.
+`exact_scores` matches the kernels bit for bit, and is used to choose experts. `scores_of` and
+`weigh` are the usual formulas, which Paddle can differentiate.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import paddle.nn.functional as F
 from paddle_qb._compat import divide
 from paddle_qb.kernels.routing import FLOAT32_MAX, Weighting
 
-# Those of csrc/rules.h.
+# These constants match csrc/rules.h.
 _LEAST_EXPONENT = -78.0
 _ROUNDER = 1.5 * 2**23
 _LOG2_E, _LN2_HIGH, _LN2_LOW = 1.442695, 0.693359375, -0.00021219444
@@ -118,7 +118,7 @@ def scores_of(logits: paddle.Tensor, score: str | None) -> paddle.Tensor:
     if score is None:
         return logits
     if score == "softmax":
-        # On the CPU, Paddle's own turns a row of NaN into numbers.
+        # On the CPU, Paddle's softmax turns a row of NaN into numbers.
         e = (logits - logits.detach().max(axis=-1, keepdim=True)).exp()
         return e / e.sum(axis=-1, keepdim=True)
     # At zero the root's gradient is infinite.

@@ -10,10 +10,11 @@ MAX_EXPERTS = 4096
 MAX_TOP_K = 64
 MAX_BINS = 65536
 MARGIN_BINS = 256
-# A margin bin's key is a float's exponent and first mantissa bit: two bins an octave, from 2^-40.
+# A margin bin's key is a float's exponent and first mantissa bit. That gives two bins for each
+# power of two, starting at 2^-40.
 MARGIN_KEY_SHIFT = 22
 MARGIN_FIRST_KEY = (127 - 40) << 1
-CONTROL_PERIOD = 8  # `margin` checks its bias in one step of this many
+CONTROL_PERIOD = 8  # `margin` checks its bias once in this many steps
 DEFAULT_BINS = {"margin": MARGIN_BINS, "k3": 1000}
 SCORES = ("sigmoid", "softmax", "sqrt-softplus")
 FLOAT32_MAX = math.ldexp(2 - 2**-23, 127)

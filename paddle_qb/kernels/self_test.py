@@ -1,8 +1,8 @@
-"""Runs a small awkward batch through a native kernel, on the device where it is about to work.
+"""Tests a native kernel on a small, difficult batch, on the device where it is about to run.
 
-The right answer comes from plain ops on the CPU, so a fault of the device cannot spoil both.
-Nothing here is collective, and no global random state is touched. Nor is autograd used, since a
-first call may come inside recompute, which counts the tensors that are saved.
+The expected answer comes from plain ops on the CPU, so a faulty device cannot corrupt both. The
+test uses no collective and no global random state. It avoids autograd too, because the first call
+may come inside recompute, which counts the saved tensors.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _TOKENS = 139  # more than the CPU's tile, and a prime, so that every kernel has
 _ROWS, _ROW = 3, 1
 
 _Answers = dict[str, np.ndarray]
-_Prepare = Callable[..., NativeRouter | PlainRouter]  # from the counts and the control
+_Prepare = Callable[..., NativeRouter | PlainRouter]  # takes the counts and the control
 
 
 def check_route(
@@ -87,7 +87,7 @@ def _as_arrays(tensors: dict[str, paddle.Tensor | None]) -> _Answers:
 
 
 def _check_weights(native: NativeRouter, weighting: Weighting) -> None:
-    """The gradient must give each row's change along a random direction, taken in float64."""
+    """Checks the gradient against each row's float64 change along a random direction."""
     rng, routing, place = np.random.default_rng(0), native.routing, native.place
     size = _TOKENS, routing.num_experts
     logits = rng.integers(-255 if weighting.score else 16, 256, size) / 32

@@ -1,4 +1,4 @@
-"""Shares each micro-batch's tokens between an expert's copies, so that the busiest rank is least.
+"""Splits each micro-batch's tokens between an expert's copies, to minimize the peak rank load.
 
 A table is `slots [ranks, slots a rank]`, with the expert in each slot and -1 in an empty one. Its
 first `experts // ranks` columns hold each expert once, and the others hold copies.
@@ -27,7 +27,8 @@ Gather = Callable[[paddle.Tensor], paddle.Tensor]
 class Split:
     """One rank's part in the split, prepared for one table.
 
-    It uploads the table to the default device, which waits for that. Its calls there do not.
+    Creating it uploads the table to the default device, which is a sync. Calls on that device need
+    no sync.
     """
 
     def __init__(
@@ -40,7 +41,7 @@ class Split:
         self._prepare(paddle.empty([1], "int32").place)
 
     def __call__(self, ids: paddle.Tensor, gather: Gather) -> paddle.Tensor:
-        """From experts' `ids [tokens, k]` to flat slots. An id of no expert becomes -1.
+        """Maps the experts' `ids [tokens, k]` to flat slots. An id that names no expert becomes -1.
 
         Args:
             gather: takes this rank's int32 counts `[experts]`, and returns the EP group's
@@ -64,7 +65,7 @@ class Split:
     def _prepare(self, place: Place) -> None:
         is_plain = fallback.why_plain(_self_test, place, functools.partial(_self_test, place))
         self._path = (_InPython if is_plain else _Native)(self._network, self._rank, place)
-        # In a capture, the kernel's first-use check may be still to come.
+        # During a CUDA graph capture, the kernel's self-test may not have run yet.
         self._switch: object = self if is_capturing_cuda_graph() else fallback.raw_switch()
 
 
@@ -106,7 +107,7 @@ class _Native:
 
 
 class _InPython:
-    """The same integers, but it copies the ids to the CPU, and so waits for the device."""
+    """The fallback. It gives the same integers, but waits while it copies the ids to the CPU."""
 
     def __init__(self, network: Network, rank: int, place: Place) -> None:
         self.place, self._network, self._rank = place, network, rank

@@ -1,4 +1,4 @@
-"""csrc/qb_split.h as ctypes sees it. Nothing here needs Paddle."""
+"""The ctypes bindings of csrc/qb_split.h. Nothing here needs Paddle."""
 
 import ctypes
 from itertools import accumulate, chain

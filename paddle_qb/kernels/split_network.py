@@ -1,4 +1,4 @@
-"""A table of slots as the network through which the split sends tokens. It needs no Paddle.
+"""Turns a table of slots into the flow network that the split uses. It needs no Paddle.
 
 An expert with copies has a branch for each node that holds it, and a branch has a holder for each
 of its slots there. So a token flows from its expert along two edges to a rank:
@@ -17,7 +17,7 @@ MOST_EXPERTS, MOST_RANKS, MOST_COPIES = 4096, 1024, 2048
 
 
 class Network:
-    """It raises unless `slots [ranks, slots a rank]` is a table that the split takes.
+    """The flow network of `slots [ranks, slots a rank]`. An invalid table raises an error.
 
     The edges are numbered holders first, then branches. The vertices are the ranks, then the
     branches' ends, then the copied experts. An expert's first holder is its owner.
@@ -89,7 +89,7 @@ class Network:
             (len(self.holders) + branch, self.ranks + self.branches + copied, self.ranks + branch)
             for copied in range(len(self.copied))
             for branch in self.branches_of(copied)
-            if len(self.branches_of(copied)) > 1  # The flow of an only branch cannot change.
+            if len(self.branches_of(copied)) > 1  # A single branch's flow cannot change.
         ]
         vertices = self.ranks + self.branches + len(self.copied)
         arcs: list[list[tuple[int, int]]] = [[] for _ in range(vertices)]
@@ -100,7 +100,7 @@ class Network:
 
 
 def awkward_table(own: int = 2) -> Network:
-    """For first-use checks: ten ranks in unequal nodes, with a ring of copies and a busy expert."""
+    """A table for self-tests: ten ranks in unequal nodes, a ring of copies and a busy expert."""
     owners = np.arange(10 * own).reshape(own, 10).T
     busy = np.where(np.arange(10) % 3, 10, EMPTY)
     return Network(np.column_stack([owners, np.roll(owners[:, 0], 3), busy]), owners.size, 4)

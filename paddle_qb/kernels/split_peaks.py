@@ -1,4 +1,4 @@
-"""The busiest rank under the exact split, for many micro-batches at once. It needs no Paddle."""
+"""The busiest rank's load under the exact split, for many micro-batches. It needs no Paddle."""
 
 import functools
 import os
@@ -14,7 +14,10 @@ _MOST_TOKENS = 2**48
 
 
 def least_peaks(loads: np.ndarray, slots: np.ndarray) -> np.ndarray:
-    """From whole `loads [micro-batches, experts]` to the busiest rank's rows in each, as int64."""
+    """The busiest rank's rows in each micro-batch, as int64.
+
+    `loads [micro-batches, experts]` holds whole numbers.
+    """
     loads = np.asarray(loads)
     if loads.ndim != 2 or loads.dtype.kind not in "iuf":
         raise ValueError(
@@ -30,7 +33,7 @@ def least_peaks(loads: np.ndarray, slots: np.ndarray) -> np.ndarray:
 
 
 def cpu_library() -> Library | None:
-    """None if the kernel is switched off, missing or wrong. A job's `Split` warns of that."""
+    """None if the kernel is switched off, missing or wrong. In a job, `Split` gives the warning."""
     is_off = os.environ.get("PADDLE_QB_KERNEL", "").strip().lower() == "plain"
     return None if is_off else _tested_library()
 

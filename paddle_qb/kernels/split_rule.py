@@ -1,11 +1,12 @@
-"""The split of a micro-batch in Python: the kernel's fallback, first-use check and test oracle.
+"""The split of a micro-batch in Python: the kernel's fallback, and the reference for its tests.
 
-It is a minimum-cost flow. A rank above the peak passes tokens along copies to a rank below it. If
-none can be reached, the ranks that were reached hold only tokens that cannot leave them, so their
-mean is a lower bound, and becomes the peak. A first pass finds the least peak in that way. A second
-starts with every token as near as it can be, and reaches that peak by the cheapest paths.
+The split is a minimum-cost flow. A rank above the peak passes tokens along copies to a rank below
+it. If it cannot reach such a rank, the ranks that it did reach hold only tokens that cannot leave
+them. Their mean is then a lower bound, and becomes the new peak. The first pass finds the lowest
+peak in this way. The second pass starts with every token as close to its source as possible, and
+reaches that peak by the cheapest paths.
 
-csrc/split_rule.h takes the same steps in the same order, so both choose the same among equals.
+csrc/split_rule.h takes the same steps in the same order, so both break ties in the same way.
 """
 
 import numpy as np
@@ -48,14 +49,17 @@ def assign(network: Network, ids: np.ndarray, counts: np.ndarray, rank: int) -> 
     for copied, expert in enumerate(network.copied):
         holders, at = network.all_holders_of(copied), np.flatnonzero(flat == expert)
         sent = _sent(network, holders, [rows[each] for each in holders], counts[:, expert])
-        # The last holder takes whatever the counts did not foresee.
+        # The last holder takes any tokens that the counts did not include.
         turns = np.searchsorted(sent[:-1, rank].cumsum(), np.arange(len(at)), side="right")
         slots[at] = np.take(network.holders[holders.start : holders.stop], turns)
     return slots.reshape(ids.shape).astype(ids.dtype)
 
 
 def _sent(network: Network, holders: range, room: list[int], counts: np.ndarray) -> np.ndarray:
-    """`[holders, ranks]`: a holder fills up from its own rank, then its node, then all ranks."""
+    """The tokens that each holder gets from each rank, as `[holders, ranks]`.
+
+    A holder takes tokens from its own rank first, then from its node, then from all ranks.
+    """
     sent, waiting = np.zeros((len(holders), network.ranks), np.int64), counts.copy()
     for reach in (1, network.node_size, network.ranks):
         for index, holder in enumerate(holders):
@@ -93,7 +97,7 @@ class _Flow:
             self._totals[network.rank_of(holder)] += flows[holder]
 
     def level(self, peak: int) -> int:
-        """Brings every rank down to `peak`, which rises if it must. Returns it."""
+        """Lowers every rank's load to `peak`, or raises `peak` if it must. Returns the peak."""
         totals = self._totals
         for start in range(len(totals)):
             while totals[start] > peak:
@@ -109,7 +113,8 @@ class _Flow:
         """The cost for each token that takes the arc, and how many can take it at that cost."""
         edge, is_back = divmod(arc, 2)
         flow, near = self.flows[edge], self._near[edge]
-        # A path has fewer hops than there are ranks, so no gain for nodes outweighs one for a rank.
+        # A path has fewer hops than there are ranks. With these weights, keeping a token on its
+        # rank is therefore always worth more than keeping tokens on their nodes.
         worth = self._network.ranks + 1 if edge < len(self._network.holders) else 1
         if is_back:
             return (0, flow - near) if flow > near else (worth, flow)
@@ -121,9 +126,9 @@ class _Flow:
         return cost + self._prices[other] - self._prices[vertex] if room else _ENDLESS
 
     def _search(self, start: int, peak: int) -> tuple[dict[int, tuple[int, int]], int | None]:
-        """Breadth first along arcs without slack, to the first rank below the peak.
+        """Searches breadth first, along arcs without slack, for a rank below the peak.
 
-        With it come the vertices reached, each with the arc and the vertex that led there.
+        Returns the vertices reached, each with the arc and vertex that led to it, and that rank.
         """
         reached, queue = {start: (0, start)}, [start]
         for vertex in queue:

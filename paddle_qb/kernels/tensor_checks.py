@@ -1,4 +1,4 @@
-"""Checks of tensors for a kernel, which sees only addresses and would fault on a wrong one."""
+"""Checks tensors for a kernel, which sees only addresses and would crash on a wrong one."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _BOOLEAN_MASKS = (
 
 
 def shape_of(name: str, tensor: paddle.Tensor) -> list[int]:
-    """The shape of a dense local tensor, which holds memory unless it has no elements."""
+    """Returns the shape, after checking that the tensor is dense, local and holds its memory."""
     if not isinstance(tensor, Tensor):
         raise ValueError(f"{name} must be a paddle.Tensor, not {type(tensor).__name__}")
     shape = tensor.shape
@@ -54,7 +54,7 @@ def readable(tensor: paddle.Tensor, place: Place) -> paddle.Tensor:
 
 
 def contiguous(tensor: paddle.Tensor) -> paddle.Tensor:
-    """Paddle's own method works in place, and would cut the caller's view from its base."""
+    """Avoids Paddle's method, which works in place and would cut the caller's view from its base."""
     if tensor.is_contiguous():
         return tensor
     with amp_off():
@@ -70,15 +70,16 @@ class MaskReader:
 
     Args:
         any_shape: take a mask of any shape that has one value for each token, and leave it in that
-            shape. It saves an op where a host is known to keep the tokens' order.
+            shape. It saves an op if the framework keeps the tokens' order.
     """
 
     def __init__(self, *, any_shape: bool = False) -> None:
         self.any_shape = any_shape
-        self._known_dtypes = {"paddle.uint8"}  # whose masks are positive for a real token
+        # Dtypes whose masks are known to be positive for a real token.
+        self._known_dtypes = {"paddle.uint8"}
 
     def as_booleans(self, mask: paddle.Tensor, shape: list[int]) -> paddle.Tensor:
-        """The mask is never broadcast: with tokens = experts a guess would be silent."""
+        """The mask is never broadcast: if tokens = experts, a wrong guess would go unnoticed."""
         given = shape_of("mask", mask)
         if given != shape and not (self.any_shape and math.prod(given) == math.prod(shape)):
             raise ValueError(
@@ -94,8 +95,8 @@ class MaskReader:
                 _refuse_additive(seen := values.numpy(), is_float=mask.is_floating_point())
                 if seen.any():
                     self._known_dtypes.add(dtype)
-            # A later mask is not read, so it cannot be refused. If it is additive after all, its
-            # negative values lower the threshold below its zeros.
+            # Later masks are not read, so they cannot be refused. If one is additive after all, its
+            # negative values move the threshold below zero, so its zeros count as real tokens.
             return values > values.min().clip(-1, 0)
 
 

@@ -82,7 +82,7 @@ def cpu_command(cxx: Sequence[str], output: Path, *, flags: Sequence[str] = ()) 
 def cuda_command(
     nvcc: str, output: Path, *, architectures: Sequence[int] = (), flags: Sequence[str] = ()
 ) -> list[str]:
-    """Machine code for each architecture, and PTX of the oldest, which any other GPU can run."""
+    """Builds machine code for each architecture, and the oldest one's PTX for any other GPU."""
     architectures = architectures or supported_architectures(nvcc)
     oldest = min(architectures)
     return [
@@ -115,7 +115,7 @@ def build_cuda(folder: Path = HERE, *, architectures: Sequence[int] = ()) -> Pat
 
 
 def build_all(folder: Path = HERE) -> dict[str, Path | BuildError]:
-    """Builds what can be built. pip hides this output, so a failure is kept for the first use."""
+    """Builds what it can. pip hides this output, so a failure is saved and shown at first use."""
     results: dict[str, Path | BuildError] = {}
     folder.mkdir(parents=True, exist_ok=True)
     for device, build in (("cpu", build_cpu), ("cuda", build_cuda)):
@@ -144,7 +144,8 @@ def _build(
     if library.exists() and build_record(device, folder) == record:
         return library
     folder.mkdir(parents=True, exist_ok=True)
-    # Replaced whole: writing into a library crashes the processes that have it loaded.
+    # The file is replaced, because writing into a library crashes the processes that have loaded
+    # it.
     with tempfile.TemporaryDirectory(dir=folder, prefix=".build-") as scratch:
         _run(command(Path(scratch, library.name)))
         Path(scratch, library.name).replace(library)

@@ -1,4 +1,4 @@
-"""csrc/qb_update.h as ctypes sees it. Nothing here needs Paddle."""
+"""The ctypes bindings of csrc/qb_update.h. Nothing here needs Paddle."""
 
 import array
 import ctypes
@@ -10,8 +10,8 @@ from paddle_qb.kernels.abi import METHODS, routing_fields
 from paddle_qb.kernels.routing import Routing
 
 TALLIES = 4  # bad rows, frozen, skipped, and the bias's checksum
-VECTORS = 9  # of workspace
-# QbLayer, whose fields all have 64 bits. Zero is a null pointer.
+VECTORS = 9  # in the workspace
+# The fields of QbLayer, named as in the header. All have 64 bits, and zero is a null pointer.
 LAYER_FIELDS = (
     *("histogram", "load", "bad_rows", "micro_batches", "control"),
     *("bias", "gain", "last_error", "drift", "steps", "bin_range", "host_low", "host_high"),
@@ -28,7 +28,7 @@ _INTEGERS = (
 
 
 class Column(enum.IntEnum):
-    """Of a layer's summary. The last four add up over the steps."""
+    """The columns of a layer's summary. The last four accumulate over the steps."""
 
     LOCAL_CHOICES = 0
     BAD_ROWS = 1
@@ -40,8 +40,8 @@ class Column(enum.IntEnum):
     STATUS = 7
     MOST_REROUTED = 8
     STEPS_MOSTLY_BAD = 9
-    STEPS_APART = 10  # in which the ranks held different biases or step counts
-    OUTSIDE_MOVES = 11  # times that the bias was not as the last update had left it
+    STEPS_APART = 10  # steps in which the ranks held different biases or step counts
+    OUTSIDE_MOVES = 11  # how often something else changed the bias between two updates
 
 
 class Status(enum.IntEnum):
@@ -67,26 +67,26 @@ class UpdateArgs(ctypes.Structure):
         return cls(**routing_fields(routing), fine_bins=fine_bins(routing.num_bins), **fields)
 
     def set_layers(self, words: Iterable[int]) -> None:
-        """Each layer's LAYER_FIELDS, end to end."""
+        """`words` holds each layer's LAYER_FIELDS, one layer after another."""
         self._table = array.array("q", words)  # kept alive with this structure
         self.layers, size = self._table.buffer_info()
         self.num_layers = size // len(LAYER_FIELDS)
 
     def set_column(self, field: str, values: Sequence[int]) -> None:
-        """One of LAYER_FIELDS, for each layer."""
+        """Sets one of LAYER_FIELDS for every layer."""
         self._table[LAYER_FIELDS.index(field) :: len(LAYER_FIELDS)] = array.array("q", values)
 
     def set_max_changes(self, values: Sequence[float]) -> None:
-        """For each layer. It is the one field that is a float."""
+        """Sets `max_change` for every layer. It is the only float field."""
         self.set_column("max_change", array.array("q", array.array("d", values).tobytes()))
 
     def coarse_width(self) -> int:
-        """Of a layer's row in the first message."""
+        """The width of a layer's row in the first message."""
         coarse_bins = self.bins // self.fine_bins if self.has_estimator else 0
         has_control = self.has_estimator and self.method == METHODS["margin"]
         return self.experts * (coarse_bins + has_control + 1) + TALLIES
 
 
 def fine_bins(num_bins: int) -> int:
-    """How many bins make a coarse one: the divisor that sends least, as 25 for 1000."""
+    """The number of bins in a coarse bin: the divisor that sends the least, such as 25 for 1000."""
     return max(size for size in range(1, math.isqrt(num_bins) + 1) if num_bins % size == 0)

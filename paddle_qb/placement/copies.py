@@ -1,9 +1,9 @@
-"""What the spare slots of a running job hold, given that each micro-batch is split exactly.
+"""Chooses the copies for a running job's spare slots, assuming the exact split of micro-batches.
 
-Under that split a copy is a channel between two ranks, and a rank stays busy only where no chain of
-channels leads to a lighter one. So the slots are filled one by one, each with the copy that would
-level the ranks most, and then a few at a time are emptied and filled again. A rough levelling
-proposes the copies, and the exact split judges the tables.
+Under that split, a copy is a channel between two ranks. A rank stays busy only if no chain of
+channels leads to a less busy rank. So we fill the slots one by one, each with the copy that would
+level the ranks most, and then empty and refill a few at a time. An approximate levelling proposes
+the copies, and the exact split scores the tables.
 """
 
 import copy
@@ -14,9 +14,9 @@ from paddle_qb.kernels.split_network import EMPTY
 from paddle_qb.kernels.split_peaks import cpu_library, least_peaks
 
 _MOST_SAMPLES = 64
-# The search sees each load this much further from its mean, so that it leaves room for new data.
+# The search multiplies each load's distance from its mean by this, to leave room for new data.
 _EXAGGERATION = 1.5
-# In the mean rank's load. Traffic is never quite free, so a copy that gains less is left out.
+# A share of the mean rank's load. Traffic is never free, so a copy that saves less is left out.
 _LEAST_COST_OF_A_COPY = 0.002
 _EVEN_ENOUGH = 0.0005
 
@@ -24,7 +24,7 @@ _LIMITS_TRIED = 3
 _ROUNDS, _EMPTIED = 48, 3
 # A round's time grows with the ranks, and the exact split is far slower in Python.
 _ROUNDS_TIMES_RANKS, _FEWER_WITHOUT_KERNEL = 1536, 6
-_SHARPNESS = (1.0, 3.0)  # how much more the busiest ranks count; rounds take these in turn
+_SHARPNESS = (1.0, 3.0)  # the extra weight of the busiest ranks; rounds alternate between these
 _EXPERTS_PRICED = 8
 _LEVELLING_STEPS, _MOMENTUM = 8, 0.6
 
@@ -37,9 +37,10 @@ def choose_copies(
     node_size: int | None = None,
     start: np.ndarray | None = None,
 ) -> np.ndarray:
-    """From `loads [micro-batches, E]`, all with tokens, and `owners [ranks, own]` to the copies.
+    """Chooses the copies for `loads [micro-batches, E]` and `owners [ranks, own]`.
 
-    They are `[ranks, spare]`, and all empty if they would not pay for their traffic.
+    Every micro-batch must have tokens. The result is `[ranks, spare]`. All its slots are empty if
+    the copies would not pay for their traffic.
 
     Args:
         rows_a_copy: what a copy costs its sender and its receiver, in rows of a micro-batch.
@@ -60,7 +61,10 @@ def choose_copies(
 
 
 def traffic(owners: np.ndarray, copies: np.ndarray) -> int:
-    """The most copies that one rank sends, or receives. All do so at once, so that one counts."""
+    """The most copies that any rank sends or receives.
+
+    All ranks transfer at once, so the busiest one sets the time.
+    """
     senders = _homes(owners)[copies[copies != EMPTY]]
     return int(max(np.bincount(senders).max(initial=0), (copies != EMPTY).sum(axis=1).max()))
 
@@ -68,7 +72,7 @@ def traffic(owners: np.ndarray, copies: np.ndarray) -> int:
 def rows_with_traffic(
     loads: np.ndarray, owners: np.ndarray, copies: np.ndarray, rows_a_copy: float
 ) -> np.ndarray:
-    """For each micro-batch: the busiest rank's rows, plus what the copies' traffic is worth."""
+    """For each micro-batch: the busiest rank's rows, plus the copies' traffic counted in rows."""
     cost = _cost_of_a_copy(loads, len(owners), rows_a_copy) * traffic(owners, copies)
     return least_peaks(loads, np.hstack([owners, copies])) + cost
 
@@ -93,12 +97,15 @@ def _exaggerated(loads: np.ndarray) -> np.ndarray:
 
 
 class _Table:
-    """Copies, and what each takes from its owner in each micro-batch, in the mean rank's load."""
+    """Copies, and the load that each takes from its owner in each micro-batch.
+
+    Loads are in units of the mean rank's load.
+    """
 
     def __init__(self, copies: np.ndarray, samples: int, limit: int) -> None:
         self.copies = copies.copy()
         self.taken = np.zeros((*copies.shape, samples), np.float32)
-        self.limit = limit  # of its traffic
+        self.limit = limit  # the most traffic that it may have
         self.peaks = np.zeros(samples, np.int64)  # under the exact split, once it is filled
 
 
@@ -122,17 +129,17 @@ class _Search:
         self._may_go = (homes // size == ranks // size) & (homes != ranks)  # [E, ranks]
 
     def first_table(self, start: np.ndarray | None) -> _Table:
-        """It settles the limit on traffic: the most promising ones are tried."""
+        """Chooses the limit on traffic, by filling a table for each of the most promising limits."""
         mean = self._loads.sum(axis=1) / self._ranks
         limits = np.arange(1, max(self._ranks, self._spare) + 1)
-        # A rank can share its busiest expert with only so many others.
+        # With a limit of n, a rank can share its busiest expert with at most n other ranks.
         bounds = np.maximum(self._loads.max(axis=1) / (limits[:, None] + 1), mean).mean(axis=1)
         bounds += limits * self._cost_of_a_copy
         tables = []
         if start is not None and (limit := traffic(self._owners, start)):
             tables.append(self._filled(start, limit))
         least = min(map(self._cost, tables), default=np.inf)
-        # The bound is loose, as the others need room too. So each try allows twice as much.
+        # The bound is loose, as other experts need room too. So each try doubles the limit.
         for limit in limits[bounds.argmin()] * 2 ** np.arange(_LIMITS_TRIED):
             if limit > limits[-1] * 2 or bounds[min(limit, limits[-1]) - 1] >= least:
                 break
@@ -200,7 +207,7 @@ class _Search:
         return priced[best // len(free)], free[best % len(free)]
 
     def _level(self, table: _Table) -> np.ndarray:
-        """Each copy takes more while its owner is the busier. Returns `[ranks, micro-batches]`."""
+        """Shifts load to each copy while its owner is busier. Returns `[ranks, micro-batches]`."""
         is_used = table.copies != EMPTY
         experts, ranks = table.copies[is_used], np.nonzero(is_used)[0]
         each_rank = np.eye(self._ranks, dtype=np.float32)
@@ -211,7 +218,8 @@ class _Search:
         taken = ahead = table.taken[is_used]
         for _ in range(_LEVELLING_STEPS):
             new = np.maximum(ahead - step @ (self._totals + effect @ ahead), 0)
-            new *= whole / (np.maximum(is_same @ new, whole) + 1e-9)  # no more than there is
+            # The copies cannot take more than the expert's whole load.
+            new *= whole / (np.maximum(is_same @ new, whole) + 1e-9)
             taken, ahead = new, new + _MOMENTUM * (new - taken)
         table.taken[is_used] = taken
         return self._totals + effect @ taken

@@ -1,4 +1,4 @@
-"""When a running job refits its placement, and whether a new one is worth its moves."""
+"""Decides when a running job refits its placement, and whether a new one is worth the moves."""
 
 import math
 from collections.abc import Iterator
@@ -40,7 +40,7 @@ class Decision(NamedTuple):
 
 
 class Schedule:
-    """Refits come soon at the start, and ever more rarely. `every` fixes their interval."""
+    """Refits are frequent at the start, and then ever rarer. `every` sets a fixed interval."""
 
     def __init__(self, every: int | None) -> None:
         self._is_fixed = every is not None
@@ -48,7 +48,7 @@ class Schedule:
 
     @property
     def horizon(self) -> int:
-        """The steps in which a move must pay for itself."""
+        """The number of steps within which a move must pay for itself."""
         return _INTERVALS_THAT_A_TABLE_LASTS * max(self.interval, _INTERVALS[1] // 4)
 
     def lengthen(self) -> None:
@@ -57,18 +57,18 @@ class Schedule:
 
 
 def topped_up(recent: np.ndarray, earlier: np.ndarray | None) -> np.ndarray:
-    """The loads since the last refit. If those are few, the latest before them count too."""
+    """The loads since the last refit. If there are few, the latest earlier loads are added."""
     loads = recent if earlier is None else np.concatenate([earlier, recent])
     return loads[-max(len(recent), ENOUGH_SAMPLES) :]
 
 
 def held_out(loads: np.ndarray) -> list[np.ndarray]:
-    """The micro-batches to fit on, and the later ones to judge on."""
+    """Splits the micro-batches: the earlier ones are for fitting, the later ones for judging."""
     return np.split(loads, [len(loads) - len(loads) // _HELD_OUT])
 
 
 def node_of_copies(shape: Shape) -> int | None:
-    """The ranks of the node on which a copy must stay, since groups limit a token's nodes."""
+    """The node size, if a copy must stay on its node because groups limit a token's nodes."""
     return shape.ranks_per_node if shape.num_groups > 1 else None
 
 
@@ -85,11 +85,11 @@ def decide(
 
     Args:
         slots: the present owners.
-        shape: that of the owners alone.
-        horizon: the micro-batches in which a move must pay for itself.
+        shape: the shape without the spare slots.
+        horizon: the number of micro-batches within which a move must pay for itself.
         rows_a_move: how many tokens an expert computes in the time that it takes to move.
         copies: what the spare slots hold now, `[ranks, spare]`; None if there are none.
-        rows_a_copy: likewise for a copy's weights and gradients, in each micro-batch.
+        rows_a_copy: the same, for sending a copy's weights and gradients in each micro-batch.
     """
     loads = loads[loads.any(axis=1)]
     if len(loads) < FEWEST_SAMPLES:
@@ -103,7 +103,7 @@ def decide(
         saved = before - after
         by_chance = _STANDARD_ERRORS * saved.std(ddof=1) / math.sqrt(len(saved))
         if table.owners is not present.owners:
-            # All ranks send at once, so a move takes as long as the rank that gets most.
+            # All ranks send at once, so the rank that receives the most sets the time of a move.
             cost = _arrivals(present, table, shape).max() * rows_a_move / horizon
             least = max(by_chance, cost, _SMALLEST_IMPROVEMENT * mean)
         elif (table.copies != EMPTY).any():  # Copies are sent in each step, so a change is free.
@@ -128,7 +128,7 @@ class _Table(NamedTuple):
 def _proposals(
     loads: np.ndarray, present: _Table, shape: Shape, rows_a_copy: float
 ) -> Iterator[_Table]:
-    """Other copies come before other owners, which must then gain enough beyond them."""
+    """Proposes new copies first. New owners come next, and must improve enough on those copies."""
     options = present.copies.shape[1], rows_a_copy, node_of_copies(shape)
     yield _Table(present.owners, choose_copies(loads, present.owners, *options, present.copies))
     owners = fit_layer(loads, EvenDispatch(shape), present.owners.ravel()).reshape(shape.ranks, -1)
@@ -137,5 +137,5 @@ def _proposals(
 
 
 def _arrivals(before: _Table, after: _Table, shape: Shape) -> np.ndarray:
-    """For each rank, the experts that it comes to own."""
+    """For each rank, the number of experts that it newly owns."""
     return (shape.holds(after.owners.ravel()) & ~shape.holds(before.owners.ravel())).sum(axis=1)

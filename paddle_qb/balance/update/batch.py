@@ -1,4 +1,4 @@
-"""What goes into the end of a step for layers of one shape, and what comes out."""
+"""The inputs and outputs of the bias update, for a batch of layers of one shape."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class LayerKind(NamedTuple):
 
     routing: Routing
     has_estimator: bool
-    shifts_bias: bool  # keep the bias high enough for a host that masks groups with 0
+    shifts_bias: bool  # keep the bias high enough for a framework that masks groups with 0
 
 
 class LayerInputs(NamedTuple):
@@ -30,7 +30,7 @@ class LayerInputs(NamedTuple):
     mirrors: Mirrors
     frozen: bool
     sends_zeros: bool  # another rank of the sum counts the same tokens, so this one sends zeros
-    max_change: float = math.inf  # of any expert's bias
+    max_change: float = math.inf  # the limit for each expert's bias
 
 
 class Outputs(NamedTuple):
@@ -45,7 +45,7 @@ class Batch(NamedTuple):
     skipped: bool | paddle.Tensor  # whether an overflow skipped the optimizer's step
     ranks: int  # how many take part in the sums
     max_rerouted: float
-    previous: Outputs | None  # of the same layers' last step
+    previous: Outputs | None  # from the previous step of the same layers
 
 
 class UpdatePath(Protocol):

@@ -1,4 +1,4 @@
-"""The end of a step in NumPy: where there is no kernel, and to check where there is.
+"""The end of a step in NumPy, for devices without a kernel and for testing the kernels.
 
 It follows csrc/update_stages.h. Unlike the kernels, it waits for the device.
 """
@@ -99,7 +99,7 @@ class _Layer:
         return np.concatenate([self._sent(counted), flags])
 
     def receive(self, row: np.ndarray) -> None:
-        """The first message, summed over the ranks."""
+        """Takes the first message, summed over the ranks."""
         shape, ends = self._own.coarse.shape, np.cumsum([each.size for each in self._own[:3]])
         coarse, control, load, tallies = np.split(row, ends)
         self.sums = _Sums(coarse.reshape(shape), control, load, *tallies.tolist())
@@ -186,7 +186,7 @@ def _carry_on(summary: np.ndarray, before: np.ndarray) -> None:
 
 
 def _checksum(bias: np.ndarray, steps: int) -> int:
-    """Of 31 bits. It almost surely differs where the bias or the step does."""
+    """A 31-bit checksum, which almost certainly differs if the bias or the step does."""
     fixed = (np.where(abs(bias) < 256, bias, 0).astype(np.float64) * 2**30).astype(np.int64)
     return (int(fixed @ np.arange(1, len(bias) + 1)) + steps) % 2**31
 
@@ -196,7 +196,7 @@ def _one_beyond(bias: np.ndarray) -> np.ndarray:
 
 
 def _stored(values: np.ndarray | float) -> np.ndarray:
-    """With no -0 and no denormal, on which devices differ."""
+    """Converts to float32 without -0 and denormals, which devices treat differently."""
     return np.where(np.abs(values) > 1e-30, values, 0).astype(np.float32)
 
 
@@ -205,5 +205,5 @@ def _stacked(rows: list[np.ndarray]) -> paddle.Tensor:
 
 
 def _assign(values: np.ndarray, tensor: paddle.Tensor) -> None:
-    """In place: CUDA graphs and zero-cost checkpoints hold the address."""
+    """Writes in place, because CUDA graphs and zero-cost checkpoints hold the address."""
     paddle.assign(paddle.to_tensor(np.reshape(values, tensor.shape)), tensor.detach())

@@ -1,7 +1,7 @@
 """The published rule of Kimi K3, as PaddleFleet computes it.
 
-An expert's histogram holds, for each token, the bias at which it would reach that token's cutoff.
-The new bias is the one that wins it a fair share of them.
+An expert's histogram holds, for each token, the bias at which the expert would reach that token's
+cutoff. The new bias is the one that gives the expert a fair share of the tokens.
 """
 
 import numpy as np
@@ -22,7 +22,7 @@ def propose(state: State, evidence: Evidence) -> Proposal:
     position, bins = evidence.position, evidence.routing.num_bins
     low, high = evidence.bin_range
     bias = low + (position.bin + position.fraction(evidence.target)) * (high - low) / bins
-    # Under the rule alone an expert that scores -inf climbs by one each step, for ever.
+    # Without this limit, the bias of an expert that scores -inf would rise by one in every step.
     leader = bias[position.bin < bins - 1].max(initial=bias.min())
     # PaddleFleet rounds to float32 before it takes the mean away.
     bias = _rounded(np.minimum(bias, leader + _MAX_LEAD))

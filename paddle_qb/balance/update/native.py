@@ -25,7 +25,7 @@ from paddle_qb.kernels.update_abi import LAYER_FIELDS, VECTORS, Column, UpdateAr
 _WORDS_EACH = {paddle.int32: 1, paddle.int64: 2}
 _state_in = operator.itemgetter(*STATE)
 _NO_STATE = (None,) * len(STATE)
-# The fields before the host's counts are addresses that seldom change.
+# The fields before the framework's counts are addresses that seldom change.
 _TENSORS, _BIAS = LAYER_FIELDS.index("host_counts"), LAYER_FIELDS.index("bias")
 _FLOAT32_BYTES = 4
 
@@ -40,7 +40,7 @@ class NativePath:
             kind.routing, has_estimator=kind.has_estimator, lifts=kind.shifts_bias
         )
         self._checked: list[int] = []
-        # While the checked tensors live, no other can come to lie at their addresses.
+        # Holding the checked tensors stops other tensors from reusing their addresses.
         self._held: list[paddle.Tensor | None] = []
 
     def takes(self, batch: Batch, place: Place) -> bool:
@@ -53,10 +53,10 @@ class NativePath:
             tensors += _state_in(state) if state else _NO_STATE
             tensors += bin_range, low, high
         addresses = [0 if each is None else each.data_ptr() for each in tensors]
-        if addresses != self._checked and not self._take_anew(layers, tensors, addresses, place):
+        if addresses != self._checked and not self._check_again(layers, tensors, addresses, place):
             return False
         _, rows, _, _, _, mirrors, frozen, sends_zeros, max_changes = zip(*layers, strict=True)
-        mirrored = [each.counts for each in mirrors]  # which a host rebinds at every call
+        mirrored = [each.counts for each in mirrors]  # the framework rebinds these at every call
         sizes = [0 if each is None else _words_in(each, place) for each in mirrored]
         if min(sizes) < 0:
             return False
@@ -118,7 +118,7 @@ class NativePath:
         del self._coarse
         return self._outputs
 
-    def _take_anew(
+    def _check_again(
         self,
         layers: Sequence[LayerInputs],
         tensors: list[paddle.Tensor | None],
@@ -141,7 +141,7 @@ class NativePath:
     def _fit(
         self, name: str, layer: LayerInputs, tensors: Sequence[paddle.Tensor | None], place: Place
     ) -> bool:
-        """A kernel sees only addresses, so whatever is not checked here would fault there."""
+        """A kernel sees only addresses, so any error that is not caught here would crash it."""
         experts, bins = self._kind.routing.num_experts, self._kind.routing.num_bins
         bias_rows = 1 if layer.bias is None or layer.bias.row is None else len(layer.bias.tensor())
         expected = {
@@ -186,12 +186,12 @@ def _is_plain_array(tensor: paddle.Tensor, place: Place) -> bool:
 
 
 def _words_in(counts: paddle.Tensor, place: Place) -> int:
-    """Negative if a kernel cannot clear them."""
+    """The size of the counts in int32 words. It is negative if a kernel cannot clear them."""
     if not (holds_memory(counts) and _is_plain_array(counts, place)):
         return -1
     return math.prod(counts.shape) * _WORDS_EACH.get(counts.dtype, -1)
 
 
 def _floats(shape: list[int], dtype: paddle.dtype, place: Place) -> paddle.Tensor:
-    """Not `empty`, in which FLAGS_check_nan_inf would find whatever the memory last held."""
+    """Avoids `empty`, because FLAGS_check_nan_inf would read its uninitialised memory."""
     return full(shape, 0, dtype, place)

@@ -1,7 +1,7 @@
-"""What an estimator's rule is given for one layer, and what it answers.
+"""The inputs and outputs of a balancing rule, for one layer.
 
-The rules are NumPy in float64, with every operation in the order of csrc/update_*.h. So they give
-the kernels' bits, and serve as the fallback, the check at first use and the tests' oracle.
+The rules are NumPy in float64, with every operation in the same order as csrc/update_*.h. So they
+match the kernels bit for bit, and serve as the fallback and as the reference for all tests.
 """
 
 from typing import NamedTuple, Protocol

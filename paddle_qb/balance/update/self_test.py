@@ -1,7 +1,7 @@
-"""Takes awkward layers through the native end of a step, on the device where it is about to work.
+"""Tests the native end of a step on difficult layers, on the device where it is about to run.
 
-The right answer comes from NumPy, so a fault of the device cannot spoil both.
-Nothing here is collective, and no global random state is touched.
+The expected answer comes from NumPy, so a faulty device cannot corrupt both. The test uses no
+collective and no global random state.
 """
 
 from __future__ import annotations

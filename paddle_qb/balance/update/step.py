@@ -46,7 +46,7 @@ class Updater:
         }
 
     def groups(self) -> list[TokenGroup]:
-        """Those to sum over."""
+        """The groups that the counts are summed over."""
         split = [layer.sequence_parallel for layer in self._layers.values()]
         if None in split and self._group is None and model_parallel_size() > 1:
             name = list(self._layers)[split.index(None)]
@@ -58,7 +58,7 @@ class Updater:
         return token_groups(sequence_parallel=any(split), group=self._group)
 
     def forget(self) -> None:
-        """Start the sums over the steps anew, such as of those in which the ranks differed."""
+        """Resets the totals over steps, such as the number of steps in which ranks differed."""
         self._last = {}
 
     def step(
@@ -94,7 +94,7 @@ class Updater:
         return outputs
 
     def _path_for(self, batch: Batch) -> UpdatePath:
-        """Both give the same bits and neither is collective, so each rank chooses by itself."""
+        """Both paths give the same bits and use no collective, so each rank chooses by itself."""
         native, place = self._native[batch.kind], batch.layers[0].counts.load.place
         run_test = functools.partial(self_test, batch.kind, place)
         if native.takes(batch, place) and not why_plain(batch.kind, place, run_test):
@@ -113,7 +113,7 @@ def _inputs_of(layer: RoutedLayer, frozen: bool, repeats: bool) -> LayerInputs:
     counter, bias, estimator = layer.counter, layer.bias, layer.estimator
     sends_zeros = repeats and not layer.sequence_parallel
     if bias is None or estimator is None:
-        # An observed layer's bias is only reported, and its host's tensors are left alone.
+        # An observed layer's bias is only reported, and the framework's tensors are left alone.
         shown = bias if bias and bias.tensor().dtype == paddle.float32 else None
         return LayerInputs(
             counter.counts, counter.micro_batches, shown, {}, None, Mirrors(), True, sends_zeros

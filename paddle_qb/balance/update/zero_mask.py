@@ -1,7 +1,8 @@
-"""The bias at which a host that masks excluded groups with 0, not -inf, chooses as we do.
+"""Shifts the bias so that a framework that masks excluded groups with 0 chooses as we do.
 
-There an excluded expert beats any allowed one whose biased score is negative. Adding a constant to
-the bias changes none of our choices, but a large bias loses more when it is rounded to bfloat16.
+We mask with -inf. With a mask of 0, an excluded expert beats any allowed expert whose biased score
+is negative. Adding a constant to the bias changes none of our choices, but a large bias loses more
+precision when it is rounded to bfloat16.
 """
 
 import bisect
@@ -12,7 +13,7 @@ from paddle_qb.kernels.routing import Routing
 
 # Keeps a score that has underflowed to zero from tying with the mask.
 _CLEARANCE = np.float32(2.0**-16)
-# That much would round tiny scores into ties, so a bias that `margin` has dropped gets this.
+# `_CLEARANCE` would round tiny scores into ties, so a bias that `margin` has dropped gets this.
 _CLEARANCE_OF_NO_BIAS = np.float32(2.0**-99)
 
 
@@ -23,7 +24,7 @@ def excludes_groups(routing: Routing) -> bool:
 def lowest_needed(bias: np.ndarray, routing: Routing) -> np.float32:
     """The k-th best value of `bias [experts]` in the worst choice of groups.
 
-    Scores are not negative, so the host chooses rightly for every token if this is above zero.
+    Scores are not negative, so if this is above zero, the framework routes every token correctly.
     """
 
     def poorest_groups_hold(least: np.float32) -> int:

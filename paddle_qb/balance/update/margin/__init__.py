@@ -1,7 +1,7 @@
 """The default rule: move each bias by as much as would balance that expert by itself.
 
 It has three parts. The `core` is all that a smooth router needs. The `tie_guard` handles scores
-that tie. The `control` takes away a bias that balances worse than none.
+that tie. The `control` removes a bias that balances worse than no bias.
 """
 
 import numpy as np
@@ -43,11 +43,11 @@ def propose(state: State, evidence: Evidence) -> Proposal:
 
 
 def held_back(proposal: Proposal, scale: float) -> Proposal:
-    """For a proposal that a limit is about to shorten. The drift is scaled as the step is."""
+    """Adjusts a proposal that a limit is about to shorten. The drift is scaled like the step."""
     state, needed, status = proposal
     if state.gain < 0:  # On probation, the control's choice stays the goal of the next steps.
         state = state._replace(gain=state.gain - control.ON_THE_WAY, drift=state.bias)
     else:
         state = state._replace(drift=scale * state.drift)
-    # It is then the limit that keeps the layer unbalanced, and not ties.
+    # In that case the limit keeps the layer unbalanced, so ties are not reported.
     return Proposal(state, needed, Status.FINE if status == Status.TIED else status)

@@ -1,4 +1,4 @@
-"""The part of `margin` that keeps a bias only while it balances better than none.
+"""The part of `margin` that keeps a bias only while it balances better than no bias.
 
 In one step of `CONTROL_PERIOD`, the kernel also counts the loads that the same tokens would give
 with no bias. A bias that does no better is shrunk. One that does far worse is dropped, and its
@@ -26,12 +26,12 @@ ON_THE_WAY = 2.0
 
 
 class Comparison(NamedTuple):
-    """Of the busiest experts under the two biases, in tokens."""
+    """Compares the busiest expert under the layer's bias and under the control's, in tokens."""
 
     was_made: bool  # whether the control counted this step's tokens
     shows_no_benefit: bool  # whether the layer's own bias did no better
-    lead: float  # how many fewer it has under the control's bias
-    excess: float  # how many more than its fair share it has under the layer's own
+    lead: float  # how many fewer tokens the busiest expert has under the control's bias
+    excess: float  # how many more than its fair share it has under the layer's bias
     noise: float  # of one expert's load
 
     @property
@@ -42,8 +42,8 @@ class Comparison(NamedTuple):
 def compare(last_error: np.ndarray, evidence: Evidence) -> Comparison:
     load, other, fair_share = evidence.load, evidence.control_load, evidence.fair_share[0]
     was_made, lead = total(load - other) == 0, load.max() - other.max()
-    # A batch of a single domain can suit no bias by chance. So the control must also match what
-    # the layer's bias did in the steps before, rounded to a whole token.
+    # On a batch from a single domain, the control can win by chance. So it must also be as good as
+    # the layer's bias was in the earlier steps, rounded to a whole token.
     recent_peak = (1 + last_error.max()) * fair_share + 0.5
     shows_no_benefit = was_made and lead >= 0 and recent_peak >= other.max()
     excess = max(load.max() - fair_share, 1)
@@ -51,10 +51,10 @@ def compare(last_error: np.ndarray, evidence: Evidence) -> Comparison:
 
 
 def shrink(state: State, found: Comparison) -> Step:
-    """In proportion to the harm, so that a useful bias loses little to one unlucky batch."""
-    # With few tokens an expert most comparisons are draws, so a draw counts as half a token.
+    """Shrinks the bias in proportion to the harm, so that one unlucky batch costs little."""
+    # With few tokens per expert, most comparisons are draws, so a draw counts as half a token.
     harm = (found.lead + 0.5) / found.excess
-    # Only ties keep the gain this low, and they go to the highest bias however small it is.
+    # Only ties keep the gain this low, and tied tokens go to the highest bias however small it is.
     if harm >= _MOST_HARM or state.gain < NOISE_GAIN:
         # The old bias is the first candidate, so one that lost by chance is back after one step.
         return Step(np.zeros_like(state.bias), -1, state.bias)
@@ -62,10 +62,10 @@ def shrink(state: State, found: Comparison) -> Step:
 
 
 def step_on_probation(state: State, change: np.ndarray, found: Comparison, steps: int) -> Step:
-    """The next candidate adds to the bias a running mean of a share of the balancing change.
+    """The next candidate is the bias plus a running mean of a share of the balancing change.
 
-    That share is the gain's size. A candidate that does harm halves it, and any other doubles it.
-    Once a candidate with the whole change wins, the core can be trusted again.
+    That share is the gain's absolute value. A harmful candidate halves it, and any other doubles
+    it. Once a candidate with the whole change wins, the core can be trusted again.
     """
     is_on_the_way = state.gain < -ON_THE_WAY
     candidate, share = state.drift, -state.gain - (ON_THE_WAY if is_on_the_way else 0)

@@ -1,7 +1,8 @@
 """The core of `margin`: a quantile, a gain, a jump and a drift.
 
-An expert's histogram holds how far each token is from flipping: below zero the tokens that chose
-it, above zero the others. Its bins are logarithmic, so they are finest where the answer is.
+An expert's histogram holds how far each token is from changing its choice. Tokens that chose the
+expert are below zero, and the others are above. The bins are logarithmic, so they are finest near
+zero, where the answer is.
 """
 
 from typing import NamedTuple
@@ -19,10 +20,10 @@ EDGES = np.concatenate([-_UPPER_EDGES[::-1], [0], _UPPER_EDGES])  # of the bins
 
 NOISE_GAIN = 1 / 32  # Noise takes the gain no lower than this.
 LEAST_GAIN = 2.0**-12  # The tie guard and the control halve the gain no further than this.
-DRIFT_MEMORY = 0.85  # A little shorter than that of the optimizer's momentum, which makes drift.
+DRIFT_MEMORY = 0.85  # A little shorter than the optimizer's momentum, which causes drift.
 _GAIN_RATE = 0.25
 _DISAGREEMENT_WEIGHT = 2.0
-_JUMP = 3.0  # An error this many times the recent ones is no noise.
+_JUMP = 3.0  # An error this many times the recent ones is not noise.
 # Stored above 1 so that the next step's gain is 1 as well, which undoes an outlier batch.
 _GAIN_AFTER_JUMP = 2.0
 _ERROR_MEMORY = 0.9
@@ -45,7 +46,7 @@ class Needs(NamedTuple):
     """What the histograms say of each expert by itself."""
 
     error: np.ndarray  # load / fair share - 1
-    change: np.ndarray  # that would balance it, or 0 where they do not say
+    change: np.ndarray  # the change that would balance it, or 0 if the histogram cannot say
     typical: float  # the changes' mean size
     is_limited: bool  # whether any change was cut to the limit
 
@@ -80,7 +81,10 @@ def needs_of(state: State, evidence: Evidence) -> Needs:
 
 
 def without_common_change(change: np.ndarray, evidence: Evidence) -> np.ndarray:
-    """Beside an unreachable expert all others are overloaded, and would sink away for ever."""
+    """Removes the change that the reachable experts share.
+
+    If one expert is unreachable, all others are overloaded, and their biases would fall for ever.
+    """
     reachable = _is_reachable(evidence)
     return np.where(reachable, change - total(change) / max(reachable.sum(), 1), 0)
 
@@ -88,7 +92,7 @@ def without_common_change(change: np.ndarray, evidence: Evidence) -> np.ndarray:
 def trend_of(
     change: np.ndarray, error: np.ndarray, last_error: np.ndarray, fair_share: float
 ) -> Trend:
-    # An error no longer than sampling noise alone would make it says little.
+    # An error that sampling noise alone could cause says little.
     noise = len(error) / fair_share
     length, recent = (np.sqrt(total(each * each) + noise) for each in (error, last_error))
     # The change stands in for this step's error, so errors that a bias cannot fix do not raise
@@ -121,7 +125,7 @@ def halved(gain: float) -> float:
 
 
 def remembered(error: np.ndarray, last_error: np.ndarray) -> np.ndarray:
-    """At the recent peak's length, so that one calm step does not make the next a jump."""
+    """The error, scaled up to the recent peak, so that a calm step does not cause a false jump."""
     return error * max(1, _ERROR_MEMORY * _length(last_error) / (_length(error) + _TINY))
 
 
