@@ -177,7 +177,7 @@ class StragglerCallback(TrainerHooks):
         return self._check_every is not None and (requested or step % self._check_every == 0)
 
     def _gather(self, recorder: Recorder, *, check: bool) -> None:
-        """Rank 0 analyses for all: different CPUs could round differently, and disagree."""
+        """Rank 0 analyses for all ranks, since different CPUs could round differently."""
         timings = recorder.gather()
         checks = recorder.gather_checks() if check else {}
         analysis = self._analysis
@@ -191,7 +191,7 @@ class StragglerCallback(TrainerHooks):
 
 
 def _are_experts(ids: Any) -> bool:
-    """A list, a range, a set, an array or a tensor will do, but no iterator: it is read often."""
+    """Accepts a list, range, set, array or tensor. An iterator could be read only once."""
     try:
         return len(ids) == 0 or min(map(operator.index, ids)) >= 0
     except TypeError:

@@ -1,1 +1,1 @@
-"""All that knows PaddleFleet's and PaddleFormers' attribute names."""
+"""All the code that knows PaddleFleet's and PaddleFormers' attribute names."""

@@ -29,7 +29,7 @@ _SIGNED_SCORES = ("tanh", "gelu", "leaky_relu")
 
 
 class Options(NamedTuple):
-    """Those of `attach`."""
+    """The options of `attach`."""
 
     method: str = "margin"
     num_bins: int | None = None
@@ -38,10 +38,10 @@ class Options(NamedTuple):
 
 
 class Adapter:
-    """Connects one host's gate to its routed layers, and keeps the gate's own state current.
+    """Connects a framework's gate to its routed layers, and keeps the gate's own state up to date.
 
-    A family's adapter adds those layers in `__init__`, without changing the model, and patches
-    the host in `_observe` and `_balance`. It is no sublayer, so checkpoints keep their keys.
+    A family's adapter adds those layers in `__init__`, without changing the model, and patches the
+    model in `_observe` and `_balance`. It is not a sublayer, so checkpoints keep their keys.
     """
 
     @staticmethod
@@ -59,14 +59,14 @@ class Adapter:
         self.layers: dict[str, RoutedLayer] = {}  # by a suffix to the gate's name
         self.biases: list[FrameworkBias] = []  # those that we write
         self.job_is_frozen = False  # the callback will not update in the coming step
-        self.takes_one_from_each_group = False  # of as many groups as it chooses experts
+        self.takes_one_from_each_group = False  # It chooses one expert from each of top_k groups.
         self.was_fused = False  # the stock gate chooses in a fused kernel, which we turned off
         self._options = options
         self._weighting = Weighting(score=None)
 
     @functools.cached_property
     def layer(self) -> RoutedLayer:
-        """Of a gate that has only one."""
+        """The routed layer of a gate that has only one."""
         return self.layers[""]
 
     def counts_like(self, other: Adapter) -> bool:
@@ -76,7 +76,7 @@ class Adapter:
         return settings(self) == settings(other)
 
     def hook(self, ancestors: Ancestors) -> None:
-        if self.observes:  # so the host casts what it would cast without us
+        if self.observes:  # The framework then casts what it would cast without us.
             patch(self.gate, *without_casting(self.gate, (), self._follow_move))
             self._observe(ancestors)
         else:
@@ -98,10 +98,10 @@ class Adapter:
                 layer.shadow.bias.write(layer.bias.read().detach().astype("float32"))
 
     def before_update(self, name: str) -> None:
-        """It runs for each gate at every step, so for an attached one it must launch nothing."""
+        """Runs for each gate at every step, so it must launch no op for an attached gate."""
 
     def discard(self) -> None:
-        """Drop what we have counted, and what the host has for a bias that we now write."""
+        """Drop our counts, and the framework's counts for any bias that we now write."""
         for layer in self.layers.values():
             layer.counter.clear()
         for bias in self.biases:
@@ -144,7 +144,7 @@ class Adapter:
 
     @functools.cached_property
     def _sizes(self) -> tuple[int, int, int]:
-        """The hosts' `k`, `n_group` and `topk_group`."""
+        """The `k`, `n_group` and `topk_group` that the frameworks pass."""
         routing = self.layer.routing
         return routing.top_k, routing.num_groups, routing.top_groups
 
@@ -161,17 +161,17 @@ class Adapter:
         mask: paddle.Tensor | None,
         layout: TokenLayout,
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
-        """As the hosts' `_topk_noaux_tc`: unbiased weights and indices, both `[tokens, k]`."""
+        """Like `_topk_noaux_tc`, it returns unbiased weights and indices, both `[tokens, k]`."""
         layer, training, choose = self.layer, self.gate.training, self._chooser()
         weights, indices = layer.route(scores, self._weighting, mask, training, choose, layout)
         return weights if scores.dtype is paddle.float32 else weights.astype(scores.dtype), indices
 
     def _chooser(self) -> _Chooser | None:
-        """The host's own top-k, if it might choose otherwise than our kernel; else None.
+        """The framework's own top-k, if it might choose differently from our kernel; else None.
 
-        The host masks excluded groups with 0, which can beat a negative biased score. A frozen bias
-        cannot be lifted above that, and the host's choice is the one that will be served. The bias
-        is not looked at, since a load can change it at any time and leaves no sign.
+        The framework masks excluded groups with 0, which can beat a negative biased score. A frozen
+        bias cannot be shifted above that, and inference will use the framework's choice. We do not
+        check the bias's values, since a load can change them at any time without notice.
         """
         # A fused kernel masks groups with -inf, as ours does, whatever the bias.
         may_differ = zero_mask.excludes_groups(self.layer.routing) and not self.was_fused
@@ -204,7 +204,7 @@ def _refuse_signed_scores(gate: paddle.nn.Layer, routing: Routing) -> None:
 def weighed(
     scores: paddle.Tensor, given: paddle.Tensor | None
 ) -> tuple[paddle.Tensor, paddle.Tensor] | None:
-    """What a host's top-k would return if it had chosen the `given` experts, if there are any."""
+    """What a framework's top-k would return for the `given` experts; None if none are given."""
     return None if given is None else (scores.take_along_axis(given, 1), given)
 
 
@@ -216,5 +216,5 @@ def groups_of(gate: paddle.nn.Layer) -> tuple[int, int]:
 
 
 def _groups(n_group: int | None, topk_group: int | None) -> tuple[int, int]:
-    """Without groups, the hosts ignore `topk_group`."""
+    """Without groups, the frameworks ignore `topk_group`."""
     return (n_group, topk_group or 1) if n_group and n_group > 1 else _NO_GROUPS

@@ -1,4 +1,4 @@
-"""Putting our kernel behind a host's routers, and taking it away again."""
+"""Attaches our kernel to a framework's routers, and detaches it again."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from paddle_qb.integrations.trained_weights import note_whether_trained
 from paddle_qb.log import warn_once
 from paddle_qb.parallel.objects import from_each_stage
 
-# In the `__dict__` of a gate that `install` attached, and so may attach otherwise for another job.
+# Marks a gate that `install` attached, and so may attach differently for another job.
 _INSTALLED = "_qb_installed"
 
 
@@ -51,8 +51,8 @@ def attach(
 ) -> list[str]:
     """Balance or observe the routers of a PaddleFleet or PaddleFormers model.
 
-    Returns the names of the routers taken. Their bias stays where it is, and the state dict keeps
-    its keys. Under pipeline parallelism every stage must call this, and may get no names.
+    Returns the names of the attached routers. Their bias stays where it is, and the state dict
+    keeps its keys. Under pipeline parallelism every stage must call this, and may get no names.
 
     Args:
         method: the estimator, `"margin"` or `"k3"`.
@@ -76,7 +76,7 @@ def checked_options(method: str, num_bins: int | None, observe: bool, shadow: bo
 
 
 def attach_gates(model: Model, options: Options, *, by_hand: bool) -> list[str]:
-    """`by_hand` tells a user's request to balance from the choice that `install` makes."""
+    """`by_hand` is true if the user called `attach`, and false if `install` did."""
     layers = dict(named_layers(model))
     found = _gates_among(layers)
     gates = [gate for gate in found if options.observe or gate.has_bias]
@@ -85,7 +85,7 @@ def attach_gates(model: Model, options: Options, *, by_hand: bool) -> list[str]:
     _require_some(gates, found)
     for gate, adapter in zip(gates, adapters, strict=True):
         if adapter is not gate.adapter:
-            adapter.discard()  # what the host has counted so far is in other bins
+            adapter.discard()  # the framework's counts so far use other bins
     _unpatch_all(layers.values(), found)
     carry_padding_between_stages(layers.values())
     for gate, adapter in zip(gates, adapters, strict=True):
@@ -102,7 +102,7 @@ def attach_gates(model: Model, options: Options, *, by_hand: bool) -> list[str]:
 
 
 def detach(model: Model) -> list[str]:
-    """Give the routers back to the host, with the bias that they have now. Returns their names."""
+    """Give the routers back to the framework, with their current bias. Returns their names."""
     layers = dict(named_layers(model))
     gates = [gate for gate in _gates_among(layers) if gate.adapter]
     fit_bin_ranges(filter(None, (gate.adapter for gate in gates)))
@@ -127,7 +127,7 @@ def balanced_by_hand(model: Model) -> bool:
 
 
 def survey(model: Model) -> dict[Gate, list[RoutedLayer]]:
-    """Each gate, and if it has a bias the layers that would observe it. Nothing is attached."""
+    """Maps each gate to the layers that would observe it, if it has a bias. Nothing is attached."""
     gates, options = _gates_among(dict(named_layers(model))), Options(observe=True)
     biased = [gate for gate in gates if gate.has_bias]
     adapters = _adapters_for(biased, lambda x: x.family.adapter(x.layer, x.ancestors, options))

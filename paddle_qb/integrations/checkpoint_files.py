@@ -10,9 +10,9 @@ _MOST_WAITING = 8
 
 
 class CheckpointFiles:
-    """Holds each file until its folder exists, which a zero-cost checkpoint makes steps later.
+    """Holds each file until its folder exists, which is steps later for a zero-cost checkpoint.
 
-    A Trainer would take a folder that we made for a finished checkpoint.
+    We never create the folder, because a Trainer would mistake it for a finished checkpoint.
     """
 
     def __init__(self) -> None:

@@ -49,7 +49,7 @@ class DeepseekAdapter(FormersAdapter):
         return self.layer.route(scores, None, real, self.gate.training, self._chooser(), layout)[1]
 
     def _framework_choice(self, scores: paddle.Tensor) -> paddle.Tensor:
-        """The host's own code, but for one check of indices, which would wait for the device."""
+        """Runs the framework's own code, without an index check that would wait for the device."""
         method = types.MethodType(inspect.unwrap(getattr(type(self.gate), _CHOOSE)), self.gate)
         with paddle.no_grad():
             return with_globals(method, paddle=PaddleWith(put_along_axis=_put_unchecked))(scores)
@@ -59,7 +59,7 @@ class DeepseekAdapter(FormersAdapter):
 
 
 def _put_unchecked(rows: paddle.Tensor, columns: paddle.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The hosts mark their chosen groups with 1. Any other use goes to Paddle's own function."""
+    """The frameworks mark their chosen groups with 1. Other calls go to Paddle's own function."""
     puts_ones = len(args) == 1 and isinstance(args[0], int) and args[0] == 1
     if not (puts_ones and rows.ndim == 2 and kwargs == {"axis": 1, "broadcast": False}):
         return paddle.put_along_axis(rows, columns, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""The record of a running model, for its log: what its checkpoints will not say of themselves."""
+"""Describes a running model for its log, with the facts that its checkpoints do not hold."""
 
 from collections.abc import Mapping
 from dataclasses import replace

@@ -14,7 +14,7 @@ _RANKS_SHARE_EXPERTS = {
 
 
 def why_no_rank_peak(holders: Iterable[object], *, if_unnamed: str | None) -> str | None:
-    """By the first of `holders` that names a dispatcher. None if `rank_peak` is right under it."""
+    """None if `rank_peak` is valid. The first of `holders` that names a dispatcher decides."""
     name = next(filter(None, (getattr(each, _SETTING, None) for each in holders)), None)
     if name is None:
         return if_unnamed

@@ -1,8 +1,9 @@
 """ERNIE 4.5 MoE, ERNIE 4.5 VL and `ernie_pretrain`.
 
-The block around the gate chooses the experts, in some modes inside a fused dispatch op. So it goes
-on choosing, even while we balance, and our kernel counts the same scores under the same bias. That
-is before tokens are all-gathered, so each counts once, and before a full expert drops any.
+The block around the gate chooses the experts, in some modes inside a fused dispatch op. So the
+block keeps choosing even while we balance, and our kernel counts the same scores under the same
+bias. We count before the tokens are all-gathered, so each counts once, and before a full expert
+drops any.
 
 An all-gather block hands its choices to the dispatch op, so they can be recorded and replaced. An
 all-to-all block leaves the choice to that op, which reports it but cannot be given one.
@@ -107,7 +108,8 @@ class ErnieAdapter(FormersAdapter):
             return None
         weights_and_ids, text, vision = result
         scores = ranked = _Scores(text, vision, arguments.get("token_type_ids"))
-        if self._block.group_experts:  # The best of each of k groups wins, so make those the best.
+        # Each of the k groups' best expert wins, so rank those first.
+        if self._block.group_experts:
             groups = text.detach().reshape([text.shape[0], self._block.k, -1])
             ranked = scores._replace(text=(groups / groups.max(-1, keepdim=True)).flatten(1))
         if not is_steered:
@@ -173,11 +175,11 @@ class ErnieAdapter(FormersAdapter):
         return method(*args, **kwargs)
 
     def _recorded(self, op: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(op)  # The host looks at its signature.
+        @functools.wraps(op)  # The framework inspects its signature.
         def dispatch(*args: Any, **kwargs: Any) -> Any:
             result = op(*args, **kwargs)
             scores, self._scores, ids = self._scores, None, result[4].astype("int64")
-            assert scores is not None, "the host scores its tokens before it dispatches them"
+            assert scores is not None, "the block scores its tokens before it dispatches them"
             self._steer([ids] if scores.vision is None else self._split_ids(ids), scores)
             return result
 
@@ -188,7 +190,7 @@ class ErnieAdapter(FormersAdapter):
         return [each.routing.num_experts // self._block.world_size for each in self.layers.values()]
 
     def _split_ids(self, ids: paddle.Tensor) -> list[paddle.Tensor]:
-        """From the host's numbers, which go rank by rank, to each kind's own; -1 for the other."""
+        """Maps the framework's rank-by-rank ids to each modality's own ids; -1 for the other's."""
         text, vision = self._local_experts()
         rank, place, none = ids // (text + vision), ids % (text + vision), paddle.full_like(ids, -1)
         return [
@@ -205,7 +207,7 @@ class ErnieAdapter(FormersAdapter):
             self.layer.count_padding(self.layer.best_of(scores.text), real)
 
     def _dispatches_padding(self) -> bool:
-        """Whether it belongs in this pass's `rank_peak`. VL has none."""
+        """Whether padding belongs in this pass's `rank_peak`. VL has no `rank_peak`."""
         return len(self.layers) == 1 and self.layer.expert_group is not None and self._is_counting()
 
     def _steer(self, choices: list[paddle.Tensor], scores: _Scores) -> list[paddle.Tensor | None]:
@@ -232,7 +234,7 @@ class ErnieAdapter(FormersAdapter):
 
 
 class _ObservedBias(FrameworkBias):
-    """The job may have cast it, and our kernel takes float32 alone."""
+    """Reads the bias as float32, which our kernel needs, even if the job has cast it."""
 
     def read(self) -> paddle.Tensor:
         bias = super().read()

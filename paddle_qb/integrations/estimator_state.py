@@ -1,4 +1,4 @@
-"""What `margin` remembers, in an optional file, since a host's state dict can take no new key.
+"""Saves `margin`'s state in an optional file, since a framework's state dict takes no new keys.
 
 Only rank 0 touches the file. Ranks that disagreed on whether it exists would get different biases.
 """
@@ -65,7 +65,7 @@ def load(estimators: Mapping[str, Estimator], folder: Path) -> None:
 
 
 def _saved_layer(name: str, stages: list[_Layers]) -> dict[str, np.ndarray] | None:
-    """A resume may split the pipeline anew. But stages may also name their layers alike."""
+    """A resume may split the pipeline differently, and stages may use the same layer names."""
     holders = {number: layers[name] for number, layers in enumerate(stages) if name in layers}
     return next(iter(holders.values())) if len(holders) == 1 else holders.get(stage())
 

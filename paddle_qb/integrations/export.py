@@ -26,7 +26,7 @@ def keep_routes_in_exports(model: Model) -> None:
         attributes = vars(layer)
         if getattr(attributes.get(_EXPORT_RULES), "func", None) is _rules_without_casts:
             continue
-        # Without rules for exporting, the host runs those for importing backwards.
+        # If there are no export rules, the framework runs the import rules backwards.
         for name, extras in (_EXPORT_RULES, {}), (_IMPORT_RULES, {"aoa_config_reverse": True}):
             if name in attributes or hasattr(type(layer), name):
                 rules = functools.partial(_rules_without_casts, getattr(layer, name), extras)

@@ -1,4 +1,4 @@
-"""PaddleFleet's `StandardMoERouter`. Its module has moved before, so it is known by attributes."""
+"""PaddleFleet's `StandardMoERouter`. Its module has moved before, so we detect it by attributes."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def keeps_histogram(layer: paddle.nn.Layer) -> bool:
 
 
 def is_sequence_parallel(router: paddle.nn.Layer) -> bool | None:
-    """None where the config does not tell, which is an error only if mp > 1."""
+    """None if the config does not say, which is an error only if mp > 1."""
     config = getattr(router, "config", None)
     is_on = getattr(config, "sequence_parallel", None)
     if not is_on:
@@ -59,7 +59,7 @@ def is_sequence_parallel(router: paddle.nn.Layer) -> bool | None:
 
 
 def layout_of(inputs: Iterable[Any]) -> TokenLayout:
-    """From the arguments of the router's `forward`, of which the first is the hidden states."""
+    """`inputs` are the arguments of the router's `forward`. The first is the hidden states."""
     hidden = next(iter(inputs), None)
     if isinstance(hidden, paddle.Tensor) and hidden.ndim == 3:
         return TokenLayout(hidden.shape[0])

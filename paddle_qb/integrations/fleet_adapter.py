@@ -30,8 +30,8 @@ from paddle_qb.kernels.routing import Weighting
 
 _ACCUMULATE = "_accumulate_qb_histogram"
 _NORM = "norm_topk_prob"
-# Its value for the rest of a pass that our kernel normalizes. None: we turned it off. False: the
-# user did.
+# The value of `norm_topk_prob` for the rest of a pass that our kernel normalizes. None means that
+# we turned it off, and False that the user did.
 _NORMALIZED = None
 _WEIGHTINGS = {each: Weighting(score=None, renormalize=each) for each in (False, True)}
 _NO_DISPATCHER = "the router's config names no moe_token_dispatcher_type"
@@ -39,10 +39,10 @@ _PAUSED = "paddle_qb_paused"  # on a recompute's context: the layers that its fi
 
 
 class FleetAdapter(Adapter):
-    """To balance, it chooses and counts in place of the router's top-k method.
+    """To balance, the adapter chooses and counts in place of the router's top-k method.
 
-    Where that is missing or bypassed, the router chooses for itself, and this counts in place of
-    its `_accumulate_qb_histogram`. To observe, it leaves the router to a `FleetObserver`.
+    If that method is missing or bypassed, the router chooses for itself, and the adapter counts in
+    place of its `_accumulate_qb_histogram`. To observe, the adapter uses a `FleetObserver`.
     """
 
     @staticmethod
@@ -153,7 +153,7 @@ class FleetAdapter(Adapter):
             return
         if self.layer.is_steered():
             raise fleet.unknown_path(router, "its routes cannot be recorded or replayed")
-        # Without grad the host does not accumulate, so only a pass with grad shows a bypass.
+        # The router accumulates only with grad, so only a pass with grad can show a bypass.
         if router.training and paddle.is_grad_enabled() and not self._was_reached:
             raise fleet.unknown_path(router, "it cannot be balanced, only observed")
 
@@ -177,7 +177,7 @@ class FleetAdapter(Adapter):
         topk_group: int | None = None,
         valid_mask: paddle.Tensor | None = None,  # [tokens, 1]
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
-        """The host has zeroed the padding's scores, and will turn its indices to -1."""
+        """The router has zeroed the padding's scores, and will set its indices to -1."""
         self._has_chosen = self._was_reached = True
         if valid_mask is None and not self._is_given_mask:
             valid_mask = fleet.rows_with_scores(scores)
@@ -200,7 +200,7 @@ class FleetAdapter(Adapter):
             return
         self._was_reached, routing = True, self.layer.routing
         self._check_sizes(k, routing.num_groups, routing.top_groups)
-        # The host accumulates only with grad: reentrant recompute gets here in backward alone.
+        # The router accumulates only with grad, so reentrant recompute gets here only in backward.
         if self.gate.training and not (self._is_paused() or in_non_reentrant_recompute()):
             self._share_histogram()
             self.layer.count_scores(raw_scores, valid_mask)

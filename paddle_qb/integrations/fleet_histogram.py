@@ -15,19 +15,19 @@ from paddle_qb.integrations.fleet import is_sequence_parallel, keeps_histogram
 from paddle_qb.integrations.framework_bias import FrameworkBias
 from paddle_qb.integrations.patches import after_forward, before_forward, patch
 
-# PaddleFleet takes a range below the first to be as wide as the second.
+# If the range is narrower than the first value, PaddleFleet uses the second as its width.
 _EMPTY_RANGE = 1e-8
 _FALLBACK_WIDTH = 2.0
 # Not under ATTACHED: a reader does not choose the experts, so replay must not find it.
 _READER = "_qb_reader"
-# An attribute of a context of reentrant recompute: for each reader, whether its first pass paused.
+# Set on a reentrant recompute's context: for each reader, whether the first pass was paused.
 _PAUSES = "_qb_pauses"
 
 
 class HistogramReader(Adapter):
     """For a router that is not attached: the end of a step uses the histogram that it fills.
 
-    The router counts whenever grad is enabled. Two hooks take back each pass that must not count.
+    The router counts whenever grad is enabled. Two hooks undo any pass that must not count.
     """
 
     def __init__(self, router: paddle.nn.Layer) -> None:
@@ -58,7 +58,7 @@ class HistogramReader(Adapter):
         self.discard()
 
     def before_update(self, name: str) -> None:
-        """Use the host's counts. A histogram whose range does not cover the bias is dropped."""
+        """Use the router's counts. A histogram whose range does not cover the bias is dropped."""
         router, counter, estimator = self.gate, self.layer.counter, self.layer.estimator
         assert estimator is not None
         low, high = (_as_float64(end) for end in (router.qb_bin_min, router.qb_bin_max))
@@ -66,7 +66,7 @@ class HistogramReader(Adapter):
         estimator.bin_range = paddle.concat([low, high])
         bias = self.biases[0].read().detach()
         fits = (low.astype("float32") <= bias.min()) & (bias.max() <= high.astype("float32"))
-        # The host rebinds its tensors at every micro-batch.
+        # The router rebinds its tensors at every micro-batch.
         histogram = router.qb_histogram.multiply_(fits.astype(router.qb_histogram.dtype))
         counter.counts = counter.counts._replace(histogram=histogram)
         if (usage := getattr(router, "expert_usage", None)) is not None:
@@ -78,7 +78,7 @@ class HistogramReader(Adapter):
         }
 
     def _drop_if_doubled(self) -> None:
-        """The passes so far went unseen. If recompute has repeated them, every count is even."""
+        """We did not see the earlier passes. If recompute repeated them, every count is even."""
         has_odd = (self.gate.qb_histogram % 2).astype("bool").any()
         for counts in self._framework_counts().values():
             counts.multiply_(has_odd.astype(counts.dtype))
@@ -144,7 +144,7 @@ def fit_bin_ranges(adapters: Iterable[Adapter]) -> None:
 
 
 def keeps_range_in_floats(router: paddle.nn.Layer) -> bool:
-    """The end of a step writes a range that is kept in tensors. This one costs a host sync."""
+    """The update kernel writes a range that is kept in tensors. One in floats costs a sync."""
     return keeps_histogram(router) and not isinstance(router.qb_bin_min, paddle.Tensor)
 
 

@@ -29,8 +29,8 @@ class FleetObserver:
     def __init__(self, router: paddle.nn.Layer, layer: RoutedLayer) -> None:
         self._router = router
         self._layer = layer
-        self._is_told_of_padding = False
-        # Of the router's current pass:
+        self._is_given_mask = False
+        # The state of the router's current pass:
         self._scores: list[paddle.Tensor] = []  # for the shadow
         self._layout = FLAT
         self._awaits_routes = self._was_fused = False
@@ -48,7 +48,7 @@ class FleetObserver:
         elif is_hashed:
             tap(router, name, around=self._replay_hashed)
         else:
-            self._is_told_of_padding = "valid_mask" in parameter_names(router, name)
+            self._is_given_mask = "valid_mask" in parameter_names(router, name)
             tap(router, name, after=self._replay_top_k)
 
     def _keep_scores(self, _arguments: Arguments, scores: paddle.Tensor) -> None:
@@ -97,7 +97,7 @@ class FleetObserver:
         scores = arguments["gates" if "gates" in arguments else "scores"]
         if (real := arguments.get("valid_mask")) is not None:
             real = real.flatten()
-        elif not self._is_told_of_padding:
+        elif not self._is_given_mask:
             real = fleet.rows_with_scores(scores)
         own = result[1]
         if self._was_fused and excludes_groups(self._layer.routing):
@@ -109,7 +109,7 @@ class FleetObserver:
     def _replay_hashed(
         self, method: Callable[..., Any], logits: paddle.Tensor, flat_ids: paddle.Tensor
     ) -> Any:
-        """The host looks its experts up by token id, so it is lent a table with a row a token."""
+        """The router looks experts up by token id, so we lend it a table with a row per token."""
         if not self._awaits_routes:
             return method(logits, flat_ids)
         router = self._router

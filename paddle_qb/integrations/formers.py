@@ -33,7 +33,8 @@ class FormersAdapter(Adapter):
             FrameworkBias(gate) if self.has_bias(gate, ancestors) else None,
             groups=groups_of(gate),
             sequence_parallel=_is_sequence_parallel(gate, ancestors),
-            # Padding must not change a route: recompute does not know it, and must choose alike.
+            # Padding must not change a route: recompute does not see the mask, and must make the
+            # same choice.
             spread_masked=False,
         )
         layer.why_no_rank_peak = why_no_rank_peak(ancestors[:1], if_unnamed=None)
@@ -42,14 +43,14 @@ class FormersAdapter(Adapter):
     def _is_counting(self) -> bool:
         """Whether this pass counts. If not, the adapter can skip its work."""
         answers = [layer.observes_pass(self.gate.training) for layer in self.layers.values()]
-        return any(answers)  # Each is asked, since it must hear of a pass that trains.
+        return any(answers)  # All layers are asked, since each must see a pass that trains.
 
     def _is_steered(self) -> bool:
         answers = [layer.is_steered() for layer in self.layers.values()]
-        return any(answers)  # Each is asked, since it takes note of a recompute around this pass.
+        return any(answers)  # All layers are asked, since each records any recompute around it.
 
     def _rows(self, count: int) -> Rows:
-        """What is known of the gate's rows. It is not worked out where nothing would use it."""
+        """What is known about the gate's rows. It is computed only if something will use it."""
         if self._padding and (self._is_counting() or (self._is_steered() and not in_backward())):
             return self._padding.take(count)
         return UNKNOWN_ROWS
@@ -57,9 +58,9 @@ class FormersAdapter(Adapter):
     def _see(
         self, indices: paddle.Tensor, scores: paddle.Tensor | None = None
     ) -> paddle.Tensor | None:
-        """Count or record the host's `indices [tokens, k]`, chosen by `scores [tokens, experts]`.
+        """Count or record the gate's `indices [tokens, k]`, chosen by `scores [tokens, experts]`.
 
-        In a replay it returns the experts that the host must use instead.
+        In a replay it returns the experts that the gate must use instead.
         """
         layer, training = self.layer, self.gate.training
         real, layout = self._rows(indices.shape[0])

@@ -1,4 +1,4 @@
-"""A bias that belongs to a host's gate."""
+"""A bias that belongs to a framework's gate."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ def is_lora_model(layer: paddle.nn.Layer) -> bool:
 
 
 class FrameworkBias(BiasRef):
-    """It is not updated where the host would leave it alone, or would not save it.
+    """This bias is not updated if the framework would leave it alone, or would not save it.
 
     Args:
-        gate: the layer whose weight tells whether this router trains.
-        holder: the layer that has the bias, if that is another.
-        uses_quantiles: whether the host's own rule is `k3`, for which it keeps a bin range.
+        gate: the layer whose weight shows whether this router trains.
+        holder: the layer that has the bias, if that is not the gate.
+        uses_quantiles: whether the framework's own rule is `k3`, for which it keeps a bin range.
     """
 
     belongs_to_framework = True
@@ -45,16 +45,16 @@ class FrameworkBias(BiasRef):
         self.holder = gate if holder is None else holder
         look_up = functools.partial(attribute_of, self.holder, BIAS)
         super().__init__(look_up, row=row, masks_with_zero=True)
-        self.under_lora = False  # which saves only what trains
+        self.under_lora = False  # LoRA saves only what it trains.
         self.framework_uses_quantiles = uses_quantiles
         self._gate_has_no_rate = False
         self._gate = gate
         self._weight_name = weight_name
-        self._has_usage = hasattr(self.holder, "expert_usage")  # A miss is slow.
+        self._has_usage = hasattr(self.holder, "expert_usage")  # Looking up a missing name is slow.
 
     @property
     def gate_weight(self) -> paddle.Tensor | None:
-        """The parameter by which the hosts decide whether this layer trains."""
+        """The parameter by which the frameworks decide whether this layer trains."""
         if (weight := attribute_of(self._gate, self._weight_name)) is not None:
             return weight
         return next((each for name, each in self._gate.named_parameters() if name != BIAS), None)
@@ -69,7 +69,7 @@ class FrameworkBias(BiasRef):
         return self.under_lora and self.tensor().stop_gradient
 
     def follow_lr_ratio(self, ratio: Callable[[paddle.Tensor], float] | None) -> None:
-        """A gate whose `lr_ratio` is zero counts as fixed, as in the hosts' callbacks."""
+        """A gate whose `lr_ratio` is zero counts as fixed, as in the frameworks' callbacks."""
         weight = None if ratio is None else self.gate_weight
         self._gate_has_no_rate = bool(ratio and weight is not None and not float(ratio(weight)))
 

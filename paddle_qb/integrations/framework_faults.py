@@ -1,6 +1,6 @@
 """Faults of PaddleFormers 1.2.0 under which the experts do not compute what the router chose.
 
-Each is known by its faulty line, so that a release or a fork which has fixed it is not refused.
+Each is detected by its faulty source line, so a release or fork that fixes it is not refused.
 """
 
 import inspect
@@ -14,7 +14,7 @@ def mixes_up_weights_in_eval(block: paddle.nn.Layer) -> bool:
 
 
 def misroutes_batches(block: paddle.nn.Layer) -> bool:
-    """The alltoall layer sorts its rows by a key that has room for one sequence alone."""
+    """The alltoall layer sorts its rows by a key that only has room for one sequence."""
     has_ranks = getattr(block, "expert_model_parallel_size", 1) > 1
     dispatcher = getattr(block, "communication", None)
     return has_ranks and _forward_contains(dispatcher, "expert_indices * seq_len + token_indices")

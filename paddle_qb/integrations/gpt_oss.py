@@ -37,7 +37,7 @@ class GptOssAdapter(InlineTopKAdapter):
         super().begin_training()
 
     def before_update(self, name: str) -> None:
-        """An evaluation is refused only here, since nobody may ever ask for its counts."""
+        """An evaluation is refused only now, since its counts might never have been used."""
         if self._has_counted_wrongly:
             self._has_counted_wrongly = False
             self.discard()

@@ -1,4 +1,4 @@
-"""Recording and replay for a host that calls `paddle.topk` in the middle of a `forward`."""
+"""Recording and replay for a model that calls `paddle.topk` in the middle of a `forward`."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from paddle_qb.integrations.patches import PaddleWith, mentions, tap, with_globa
 class InlineTopKAdapter(FormersAdapter):
     """While routes are recorded or replayed, that `forward` runs with our `topk`.
 
-    The rest of it is the host's own code, which goes on to weigh the experts in its own way. At any
-    other time the method runs as it is, and the family's adapter calls `_count`.
+    The rest of it is the model's own code, which weighs the experts in its own way. At any other
+    time the method runs unchanged, and the family's adapter calls `_count`.
     """
 
     def __init__(self, gate: paddle.nn.Layer, ancestors: Ancestors, options: Options) -> None:

@@ -1,4 +1,4 @@
-"""What a Trainer's job is: its weights, its routers, and its own rule for their bias."""
+"""Describes a Trainer's job: its weights, its routers, and its own rule for their bias."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from paddle_qb.integrations.trained_weights import has_trained_norms
 
 
 class Job(NamedTuple):
-    """As one rank sees it, or after `merged` as several do."""
+    """The job as one rank sees it or, after `merged`, as several ranks do."""
 
     is_trained: bool
     is_balanced_by_hand: bool  # by a `Balancer` of its own, or by an `attach` of the user's
     methods: frozenset[str | None]  # the `topk_method` of each gate that has a bias
     # The rest is about the biases of the gates that train.
     rates: frozenset[float]  # how far the job's own rule moves each of them in a step
-    needs_lift: bool  # balancing would first lift one of them, and so change routes at once
+    needs_lift: bool  # balancing would first shift one of them up, which changes routes at once
     is_unsaved: bool  # one of them is left out of the job's checkpoints
 
     @property
@@ -37,7 +37,7 @@ class Job(NamedTuple):
 
 
 def describe(model: Model, rules: Sequence[Any], optimizer: Any = None) -> Job:
-    """`rules` are the host's bias callbacks. Every pipeline stage must call this."""
+    """`rules` are the framework's bias callbacks. Every pipeline stage must call this."""
     surveyed, ratio = survey(model), lr_ratio_of(optimizer)
     biased = list(_biased_layers(surveyed))
     for gate, _, bias in biased:
@@ -58,7 +58,7 @@ def describe(model: Model, rules: Sequence[Any], optimizer: Any = None) -> Job:
 
 
 def merged(parts: Iterable[Job]) -> Job:
-    """The job of which each rank or stage has seen one part."""
+    """Combines the parts of the job that the ranks or stages have seen."""
     trained, by_hand, methods, rates, lift, unsaved = zip(*parts, strict=True)
     union = frozenset[Any]().union
     return Job(any(trained), any(by_hand), union(*methods), union(*rates), any(lift), any(unsaved))
@@ -82,7 +82,7 @@ def _rate_of(gate: Gate, rules: Sequence[Any]) -> float:
 
 
 def _needs_lift(biased: _Biased) -> bool:
-    """Under such a bias the host can pick experts of excluded groups, and has trained with them."""
+    """Whether the bias is so low that the model has trained with experts of excluded groups."""
     gate, layer, bias = biased
     # PaddleFleet's fused kernel masks groups with -inf, as ours does.
     if not zero_mask.excludes_groups(layer.routing) or _is_fused(gate):
@@ -94,6 +94,6 @@ def _needs_lift(biased: _Biased) -> bool:
 
 
 def _is_fused(gate: Gate) -> bool:
-    """Whether the stock router is. While we balance, its fusion is turned off."""
+    """Whether the stock router is fused. While we balance, its fusion is turned off."""
     was_fused = gate.adapter is not None and gate.adapter.was_fused
     return was_fused or (fleet.is_router(gate.layer) and bool(fleet.without_fusion(gate.layer)))

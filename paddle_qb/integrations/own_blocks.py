@@ -1,6 +1,6 @@
 """The MoE block of a model that is not in the table of layouts, read from its live layers.
 
-A part whose role is in doubt gets none. `renumber` then refuses it by name.
+A part whose role is unclear gets no role, and `renumber` then refuses it by name.
 """
 
 import re
@@ -35,7 +35,7 @@ class OwnBlock(NamedTuple):
 def block_around(
     router: str, layers: Mapping[str, paddle.nn.Layer], experts: int
 ) -> OwnBlock | None:
-    """The innermost layer that holds this router and all that may go by its experts."""
+    """The innermost layer that holds this router and everything that may be indexed by expert."""
     if not isinstance(layers.get(router), Balancer):
         return None
     above = [path for path in paths_above(router) if path in layers]
@@ -61,7 +61,7 @@ def _has_axis(layer: paddle.nn.Layer, experts: int) -> bool:
 
 
 def _parts_of(layer: paddle.nn.Layer, prefix: str, experts: int) -> Iterator[tuple[str, Role]]:
-    """Whatever has the form of experts is given as such."""
+    """Yields each part and its role. Anything that is shaped like experts counts as experts."""
     if isinstance(layer, Balancer):
         yield from ((prefix + name, role) for name, role in _OF_A_BALANCER.items())
         return
@@ -80,7 +80,7 @@ def _parts_of(layer: paddle.nn.Layer, prefix: str, experts: int) -> Iterator[tup
 
 
 def _is_norm(layer: paddle.nn.Layer, experts: int) -> bool:
-    """A class of the user's own with an axis of that length could be one norm for each expert."""
+    """A user's own class with an axis of that length could hold one norm for each expert."""
     return type(layer).__name__.endswith("Norm") and (
         _is_stock(layer) or not _has_axis(layer, experts)
     )
@@ -91,12 +91,14 @@ def _is_stock(layer: paddle.nn.Layer) -> bool:
 
 
 def _without_doubts(parts: dict[str, Role]) -> dict[str, Role]:
-    """A block has experts, so if only one part has their form, that is them.
+    """Drops doubtful parts. If only one part is shaped like experts, it must be the experts.
 
-    Among several, one may be as long by chance, as 8 heads beside 8 experts. Then names decide.
+    If several are, one may have that length by chance, such as 8 heads beside 8 experts. The names
+    then decide.
     """
     sets = {
-        name: name if role is Role.LISTED else name.rpartition(".")[0]  # A layer's stacks are one.
+        # A layer's stacks are one set.
+        name: name if role is Role.LISTED else name.rpartition(".")[0]
         for name, role in parts.items()
         if role in (Role.LISTED, Role.STACKED)
     }
@@ -107,7 +109,7 @@ def _without_doubts(parts: dict[str, Role]) -> dict[str, Role]:
 
 
 def _stacks_in(layer: paddle.nn.Layer, experts: int) -> list[str]:
-    """Weights `[experts, in, out]`, and the biases beside them. No stock layer holds such."""
+    """Finds weights `[experts, in, out]` and their biases. No stock layer holds such weights."""
     if _is_stock(layer):
         return []
     shapes = {name: each.shape for name, each in tensors_of(layer).items() if each is not None}
@@ -118,7 +120,7 @@ def _stacks_in(layer: paddle.nn.Layer, experts: int) -> list[str]:
 
 
 def _gates_in(block: paddle.nn.Layer, parts: Parts, experts: int) -> dict[str, int]:
-    """What could be the gate, with its axis of experts."""
+    """The candidates for the gate, each with its axis of experts."""
     named = dict(block.named_sublayers(include_self=True))
     ours = [f"{path}.gate" for path, each in named.items() if isinstance(each, QuantileRouter)]
     if ours:

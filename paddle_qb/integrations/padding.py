@@ -1,4 +1,4 @@
-"""Which rows of a PaddleFormers gate are padding. The gate is not told, but its attention is."""
+"""Finds the padding rows of a PaddleFormers gate. The gate gets no mask, but the attention does."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _SUB_BATCH = "moe_subbatch_token_num_before_dispatch"
 IDS = "input_ids"
 REAL = "real"  # bool [batch, sequence], from pipeline_padding.py
 
-# The name of the argument that tells where the padding is, and its value.
+# The name and value of the argument that shows where the padding is.
 Source = tuple[str, paddle.Tensor]
 _Masks = TypeVar("_Masks")
 
@@ -56,7 +56,7 @@ _PIPELINES = {
 
 
 class ForwardPass:
-    """What a model's running pass was given. Its layers share each mask that is worked out."""
+    """The inputs of a model's current pass. Its layers share each mask that is computed."""
 
     def __init__(self, config: Any, *, is_stage: bool) -> None:
         self.config = config
@@ -67,7 +67,7 @@ class ForwardPass:
 
     @classmethod
     def of(cls, ancestors: Ancestors) -> ForwardPass | None:
-        """A multimodal model gives its inner ones no ids, so all of them are listened to."""
+        """A multimodal model gives its inner models no ids, so we listen to all of them."""
         if stage := next(filter(pipeline_of, ancestors), None):
             return cls.of_stage(stage)
         models = [each for each in ancestors if IDS in parameter_names(each, "forward")]
@@ -103,7 +103,7 @@ class ForwardPass:
         self.source = self.masks = None
 
     def _refuse_additive(self, mask: Any) -> None:
-        """The hosts cast a mask of two axes to booleans, which turns an additive one inside out."""
+        """The frameworks cast a 2-D mask to booleans, which inverts an additive mask."""
         if isinstance(mask, paddle.Tensor) and mask.ndim == 2 and mask.is_floating_point():
             self._reader.as_booleans(mask, mask.shape)
 
@@ -138,8 +138,8 @@ class Padding:
         self._shape, self._columns_taken = tuple(hidden.shape[:-1]), 0
         current = self._pass
         given = current.source if current else None
-        # A whole model that is given no mask makes a causal one, which says nothing about padding.
-        # A stage is told of the real tokens only where it has no mask that shows them.
+        # A whole model that gets no mask makes a causal one, which says nothing about padding. A
+        # stage is sent the real tokens only if it has no mask that shows them.
         is_whole = current and not current.is_stage
         is_made_up = given and given[0] == (IDS if is_whole else REAL)
         self._source = given if is_made_up else _source_in(arguments, _MASKS) or given
@@ -184,14 +184,14 @@ class Padding:
         return model_parallel_size() if self._setting("sequence_parallel") else 1
 
     def _layout(self, shape: tuple[int, ...], rows: int) -> TokenLayout | None:
-        """None if the gate's rows are no known part of the attention's tokens."""
+        """None if the gate's rows are not a known part of the attention's tokens."""
         ranks = self._sequence_parallel_ranks()
         sequences = shape[0] if len(shape) == 2 and ranks == 1 else None
         gathered = 1 if self._gate_is_split else ranks
         tokens, start = math.prod(shape) * gathered, self._columns_taken
         if rows == tokens:
             return TokenLayout(sequences)
-        # The hosts cut each sequence, or under sequence parallelism each rank's flat tokens.
+        # The frameworks cut each sequence, or under sequence parallelism each rank's flat tokens.
         lanes = sequences or gathered
         length, stop = tokens // lanes, start + rows // lanes
         if (self._setting(_SUB_BATCH) or 0) > 0 and not rows % lanes and stop <= length:

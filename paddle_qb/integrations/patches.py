@@ -1,4 +1,4 @@
-"""Changes to single layers that can be taken back. Classes are never touched."""
+"""Reversible changes to single layers. Classes are never changed."""
 
 import contextlib
 import functools
@@ -15,11 +15,11 @@ Arguments: TypeAlias = dict[str, Any]  # of one call, by name
 
 _REPLACED = "_qb_replaced"
 _TAPS = "_qb_taps"
-_HOOK_ID = -1  # Paddle's own count up from 0
+_HOOK_ID = -1  # Paddle's own hook ids count up from 0.
 
 
 def patch(layer: paddle.nn.Layer, name: str, value: Any) -> None:
-    """Set an attribute past `Layer.__setattr__`, which would register it in the state dict."""
+    """Set an attribute without `Layer.__setattr__`, which would add it to the state dict."""
     attributes = vars(layer)
     attributes.setdefault(_REPLACED, {}).setdefault(name, attributes.get(name))
     # `to_static` would bind a plain method to the layer that it was found on.
@@ -46,7 +46,7 @@ def before_forward(layer: paddle.nn.Layer, hook: Callable[..., None]) -> None:
 
 
 def after_forward(layer: paddle.nn.Layer, hook: Callable[..., None]) -> None:
-    """Unlike `tap`, it leaves a `forward` that `to_static` can take."""
+    """Unlike `tap`, it leaves a `forward` that `to_static` can convert."""
     forward_post_hooks_of(layer)[_HOOK_ID] = hook
 
 
@@ -69,13 +69,13 @@ def unpatch(layer: paddle.nn.Layer) -> None:
 
 
 def parameter_names(layer: paddle.nn.Layer, method: str | None) -> list[str]:
-    """Of the class's own method, without `self`; none if there is no such method."""
+    """The parameters of the class's own method, without `self`. Empty if it has no such method."""
     function = getattr(type(layer), method or "", None)
     return list(inspect.signature(function).parameters)[1:] if callable(function) else []
 
 
 def can_replace(layer: paddle.nn.Layer, method: str, replacement: Callable[..., Any]) -> bool:
-    """Whether the layer has this method, with no argument that `replacement` has no room for."""
+    """Whether the layer has this method, and `replacement` takes at least as many arguments."""
     room = len(inspect.signature(replacement).parameters)
     return 0 < len(parameter_names(layer, method)) <= room
 
@@ -114,7 +114,8 @@ def mentions(method: Callable[..., Any], *names: str) -> bool:
 def with_globals(method: Any, **replacements: Any) -> Callable[..., Any]:
     """A copy of a plain method that sees other values under these global names.
 
-    It reaches a call in the middle of a host's method, and leaves the module and the class alone.
+    This intercepts a call in the middle of a framework's method, and leaves the module and the
+    class alone.
     """
     function = method.__func__
     names = function.__globals__ | replacements
@@ -143,7 +144,7 @@ class _Listeners(NamedTuple):
 
 
 class _Tap:
-    """Paddle's hooks are for `forward` alone, and in 3.0 they do not see keyword arguments.
+    """Wraps a method. Paddle's hooks cover only `forward`, and in 3.0 miss keyword arguments.
 
     Unlike a closure, this follows a `deepcopy` of the model to the new layers.
     """
@@ -155,7 +156,7 @@ class _Tap:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        """PaddleFormers asks `getfullargspec`, which ignores `__wrapped__`, what to pass."""
+        """PaddleFormers uses `getfullargspec` to see what to pass. That ignores `__wrapped__`."""
         return inspect.signature(self.__wrapped__)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

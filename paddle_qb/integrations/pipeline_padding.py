@@ -1,11 +1,12 @@
-"""Telling the later stages of a PaddleFormers pipeline which tokens are trailing pad ids.
+"""Passes the positions of trailing pad ids to the later stages of a PaddleFormers pipeline.
 
 An attention mask travels from stage to stage, but the ids stay on the first. So in a batch without
 a mask, each stage adds the padding to what it sends, and the next takes it off again before any
 layer sees it.
 
-Where position ids travel, the padding's get a large mark. That changes no shape, and fleet fixes
-the shapes at the first micro-batch that it sends. Elsewhere a tensor of our own goes last.
+If the stages send position ids, we add a large mark to those of the padding. That changes no shape,
+which matters because fleet fixes the shapes at the first micro-batch. Otherwise we append a tensor
+of our own.
 """
 
 from __future__ import annotations
@@ -70,7 +71,7 @@ def _received(kind: Pipeline, pad_id: int, inputs: Any) -> tuple[Source | None, 
     if not (ids := tensors[kind.place_of_ids]).is_floating_point():  # on the first stage
         source = (IDS, ids) if kind.takes_masks else (REAL, before_trailing(pad_id, ids))
         return source, inputs
-    if (last := tensors[-1]).dtype == paddle.bool:  # The hosts' own masks have four axes.
+    if (last := tensors[-1]).dtype == paddle.bool:  # The frameworks' own masks have four axes.
         if last.ndim == 2:
             return (REAL, last), tensors[:-1]
         if last.ndim == 3:
@@ -87,7 +88,7 @@ def _with_padding(kind: Pipeline, outputs: Any, real: paddle.Tensor) -> tuple[An
         fitted = real[:, : positions.shape[1]]  # The last ids may be for the multi-token heads.
         if fitted.shape == positions.shape:
             return outputs[0], positions + _marks(fitted, positions), *outputs[2:]
-    if isinstance(outputs, paddle.Tensor):  # One more axis says that it was in no tuple.
+    if isinstance(outputs, paddle.Tensor):  # An extra axis marks outputs that were not a tuple.
         return outputs, real.unsqueeze(0).clone()
     return *outputs, real.clone()
 
@@ -102,7 +103,7 @@ def _sends_mask(kind: Pipeline, outputs: Any) -> bool:
 
 
 def _positions_in(kind: Pipeline, tensors: Any) -> paddle.Tensor | None:
-    """They follow the hidden states, unless there is a mask, which has more axes."""
+    """Position ids follow the hidden states, unless there is a mask, which has more axes."""
     for second in _as_tuple(tensors)[1:2] if kind.sends_positions else ():
         if second.ndim == 2 and second.dtype in (paddle.int32, paddle.int64):
             return second

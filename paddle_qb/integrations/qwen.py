@@ -32,7 +32,7 @@ class QwenAdapter(InlineTopKAdapter):
         self._reach_top_k_in(ancestors[0])
 
     def _see_logits(self, _arguments: Arguments, logits: paddle.Tensor) -> None:
-        """The block keeps its indices to itself, and its softmax keeps the logits' order.
+        """The block does not expose its indices, but its softmax keeps the logits' order.
 
         Paddle's own top-k breaks ties as the block does, and 16-bit logits have many.
         """

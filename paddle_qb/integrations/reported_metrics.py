@@ -80,7 +80,7 @@ def _by_layer(stats: StepStats, values: np.ndarray, is_known: np.ndarray) -> dic
 
 
 def _merged(stages: list[tuple[list[str], _Values]]) -> _Values:
-    """From each stage's layers and values. Only the keys that some layer has a value for."""
+    """Merges the stages' layers and values. Keys for which no layer has a value are left out."""
     names = names_across_stages(
         # A layer that has since been removed may still have a peak.
         {n: set(layers).union(*values.values()) for n, (layers, values) in enumerate(stages)}

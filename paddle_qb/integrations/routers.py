@@ -67,7 +67,7 @@ class Routers:
         return is_unchanged and all(each.fits_router() for each in self._readers)
 
     def unsaved_estimators(self) -> dict[str, Estimator]:
-        """Those of attached gates, which are in no state dict."""
+        """The estimators of attached gates, which are not in any state dict."""
         return {
             name + suffix: layer.estimator
             for name, adapter in self._adapters.items()
@@ -104,7 +104,7 @@ class Routers:
             adapter.job_is_frozen = is_frozen
 
     def follow_optimizer(self, optimizer: Any) -> None:
-        """Freeze the gates whose `lr_ratio` is zero, as the hosts' callbacks do."""
+        """Freeze the gates whose `lr_ratio` is zero, as the frameworks' callbacks do."""
         ratio = lr_ratio_of(optimizer)
         for bias in (each for adapter in self._adapters.values() for each in adapter.biases):
             bias.follow_lr_ratio(ratio)

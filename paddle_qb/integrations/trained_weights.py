@@ -1,4 +1,4 @@
-"""Whether a gate came with trained weights. Nothing records a load, so the weights must tell."""
+"""Detects whether a gate came with trained weights. Nothing records a load, so we inspect them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from paddle_qb.integrations.adapter import Adapter, Ancestors
 
 
 def note_whether_trained(adapter: Adapter, ancestors: Ancestors) -> None:
-    # Once a layer has been checked, it is this job that may have trained the weights.
+    # Once a layer has been checked, any training may be this job's own.
     unchecked = [layer for layer in adapter.layers.values() if layer.needs_check]
     if unchecked and has_trained_norms(ancestors):
         for layer in unchecked:

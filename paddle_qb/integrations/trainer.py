@@ -25,7 +25,7 @@ class Caller(NamedTuple):
 
 
 def calling_trainer() -> Caller | None:
-    """The Trainer whose hook is running. It tells a callback neither this nor what it resumed."""
+    """The Trainer whose hook is running. A callback is given neither it nor what it resumed."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_code.co_varnames[:1] != ("self",):
@@ -62,10 +62,12 @@ def writes_bias(callback: Any) -> bool:
 
 
 def rate_of(writer: Any, layers: Iterable[Any]) -> float:
-    """How far a framework's callback moves a gate's bias in a step, given the gate and parents.
+    """How far a framework's callback moves a gate's bias in a step.
 
-    Being registered is not enough. The sign rule passes over other gates, such as DeepSeek's
-    without expert parallelism, and does nothing before `fleet.init`.
+    `layers` are the gate and its ancestors.
+
+    Being registered is not enough. The sign rule skips some gates, such as DeepSeek's without
+    expert parallelism, and does nothing before `fleet.init`.
     """
     rule = next((each for each in type(writer).__mro__ if each.__name__ == _SIGN_RULE), None)
     if rule is None or hybrid_group() is None:
@@ -84,7 +86,7 @@ def has_rate_zero(writer: Any) -> bool:
 
 
 def is_yaml_job_at_rate_zero(args: Any) -> bool:
-    """Arguments made in Python have that rate too, but there nobody has chosen it."""
+    """Arguments made in Python have that rate too, but only by default."""
     rate = getattr(args, "moe_router_bias_update_rate", None)
     return _YAML_ARGUMENTS in _class_names(args) and rate == 0
 
@@ -100,14 +102,11 @@ def refuse_other_writers(trainer: Any, callback: Any) -> None:
 
 
 def default_callback_lists() -> list[list[Any]]:
-    """What each new Trainer copies its first callbacks from, for the frameworks that are in use."""
+    """The lists from which new Trainers copy their first callbacks, one per framework in use."""
     frameworks = [framework for framework in _FRAMEWORKS if f"{framework}.trainer" in sys.modules]
     if not frameworks:
         raise ValueError("neither paddleformers.trainer nor paddlefleet.trainer has been imported")
-    return [
-        importlib.import_module(f"{framework}.trainer.trainer").DEFAULT_CALLBACKS
-        for framework in frameworks
-    ]
+    return [importlib.import_module(f"{x}.trainer.trainer").DEFAULT_CALLBACKS for x in frameworks]
 
 
 def checkpoint_folder(args: Any, state: Any) -> Path:

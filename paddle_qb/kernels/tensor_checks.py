@@ -54,7 +54,7 @@ def readable(tensor: paddle.Tensor, place: Place) -> paddle.Tensor:
 
 
 def contiguous(tensor: paddle.Tensor) -> paddle.Tensor:
-    """Avoids Paddle's method, which works in place and would cut the caller's view from its base."""
+    """Avoids Paddle's method, which works in place and would detach a view from its base."""
     if tensor.is_contiguous():
         return tensor
     with amp_off():

@@ -24,7 +24,8 @@ _EMPTY = -1
 
 
 class Copies:
-    """
+    """One layer's spare slots on this rank.
+
     Args:
         own: this rank's experts, slot by slot.
 
@@ -48,7 +49,7 @@ class Copies:
         self.follow(np.arange(group.nranks * len(own)), np.full((group.nranks, spare), _EMPTY))
 
     def follow(self, owners: np.ndarray, table: np.ndarray) -> None:
-        """Between steps. `owners` holds the expert in each of the other slots."""
+        """Takes a new table, between steps. `owners` holds the expert in each non-spare slot."""
         self.table, self.are_stale = table, True
         spares = np.flatnonzero(table != _EMPTY)
         self.exist = bool(len(spares))
@@ -58,7 +59,7 @@ class Copies:
         self.expert_of_slot = paddle.to_tensor(slots.ravel().clip(0))
 
     def split(self, ids: paddle.Tensor) -> paddle.Tensor:
-        """From experts `[tokens, k]` to slots. Every rank of the EP group must call this."""
+        """Maps experts `[tokens, k]` to slots. Every rank of the EP group must call this."""
         self.hold_gradients = True
         return self._split(ids, self._counts_of_the_group)
 
@@ -71,7 +72,10 @@ class Copies:
 
     @paddle.no_grad()
     def return_gradients(self, piece_bytes: int) -> None:
-        """Add them to their owners'. An infinity comes along, so an overflow skips the step."""
+        """Add the copies' gradients to their owners'.
+
+        Infinities are passed on, so an overflow still skips the step.
+        """
         back = Route(self._route.targets, self._route.sources)
         for owners, spares in self._tensors():
             if not owners[0].stop_gradient:
@@ -82,13 +86,13 @@ class Copies:
         self.hold_gradients = False
 
     def _tensors(self) -> list[tuple[Sequence[paddle.Tensor], Sequence[paddle.Tensor]]]:
-        """For each of an expert's tensors, that of each own slot and that of each spare one."""
+        """For each tensor of an expert: that tensor in every own slot, and in every spare slot."""
         layers = (self._own, [each.layer for each in self._spares])
         owners, spares = (zip(*map(tensors_of, each), strict=True) for each in layers)
         return list(zip(owners, spares, strict=True))
 
     def _counts_of_the_group(self, counts: paddle.Tensor) -> paddle.Tensor:
-        """Recompute takes those of its first pass, and so repeats its split with no collective."""
+        """Recompute reuses its first pass's counts, so it repeats the split with no collective."""
         repeated = recompute_contexts(second_pass=True)[:1]
         noted = next((_notes_on(each).get(self) for each in repeated), None)
         gathered = noted.repeat() if noted else _gather(counts, self._group)
@@ -104,7 +108,7 @@ def _gather(counts: paddle.Tensor, group: Group) -> paddle.Tensor:
 
 
 class _FirstPass:
-    """A segment may call a layer several times, and under `retain_graph` repeat itself too."""
+    """A segment's counts. It may call a layer several times, and rerun under `retain_graph`."""
 
     def __init__(self) -> None:
         self.counts: list[paddle.Tensor] = []
@@ -123,7 +127,7 @@ class _Spare:
 
     def __init__(self, model: paddle.nn.Layer) -> None:
         originals = model.sublayers(include_self=True)
-        # What deepcopy finds in its memo it does not copy: a config or a group must stay the same.
+        # deepcopy does not copy what is in its memo. A config or a group must stay the same object.
         memo = {id(each): each for layer in originals for each in _shared_by(layer)}
         memo |= {id(each): _blank_like(each) for each in model.parameters()}
         self.layer = copy.deepcopy(model, memo)
@@ -145,7 +149,7 @@ class _Spare:
 
 
 def _compute(expert: Callable[[paddle.Tensor], paddle.Tensor], rows: paddle.Tensor) -> Any:
-    """The split may leave a slot no rows, and then Paddle fails on a frozen matrix's gradient."""
+    """The split may give a slot no rows, and Paddle then fails on a frozen matrix's gradient."""
     if rows.shape[0]:
         return expert(rows)
     with paddle.no_grad():
@@ -158,7 +162,7 @@ def tensors_of(expert: paddle.nn.Layer) -> list[paddle.Tensor]:
 
 
 def _shared_by(layer: paddle.nn.Layer) -> list[Any]:
-    """Its settings and its hooks: all but its parts, and the methods that are bound to them."""
+    """What a copy shares with the layer: settings and hooks, but not parts or their methods."""
     values = list(vars(layer).values())
     values += [each for value in values if isinstance(value, dict) for each in value.values()]
     parts = (paddle.nn.Layer, paddle.Tensor, dict, list, tuple)
@@ -170,7 +174,7 @@ def _shared_by(layer: paddle.nn.Layer) -> list[Any]:
 
 
 def _blank_like(weight: paddle.Tensor) -> paddle.Tensor:
-    """With a name of its own making, since Paddle's next name is part of a checkpoint's keys."""
+    """We name it ourselves, since Paddle's automatic names are part of a checkpoint's keys."""
     name, zeros = f"paddle_qb_copy_of_{weight.name}", paddle.nn.initializer.Constant(0)
     attributes = paddle.ParamAttr(name, zeros, trainable=not weight.stop_gradient)
     with paddle.utils.unique_name.guard():

@@ -1,4 +1,4 @@
-"""Shows PaddleFormers' layers the spare slots, for the length of one call.
+"""Makes PaddleFormers' layers see the spare slots during one call.
 
 A layer without copies, and any layer in evaluation, runs as if there were no spare slots.
 """

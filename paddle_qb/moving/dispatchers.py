@@ -1,4 +1,4 @@
-"""The frameworks' expert-parallel layers. A new one is a function and a row of the table here.
+"""The frameworks' expert-parallel layers. To add one, write a function and a row of `_BLOCKS`.
 
 Each function makes the layer's dispatcher see slots where the gate chose experts. The gate, its
 losses and its counts keep the experts' own numbers.
@@ -33,7 +33,7 @@ class Dispatcher(NamedTuple):
 
 
 def dispatcher_of(block: paddle.nn.Layer) -> Dispatcher:
-    """It raises with the reason if the block's experts cannot move."""
+    """Raises with the reason if the block's experts cannot move."""
     names = (f"{each.__module__}.{each.__name__}" for each in type(block).__mro__)
     row = next((_BLOCKS[key] for name in names for key in _BLOCKS if name.endswith(key)), None)
     if row is None and expert_parallel_group() is None:
@@ -102,7 +102,7 @@ def _ernie(block: Any) -> Dispatcher:
     return Dispatcher(block.group, block.experts, hook)
 
 
-# By the end of a base class's full name.
+# The keys are the ends of base classes' full names.
 _BLOCKS: dict[str, Callable[[Any], Dispatcher]] = {
     ".modular_moe_layer.ModularMoELayer": _modular,
     ".transformers.moe_layer.MoEFlexTokenLayer": _flex,
@@ -112,7 +112,7 @@ _BLOCKS: dict[str, Callable[[Any], Dispatcher]] = {
 
 
 def _translate_after_top_k(manager: Any, translation: Translation, hooks: Hooks) -> None:
-    """DeepEP's manager works out `token_indices`, and sends the tokens by those alone."""
+    """DeepEP's manager computes `token_indices`, and sends the tokens by those alone."""
 
     def set_up(method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         method(*args, **kwargs)
@@ -149,7 +149,7 @@ def _translate_arguments(
 def _with_one_sequence(
     method: Callable[..., Any], hidden_states: paddle.Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    """Given several, PaddleFormers 1.2's alltoall layer mixes up neighbouring slots' tokens."""
+    """Given several sequences, PaddleFormers 1.2's alltoall layer mixes up slots' tokens."""
     return method(hidden_states.reshape([-1, hidden_states.shape[-1]]), *args, **kwargs)
 
 
@@ -176,7 +176,7 @@ class _ErniesDispatch:
         self, op: Any, tokens: Any, weights: Any, ids: paddle.Tensor, *args: Any, **kwargs: Any
     ) -> Any:
         result = op(tokens, weights, self._translation.of_ids(ids), *args, **kwargs)
-        if self._block.use_correction_bias:  # The block is about to add them in the slots' order.
+        if self._block.use_correction_bias:  # The block is about to add its counts in slot order.
             by_slot = result[-1].detach()
             self._block.moe_statics.expert_usage[0] += (
                 self._translation.by_expert(by_slot) - by_slot

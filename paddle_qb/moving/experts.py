@@ -20,7 +20,9 @@ _FLOATS = (paddle.float32, paddle.bfloat16, paddle.float16)
 
 
 class Experts:
-    """Each table is `[slots]`, rank by rank. Between saves the three are the same.
+    """One set of movable experts.
+
+    Each table is `[slots]`, rank by rank. Between saves, the three tables are the same.
 
     Args:
         holders: the layers that hold the weights. Tied layers have one each, with the same weights.
@@ -47,14 +49,14 @@ class Experts:
         self.copies: Copies | None = None
         self._optimizer = optimizer
         self._size = len(self.home) // group.nranks
-        # For each of an expert's tensors, that of each slot.
+        # For each tensor of an expert, that tensor in every slot.
         self._tensors = self._tensors_of(holders[0])
         if any(_ids(self._tensors_of(each)) != _ids(self._tensors) for each in holders[1:]):
             raise ValueError("its layers share only some of their experts' weights")
 
     @property
     def form(self) -> list[Any]:
-        """What must be the same in every slot of every rank, since it does not move."""
+        """The properties that do not move, and so must be the same in every slot of every rank."""
         forms = [[self._form_of(tensor) for tensor in slots] for slots in self._tensors]
         if any(each != slots[0] for slots in forms for each in slots):
             raise ValueError("its experts differ in shape, in dtype or in how they are trained")
@@ -75,7 +77,7 @@ class Experts:
 
     @property
     def bytes_of_a_copy(self) -> int:
-        """Its weights and its float32 gradients. As many cross the network in each step."""
+        """The bytes of its weights and float32 gradients, which cross the network in each step."""
         weights = sum(array.bytes_of_an_expert for array in self.weights())
         return weights + 4 * self.trained_weights_of_an_expert
 
@@ -164,14 +166,14 @@ class Experts:
         return tensor.shape, str(tensor.dtype), self._optimizer.treatment_of(tensor)
 
     def _is_an_experts_own(self, weight: paddle.Tensor) -> bool:
-        """Otherwise its gradient is summed with those of other experts in the same slot."""
+        """If not, its gradient is summed with those of other experts in the same slot."""
         summed_over = getattr(self._optimizer.group_that_splits(weight), "ranks", ())
         is_marked = getattr(weight, "no_sync", False) or weight.is_distributed
         return is_marked and len({*summed_over} & {*self.group.ranks}) <= 1
 
 
 class _BySlot(paddle.nn.LayerList):
-    """A framework finds an expert by its place in the list. Its name is the number that it had."""
+    """A list indexed by slot, as a framework expects. Its layers are named by expert number."""
 
     def __getitem__(self, index: Any) -> Any:
         layers = list(sublayers_of(self).values())
@@ -179,7 +181,7 @@ class _BySlot(paddle.nn.LayerList):
 
 
 def _name_by_contents(experts: paddle.nn.Layer, slots: np.ndarray) -> None:
-    """Then whatever goes by names is right with no help from us, as `named_parameters` does."""
+    """Names each layer after its expert, so that `named_parameters` and the like stay correct."""
     named = sublayers_of(experts)
     layers = list(named.values())
     named.clear()

@@ -22,18 +22,18 @@ from paddle_qb.parallel.groups import stage
 from paddle_qb.parallel.objects import from_every_rank
 from paddle_qb.telemetry.model_record import ModelRecord
 
-# A Trainer's arguments under which it copies flat buffers, or weights, by their place in memory.
+# With these arguments, a Trainer copies flat buffers or weights by their place in memory.
 _BYPASS_NAMES = ("enable_zero_cost_checkpoint", "zcc_save_ema_coef", "enable_auto_parallel")
 
 
 class Found(NamedTuple):
     stage: Stage
-    ranks_per_node: int | None  # of an EP group; None unless all nodes have as many
-    fits: bool  # whether this rank is in its stage's first EP group, which fits for all
+    ranks_per_node: int | None  # in an EP group; None unless all nodes have as many
+    fits: bool  # whether this rank is in its stage's first EP group, which fits the placement
 
 
 class _Rank(NamedTuple):
-    """What one rank tells the others."""
+    """What one rank reports to the others."""
 
     stage: int
     machine: str
@@ -151,7 +151,7 @@ def _refusal_of(ranks: list[_Rank]) -> str | None:
 
 
 def _ranks_per_node(ranks: list[_Rank], peers: list[int]) -> int | None:
-    """Each of the stage's EP groups must go through its machines in runs of that length."""
+    """None unless every EP group of the stage lists its machines in runs of that length."""
     groups = [[ranks[number].machine for number in ranks[peer].group] for peer in peers]
     size = groups[0].count(groups[0][0]) if groups[0] else 0
     for machines in groups if size else ():

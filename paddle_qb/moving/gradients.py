@@ -1,4 +1,4 @@
-"""Returns the copies' gradients to their owners before anything scales, clips or scatters those."""
+"""Returns the copies' gradients to their owners before they are scaled, clipped or scattered."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from paddle_qb.moving.optimizers import Optimizer
 
 
 class GradientReturn:
-    """Under sharding overlap, the experts' scatter waits for it. That of other weights does not."""
+    """Under sharding overlap, only the scatter of the experts' gradients waits for this return."""
 
     def __init__(self, copies: Sequence[Copies], optimizer: Optimizer, piece_bytes: int) -> None:
         self._copies, self._optimizer, self._piece_bytes = copies, optimizer, piece_bytes

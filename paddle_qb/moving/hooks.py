@@ -1,4 +1,4 @@
-"""Wrappers that must last for as long as experts are away. `detach` leaves them alone."""
+"""Wrappers that must last as long as any expert has moved. `detach` leaves them alone."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -33,7 +33,7 @@ class Hooks:
 
 @contextmanager
 def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
-    """Past a layer's `__setattr__`, so that the model's tree of layers stays as it is."""
+    """Sets attributes without a layer's `__setattr__`, so the tree of layers stays as it is."""
     own = vars(owner)
     previous = {name: own[name] for name in attributes if name in own}
     own.update(attributes)

@@ -17,10 +17,10 @@ class Slot(NamedTuple):
     """Where one expert's values of a tensor are on this rank."""
 
     flat: paddle.Tensor | None  # None if this rank holds none of them
-    first: int  # the place in `flat` of the expert's first value; negative if that is elsewhere
+    first: int  # the index in `flat` of the expert's first value; negative if another rank has it
 
     def held(self, start: int, stop: int) -> tuple[paddle.Tensor, int, int] | None:
-        """A view of those of the expert's values `start:stop` that are here, and their range."""
+        """A view of this rank's part of the expert's values `start:stop`, and that part's range."""
         if self.flat is None:
             return None
         start, stop = max(start, -self.first), min(stop, self.flat.shape[0] - self.first)
@@ -30,10 +30,10 @@ class Slot(NamedTuple):
 
 
 class SlotArray(NamedTuple):
-    """One tensor of every expert on this rank: a weight, or one of the optimizer's states of it."""
+    """One tensor of every expert on this rank: a weight, or an optimizer state of that weight."""
 
     slots: Sequence[Slot]
-    size: int  # of one expert's values
+    size: int  # the number of values of one expert
     dtype: paddle.dtype
     split_over: Group | None = None  # the ranks that each hold a part of the values
 
@@ -43,7 +43,7 @@ class SlotArray(NamedTuple):
 
 
 class Route(NamedTuple):
-    """Pairs of slots, each numbered through the EP group."""
+    """Pairs of slots, which are numbered across the whole EP group."""
 
     sources: np.ndarray
     targets: np.ndarray
@@ -71,7 +71,7 @@ def carry(
     piece_bytes: int,
     add: bool = False,
 ) -> None:
-    """Every rank of the EP group must call this, and of each group that an array is split over.
+    """Every rank must call this, in the EP group and in any group that splits the array.
 
     Args:
         piece_bytes: the size of each of the two buffers that it takes.
@@ -98,7 +98,7 @@ def carry(
 
 
 def _packed(array: SlotArray, slots: np.ndarray, start: int, stop: int) -> paddle.Tensor:
-    """These slots' values `start:stop`, end to end."""
+    """The values `start:stop` of these slots, concatenated."""
     packed = paddle.zeros([len(slots) * (stop - start)], array.dtype)
     for row, slot in enumerate(slots.tolist()):
         if held := array.slots[slot].held(start, stop):
@@ -114,7 +114,7 @@ def _packed(array: SlotArray, slots: np.ndarray, start: int, stop: int) -> paddl
 def _unpack(
     packed: paddle.Tensor, array: SlotArray, slots: np.ndarray, start: int, stop: int, add: bool
 ) -> None:
-    """In place, since weights and their states are views of the optimizer's flat buffers."""
+    """Writes in place, since weights and states are views of the optimizer's flat buffers."""
     for row, slot in enumerate(slots.tolist()):
         if held := array.slots[slot].held(start, stop):
             values, begin, end = held

@@ -1,4 +1,4 @@
-"""Where an optimizer keeps its state of a weight. Paddle has no public way to ask."""
+"""Finds an optimizer's state for a weight. Paddle has no public way to do that."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class Optimizer:
         return bool(is_aside) and not any(adam._accumulators.values())
 
     def treatment_of(self, weight: paddle.Tensor) -> tuple[Any, ...]:
-        """The settings that go with a slot, and not with the expert in it."""
+        """The optimizer settings that stay with a slot when its expert moves."""
         decays, ratio = self.innermost._apply_decay_param_fun, self.innermost._lr_ratio
         rate = getattr(weight, "optimize_attr", {}).get("learning_rate")
         return rate, decays and decays(weight.name), ratio and ratio(weight)
@@ -75,7 +75,10 @@ class Optimizer:
         return group if group is not None and group.nranks > 1 else None
 
     def states_of(self, weight: paddle.Tensor) -> dict[str, State]:
-        """By their names, which all ranks agree on. There are none before the first step."""
+        """A weight's states, by names that all ranks share.
+
+        There are none before the first step.
+        """
         adam = self.innermost
         if self.is_loading:
             raise ValueError(
@@ -94,7 +97,7 @@ class Optimizer:
             adam._create_accumulators(paddle.static.default_main_program().global_block(), [weight])
         master = adam._master_weights.get(weight.name)
         key = weight.name if master is None else master.name
-        # Sharding steps every weight in every step, so there all slots have the same powers.
+        # Sharding updates every weight in every step, so all slots have the same beta powers.
         names = [name for name in adam._accumulators if not (self._sharded and name in _POWERS)]
         tensors = {name: adam._accumulators[name].get(key) for name in sorted(names)}
         if is_narrow and adam._multi_precision:
@@ -116,7 +119,7 @@ class Optimizer:
 
     @staticmethod
     def scatter(buffer: Any) -> None:
-        """A buffer waits for a gradient of each weight in each pass, and an owner may have none."""
+        """A buffer waits for every weight's gradient in each pass, but an owner may have none."""
         for weight in buffer.params:
             while weight.name in buffer._params_step_dict:
                 buffer.add_grad(weight, use_comm=False)

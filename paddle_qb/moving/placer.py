@@ -1,4 +1,4 @@
-"""When a running job refits its placement, and what it then does."""
+"""Schedules a running job's refits of its placement, and carries out the moves."""
 
 from __future__ import annotations
 
@@ -32,11 +32,11 @@ from paddle_qb.placement.policy import (
 from paddle_qb.placement.shape import Shape
 from paddle_qb.telemetry.model_record import ModelRecord
 
-_STEPS_FOR_A_FIT = 2  # It runs beside them, on a thread.
+_STEPS_FOR_A_FIT = 2  # The fit runs on a thread during these steps.
 
 
 class Move(NamedTuple):
-    """Of all stages together. The peaks are the busiest rank's load over the mean rank's."""
+    """One move, over all stages. The peaks are the busiest rank's load over the mean rank's."""
 
     layers: int
     experts: int
@@ -44,7 +44,7 @@ class Move(NamedTuple):
     seconds: float
     peak_before: float  # of the layers that moved, on micro-batches that the fit had not seen
     peak_after: float
-    copies: int  # that those layers now have
+    copies: int  # how many copies those layers now have
 
 
 class Placer:
@@ -76,10 +76,10 @@ class Placer:
         self._schedule = Schedule(every)
         self._steps = 0  # since the last refit began
         self._samples_a_step = 1.0
-        self._loads: dict[str, np.ndarray] = {}  # behind the last fit of this rank's layers
+        self._loads: dict[str, np.ndarray] = {}  # the data of the last fit of this rank's layers
         self._kept: list[MicroBatchLoads] = []
         self._fit: Future[dict[str, Decision]] | None = None
-        self._saved: SavedTables | None = None  # a checkpoint's, until they can be taken up
+        self._saved: SavedTables | None = None  # a checkpoint's tables, until they can be applied
         self._is_loading = True  # whether some rank's optimizer may not have its state in place
 
     def see_step(self) -> None:
@@ -113,7 +113,7 @@ class Placer:
                 router.slots = router.copies = None
 
     def files(self) -> dict[str, str]:
-        """What this rank adds to a checkpoint, which itself has every expert at home."""
+        """What this rank adds to a checkpoint, in which every expert is in its original slot."""
         here = {name: _as_lists(each) for name, each in self._experts.items()}
         tables = [each for stage in from_each_stage(here) for each in stage.items()]
         slots, copies = {name: x for name, (x, _) in tables}, {name: x for name, (_, x) in tables}
@@ -125,7 +125,10 @@ class Placer:
         self._take_up_saved_tables()
 
     def _take_up_saved_tables(self) -> bool:
-        """Unless they are for other ranks or other numbers. False if no expert can move yet."""
+        """Applies a checkpoint's tables, unless they are for other ranks or another numbering.
+
+        Returns False if no expert can move yet.
+        """
         if self._is_loading or self._saved:
             self._is_loading = any(from_every_rank(self.stage.optimizer.is_loading))
         if self._is_loading or not self._saved:
@@ -221,7 +224,7 @@ def _of_every_rank(fit: Future[dict[str, Decision]]) -> dict[str, Decision]:
 
 
 def _summed(tied: list[np.ndarray]) -> np.ndarray:
-    """Tied layers share their experts. One that ran less often, if at all, is left out."""
+    """Tied layers share their experts. A layer that ran less often than the others is left out."""
     most = max(map(len, tied))
     return np.sum([loads for loads in tied if len(loads) == most], axis=0)
 
@@ -231,7 +234,7 @@ def _bytes_of_an_expert(experts: Experts) -> int:
 
 
 def _rows_for(size: int, experts: Experts) -> float:
-    """How many tokens an expert computes in the time that so many bytes take to another rank."""
+    """How many tokens an expert computes in the time it takes to send `size` bytes."""
     operations = size * OPERATIONS_A_BYTE["cpu" if paddle.get_device() == "cpu" else "gpu"]
     return operations / (OPERATIONS_A_WEIGHT * experts.weights_of_an_expert)
 

@@ -1,4 +1,4 @@
-"""The file in which a checkpoint keeps its placement. Its weights are all in their own places."""
+"""The file that holds a checkpoint's placement. The saved weights are in their original slots."""
 
 from __future__ import annotations
 

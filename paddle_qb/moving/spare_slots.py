@@ -15,7 +15,7 @@ from paddle_qb.parallel.objects import from_every_rank
 def add_spare_slots(
     experts: Sequence[Experts], spare: int, ranks_per_node: int | None, unfit: Sequence[str]
 ) -> None:
-    """They get their memory now, so that a lack of it ends the job before its first step.
+    """Allocates the slots now, so that a lack of memory ends the job before its first step.
 
     Args:
         unfit: the classes of this rank's layers that cannot compute with copies.

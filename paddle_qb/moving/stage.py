@@ -1,8 +1,8 @@
-"""This pipeline stage's experts, and the rule that whoever reads them finds the right model.
+"""This pipeline stage's experts. Whatever reads them must see the correct model.
 
-The weights and the optimizer's state go home separately, and only when something reads them that
-cannot go by names. They return by themselves: the weights before the next training pass, and the
-state before the next update.
+An expert's home is its original slot. The weights and the optimizer's state go home separately, and
+only for a reader that cannot find them by name. They move back automatically: the weights before
+the next training pass, and the state before the next update.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from paddle_qb.moving.gradients import GradientReturn
 from paddle_qb.moving.hooks import Hooks
 from paddle_qb.moving.optimizers import Optimizer
 
-# Two buffers of this share of the experts' weights and state are the memory that a move takes.
+# A move needs two buffers, each of this share of the experts' weights and state.
 _PIECE_SHARE = 0.02
 _PIECE_BYTES = (256 << 10, 256 << 20)
 _STATE_BYTES_A_WEIGHT = 8  # at least: AdamW's two moments
@@ -33,9 +33,10 @@ _LISTED_EXPERT = re.compile(r"(.*\bexperts)\.(\d+)\.")
 
 
 class Stage:
-    """
+    """Moves one pipeline stage's experts between their homes and their placed slots.
+
     Args:
-        ranks: those of this stage, which all hold the same tables.
+        ranks: this stage's ranks, which all hold the same tables.
     """
 
     def __init__(
@@ -52,7 +53,7 @@ class Stage:
         self.gradients = GradientReturn(self._copies, optimizer, self.piece_bytes)
 
     def guard_reads(self, trainer: Any | None) -> None:
-        """A Trainer's saves go home first. Another loop may save each rank's `state_dict`."""
+        """Sends experts home before a Trainer saves. Other loops may save each `state_dict`."""
         unnamed = [each for each in self.experts if each.is_stacked or trainer is None]
         for each in self.experts:
             to_send_home = unnamed if each in unnamed else []
@@ -80,7 +81,7 @@ class Stage:
             each.are_stale = True
 
     def before_pass(self, block: paddle.nn.Layer, experts: Experts) -> None:
-        """Gradients must arise where the optimizer's state will be. Evaluation has none."""
+        """Gradients must be computed where the optimizer's state will be. Evaluation has none."""
         self._require_whole()
         if block.training or paddle.is_grad_enabled():
             self._return_weights()
@@ -112,7 +113,7 @@ class Stage:
         return before_reading
 
     def _bring(self, weights: _Where | None = None, state: _Where | None = None) -> None:
-        """For a call from outside, which some rank of the stage might not make."""
+        """Moves experts for an outside call, which some ranks of the stage might fail to make."""
         self._require_whole()
         if any(
             (weights and _differ(each.weights_at, weights(each)))
@@ -148,7 +149,7 @@ class Stage:
     def _load(
         self, model: Any, load: Callable[..., Any], state_dict: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        """Paddle only warns of names that it cannot match, and a pipeline not even that."""
+        """Paddle only warns about names that it cannot match, and a pipeline does not even warn."""
         given = _experts_in(state_dict)
         for layer, held in _experts_in(model.state_dict()).items():
             if len(given.get(layer, ())) == len(held) and given[layer] != held:
@@ -177,7 +178,7 @@ def _experts_in(state_dict: Iterable[str]) -> dict[str, set[str]]:
 
 
 def _piece_bytes(experts: Sequence[Experts], ranks: Sequence[int]) -> int:
-    """From shapes alone, since every rank of the stage must cut the same pieces."""
+    """Uses only shapes, since every rank of the stage must cut the same pieces."""
     held = 0.0
     for each in experts:
         replicas, here = len(ranks) / each.group.nranks, len(each.home) // each.group.nranks
@@ -187,7 +188,7 @@ def _piece_bytes(experts: Sequence[Experts], ranks: Sequence[int]) -> int:
 
 
 def _meet(ranks: Sequence[int], what: str) -> None:
-    """A rank that came alone would send weights to peers that expect tokens."""
+    """Waits for all `ranks`. A lone rank would send weights to peers that expect tokens."""
     store, key = job_store(), f"paddle_qb/moving/{ranks[0]}/{ranks[-1]}/{len(ranks)}"
     arrived = store.add(key, 1)
     everyone = -(-arrived // len(ranks)) * len(ranks)

@@ -18,7 +18,7 @@ class Translation:
         """`slots` holds the expert in each slot."""
         self.is_needed = bool((slots != np.arange(len(slots))).any())
         self._experts = paddle.to_tensor(slots)
-        # Padding has the index -1, which finds itself at the table's end.
+        # Padding has the index -1, which selects the -1 at the end of the table.
         slot_of = np.append(np.argsort(slots), -1)
         self._tables = {x: paddle.to_tensor(slot_of, x) for x in (paddle.int32, paddle.int64)}
 

@@ -129,7 +129,7 @@ class _Search:
         self._may_go = (homes // size == ranks // size) & (homes != ranks)  # [E, ranks]
 
     def first_table(self, start: np.ndarray | None) -> _Table:
-        """Chooses the limit on traffic, by filling a table for each of the most promising limits."""
+        """Sets the limit on traffic, by filling a table for each of the most promising limits."""
         mean = self._loads.sum(axis=1) / self._ranks
         limits = np.arange(1, max(self._ranks, self._spare) + 1)
         # With a limit of n, a rank can share its busiest expert with at most n other ranks.
