@@ -1,4 +1,4 @@
-"""Times the router beside what it replaces: the whole of it, its host time, and the choosing.
+"""Times the router beside what it replaces: the whole of it, its Python time, and the choosing.
 
 python tools/bench.py [router] [gate] [host] [choosing] [paths] [--tokens 8192] [--rounds 7]
 python tools/bench.py router --torch PYTHON    also PyTorch's router, from that interpreter
@@ -260,7 +260,7 @@ def fleets_choice(
 
 
 def small_calls() -> tuple[Calls, Callable[[], None]]:
-    """Calls on four tokens, which are all host time; and the end of their step."""
+    """Calls on four tokens, which are all Python time; and the end of their step."""
     hidden, mask, balancer = paddle.rand([4, 64]), paddle.arange(4) < 3, qb.Balancer(64, 8)
     router = qb.QuantileRouter(64, 64, 8, renormalize=True, scale=2.5)
     gate, histogram = paddle.nn.Linear(64, 64, bias_attr=False), paddle.zeros([64, 1000], "int32")

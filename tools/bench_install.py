@@ -165,7 +165,9 @@ def main() -> int:
         parser.error("a spread needs at least two seeds")
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore", UserWarning)  # Paddle gives one at every checkpoint.
-    fleet.init(is_collective=True)  # Without it the host's rule does nothing, and cannot resume.
+    fleet.init(
+        is_collective=True
+    )  # Without it the framework's rule does nothing, and cannot resume.
     if args.as_release:
         sys.path.insert(0, str(args.release))
         if not Path(importlib.import_module("paddle_qb").__file__).is_relative_to(args.release):

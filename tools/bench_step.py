@@ -1,4 +1,4 @@
-"""What the end of a step costs: Paddle ops, launches and host time, and time on two ranks.
+"""What the end of a step costs: Paddle ops, launches and Python time, and time on two ranks.
 
 python tools/bench_step.py [--layers 92]
 """
@@ -31,7 +31,7 @@ KINDS = [(owner, method) for owner in ("own", "attached") for method in ("margin
 
 
 def small_step(owner: str, method: str, layers: int) -> Callable[[], float]:
-    """With 8 experts the kernels have next to no work, so what is left is the host's time."""
+    """With 8 experts the kernels have next to no work, so what is left is Python time."""
     if owner == "own":
         model = [qb.QuantileRouter(16, 8, 2, method=method) for _ in range(layers)]
     else:
@@ -82,7 +82,7 @@ def python_costs(layers: int, repeats: int) -> None:
 
 
 def loop_over_layers(balancers: list[qb.Balancer]) -> None:
-    """The published rule in plain ops, with one all-reduce a layer and no host sync."""
+    """The published rule in plain ops, with one all-reduce a layer and no device sync."""
     for balancer in balancers:
         histogram = balancer.counts.histogram.astype("int64")
         dist.all_reduce(histogram)

@@ -1,6 +1,6 @@
 """One job of tools/bench_install.py: a small DeepSeek-V3 in PaddleFormers' real Trainer.
 
-Its gates are the ones that the host uses under expert parallelism, since the host's own bias rule
+Its gates are PaddleFormers' expert-parallel ones, since that framework's own bias rule
 passes over the others. The experts behind them are a stand-in that runs in one process.
 """
 
@@ -45,7 +45,7 @@ _CONFIG = {
 
 
 class OneRankMoE(paddle.nn.Layer):
-    """The host's `MoEGate`. Every expert computes every token, and the gate's weights select."""
+    """PaddleFormers' `MoEGate`. Every expert computes every token, and the gate's weights select."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()

@@ -46,7 +46,7 @@ def cache_folder():
 def _digest(recipe):
     """Paths count by their contents, so a copy of the sources finds the same build."""
     compiler, *arguments = recipe
-    # nvcc runs the host's compiler too.
+    # nvcc runs the C++ compiler too.
     parts = [_version(compiler), _version("g++"), *map(_contents, arguments)]
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()
 

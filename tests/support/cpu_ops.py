@@ -25,7 +25,7 @@ def _beside(function):
 
 
 def _offload(tensor, _copy):
-    """The tensor is on the host already, so there is nothing to wait for."""
+    """The tensor is on the CPU already, so there is nothing to wait for."""
     return tensor.detach(), SimpleNamespace(cpu_wait=lambda: None)
 
 

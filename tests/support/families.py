@@ -221,7 +221,7 @@ def tiny_pipeline(family, **changes):
 
 @contextmanager
 def watching_choices(family):
-    """Yields a list that gets each `[tokens, top_k]` by which the host sends tokens to experts."""
+    """Yields a list that gets each `[tokens, top_k]` by which the model sends tokens to experts."""
     seen = []
     top_k, dispatch = paddle._C_ops.topk, cpu_ops.dispatch
 

@@ -154,7 +154,7 @@ class RouterBeforeMasks(StandInRouter):
 
 
 class MoEQuantileBalancingCallback:
-    """The host's update, on one rank, one expert at a time."""
+    """The framework's update, on one rank, one expert at a time."""
 
     def on_optimizer_end(self, args=None, state=None, control=None, *, model):
         for router in model.sublayers(include_self=True):

@@ -1,4 +1,4 @@
-"""Runs a case through a library's C ABI: on host memory, or on a GPU for tools/gpu_check.py."""
+"""Runs a case through a library's C ABI: in CPU memory, or on a GPU for tools/gpu_check.py."""
 
 import numpy as np
 

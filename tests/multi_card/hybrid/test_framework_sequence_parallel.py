@@ -1,4 +1,4 @@
-"""A host's config tells whether its router is sequence-parallel, at dp2 x sharding2 x mp2."""
+"""A framework's config says whether a router is sequence-parallel, at dp2 x sharding2 x mp2."""
 
 from types import SimpleNamespace
 

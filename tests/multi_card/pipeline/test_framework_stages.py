@@ -1,4 +1,4 @@
-"""A host's model whose first stage has no router."""
+"""A framework's model whose first stage has no router."""
 
 from types import SimpleNamespace
 

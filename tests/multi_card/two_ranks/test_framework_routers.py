@@ -1,4 +1,4 @@
-"""A host's routers on two data-parallel ranks."""
+"""A framework's routers on two data-parallel ranks."""
 
 import numpy as np
 import paddle

@@ -91,7 +91,7 @@ def test_a_layer_that_only_a_limit_keeps_unbalanced_is_not_said_to_have_ties(our
     assert history[100].max_vio[0] > 1 and not our_warnings()
 
 
-@pytest.mark.parametrize("cause", ["a limit", "a host's zero mask"])
+@pytest.mark.parametrize("cause", ["a limit", "a framework's zero mask"])
 def test_a_dropped_bias_leaves_no_constant_that_rounds_tiny_scores_into_ties(cause):
     ours, unbiased = (qb.Balancer(EXPERTS, TOP_K, num_groups=4, top_groups=2) for _ in range(2))
     unbiased.frozen = True

@@ -1,4 +1,4 @@
-"""Builds the real CUDA source against emulator/, as a library whose device memory is the host's."""
+"""Builds the real CUDA source against emulator/, as a library that runs in CPU memory."""
 
 import ctypes
 from pathlib import Path

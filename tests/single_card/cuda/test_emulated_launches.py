@@ -1,4 +1,4 @@
-"""The host side of the CUDA library: devices, streams, errors and the workspace."""
+"""The CPU side of the CUDA library: devices, streams, errors and the workspace."""
 
 import numpy as np
 import pytest

@@ -94,7 +94,7 @@ def test_no_kernel_spills_on_any_architecture(build, architectures):
 
 @pytest.mark.parametrize("device", SHARED_KIB)
 def test_shared_memory_fits_each_device(build, architectures, library, gpu, device):
-    """nvcc knows the static part. The host code, run on the emulator, picks the dynamic part."""
+    """nvcc knows the static part. The CPU code, run on the emulator, picks the dynamic part."""
     code = device if device in architectures else 80
     static = max(usage.static_shared_bytes for usage in build[1] if usage.architecture == code)
     gpu.shared_limit = SHARED_KIB[device] << 10

@@ -24,7 +24,7 @@ def with_large_biases(model):
 
 
 def test_glm_4_5v_exports_its_exact_bias_even_after_detach(tmp_path, fleet_for_resuming):
-    # With two heads of keys, the host's own rule cannot split this tiny model's attention.
+    # With two heads of keys, the framework's own rule cannot split this tiny model's attention.
     model = with_large_biases(tiny_model("glm-v", num_key_value_heads=1))
     qb.attach(model, observe=True)
     stock = exported(model, tmp_path / "stock")
@@ -43,7 +43,7 @@ def test_an_export_routes_as_training_did(tmp_path, fleet_for_resuming):
     model = with_large_biases(tiny_model())
     qb.attach(model)
     assert {each["dtype"] for each in exported(model, tmp_path).values()} == {"F32"}
-    qb.detach(model)  # The host rounds differently, which decides scores one float32 step apart.
+    qb.detach(model)  # The framework rounds differently, which decides near-ties.
     served = model_class("deepseek").from_pretrained(
         str(tmp_path), config=model.config, load_checkpoint_format="flex_checkpoint"
     )

@@ -124,7 +124,7 @@ def test_a_loaded_model_counts_its_own_choices_without_padding(name, padding, ou
         )
     else:
         batch["input_ids"] = batch["input_ids"].masked_fill(paddle.to_tensor(~REAL), PAD)
-    if name != "gpt-oss":  # which the host computes wrongly in that mode
+    if name != "gpt-oss":  # which the framework computes wrongly in that mode
         model.eval()
     with watching_choices(name) as choices:
         model(**batch)
@@ -236,7 +236,7 @@ def test_a_gate_alone_is_observed_and_with_a_bias_balanced(family, method):
         with pytest.raises(ValueError, match="has no routing bias"):
             qb.attach(gate)
         return
-    np.testing.assert_array_equal(gate.expert_usage, stats.load[0])  # The host's count is its own.
+    np.testing.assert_array_equal(gate.expert_usage, stats.load[0])  # The gate keeps its own count.
     qb.attach(gate)
     for _ in range(10):
         gate(hidden)

@@ -31,7 +31,7 @@ def first_screen(tmp_path, monkeypatch, capsys):
     return train_and_report
 
 
-def test_a_trained_model_is_told_to_place_with_a_command_that_gains_as_promised(
+def test_a_trained_model_is_told_to_place_with_a_command_that_helps_as_promised(
     first_screen, capsys
 ):
     words = first_screen(trained(unbalance(tiny_model("qwen3"))), observe=True)

@@ -49,7 +49,7 @@ def test_attach_starts_from_the_checkpoints_bias_and_routes(family):
 def test_a_saved_model_picks_the_same_experts_in_plain_paddleformers(family, tmp_path):
     model = unbalance(tiny_model(family, num_experts_per_tok=3))
     for gate in gates(model):
-        # Many scores near zero, from weights that survive the host's saving them in bfloat16.
+        # Many scores near zero, from weights that survive being saved in bfloat16.
         gate.weight.set_value((gate.weight * 5).astype("bfloat16").astype("float32"))
     qb.attach(model)
     for _ in range(6):

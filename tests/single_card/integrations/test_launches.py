@@ -1,4 +1,4 @@
-"""The examples that need no host."""
+"""The examples that need no framework."""
 
 import re
 import runpy

@@ -56,7 +56,7 @@ def replaying(model, routes, **options):
 
 @contextlib.contextmanager
 def choosing(routes, blocks):
-    """Makes a stock model take `routes`, by replacing the op below all of the host's code."""
+    """Makes a stock model take `routes`, by replacing the op below all of the framework's code."""
     top_k, current = paddle._C_ops.topk, []
 
     def forced(scores, *args, **kwargs):
@@ -120,7 +120,7 @@ def test_recording_changes_no_bit_and_holds_what_the_framework_chose(name, chang
     with qb.record_routes(model) as recording:
         assert logits_of(model, batch).numpy().tobytes() == stock.tobytes()
     routes, stats = recording.routes.numpy(), step(model)
-    if name == "ernie-vl":  # The host numbers its vision experts after its text experts.
+    if name == "ernie-vl":  # The framework numbers its vision experts after its text experts.
         text, vision = routes[:, 0::2], routes[:, 1::2]
         assert ((text == 255) != (vision == 255)).all()
         routes = np.where(text == 255, vision + EXPERTS, text)

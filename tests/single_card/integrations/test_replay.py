@@ -1,4 +1,4 @@
-"""Router replay on the hosts' own routers."""
+"""Router replay on the frameworks' own routers."""
 
 import numpy as np
 import paddle

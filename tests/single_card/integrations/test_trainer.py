@@ -141,13 +141,13 @@ def test_a_reloaded_adapter_picks_the_same_experts(trainable, bias_moves, tmp_pa
     )
     assert (biases(base) != before).any() == bias_moves
     np.testing.assert_array_equal(biases(reloaded.model), biases(base))
-    qb.detach(base)  # The host rounds differently, which decides scores one float32 step apart.
+    qb.detach(base)  # The framework rounds differently, which decides near-ties.
     np.testing.assert_array_equal(chosen_experts(reloaded.model), chosen_experts(base))
 
 
 def test_training_only_the_mtp_head_moves_only_its_bias(tmp_path):
     model = unbalance(tiny_model(num_nextn_predict_layers=1))
-    for name, tensor in model.state_dict().items():  # as the host's `train_mtp_only` does
+    for name, tensor in model.state_dict().items():  # as the framework's `train_mtp_only` does
         tensor.stop_gradient = not name.startswith("model.layers.2.")
     trainer = make_trainer(model, tmp_path, max_steps=2)
     callback = qb.install(trainer)
