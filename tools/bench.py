@@ -1,6 +1,6 @@
 """Times the router beside what it replaces: the whole of it, its Python time, and the choosing.
 
-python tools/bench.py [router] [gate] [host] [choosing] [paths] [--tokens 8192] [--rounds 7]
+python tools/bench.py [router] [gate] [python] [choosing] [paths] [--tokens 8192] [--rounds 7]
 python tools/bench.py router --torch PYTHON    also PyTorch's router, from that interpreter
 
 Each time is the best of several rounds, and each round runs every contender, so that a busy spell
@@ -322,7 +322,7 @@ def python_time(tokens: int, rounds: int) -> None:
             call()
         cost = figure(additions[name], 0, most.get(name, math.inf), "")
         rows.append([name, str(ops), str(ours.call_count), f"{best[name] * 1e6:.1f}", cost])
-    print_table("Host time", ["Call", "Paddle ops", "Kernel calls", "us", "In additions"], rows)
+    print_table("Python time", ["Call", "Paddle ops", "Kernel calls", "us", "In additions"], rows)
 
 
 def on_threads(threads: int, balancer: qb.Balancer, scores: paddle.Tensor) -> Callable:
@@ -402,7 +402,7 @@ def paths(tokens: int, rounds: int) -> None:
 TABLES = {
     "router": whole_router,
     "gate": with_the_gate,
-    "host": python_time,
+    "python": python_time,
     "choosing": choosing,
     "paths": paths,
 }

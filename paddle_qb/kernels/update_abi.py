@@ -14,16 +14,17 @@ VECTORS = 9  # in the workspace
 # The fields of QbLayer, named as in the header. All have 64 bits, and zero is a null pointer.
 LAYER_FIELDS = (
     *("histogram", "load", "bad_rows", "micro_batches", "control"),
-    *("bias", "gain", "last_error", "drift", "steps", "bin_range", "host_low", "host_high"),
-    *("host_counts", "host_count_words", "micro_batch_rows", "frozen", "silent", "max_change"),
+    *("bias", "gain", "last_error", "drift", "steps", "bin_range", "mirror_low", "mirror_high"),
+    *("mirror_counts", "mirror_count_words", "micro_batch_rows"),
+    *("frozen", "sends_zeros", "max_change"),
 )
 
 _POINTERS = (
     "layers coarse fine load bias summary previous_bias previous_summary workspace overflow stream"
 )
 _INTEGERS = (
-    "num_layers experts top_k groups top_groups bins fine_bins method has_estimator lifts skipped "
-    "device"
+    "num_layers experts top_k groups top_groups bins fine_bins method has_estimator shifts_bias "
+    "skipped device"
 )
 
 

@@ -43,7 +43,7 @@ class UpdateCase:
             "bias": (rng.normal(0, 1, experts).round(1) * scale).astype(np.float32),
             "micro_batch_rows": 2,
             "frozen": number % 5 == 4,
-            "silent": number % 7 == 6,
+            "sends_zeros": number % 7 == 6,
         }
         if not self.has_estimator:
             return layer | ({"bias": None} if number % 2 else {})
@@ -70,8 +70,11 @@ class UpdateCase:
                 layer["control"][[layer["control"].argmax(), 0]] += rng.integers(-40, 40) * _MOVE
             layer["gain"] *= rng.choice([1, 1, -0.5])
         if number % 2:
-            layer |= {name: np.zeros(1, np.float32) for name in ("host_low", "host_high")}
-            layer |= {"host_counts": np.ones(experts, np.int64), "host_count_words": 2 * experts}
+            layer |= {name: np.zeros(1, np.float32) for name in ("mirror_low", "mirror_high")}
+            layer |= {
+                "mirror_counts": np.ones(experts, np.int64),
+                "mirror_count_words": 2 * experts,
+            }
         if number % 3 == 2:
             layer["bin_range"] = np.array([-0.25, 3.0])
         return layer
@@ -86,7 +89,7 @@ class MarginBranches(UpdateCase):
 
     def inputs(self):
         pairs = zip(super().inputs(), margin_branches.BRANCHES.values(), strict=True)
-        updated = {"frozen": False, "silent": False}
+        updated = {"frozen": False, "sends_zeros": False}
         return [layer | branch.arrays() | updated for layer, branch in pairs]
 
 
@@ -119,7 +122,7 @@ class Update:
 
     def __init__(self, library, case, memory=CpuMemory):
         self._library, self._memory, self._tensors = library, memory, {}
-        options = {"has_estimator": case.has_estimator, "lifts": case.shifts_bias, "ranks": 1}
+        options = {"has_estimator": case.has_estimator, "shifts_bias": case.shifts_bias, "ranks": 1}
         self.args = args = UpdateArgs.of(case.routing, max_rerouted=case.max_rerouted, **options)
         args.set_layers(
             self._word(f"{name} of layer {number}", layer.get(name))

@@ -26,7 +26,7 @@ _WORDS_EACH = {paddle.int32: 1, paddle.int64: 2}
 _state_in = operator.itemgetter(*STATE)
 _NO_STATE = (None,) * len(STATE)
 # The fields before the framework's counts are addresses that seldom change.
-_TENSORS, _BIAS = LAYER_FIELDS.index("host_counts"), LAYER_FIELDS.index("bias")
+_TENSORS, _BIAS = LAYER_FIELDS.index("mirror_counts"), LAYER_FIELDS.index("bias")
 _FLOAT32_BYTES = 4
 
 
@@ -37,7 +37,7 @@ class NativePath:
         self._kind = kind
         self._names = names
         self._args = UpdateArgs.of(
-            kind.routing, has_estimator=kind.has_estimator, lifts=kind.shifts_bias
+            kind.routing, has_estimator=kind.has_estimator, shifts_bias=kind.shifts_bias
         )
         self._checked: list[int] = []
         # Holding the checked tensors stops other tensors from reusing their addresses.
@@ -61,12 +61,12 @@ class NativePath:
         if min(sizes) < 0:
             return False
         args.set_column(
-            "host_counts", [0 if each is None else each.data_ptr() for each in mirrored]
+            "mirror_counts", [0 if each is None else each.data_ptr() for each in mirrored]
         )
-        args.set_column("host_count_words", sizes)
+        args.set_column("mirror_count_words", sizes)
         args.set_column("micro_batch_rows", rows)
         args.set_column("frozen", frozen)
-        args.set_column("silent", sends_zeros)
+        args.set_column("sends_zeros", sends_zeros)
         args.set_max_changes(max_changes)
         self._place = place
         return True

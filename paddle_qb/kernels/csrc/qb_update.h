@@ -60,17 +60,17 @@ typedef struct {
   float* drift;             // [experts]
   int64_t* steps;           // [1]
   const double* bin_range;  // [2], the ends of a k3 histogram; null: one beyond the bias
-  float* host_low;          // [1] each, set to one beyond the new bias; or both null
-  float* host_high;
-  int32_t* host_counts;  // [host_count_words], only cleared
-  int64_t host_count_words, micro_batch_rows;
-  int64_t frozen;     // the bias stays
-  int64_t silent;     // another rank of the sum counts the same tokens: send zeros
-  double max_change;  // of any expert's bias in this step, before it is lifted; may be infinite
+  float* mirror_low;        // [1] each, set to one beyond the new bias; or both null
+  float* mirror_high;
+  int32_t* mirror_counts;  // [mirror_count_words], only cleared
+  int64_t mirror_count_words, micro_batch_rows;
+  int64_t frozen;       // the bias stays
+  int64_t sends_zeros;  // another rank of the sum counts the same tokens: send zeros
+  double max_change;    // of any expert's bias in this step, before the shift; may be infinite
 } QbLayer;
 
 typedef struct {
-  const QbLayer* layers;           // [num_layers], in host memory
+  const QbLayer* layers;           // [num_layers], in CPU memory
   int64_t* coarse;                 // [num_layers, the width of a row]
   int64_t* fine;                   // [num_layers, experts, fine_bins]; only with an estimator
   int64_t* load;                   // [num_layers, experts]
@@ -85,9 +85,9 @@ typedef struct {
   int64_t ranks;  // how many take part in the sums
   int32_t num_layers, experts, top_k, groups, top_groups, bins, fine_bins;
   int32_t method, has_estimator;
-  int32_t lifts;    // keep the bias high enough for a host that masks excluded groups with 0
-  int32_t skipped;  // an overflow skipped the optimizer's step
-  int32_t device;   // CUDA only
+  int32_t shifts_bias;  // keep the bias high enough where excluded groups are masked with 0
+  int32_t skipped;      // an overflow skipped the optimizer's step
+  int32_t device;       // CUDA only
 } QbUpdateArgs;
 
 enum { QB_UPDATE_VECTORS = 9 };

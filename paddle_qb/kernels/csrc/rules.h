@@ -1,4 +1,4 @@
-// The rules of qb.h for one value at a time, shared by host and device code.
+// The rules of qb.h for one value at a time, shared by the CPU and CUDA code.
 // Compile with contraction off (-ffp-contract=off, -fmad=false): a fused multiply-add moves bins.
 #pragma once
 #include <float.h>

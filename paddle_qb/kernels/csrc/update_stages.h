@@ -1,4 +1,4 @@
-// The three stages of qb_update.h for one layer, shared by host and device code.
+// The three stages of qb_update.h for one layer, shared by the CPU and CUDA code.
 //
 // A Team is one CPU thread or one CUDA block. All its members run every line, and compute the same
 // scalars. `team.each(n, f)` shares f(0) ... f(n - 1) out among them, and `team.reduce` combines
@@ -78,7 +78,7 @@ struct RoundOne {
   template <class Team>
   static QB_METHOD void run(Team& team, const QbUpdateArgs& args, const QbLayer& layer, int index) {
     const LayerRows rows(args, index);
-    const int64_t sent = !layer.silent, own_checksum = checksum(team, args, layer);
+    const int64_t sent = !layer.sends_zeros, own_checksum = checksum(team, args, layer);
     const int fine_bins = args.fine_bins;
     team.each(args.experts * rows.coarse_bins, [&](int cell) {
       const int32_t* bins = layer.histogram + int64_t{cell} * fine_bins;
@@ -110,7 +110,7 @@ struct RoundTwo {
       const int first = locate(coarse, rows.coarse_bins, target).bin * args.fine_bins;
       const int32_t* bins = layer.histogram + int64_t{e} * args.bins + first;
       for (int bin = 0; bin < args.fine_bins; ++bin) {
-        rows.fine[e * args.fine_bins + bin] = layer.silent ? 0 : bins[bin];
+        rows.fine[e * args.fine_bins + bin] = layer.sends_zeros ? 0 : bins[bin];
       }
     });
   }
@@ -240,7 +240,7 @@ struct Finish {
       const Range range = one_beyond(team, experts, layer.bias);
       team.each(1, [&](int) {
         ++*layer.steps;
-        if (layer.host_low) *layer.host_low = range.low, *layer.host_high = range.high;
+        if (layer.mirror_low) *layer.mirror_low = range.low, *layer.mirror_high = range.high;
       });
       team.each(experts * args.bins, [&](int cell) { layer.histogram[cell] = 0; });
     }
@@ -252,7 +252,7 @@ struct Finish {
       if (rows.has_control) layer.control[e] = 0;
     });
     team.each(layer.micro_batch_rows * experts, [&](int cell) { layer.micro_batches[cell] = 0; });
-    team.each(layer.host_count_words, [&](int word) { layer.host_counts[word] = 0; });
+    team.each(layer.mirror_count_words, [&](int word) { layer.mirror_counts[word] = 0; });
     team.each(1, [&](int) {
       *layer.bad_rows = 0;
       report(args, index, summary);
@@ -262,7 +262,7 @@ struct Finish {
   template <class Team>
   static QB_METHOD void update(Team& team, const QbUpdateArgs& args, const QbLayer& layer,
                                int index, double* summary) {
-    // These keep a score of zero from tying with the host's mask. See zero_mask.py.
+    // These keep a score of zero from tying with the framework's mask. See zero_mask.py.
     constexpr float kClearance = 0x1p-16f, kClearanceOfNoBias = 0x1p-99f;
     const int experts = args.experts;
     const Vectors v(args.workspace + int64_t{index} * QB_UPDATE_VECTORS * experts, experts);
@@ -280,7 +280,7 @@ struct Finish {
       layer.drift[e] = stored(v.drift[e]);
       if (e == 0) *layer.gain = stored(proposal.gain);
     });
-    if (args.lifts) {
+    if (args.shifts_bias) {
       const bool has_bias = count(team, experts, [&](int e) { return layer.bias[e] != 0; }) > 0;
       const float clearance = has_bias ? kClearance : kClearanceOfNoBias;
       const float lift = clearance - lowest_needed(team, args, layer.bias, v.bin);

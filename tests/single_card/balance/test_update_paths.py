@@ -38,9 +38,9 @@ def inputs_of(layer):
         BiasRef.to_item(tensors) if "bias" in tensors else None,
         {name: tensors[name] for name in STATE if name in tensors},
         tensors.get("bin_range"),
-        Mirrors(*map(tensors.get, ("host_counts", "host_low", "host_high"))),
+        Mirrors(*map(tensors.get, ("mirror_counts", "mirror_low", "mirror_high"))),
         layer["frozen"],
-        layer["silent"],
+        layer["sends_zeros"],
     )
 
 

@@ -1,4 +1,4 @@
-// What every export does on the host: choose the device, launch, and report an error once.
+// What every export does on the CPU: choose the device, launch, and report an error once.
 #pragma once
 #include <cuda_runtime.h>
 
