@@ -1,5 +1,6 @@
 """The collectives that Paddle's CPU build lacks, made of those that it has."""
 
+import pickle
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,41 +13,40 @@ _FINISHED = SimpleNamespace(wait=lambda: None)
 def exchange(parts, group):
     """Send `parts[r]` to the group's rank r, and return what each rank sent to this one.
 
-    Every rank receives all parts and keeps its own. That wastes bandwidth, but gloo's send and
-    recv time out in a group of more than two ranks unless all of them make the same calls.
+    In each round every rank meets one other. Gloo's send and recv time out in a group of more
+    than two ranks unless all of them make the same number of calls.
     """
-    parts_by_sender = []
-    dist.all_gather_object(parts_by_sender, list(parts), group)
-    return [sent[group.rank] for sent in parts_by_sender]
+    if group.nranks & (group.nranks - 1):
+        raise ValueError(f"this all-to-all needs 2, 4, 8, ... ranks, not {group.nranks}")
+    # As bytes, since gloo sends neither bfloat16 nor an empty tensor.
+    messages, sizes = [pickle.dumps(part) for part in parts], []
+    dist.all_gather(sizes, paddle.to_tensor([len(each) for each in messages]), group)
+    for peer in (group.rank ^ distance for distance in range(1, group.nranks)):
+        messages[peer] = _swap(messages[peer], sizes[peer].tolist()[group.rank], peer, group)
+    return [pickle.loads(each) for each in messages]
+
+
+def _swap(message, size, peer, group):
+    received = paddle.empty([size], paddle.uint8)
+    calls = [(dist.send, paddle.to_tensor(np.frombuffer(message, np.uint8))), (dist.recv, received)]
+    for call, tensor in calls if group.rank < peer else reversed(calls):
+        call(tensor, group.ranks[peer], group=group)
+    return received.numpy()
 
 
 @paddle.no_grad()
 def alltoall_single(out, tensor, in_split_sizes=None, out_split_sizes=None, group=None, **_):
-    """In each round every rank meets one other, so all make the same number of calls."""
     group = group or dist.get_group()
-    if group.nranks & (group.nranks - 1):
-        raise ValueError(f"this all-to-all needs 2, 4, 8, ... ranks, not {group.nranks}")
     cuts = group.nranks if in_split_sizes is None else np.cumsum(in_split_sizes)[:-1]
-    parts = np.split(tensor.numpy(), cuts)
-    sizes = exchange(map(len, parts), group)
+    parts = exchange(np.split(tensor.numpy(), cuts), group)
+    sizes = [len(part) for part in parts]
     expected = out_split_sizes or [out.shape[0] // group.nranks] * group.nranks
     if sizes != list(expected):
         raise ValueError(f"all-to-all expected {expected} rows from the ranks, but got {sizes}")
-    for peer in (group.rank ^ distance for distance in range(1, group.nranks)):
-        parts[peer] = _swap(parts[peer], (sizes[peer], *out.shape[1:]), peer, group)
     if out.size:
-        out.copy_(paddle.to_tensor(np.concatenate(parts)), False)
+        rows = np.concatenate(parts).reshape(out.shape)
+        out.copy_(paddle.to_tensor(rows), False)
     return _FINISHED
-
-
-def _swap(part, shape, peer, group):
-    """As bytes, and one more, since gloo sends neither bfloat16 nor an empty tensor."""
-    sent = paddle.to_tensor(np.append(part.ravel().view(np.uint8), np.uint8(0)))
-    received = paddle.empty([int(np.prod(shape)) * part.itemsize + 1], paddle.uint8)
-    calls = [(dist.send, sent), (dist.recv, received)]
-    for call, message in calls if group.rank < peer else reversed(calls):
-        call(message, group.ranks[peer], group=group)
-    return received.numpy()[:-1].view(part.dtype).reshape(shape)
 
 
 def stream_alltoall_single(out, tensor, out_split_sizes, in_split_sizes, group, **_):
