@@ -45,7 +45,7 @@ _CONFIG = {
 
 
 class OneRankMoE(paddle.nn.Layer):
-    """PaddleFormers' `MoEGate`. Every expert computes every token, and the gate's weights select."""
+    """PaddleFormers' `MoEGate`. All experts compute every token, and the gate's weights select."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()

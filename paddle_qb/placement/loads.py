@@ -41,4 +41,4 @@ def summed(tables: list[np.ndarray]) -> np.ndarray:
     if len(tables) == 1:
         return tables[0]
     count = min(map(len, tables))
-    return np.sum([table[-count:] for table in tables], axis=0, dtype=np.float64)
+    return np.stack([table[-count:] for table in tables]).sum(axis=0, dtype=np.float64)

@@ -130,7 +130,8 @@ def _rises(is_high: np.ndarray, is_sparse: bool) -> int:
 
     Consecutive high steps are one rise, but each peak of an older log counts.
     """
-    return np.count_nonzero(is_high if is_sparse else np.diff(is_high, prepend=False) & is_high)
+    starts = is_high if is_sparse else np.diff(is_high, prepend=False) & is_high
+    return int(starts.sum())
 
 
 def _rise(series: Series, now: Now) -> int | None:
