@@ -123,7 +123,7 @@ class QuantileBalancingCallback(TrainerHooks):
 
     def save_state(self, model: Model, folder: str | Path) -> None:
         """Save what attached routers keep besides their bias. A Trainer does this by itself."""
-        write_files(Path(folder), self._state_files(model))
+        write_files(Path(folder), self._state_files(model, is_asked_for=True))
 
     def load_state(self, model: Model, folder: str | Path) -> None:
         """Load what `save_state` saved, if anything, after the model's own checkpoint."""
@@ -223,7 +223,8 @@ class QuantileBalancingCallback(TrainerHooks):
     def on_save(
         self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any
     ) -> None:
-        self._files.add(trainer.checkpoint_folder(args, state), self._state_files(kwargs["model"]))
+        files = self._state_files(kwargs["model"], is_asked_for=False)
+        self._files.add(trainer.checkpoint_folder(args, state), files)
         self.flush()
 
     def on_train_end(
@@ -342,12 +343,13 @@ class QuantileBalancingCallback(TrainerHooks):
         with self._raising_together():
             self._raise_fault()
 
-    def _state_files(self, model: Model) -> dict[str, str]:
+    def _state_files(self, model: Model, is_asked_for: bool) -> dict[str, str]:
         routers, _ = self._find(model)
         files = estimator_state.files(routers.unsaved_estimators())
-        # A job that only observes leaves its checkpoints as they would be without us.
-        only_observes = not any(layer.estimator for layer in routers.layers.values())
-        return files | inherited_numbering.files(model, only_observes) | self._placing.files()
+        # A Trainer that only observes leaves its checkpoints as they would be without us.
+        may_add = is_asked_for or any(layer.estimator for layer in routers.layers.values())
+        files |= inherited_numbering.files(model, only_if_renumbered=not may_add)
+        return files | self._placing.files()
 
     def _find(self, model: Model) -> tuple[Routers, ModelRun]:
         """Each model has a run of its own: one callback may step an actor and a critic."""

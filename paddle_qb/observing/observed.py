@@ -56,7 +56,7 @@ class CountedStats:
         self.bad_rows = np.zeros(count, np.int64)
         self.gain = self.bias_change = np.zeros(count)
         self.rerouted = self.shadow_max_vio = self.unplaced_rank_peak = np.full(count, np.nan)
-        self.slots = [None] * count
+        self.slots = self.copies = [None] * count
 
 
 def _peak(loads: np.ndarray) -> float:
