@@ -139,20 +139,10 @@ def test_a_job_that_goes_on_from_a_renumbered_checkpoint_measures_what_was_predi
     before = run_steps(model, range(1, 19), run)
     if dist.get_rank() == 0:
         paddle.save(model.state_dict(), str(saved / "model.pdparams"))
-        codes = [
-            main(["place", str(run), "-o", str(file)]),
-            main(
-                [
-                    "renumber",
-                    str(saved),
-                    "--placement",
-                    str(file),
-                    "-o",
-                    str(placed),
-                    "--num-groups=1",
-                ]
-            ),
-        ]
+        # The experts are rows of an embedding, which nothing marks as belonging to experts.
+        options = ["--placement", file, "-o", placed, "--num-groups=1", "--by-expert=experts"]
+        commands = ["place", run, "-o", file], ["renumber", saved, *options]
+        codes = [main([str(word) for word in command]) for command in commands]
         result = codes, forecast(run).overall_placed
     codes, predicted = from_every_rank(result)[0]
     assert codes == [0, 0]
