@@ -7,14 +7,14 @@
 #   layout    fleet's hybrid_configs
 #   trainer   PaddleFormers' TrainingArguments, which start fleet themselves; with neither this
 #             nor a layout, fleet.init is not called
-# Launches of one or two ranks run three at a time, in this order. Keep the short ones last, so
-# that no core waits long for the others.
+# Three launches run at a time, in this order, and at most one of them has more than two ranks.
+# Keep the short ones last, so that no core waits long for the others.
 tests:
   # PaddleFormers changes Paddle as it is imported, so these get a process of their own.
   - name: integrations
     test_case: [tests/single_card/integrations/*]
     products: [{num_gpus: 1}]
-    timeout: 900
+    timeout: 1200
 
   - name: kernels
     test_case: [tests/single_card/kernels/*, tests/single_card/cuda/*]
@@ -24,22 +24,22 @@ tests:
   - name: stragglers
     test_case: [tests/single_card/stragglers/*]
     products: [{num_gpus: 1}]
-    timeout: 900
+    timeout: 1200
 
   - name: balance
     test_case: [tests/single_card/balance/*, tests/single_card/packing/*]
     products: [{num_gpus: 1}]
-    timeout: 900
+    timeout: 1200
 
   - name: report
     test_case: [tests/single_card/report/*, tests/single_card/placement/*]
     products: [{num_gpus: 1}]
-    timeout: 900
+    timeout: 1200
 
   - name: single_card
     test_case: [tests/single_card/*]
     products: [{num_gpus: 1}]
-    timeout: 900
+    timeout: 1200
 
   - name: two_ranks
     test_case: [tests/multi_card/two_ranks/*]

@@ -1,3 +1,4 @@
+import gc
 import logging
 import sys
 
@@ -22,3 +23,10 @@ def _grad_stays_on():
     """With grad left off, later tests of backward would pass or fail for the wrong reason."""
     yield
     assert "paddle" not in sys.modules or sys.modules["paddle"].is_grad_enabled()
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """A Trainer collects garbage at each save, and would walk all that is imported every time."""
+    gc.collect()
+    gc.freeze()

@@ -43,8 +43,8 @@ def parse_arguments(argv):
     )
     parser.add_argument("paths", nargs="*", metavar="PATH")
     parser.add_argument("--config", type=Path, default=CONFIG)
-    # One more than two cores, since the tests of stragglers and launches often sleep.
-    parser.add_argument("--jobs", type=int, default=3, help="small launches run at a time")
+    # One more than two cores, since ranks often wait for each other.
+    parser.add_argument("--jobs", type=int, default=3, help="launches that run at a time")
     parser.add_argument("--verbose", "-v", action="store_true", help="show what rank 0 printed")
     return parser.parse_args(ours, argparse.Namespace(pytest_args=pytest_args))
 
@@ -105,22 +105,28 @@ def run_batch(batch, options, stop):
 
 
 def run_batches(batches, options):
-    """Yield the verdicts. A launch of many ranks fills the machine, so those run one at a time."""
+    """Yield the verdicts. Launches of many ranks run one at a time, beside the small ones."""
     stop = threading.Event()
-    small = [batch for batch in batches if batch.ranks <= FEW_RANKS]
-    large = [batch for batch in batches if batch.ranks > FEW_RANKS]
-    for queue, jobs in [(small, options.jobs), (large, 1)]:
-        with ThreadPoolExecutor(jobs) as pool:
-            try:
-                runs = [pool.submit(run_batch, batch, options, stop) for batch in queue]
-                for run in as_completed(runs):
-                    verdict, report = run.result()
-                    print(report, flush=True)
-                    yield verdict
-            except BaseException:
-                stop.set()
-                pool.shutdown(cancel_futures=True)
-                raise
+    has_large = any(batch.ranks > FEW_RANKS for batch in batches)
+    small_jobs = max(options.jobs - has_large, 1)
+    with ThreadPoolExecutor(small_jobs) as small, ThreadPoolExecutor(1) as other:
+        large = other if options.jobs > 1 else small
+        try:
+            runs = [
+                (large if batch.ranks > FEW_RANKS else small).submit(
+                    run_batch, batch, options, stop
+                )
+                for batch in batches
+            ]
+            for run in as_completed(runs):
+                verdict, report = run.result()
+                print(report, flush=True)
+                yield verdict
+        except BaseException:
+            stop.set()
+            for pool in (small, large):
+                pool.shutdown(wait=False, cancel_futures=True)
+            raise
 
 
 def tally(verdicts):
