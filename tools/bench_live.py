@@ -4,8 +4,9 @@
 
 FOLDER holds `granite-logits.npz`. The job is PaddleFormers' Trainer on a Qwen3 with large experts,
 whose gates get a trained Granite router's logits. No token is used twice, so each step runs on a
-placement that was fitted on other text. Where the ranks outnumber the cores, their experts compute
-in turn, and the wall time is left out.
+placement that was fitted on other text. The jobs train a step each in turn, since a shared
+machine's speed drifts by more than they differ. Where the ranks outnumber the cores, their experts
+compute in turn too, and the wall time is left out.
 """
 
 import argparse
@@ -13,7 +14,8 @@ import json
 import os
 import sys
 import tempfile
-import time
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ import numpy as np
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
+from tests.support.expert_time import ExpertTime, Turns, cpu_time_in, route_by  # noqa: E402
 from tests.support.launch import launch  # noqa: E402
 
 EXPERTS, TOP_K, HIDDEN, WIDTH = 32, 8, 128, 512
@@ -41,16 +44,34 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 8], choices=[2, 4, 8])
     parser.add_argument("--steps", type=int, default=48, help="at most 48")
-    parser.add_argument("--as-rank", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--job", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.as_rank:
-        measure_as_rank(options.folder, options.steps)
+    if options.job is not None:
+        measure_as_rank(options.folder, options.steps, options.job)
         return
     for ranks in options.ranks:
-        program = [Path(__file__).resolve(), options.folder.resolve(), "--as-rank"]
-        run = launch(*program, f"--steps={options.steps}", ranks=ranks, timeout=3000)
-        lines = [line for line in run.logs[0].splitlines() if line.startswith("{")]
-        print_table(ranks, run.backend, dict(zip(JOBS, map(json.loads, lines), strict=True)))
+        compare(options.folder.resolve(), ranks, options.steps)
+
+
+def compare(folder: Path, ranks: int, steps: int) -> None:
+    stop = threading.Event()
+
+    def run(job: int) -> Any:
+        program = [Path(__file__).resolve(), folder, f"--steps={steps}", f"--job={job}"]
+        try:
+            return launch(*program, ranks=ranks, timeout=3000, cwd=scratch, stop=stop)
+        except BaseException:
+            stop.set()  # The others would wait for its turn to end.
+            raise
+
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Turns.pipes(Path(scratch), len(JOBS), ranks),
+        ThreadPoolExecutor(len(JOBS)) as pool,
+    ):
+        runs = list(pool.map(run, range(len(JOBS))))
+    lines = [line for each in runs for line in each.logs[0].splitlines() if line.startswith("{")]
+    print_table(ranks, runs[0].backend, dict(zip(JOBS, map(json.loads, lines), strict=True)))
 
 
 def print_table(ranks: int, backend: str | None, jobs: dict[str, dict[str, Any]]) -> None:
@@ -59,6 +80,7 @@ def print_table(ranks: int, backend: str | None, jobs: dict[str, dict[str, Any]]
         "Busiest rank's rows / mean rank's": lambda job: f"{job['peak']:.3f}",
         "The same in the second half": lambda job: f"{job['late_peak']:.3f}",
         "Busiest rank's expert time, s": lambda job: f"{job['experts']:.2f}",
+        "Mean rank's expert time, s": lambda job: f"{job['mean_experts']:.2f}",
         "Moves, s": lambda job: f"{job['moves']:.2f}",
         "Copies' weights and gradients, s": lambda job: f"{job['copies']:.2f}",
         "Rows saved": lambda job: f"{saved(job, stock, 'rows'):.1%}",
@@ -90,7 +112,7 @@ def granite_batches(folder: Path, ranks: int, rank: int) -> np.ndarray:
     return np.random.default_rng(0).permutation(batches.swapaxes(0, 1)).astype(np.float32)
 
 
-def measure_as_rank(folder: Path, steps: int) -> None:
+def measure_as_rank(folder: Path, steps: int, job: int) -> None:
     import paddle
     import paddle.distributed as dist
 
@@ -105,13 +127,13 @@ def measure_as_rank(folder: Path, steps: int) -> None:
     with tempfile.TemporaryDirectory() as output, lock.open("w") as turn:
         vars(arguments).update(output_dir=output, gradient_accumulation_steps=MICRO_BATCHES)
         train(arguments, batches, turn, None, steps=2)  # The first job of a process is slow.
-        for options in JOBS.values():
-            print(f"\n{json.dumps(train(arguments, batches, turn, options, steps))}")
+        options, turns = [*JOBS.values()][job], Turns(Path.cwd(), job, len(JOBS))
+        print(f"\n{json.dumps(train(arguments, batches, turn, options, steps, turns))}")
     dist.barrier()
 
 
 def train(
-    arguments: Any, batches: Any, turn: Any, options: dict | None, steps: int
+    arguments: Any, batches: Any, turn: Any, options: dict | None, steps: int, turns: Any = None
 ) -> dict[str, float]:
     import paddle.distributed as dist
 
@@ -120,7 +142,6 @@ def train(
     from paddle_qb.moving.copies import Copies
     from paddle_qb.moving.stage import Stage
     from tests.support import formers, real_ep
-    from tests.support.expert_time import ExpertTime, cpu_time_in, route_by
     from tests.support.ranks import from_every_rank
 
     sizes = {"hidden_size": HIDDEN, "moe_intermediate_size": WIDTH, "num_experts": EXPERTS}
@@ -133,16 +154,18 @@ def train(
     arguments.max_steps, arguments.logging_steps = steps, min(steps, 8)
     data = counting_data(len(batches) * dist.get_world_size(), batches.shape[2])
     trainer = formers.make_trainer(model, None, arguments=arguments, data=data)
+    if not turns:
+        trainer.train()
+        return {}
+    trainer.add_callback(turns)
     if options:
         qb.install(trainer, observe=True, **options)
     with (
         cpu_time_in(Stage, "_move") as moves,
         cpu_time_in(Copies, "send_weights", "return_gradients") as copies,
+        turns.taken(),
     ):
-        dist.barrier()
-        start = time.perf_counter()
         trainer.train()
-        wall = time.perf_counter() - start
     # [ranks, layers, micro-batches]. Each layer's exchange of tokens waits for the last rank.
     rows = np.array(from_every_rank([each.rows for each in timers]))
     passes = np.array(from_every_rank([[each.forward, each.backward] for each in timers]))
@@ -152,9 +175,10 @@ def train(
         "peak": rows.max(0).sum() / rows.mean(0).sum(),
         "late_peak": late.max(0).sum() / late.mean(0).sum(),
         "experts": passes.max(0).sum(),
+        "mean_experts": passes.mean(0).sum(),
         "moves": max(from_every_rank(sum(moves))),
         "copies": max(from_every_rank(sum(copies))),
-        "wall": wall,
+        "wall": turns.seconds,
         "loss": trainer.history["loss"][-1],
     }
     figures["total"] = figures["experts"] + figures["moves"] + figures["copies"]

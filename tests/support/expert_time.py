@@ -1,11 +1,16 @@
 """Times a job's experts, without paddle_qb's help. A thread's CPU time leaves out all waiting."""
 
 import fcntl
+import itertools
+import os
 import time
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import paddle
+import paddle.distributed as dist
+
+from paddle_qb.callbacks.hooks import TrainerHooks
 
 
 def route_by(gate, logits):
@@ -75,3 +80,51 @@ def cpu_time_in(owner, *names):
         for name in names:
             stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
         yield seconds
+
+
+class Turns(TrainerHooks):
+    """Jobs that train a step each in turn, so that a change in the machine's speed hits all alike.
+
+    Each rank waits at a pipe of its own. A turn ends after a step's backward passes, so that a fit
+    which the job starts at the end of a step runs in that job's own time.
+    """
+
+    def __init__(self, folder, job, jobs):
+        self._own, self._next = (
+            os.open(folder / f"{each}.{dist.get_rank()}", os.O_RDWR)
+            for each in (job, (job + 1) % jobs)
+        )
+        self.seconds = 0.0
+
+    @staticmethod
+    @contextmanager
+    def pipes(folder, jobs, ranks):
+        with ExitStack() as stack:
+            for job, rank in itertools.product(range(jobs), range(ranks)):
+                os.mkfifo(pipe := folder / f"{job}.{rank}")
+                stack.enter_context(pipe.open("r+b", buffering=0)).write(b"." * (job == 0))
+            yield
+
+    @contextmanager
+    def taken(self):
+        self._let_all_arrive()
+        self._begin()
+        yield
+        self._end()
+        self._let_all_arrive()
+
+    def on_optimizer_begin(self, *_, **__):
+        self._end()
+        self._begin()
+
+    def _let_all_arrive(self):
+        os.write(self._next, os.read(self._own, 1))
+
+    def _begin(self):
+        os.read(self._own, 1)
+        self._started = time.perf_counter()
+
+    def _end(self):
+        dist.barrier()
+        self.seconds += time.perf_counter() - self._started
+        os.write(self._next, b".")
