@@ -83,7 +83,7 @@ class FleetObserver:
         unfused = fleet.without_fusion(self._router)
         self._awaits_routes, self._was_fused = True, bool(unfused)
         try:
-            with patched(self._router, unfused):
+            with patched(self._router, **unfused):
                 result = forward(*args, **kwargs)
             if self._awaits_routes:
                 raise fleet.unknown_path(self._router, "its routes cannot be replayed")
@@ -115,7 +115,7 @@ class FleetObserver:
         router = self._router
         real = flat_ids != (getattr(router.config, "pad_token_id", None) or 0)
         given = self._given(getattr(router, _HASH_TABLE).gather(flat_ids), real)
-        with patched(router, {_HASH_TABLE: given}):
+        with patched(router, **{_HASH_TABLE: given}):
             return method(logits, paddle.arange(len(flat_ids)))
 
     def _given(self, own: paddle.Tensor, real: paddle.Tensor | None) -> paddle.Tensor:

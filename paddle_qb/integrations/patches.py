@@ -27,9 +27,9 @@ def patch(layer: paddle.nn.Layer, name: str, value: Any) -> None:
 
 
 @contextlib.contextmanager
-def patched(layer: paddle.nn.Layer, values: dict[str, Any]) -> Iterator[None]:
-    """The layer has these attributes for one block. They also hide buffers of the same names."""
-    attributes = vars(layer)
+def patched(owner: Any, /, **values: Any) -> Iterator[None]:
+    """It has these attributes for one block. They hide a layer's parts of the same names."""
+    attributes = vars(owner)
     replaced = {name: attributes[name] for name in values if name in attributes}
     attributes.update(values)
     try:

@@ -11,8 +11,9 @@ from typing import Any
 
 import paddle
 
+from paddle_qb.integrations.patches import patched
 from paddle_qb.moving.copies import Copies
-from paddle_qb.moving.hooks import Hooks, replaced
+from paddle_qb.moving.hooks import Hooks
 from paddle_qb.moving.translation import Translation
 
 
@@ -36,8 +37,8 @@ def hook_modular(block: Any, copies: Copies, translation: Translation, hooks: Ho
             mask = by_slot.put_along_axis(copies.split(ids), mask.take_along_axis(ids, 1), 1)
             gates = gates.index_select(copies.expert_of_slot, 1)
         with (
-            replaced(translation, is_needed=False),
-            replaced(block, experts=copies.experts, **sizes),
+            patched(translation, is_needed=False),
+            patched(block, experts=copies.experts, **sizes),
         ):
             return method(hidden, ids, weights, gates, mask, priorities)
 
@@ -50,9 +51,7 @@ def hook_flex(block: Any, copies: Copies, translation: Translation, hooks: Hooks
     def compute(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not (block.training and copies.exist):
             return method(*args, **kwargs)
-        with replaced(
-            block, experts=copies.experts, moe_num_experts_per_device=copies.slots_a_rank
-        ):
+        with patched(block, experts=copies.experts, moe_num_experts_per_device=copies.slots_a_rank):
             return method(*args, **kwargs)
 
     hooks.around(block, "expert_forward", compute)
@@ -65,7 +64,7 @@ def _hook_deep_ep(block: Any, copies: Copies, translation: Translation, hooks: H
 
     def dispatch(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         manager.token_indices = copies.split(manager.token_indices)
-        with replaced(manager, num_experts=copies.slots):
+        with patched(manager, num_experts=copies.slots):
             return method(*args, **kwargs)
 
     def permute(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -73,8 +72,8 @@ def _hook_deep_ep(block: Any, copies: Copies, translation: Translation, hooks: H
             return method(*args, **kwargs)
         split_first = functools.partial(dispatch, manager.dispatch)
         with (
-            replaced(translation, is_needed=False),
-            replaced(manager, num_local_experts=copies.slots_a_rank, dispatch=split_first),
+            patched(translation, is_needed=False),
+            patched(manager, num_local_experts=copies.slots_a_rank, dispatch=split_first),
         ):
             return method(*args, **kwargs)
 

@@ -1,8 +1,7 @@
 """Wrappers that must last as long as any expert has moved. `detach` leaves them alone."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 
@@ -29,17 +28,3 @@ class Hooks:
             vars(owner).pop(name, None)
             if previous is not None:
                 vars(owner)[name] = previous
-
-
-@contextmanager
-def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
-    """Sets attributes without a layer's `__setattr__`, so the tree of layers stays as it is."""
-    own = vars(owner)
-    previous = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del own[name]
-        own.update(previous)

@@ -3,7 +3,6 @@
 import copy
 import functools
 import json
-import os
 from unittest import mock
 
 import numpy as np
@@ -320,8 +319,8 @@ REFUSED = {
 
 @pytest.mark.parametrize("cause", REFUSED)
 def test_what_is_not_proved_is_refused_on_every_rank(run, cause, monkeypatch):
-    # PaddleFormers' EMA reads it, and the launcher sets it only on GPUs.
-    monkeypatch.setenv("FLAGS_selected_gpus", os.getenv("FLAGS_selected_gpus", "0"))
+    if not paddle.is_compiled_with_cuda():
+        monkeypatch.setenv("FLAGS_selected_gpus", "0")  # PaddleFormers' EMA reads it.
     build, changes = REFUSED[cause]
     first_step = AtStep(1, lambda _: pytest.fail("it trained"))
     with pytest.raises(ValueError, match=cause):
