@@ -16,16 +16,20 @@ QB_LANEWISE Floats exp_of_minus_abs(Floats z) {
   return exp_of_negative(float_of(bits_of(z) | 0x80000000u));
 }
 
-QB_LANEWISE Floats sigmoid(Floats z) {
-  const Floats e = exp_of_minus_abs(z), r = 1.0f / (1.0f + e);
+// In these two, `e` is exp_of_minus_abs(z).
+QB_LANEWISE Floats sigmoid(Floats z, Floats e) {
+  const Floats r = 1.0f / (1.0f + e);
   return z < 0.0f ? e * r : r;
 }
 
-QB_LANEWISE Floats sqrt_softplus(Floats z) {
-  const Floats e = exp_of_minus_abs(z), u = e / (2.0f + e), v = u * u;
+QB_LANEWISE Floats sqrt_softplus(Floats z, Floats e) {
+  const Floats u = e / (2.0f + e), v = u * u;
   const Floats log_of_one_plus_e = u * (2.0f + v * (kLog1 + v * (kLog2 + v * (kLog3 + v * kLog4))));
   return square_root((z < 0.0f ? Floats{} : z) + log_of_one_plus_e);
 }
+
+QB_LANEWISE Floats sigmoid(Floats z) { return sigmoid(z, exp_of_minus_abs(z)); }
+QB_LANEWISE Floats sqrt_softplus(Floats z) { return sqrt_softplus(z, exp_of_minus_abs(z)); }
 
 // Logits whose scores are in the same ratios as those of `z`, of which `top` is the largest.
 QB_LANEWISE Floats clear_of_underflow(int score, Floats z, Floats top) {

@@ -106,10 +106,15 @@ class ScoreReader {
     const bool jitter = args_.jitter_step;
     const uint32_t seed = jitter ? jitter_seed(*args_.jitter_step, token) : 0;
     const int length = length_;
+    if (kScore == QB_SIGMOID || kScore == QB_SQRT_SOFTPLUS) {
+      // In one loop, the chain of operations would be too long for the processor to overlap many.
+      row(token).each_vector(
+          0, [&](int e, Floats z) QB_INLINE { store(values + e, exp_of_minus_abs(z)); });
+    }
     Floats peak = {};
     const auto add_bias = [&](int e, Floats score) QB_INLINE {
-      if (kScore == QB_SIGMOID) score = sigmoid(score);
-      if (kScore == QB_SQRT_SOFTPLUS) score = sqrt_softplus(score);
+      if (kScore == QB_SIGMOID) score = sigmoid(score, load<Floats>(values + e));
+      if (kScore == QB_SQRT_SOFTPLUS) score = sqrt_softplus(score, load<Floats>(values + e));
       if (jitter) score = jittered(score, seed, e);
       if (scores) store(scores + e, score);
       const Floats sum = score + load<Floats>(bias + e);
