@@ -1,15 +1,19 @@
 """What fleet needs to run on gloo. Every group and collective stays real."""
 
 import atexit
+import contextlib
+import ctypes
 import functools
 import os
 import socket
+import sys
 
 import paddle
 from paddle.base import core
 from paddle.distributed import collective
 
 _STORE_TIMEOUT_S = 300
+_PR_SET_TIMERSLACK, _TIMER_SLACK_NS = 29, 40_000_000
 _stores = {}  # by the name of the group, which its store must outlive
 
 
@@ -64,9 +68,25 @@ def _with_own_store(new_process_group):
             else:
                 own = core.TCPStore("127.0.0.1", int(store.get(key)), False, 0, _STORE_TIMEOUT_S)
             store = _stores[group_name] = own
-        return new_process_group(backend, store, rank, world_size, group_name, *args, **kwargs)
+        with _late_timers():
+            return new_process_group(backend, store, rank, world_size, group_name, *args, **kwargs)
 
     return create
+
+
+@contextlib.contextmanager
+def _late_timers():
+    """Lets Linux delay the timeouts of the threads that start in this block.
+
+    Each gloo group has a thread that waits for data in turns of 10 ms. With dozens of groups on
+    each rank, those wake-ups take much of a small machine's time. Data still wakes it at once.
+    """
+    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: None
+    prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(_TIMER_SLACK_NS))
+    try:
+        yield
+    finally:
+        prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(0))  # the default
 
 
 def _serve_store(attempts=20):
