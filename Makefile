@@ -16,7 +16,9 @@ demo: .venv/with-report
 expert-parallel: .venv/with-example
 	$(BIN)/python -m examples.expert_parallel
 
+# The tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile anew.
 test: .venv/with-test
+	$(BIN)/python -m compileall -q paddle_qb examples tests/support
 	$(BIN)/python tools/run_tests.py
 
 quick: .venv/with-test
