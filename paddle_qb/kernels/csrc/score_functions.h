@@ -49,10 +49,11 @@ QB_LANEWISE Scored score_and_slope(int score, Floats z) {
     const Floats e = exp_of_negative(z);
     return {e, e};
   }
+  const Floats e = exp_of_minus_abs(z);
   if (score == QB_SIGMOID) {
-    const Floats e = exp_of_minus_abs(z), r = 1.0f / (1.0f + e);
-    return {z < 0.0f ? e * r : r, e * r * r};
+    const Floats r = 1.0f / (1.0f + e);
+    return {sigmoid(z, e), e * r * r};
   }
-  const Floats root = sqrt_softplus(z);
-  return {root, root == 0.0f ? Floats{} : sigmoid(z) / (root + root)};
+  const Floats root = sqrt_softplus(z, e);
+  return {root, root == 0.0f ? Floats{} : sigmoid(z, e) / (root + root)};
 }
