@@ -5,6 +5,10 @@ BIN := .venv/bin
 KERNELS := $(shell find paddle_qb/kernels/csrc -type f)
 CXX_FILES = $(shell find paddle_qb tests -name '*.h' -o -name '*.cpp' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
+# pip would take a minute to compile every module, and few are used. So Python compiles those at
+# their first import, and must be free to keep the result: the tests start hundreds of processes.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo expert-parallel test quick lint format clean
 
 demo: .venv/with-report
@@ -16,9 +20,7 @@ demo: .venv/with-report
 expert-parallel: .venv/with-example
 	$(BIN)/python -m examples.expert_parallel
 
-# The tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile anew.
 test: .venv/with-test
-	$(BIN)/python -m compileall -q paddle_qb examples tests/support
 	$(BIN)/python tools/run_tests.py
 
 quick: .venv/with-test
@@ -44,5 +46,5 @@ $(BIN)/python:
 
 # One stamp for each extra. Installing also rebuilds the kernels.
 .venv/with-%: pyproject.toml setup.py $(KERNELS) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$(PADDLE),$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$(PADDLE),$*]"
 	touch $@
