@@ -47,6 +47,11 @@ def unwritten_floats(shape: list[int], place: Place) -> paddle.Tensor:
     return empty(shape, paddle.float32, place)
 
 
+def as_dtype(tensor: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
+    """Like `astype`, which takes as long as an op even if there is nothing to cast."""
+    return tensor if tensor.dtype is dtype else tensor.astype(dtype)
+
+
 def zero_masked_rows(rows: paddle.Tensor, mask: paddle.Tensor) -> paddle.Tensor:
     """Zeroes `rows [..., n]` where `mask [...]` is false, in half the public ops' Python time."""
     is_masked = paddle._C_ops.unsqueeze(paddle._C_ops.logical_not(mask), [-1])
@@ -83,7 +88,8 @@ def default_place(place: Place) -> contextlib.AbstractContextManager[None]:
 
 def current_stream(device: int) -> int:
     """The cudaStream_t on which Paddle runs its ops for that GPU."""
-    return paddle.device.current_stream(paddle.CUDAPlace(device)).stream_base.cuda_stream
+    # `paddle.device.current_stream` wraps this call, and builds three more objects each time.
+    return _core._get_current_stream(device).cuda_stream
 
 
 def is_capturing_cuda_graph() -> bool:

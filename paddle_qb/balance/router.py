@@ -7,6 +7,7 @@ import paddle
 from paddle_qb._arguments import is_integer
 from paddle_qb._compat import (
     amp_off,
+    as_dtype,
     attribute_of,
     has_forward_hooks,
     matmul,
@@ -32,7 +33,7 @@ class Float32Gate(paddle.nn.Linear):
         self._mark_weight()
 
     def forward(self, hidden: paddle.Tensor) -> paddle.Tensor:
-        return matmul(hidden, _as_float32(attribute_of(self, "weight")), False, False)
+        return matmul(hidden, as_dtype(attribute_of(self, "weight"), paddle.float32), False, False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -117,7 +118,7 @@ class QuantileRouter(paddle.nn.Layer):
         if not shape or shape[-1] != self.hidden_size:
             raise ValueError(f"hidden has shape {shape}, but hidden_size={self.hidden_size}")
         with amp_off():
-            hidden = _as_float32(hidden)
+            hidden = as_dtype(hidden, paddle.float32)
             if mask is not None:
                 mask = self._masks.as_booleans(mask, shape[:-1])
                 # Padding may hold NaN, which a weight of zero would not keep out of the gradient.
@@ -131,7 +132,3 @@ class QuantileRouter(paddle.nn.Layer):
                 logits if on_logits else scores_of(logits, self.weighting.score), mask
             )
             return self._layer.weigh(logits, self.weighting, mask, indices)
-
-
-def _as_float32(tensor: paddle.Tensor) -> paddle.Tensor:
-    return tensor if tensor.dtype is paddle.float32 else tensor.astype("float32")

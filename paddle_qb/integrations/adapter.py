@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 import paddle
 
-from paddle_qb._compat import to_device, without_casting
+from paddle_qb._compat import as_dtype, to_device, without_casting
 from paddle_qb.balance.balancer import routing_for
 from paddle_qb.balance.estimator import Estimator, initial_state
 from paddle_qb.balance.routed_layer import RoutedLayer
@@ -164,7 +164,7 @@ class Adapter:
         """Like `_topk_noaux_tc`, it returns unbiased weights and indices, both `[tokens, k]`."""
         layer, training, choose = self.layer, self.gate.training, self._chooser()
         weights, indices = layer.route(scores, self._weighting, mask, training, choose, layout)
-        return weights if scores.dtype is paddle.float32 else weights.astype(scores.dtype), indices
+        return as_dtype(weights, scores.dtype), indices
 
     def _chooser(self) -> _Chooser | None:
         """The framework's own top-k, if it might choose differently from our kernel; else None.

@@ -11,6 +11,7 @@ import paddle
 
 from paddle_qb._compat import (
     Place,
+    as_dtype,
     as_function_of,
     current_stream,
     empty,
@@ -209,12 +210,12 @@ class _Backward:
                     "the logits were changed in place, but softmax's gradient needs them"
                 )
             logits = readable(logits, router.place)
-        weights_grad = weights_grad.astype("float32")
+        weights_grad = as_dtype(weights_grad, paddle.float32)
         check(
             "the weights' gradient", weights_grad, paddle.float32, [*leading, router.routing.top_k]
         )
         gradient = router.backward(readable(weights_grad, router.place), saved, logits)
-        return gradient.astype(router.dtype)
+        return as_dtype(gradient, router.dtype)
 
 
 def thread_count() -> int:
