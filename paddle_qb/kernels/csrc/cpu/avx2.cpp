@@ -7,13 +7,15 @@
 namespace qb {
 namespace {
 
-// For each 8-bit mask, the positions of its set bits.
+// For each 8-bit mask, how many clear bits come before each of its set bits.
 struct SetBits {
-  uint8_t positions[256][8] = {};
+  alignas(32) int32_t clear_before[256][8] = {};
   constexpr SetBits() {
     for (int mask = 0; mask < 256; ++mask) {
       for (int bit = 0, found = 0; bit < 8; ++bit) {
-        if (mask >> bit & 1) positions[mask][found++] = bit;
+        if (!(mask >> bit & 1)) continue;
+        clear_before[mask][found] = bit - found;
+        ++found;
       }
     }
   }
@@ -34,6 +36,11 @@ Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 Floats square_root(Floats v) { return _mm256_sqrt_ps(v); }
 
+Floats in_order(Floats values) {
+  asm volatile("" : "+x"(values));
+  return values;
+}
+
 float largest(Floats values) {
   values = max(values, _mm256_permute2f128_ps(values, values, 1));
   values = max(values, _mm256_permute_ps(values, 0b01001110));
@@ -42,15 +49,18 @@ float largest(Floats values) {
 
 bool any_at_least(Floats a, Floats b) { return _mm256_movemask_ps(Floats(a >= b)); }
 
-float sum_by_halves(Floats values) {
-  const __m128 four = _mm256_castps256_ps128(values) + _mm256_extractf128_ps(values, 1);
-  const __m128 two = four + _mm_movehl_ps(four, four);
-  return two[0] + two[1];
+Floats evens(Floats a, Floats b) { return _mm256_shuffle_ps(a, b, 0b10001000); }
+Floats odds(Floats a, Floats b) { return _mm256_shuffle_ps(a, b, 0b11011101); }
+
+Floats load_quads(const float* from, size_t step) {
+  return _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(from)), _mm_loadu_ps(from + step),
+                              1);
 }
 
-Floats swap_middle_pairs(Floats v) { return Floats(_mm256_permute4x64_pd(__m256d(v), 0b11011000)); }
-Floats evens(Floats a, Floats b) { return swap_middle_pairs(_mm256_shuffle_ps(a, b, 0b10001000)); }
-Floats odds(Floats a, Floats b) { return swap_middle_pairs(_mm256_shuffle_ps(a, b, 0b11011101)); }
+void store_quads(float* to, size_t step, Floats values) {
+  _mm_storeu_ps(to, _mm256_castps256_ps128(values));
+  _mm_storeu_ps(to + step, _mm256_extractf128_ps(values, 1));
+}
 
 Floats from_float16(Shorts bits) { return _mm256_cvtph_ps(__m128i(bits)); }
 Ints extend(Shorts values) { return Ints(_mm256_cvtepu16_epi32(__m128i(values))); }
@@ -60,12 +70,25 @@ Shorts shorten(Ints values) {
   return Shorts(_mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
 }
 
-Ints count_greater(Ints count, Ints a, Ints b) { return count - (a > b); }
+Bytes clip_to_bytes(const Ints* four) {
+  const __m256i quads = _mm256_packus_epi16(_mm256_packs_epi32(__m256i(four[0]), __m256i(four[1])),
+                                            _mm256_packs_epi32(__m256i(four[2]), __m256i(four[3])));
+  return Bytes(_mm256_permutevar8x32_epi32(quads, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+}
+
+Bytes one_in_nibble(Bytes places, int pair) {
+  Shorts table = {};
+  table[pair] = 0x1001;
+  return Bytes(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(table)), __m256i(places)));
+}
+
+bool any_top_bit(Bytes values) { return _mm256_movemask_epi8(__m256i(values)); }
+
+Ints count_greater(Ints count, Floats a, Floats b) { return count - (a > b); }
 
 int keep_at_least(Floats values, Floats floor, Ints ids, int32_t* kept) {
-  const int keep = _mm256_movemask_ps(Floats(values >= floor));
-  const __m128i positions = _mm_cvtsi64_si128(load<int64_t>(kSetBits.positions[keep]));
-  store(kept, _mm256_permutevar8x32_epi32(__m256i(ids), _mm256_cvtepu8_epi32(positions)));
+  const unsigned keep = _mm256_movemask_ps(Floats(values >= floor));
+  store(kept, ids + load<Ints>(kSetBits.clear_before[keep]));
   return __builtin_popcount(keep);
 }
 

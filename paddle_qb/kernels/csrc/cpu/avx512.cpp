@@ -14,25 +14,52 @@ constexpr int kWidth = 16;
 Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 Floats square_root(Floats v) { return _mm512_sqrt_ps(v); }
+
+Floats in_order(Floats values) {
+  asm volatile("" : "+v"(values));
+  return values;
+}
+
 float largest(Floats values) { return _mm512_reduce_max_ps(values); }
 bool any_at_least(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
 
-float sum_by_halves(Floats values) {
-  const __m256 eight = _mm512_castps512_ps256(values) + _mm512_extractf32x8_ps(values, 1);
-  const __m128 four = _mm256_castps256_ps128(eight) + _mm256_extractf128_ps(eight, 1);
-  const __m128 two = four + _mm_movehl_ps(four, four);
-  return two[0] + two[1];
+Floats evens(Floats a, Floats b) { return _mm512_shuffle_ps(a, b, 0b10001000); }
+Floats odds(Floats a, Floats b) { return _mm512_shuffle_ps(a, b, 0b11011101); }
+
+Floats load_quads(const float* from, size_t step) {
+  __m512 values = _mm512_castps128_ps512(_mm_loadu_ps(from));
+  values = _mm512_insertf32x4(values, _mm_loadu_ps(from + step), 1);
+  values = _mm512_insertf32x4(values, _mm_loadu_ps(from + 2 * step), 2);
+  return _mm512_insertf32x4(values, _mm_loadu_ps(from + 3 * step), 3);
 }
 
-Floats evens(Floats a, Floats b) { return _mm512_permutex2var_ps(a, __m512i(lanes() * 2), b); }
-Floats odds(Floats a, Floats b) { return _mm512_permutex2var_ps(a, __m512i(lanes() * 2 + 1), b); }
+void store_quads(float* to, size_t step, Floats values) {
+  _mm_storeu_ps(to, _mm512_castps512_ps128(values));
+  _mm_storeu_ps(to + step, _mm512_extractf32x4_ps(values, 1));
+  _mm_storeu_ps(to + 2 * step, _mm512_extractf32x4_ps(values, 2));
+  _mm_storeu_ps(to + 3 * step, _mm512_extractf32x4_ps(values, 3));
+}
 
 Floats from_float16(Shorts bits) { return _mm512_cvtph_ps(__m256i(bits)); }
 Ints extend(Shorts values) { return Ints(_mm512_cvtepu16_epi32(__m256i(values))); }
 Shorts shorten(Ints values) { return Shorts(_mm512_cvtepi32_epi16(__m512i(values))); }
 
-Ints count_greater(Ints count, Ints a, Ints b) {
-  const __mmask16 greater = _mm512_cmpgt_epi32_mask(__m512i(a), __m512i(b));
+Bytes clip_to_bytes(const Ints* four) {
+  const __m512i quads = _mm512_packus_epi16(_mm512_packs_epi32(__m512i(four[0]), __m512i(four[1])),
+                                            _mm512_packs_epi32(__m512i(four[2]), __m512i(four[3])));
+  return Bytes(_mm512_permutexvar_epi32(__m512i(lanes() % 4 * 4 + lanes() / 4), quads));
+}
+
+Bytes one_in_nibble(Bytes places, int pair) {
+  uint16_t table[8] = {};
+  table[pair] = 0x1001;
+  return Bytes(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(places)));
+}
+
+bool any_top_bit(Bytes values) { return _mm512_movepi8_mask(__m512i(values)); }
+
+Ints count_greater(Ints count, Floats a, Floats b) {
+  const __mmask16 greater = _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ);
   return Ints(_mm512_mask_add_epi32(__m512i(count), greater, __m512i(count), _mm512_set1_epi32(1)));
 }
 

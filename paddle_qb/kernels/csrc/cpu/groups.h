@@ -1,92 +1,76 @@
-// Chooses a token's groups of experts.
-
-// In each lane, the two largest values that it has met.
-struct TwoBest {
-  Floats best, second;
-
-  void meet(Floats values) {
-    second = max(second, min(best, values));
-    best = max(best, values);
-  }
-};
-
-// Joins neighbouring lanes: `a` ends up in the lower half of the lanes, and `b` in the upper.
-TwoBest fold(const TwoBest& a, const TwoBest& b) {
-  TwoBest both = {evens(a.best, b.best), max(evens(a.second, b.second), odds(a.second, b.second))};
-  both.meet(odds(a.best, b.best));
-  return both;
-}
+// Chooses the groups of experts for each row of a batch.
 
 bool limits_groups(const QbRouteArgs& args) { return args.top_groups < args.groups; }
 
-// In stages, like TopK: weigh, choose, apply.
 class GroupChooser {
  public:
   explicit GroupChooser(const QbRouteArgs& args)
       : groups_(args.groups),
         top_groups_(args.top_groups),
         size_(args.experts / args.groups),
-        length_(limits_groups(args) ? round_up(groups_, kWidth) : 0),
-        strengths_(length_),
-        gaps_(length_),
-        ceilings_(length_),
-        keys_(length_) {}
+        strengths_(round_up(groups_, 4)),
+        gaps_(groups_),
+        eligible_(args.experts) {}
 
-  void weigh(const float* biased) {
-    for (int first = 0; first < groups_; first += kWidth) {
-      const TwoBest top = two_best_of<kWidth>(biased, first);
-      const Floats strengths = size_ == 1 ? top.best : top.best + top.second;
-      store(&strengths_[first], strengths);
-      store(&keys_[first], sort_keys(strengths));
+  // Returns the biased scores, with -inf for excluded experts.
+  QB_STAGE const Rows& choose(const Rows& biased) {
+    for (int group = 0; group < groups_; ++group) strengths_[group] = strength_of(biased, group);
+    for (int group = groups_; group % 4; ++group) strengths_[group] = splat(-INFINITY);
+
+    Floats last = splat(INFINITY);  // the weakest allowed strength
+    Ints ties_allowed = {};
+    each_rank(strengths_.get(), round_up(groups_, 4), [&](int group, Ints ranks) QB_INLINE {
+      const Ints is_last = (ranks < top_groups_) & (strengths_[group] <= last);
+      last = is_last ? strengths_[group] : last;
+      ties_allowed = is_last ? top_groups_ - ranks : ties_allowed;
+    });
+
+    for (int group = 0; group < groups_; ++group) {
+      const Floats strength = strengths_[group];
+      const Ints wins_tie = (strength == last) & (ties_allowed > 0);
+      ties_allowed = wins_tie ? ties_allowed - 1 : ties_allowed;
+      copy_group(biased, group, (strength > last) | wins_tie ? splat(INFINITY) : splat(-INFINITY));
+      gaps_[group] = last > strength ? (last - strength) * 0.5f : Floats{};
     }
+    return eligible_;
   }
 
-  void choose() {
-    Floats last = splat(-INFINITY);
-    for (int first = 0; first < groups_; first += kWidth) {
-      const Ints ranks = ranks_of(keys_.get(), first, groups_);
-      store(&ceilings_[first], ranks < top_groups_ ? splat(INFINITY) : splat(-INFINITY));
-      last = ranks == top_groups_ - 1 ? load<Floats>(&strengths_[first]) : last;
+  // A column for each group.
+  const Floats* gaps() const { return gaps_.get(); }
+
+ private:
+  QB_LANEWISE Floats strength_of(const Rows& biased, int group) const {
+    const float* first = biased[0] + group * size_;
+    Floats best = splat(-INFINITY), second = best, columns[4];
+    const auto meet = [&](Floats column) QB_INLINE {
+      order(best, column);
+      second = max(second, column);
+    };
+    for (int e = 0; e < size_; e += 4) {
+      read_four_columns(first + e, biased.stride(), columns);
+      if (e + 4 <= size_) {
+        for (const Floats column : columns) meet(column);
+      } else {
+        for (int i = 0; i < 3; ++i) meet(e + i < size_ ? columns[i] : splat(-INFINITY));
+      }
     }
-    last = splat(largest(last));
-    for (int first = 0; first < groups_; first += kWidth) {
-      const Floats strengths = load<Floats>(&strengths_[first]);
-      store(&gaps_[first], last > strengths ? (last - strengths) * 0.5f : Floats{});
-    }
+    return size_ == 1 ? best : best + second;
   }
 
-  // Writes the biased scores with -inf for excluded experts, and each expert's group's gap. A
-  // group's last vector spills into the next, which overwrites it; all rows have a vector to spare.
-  void apply(const float* biased, float* eligible, float* gaps) const {
-    const int groups = groups_, size = size_;
-    for (int group = 0; group < groups; ++group) {
-      const Floats ceiling = splat(ceilings_[group]), gap = splat(gaps_[group]);
-      for (int e = group * size; e < (group + 1) * size; e += kWidth) {
-        store(eligible + e, min(load<Floats>(biased + e), ceiling));
-        store(gaps + e, gap);
+  // The last vector spills into the next group, which overwrites it.
+  QB_LANEWISE void copy_group(const Rows& biased, int group, Floats ceilings) const {
+    const size_t stride = biased.stride(), end = (group + 1) * size_;
+    const float* from = biased[0];
+    float* to = eligible_[0];
+    for (size_t e = group * size_; e < end; e += kWidth) {
+      for (int lane = 0; lane < kWidth; ++lane) {
+        store(to + lane * stride + e,
+              min(load<Floats>(from + lane * stride + e), splat(ceilings[lane])));
       }
     }
   }
 
- private:
-  // The two best of kCount groups from `first`, each in kWidth / kCount neighbouring lanes.
-  template <int kCount>
-  __attribute__((always_inline)) TwoBest two_best_of(const float* biased, int first) const {
-    TwoBest top = {splat(-INFINITY), splat(-INFINITY)};
-    if (first >= groups_) return top;
-    if constexpr (kCount > 1) {
-      return fold(two_best_of<kCount / 2>(biased, first),
-                  two_best_of<kCount / 2>(biased, first + kCount / 2));
-    }
-    const float* group = biased + first * size_;
-    int e = 0;
-    for (; e + kWidth <= size_; e += kWidth) top.meet(load<Floats>(group + e));
-    if (e < size_) top.meet(lanes() < size_ - e ? load<Floats>(group + e) : splat(-INFINITY));
-    return top;
-  }
-
-  const int groups_, top_groups_, size_, length_;
-  Buffer<float> strengths_, gaps_;
-  Buffer<float> ceilings_;  // +inf for an allowed group, and -inf for the others
-  Buffer<int32_t> keys_;
+  const int groups_, top_groups_, size_;
+  Buffer<Floats> strengths_, gaps_;
+  Rows eligible_;
 };

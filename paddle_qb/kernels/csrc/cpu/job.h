@@ -7,7 +7,8 @@
 #include <cstddef>
 #include <memory>
 #include <new>
-#include <vector>
+#include <optional>
+#include <utility>
 
 #include "../rules.h"
 
@@ -29,10 +30,10 @@ class Buffer {
   T& operator[](size_t index) const { return data_[index]; }
 
  private:
-  // An aligned allocation is much slower than one with slack. Only speed needs the alignment, so
-  // the sanitizer gets no slack, in which it would miss an overrun.
+  // An aligned allocation is much slower than one with slack. Only speed needs a cache line, so
+  // the sanitizer gets less than one value of slack, in which it cannot miss an overrun.
 #ifdef __SANITIZE_ADDRESS__
-  static constexpr uintptr_t kSlack = 0;
+  static constexpr uintptr_t kSlack = sizeof(T) - 1;
 #else
   static constexpr uintptr_t kSlack = kCacheLine - 1;
 #endif

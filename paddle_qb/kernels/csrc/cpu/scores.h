@@ -1,8 +1,4 @@
-// Reads a token's input: widened, scored, jittered and biased.
-
-#define QB_INLINE __attribute__((always_inline))
-#define QB_LANEWISE inline QB_INLINE
-#include "../score_functions.h"
+// Reads a batch's input: widened, scored, jittered and biased.
 
 Floats jittered(Floats scores, uint32_t seed, int first_expert) {
   Words x = seed + Words(lanes() + first_expert) * kJitterStride;
@@ -13,124 +9,114 @@ Floats jittered(Floats scores, uint32_t seed, int first_expert) {
   return scores + size * (to_floats(noise - kNoiseMiddle) * 0x1p-23f);
 }
 
-// One token's row of the input.
-struct InputRow {
-  InputRow(const void* input, int dtype, int experts, int64_t token)
-      : start(static_cast<const char*>(input) + token * experts * dtype_bytes(dtype)),
-        dtype(dtype),
-        experts(experts) {}
-
-  // Calls `visit(first expert, vector)` for each vector, with `filler` past the last expert.
-  template <class Visit>
-  QB_LANEWISE void each_vector(float filler, Visit visit) const {
-    const int whole = experts & -kWidth;
-    if (dtype == QB_FLOAT32) {  // The usual dtype gets a loop with no branch on it.
-      for (int e = 0; e < whole; e += kWidth) visit(e, load<Floats>(start + e * sizeof(float)));
-    } else {
-      for (int e = 0; e < whole; e += kWidth) visit(e, widen(start + e * sizeof(uint16_t)));
-    }
-    if (whole == experts) return;
-    char tail[sizeof(Floats)] = {};
-    memcpy(tail, start + whole * dtype_bytes(dtype), (experts - whole) * dtype_bytes(dtype));
-    visit(whole, lanes() < experts - whole ? widen(tail) : splat(filler));
-  }
-
-  QB_LANEWISE Floats widen(const void* from) const {
-    if (dtype == QB_FLOAT32) return load<Floats>(from);
-    if (dtype == QB_FLOAT16) return from_float16(load<Shorts>(from));
-    return Floats(Words(extend(load<Shorts>(from))) << 16);
-  }
-
-  const char* start;
-  int dtype, experts;
-};
-
-// In stages, like TopK. Each writes whole vectors of a row's `values`.
 class ScoreReader {
  public:
   explicit ScoreReader(const QbRouteArgs& args)
-      : args_(args), length_(round_up(args.experts, kWidth)), bias_(length_, -INFINITY) {
+      : args_(args),
+        length_(round_up(args.experts, kWidth)),
+        bias_(length_, -INFINITY),
+        logits_(length_) {
     for (int e = 0; e < args.experts; ++e) bias_[e] = args.bias ? args.bias[e] : 0;
   }
 
-  InputRow row(int64_t token) const { return {args_.scores, args_.dtype, args_.experts, token}; }
-
-  // Softmax's first stage. It leaves the logits in `values`.
-  float find_peak(int64_t token, float* values) const {
-    Floats peaks = splat(-INFINITY);
-    row(token).each_vector(-INFINITY, [&](int e, Floats logits) QB_INLINE {
-      store(values + e, logits);
-      peaks = max(peaks, logits);
-    });
-    return largest(peaks);
+  // Softmax's first part, which leaves the exponentials in `values`. Taking all rows through each
+  // loop in turn lets the processor overlap them.
+  QB_STAGE Softmaxes exponentiate(const Batch& batch, const Rows& values) const {
+    Softmaxes softmaxes = {};
+    const float* logits[kWidth];
+    for (const int lane : batch.routed) {
+      logits[lane] = row(batch.first + lane).floats(values[lane], -INFINITY);
+      softmaxes.peaks[lane] = peak_of(logits[lane]);
+    }
+    for (const int lane : batch.routed) {
+      const float *from = logits[lane], peak = softmaxes.peaks[lane];
+      float* to = values[lane];
+      each_exponential(
+          length_, upcoming(batch.first + lane),
+          [&](int e) QB_INLINE { return load<Floats>(from + e) - peak; },
+          [&](int e, Floats exponentials) QB_INLINE { store(to + e, exponentials); });
+    }
+    softmaxes.sums = batch.is_routed ? sums_of(values) : Floats{};
+    return softmaxes;
   }
 
-  // Softmax's second stage. It turns those logits into exponentials.
-  float sum_exponentials(float peak, float* values) const {
-    constexpr int kVectors = kPartialSums / kWidth;
-    const int length = length_;
-    Floats sums[kVectors] = {};
-    for (int e = 0; e < length; e += kPartialSums) {
-      for (int i = 0; i < kVectors && e + i * kWidth < length; ++i) {
-        const Floats exponentials = exp_of_negative(load<Floats>(values + e + i * kWidth) - peak);
-        store(values + e + i * kWidth, exponentials);
-        sums[i] += exponentials;
-      }
-    }
-    for (int half = kVectors / 2; half > 0; half /= 2) {
-      for (int i = 0; i < half; ++i) sums[i] += sums[i + half];
-    }
-    return sum_by_halves(sums[0]);
-  }
-
-  // Writes the biased scores, with -inf past the last expert, and `scores` unless that is null.
-  // Choosing on softmax needs the exponentials in `values`, and their `total`. If a biased score is
-  // NaN or +inf, all become -inf, which leaves the row no expert to choose.
-  void read(int64_t token, float total, float* scores, float* values) const {
+  // Writes the biased scores to `values`, with -inf past the last expert, and `scores` if they are
+  // needed. Choosing on softmax needs `exponentiate` first. If a biased score is NaN or +inf, all
+  // of that row's become -inf, which leaves it no expert to choose.
+  void read(const Batch& batch, const Softmaxes& softmaxes, const Rows& scores,
+            const Rows& values) const {
     switch (selection_score(args_)) {
       case QB_SIGMOID:
-        return read_as<QB_SIGMOID>(token, total, scores, values);
+        return read_as<QB_SIGMOID>(batch, softmaxes, scores, values);
       case QB_SOFTMAX:
-        return read_as<QB_SOFTMAX>(token, total, scores, values);
+        return read_as<QB_SOFTMAX>(batch, softmaxes, scores, values);
       case QB_SQRT_SOFTPLUS:
-        return read_as<QB_SQRT_SOFTPLUS>(token, total, scores, values);
+        return read_as<QB_SQRT_SOFTPLUS>(batch, softmaxes, scores, values);
       default:
-        return read_as<QB_IDENTITY>(token, total, scores, values);
+        return read_as<QB_IDENTITY>(batch, softmaxes, scores, values);
     }
   }
 
  private:
+  InputRow row(int64_t token) const { return {args_.scores, args_.dtype, args_.experts, token}; }
+  InputRow upcoming(int64_t token) const { return row(next_in_lane(token, args_.tokens)); }
+
+  QB_LANEWISE float peak_of(const float* logits) const {
+    Floats peaks = splat(-INFINITY);
+    for (int e = 0; e < length_; e += kWidth) peaks = max(peaks, load<Floats>(logits + e));
+    return largest(peaks);
+  }
+
+  static Floats add(Floats a, Floats b) { return a + b; }
+
+  QB_LANEWISE Floats sums_of(const Rows& values) const {
+    Floats sums[kPartialSums];
+    join_piles<add>(values, length_, kPartialSums, 0, sums);
+    for (int half = kPartialSums / 2; half > 0; half /= 2) {
+      for (int i = 0; i < half; ++i) sums[i] += sums[i + half];
+    }
+    return sums[0];
+  }
+
   template <QbScore kScore>
-  QB_LANEWISE void read_as(int64_t token, float total, float* scores, float* values) const {
+  QB_STAGE void read_as(const Batch& batch, const Softmaxes& softmaxes, const Rows& all_scores,
+                        const Rows& all_values) const {
     const float* bias = bias_.get();
     const bool jitter = args_.jitter_step;
-    const uint32_t seed = jitter ? jitter_seed(*args_.jitter_step, token) : 0;
     const int length = length_;
-    if (kScore == QB_SIGMOID || kScore == QB_SQRT_SOFTPLUS) {
-      // In one loop, the chain of operations would be too long for the processor to overlap many.
-      row(token).each_vector(
-          0, [&](int e, Floats z) QB_INLINE { store(values + e, exp_of_minus_abs(z)); });
+    const Floats reciprocals = kScore == QB_SOFTMAX ? 1 / softmaxes.sums : Floats{};
+    for (const int lane : batch.routed) {
+      const int64_t token = batch.first + lane;
+      const InputRow next = upcoming(token);
+      float *scores = all_scores[lane], *values = all_values[lane];
+      const float* from = kScore == QB_SOFTMAX ? values : row(token).floats(logits_.get(), 0);
+      if (kScore == QB_SIGMOID || kScore == QB_SQRT_SOFTPLUS) {
+        each_exponential(
+            length, next,
+            [&](int e) QB_INLINE { return Floats(load<Words>(from + e) | 0x80000000u); },
+            [&](int e, Floats exponentials) QB_INLINE { store(values + e, exponentials); });
+      }
+      const float reciprocal = reciprocals[lane];
+      const uint32_t seed = jitter ? jitter_seed(*args_.jitter_step, token) : 0;
+      Floats peak = {};
+      for (int e = 0; e < length; e += kWidth) {
+        if (kScore == QB_IDENTITY) next.prefetch(e, kWidth);
+        Floats score = load<Floats>(from + e);
+        if (kScore == QB_SOFTMAX) score *= reciprocal;
+        if (kScore == QB_SIGMOID) score = sigmoid(score, load<Floats>(values + e));
+        if (kScore == QB_SQRT_SOFTPLUS) score = sqrt_softplus(score, load<Floats>(values + e));
+        if (jitter) score = jittered(score, seed, e);
+        if (scores) store(scores + e, score);
+        const Floats sum = score + load<Floats>(bias + e);
+        store(values + e, sum);
+        peak = max(peak, min(sum, splat(INFINITY)));  // `min` turns NaN into +inf
+      }
+      if (any_at_least(peak, splat(INFINITY))) std::fill_n(values, length, -INFINITY);
     }
-    Floats peak = {};
-    const auto add_bias = [&](int e, Floats score) QB_INLINE {
-      if (kScore == QB_SIGMOID) score = sigmoid(score, load<Floats>(values + e));
-      if (kScore == QB_SQRT_SOFTPLUS) score = sqrt_softplus(score, load<Floats>(values + e));
-      if (jitter) score = jittered(score, seed, e);
-      if (scores) store(scores + e, score);
-      const Floats sum = score + load<Floats>(bias + e);
-      store(values + e, sum);
-      peak = max(peak, min(sum, splat(INFINITY)));  // `min` turns NaN into +inf
-    };
-    if (kScore == QB_SOFTMAX) {
-      const float reciprocal = 1 / total;
-      for (int e = 0; e < length; e += kWidth) add_bias(e, load<Floats>(values + e) * reciprocal);
-    } else {
-      row(token).each_vector(0, add_bias);
-    }
-    if (any_at_least(peak, splat(INFINITY))) std::fill_n(values, length, -INFINITY);
   }
 
   const QbRouteArgs& args_;
   const int length_;
   Buffer<float> bias_;
+  Buffer<float> logits_;  // a row that cannot be read where it lies
 };
