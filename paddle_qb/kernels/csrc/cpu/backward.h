@@ -57,10 +57,11 @@ QB_LANEWISE void backward_batch(const QbBackwardArgs& args, int64_t first, int c
   }
 }
 
-void backward_tiles(const QbBackwardArgs& shared, Tiles& tiles) {
+void backward_tiles(const QbBackwardArgs& shared, Tiles& tiles, const OutputPages& pages) {
   const QbBackwardArgs args = shared;  // The compiler knows that no store can change a copy.
   for (int64_t first = tiles.claim(); first < args.tokens; first = tiles.claim()) {
     const int64_t end = std::min(first + kTileTokens, args.tokens);
+    pages.prepare(args.logits_grad + first * args.experts, args.logits_grad + end * args.experts);
     for (; first < end; first += kWidth) {
       backward_batch(args, first, std::min<int64_t>(kWidth, end - first));
     }

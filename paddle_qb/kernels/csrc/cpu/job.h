@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "../rules.h"
+#include "pages.h"
 
 namespace qb {
 
@@ -60,7 +61,7 @@ struct Kernels {
   // If it throws std::bad_alloc, it has claimed none. For the control, `bias` may be null, which
   // means zero, and so may `indices`.
   void (*route)(const QbRouteArgs& args, Tiles& tiles, Counters counters);
-  void (*backward)(const QbBackwardArgs& args, Tiles& tiles);
+  void (*backward)(const QbBackwardArgs& args, Tiles& tiles, const OutputPages& pages);
 };
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels;
 

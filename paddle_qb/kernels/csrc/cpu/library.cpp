@@ -127,17 +127,18 @@ QbRouteArgs control_of(QbRouteArgs args) {
 
 void run(const QbRouteArgs& args, const Kernels& kernels) {
   const size_t choices = args.tokens * args.top_k;
-  if (!args.is_given) prepare_to_write(args.indices, choices * sizeof(int64_t));
-  prepare_to_write(args.weights, choices * sizeof(float));
-  prepare_to_write(args.saved, choices * sizeof(QbChoice) + args.tokens * sizeof(QbSoftmax));
+  const size_t saved_bytes = choices * sizeof(QbChoice) + args.tokens * sizeof(QbSoftmax);
+  if (!args.is_given) OutputPages(args.indices, choices * sizeof(int64_t)).prepare_all();
+  OutputPages(args.weights, choices * sizeof(float)).prepare_all();
+  OutputPages(args.saved, saved_bytes).prepare_all();
   route(args, kernels);
   if (is_control_step(args)) route(control_of(args), kernels);
 }
 
 void run(const QbBackwardArgs& args, const Kernels& kernels) {
   Tiles tiles;
-  prepare_to_write(args.logits_grad, args.tokens * args.experts * sizeof(float));
-  const auto work = [&] { kernels.backward(args, tiles); };
+  const OutputPages pages(args.logits_grad, args.tokens * args.experts * sizeof(float));
+  const auto work = [&] { kernels.backward(args, tiles, pages); };
   with_helpers(helpers_worth_using(args), [&] { return work; }, work);
 }
 
