@@ -38,6 +38,7 @@ struct Softmaxes {
 
 // A batch's part of `saved`: a column for each word of a token's.
 struct SavedColumns {
+  static_assert(sizeof(QbSoftmax) == 2 * sizeof(float) && sizeof(QbChoice) == 3 * sizeof(float));
   static int length(int top_k) { return 2 + 3 * top_k; }
 
   Floats& peaks() { return words[0]; }

@@ -17,8 +17,9 @@ struct BinRows {
   int count;
 };
 
-// Counts the window from `low`, above which nothing lies. It writes the rows that reach below it to
-// `rest`, which may be `rows` itself, and returns them and their `highest` bins.
+// Counts the window that starts at `low`. A lane with a bin above the window, as those past the
+// last expert have, gets wrong counts. It writes the rows that reach below the window to `rest`,
+// which may be `rows` itself, and returns them and their `highest` bins.
 QB_LANEWISE BinRows count_window(BinRows rows, uint8_t low, Bytes* counts, uint8_t* rest,
                                  Bytes& highest) {
   constexpr int kMostInNibble = 15;
@@ -45,11 +46,12 @@ QB_LANEWISE BinRows count_window(BinRows rows, uint8_t low, Bytes* counts, uint8
 }
 
 QB_LANEWISE void add_window(const Bytes* counts, int experts, int32_t* counters) {
+  constexpr int kFirstByte = __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__ ? 3 : 0;
   uint32_t words[kWidth][kWindow];  // Each holds four experts' counts of one bin.
   write_rows(counts, kWindow, kWidth, words);
   for (int e = 0; e < experts; ++e, counters += kMarginBins) {
     for (int i = 0; i < kWindow; i += kWidth) {
-      const Words its = load<Words>(&words[e / 4][i]) >> (e % 4 * 8) & 0xff;
+      const Words its = load<Words>(&words[e / 4][i]) >> ((e % 4 ^ kFirstByte) * 8) & 0xff;
       store(counters + i, load<Words>(counters + i) + its);
     }
   }

@@ -12,7 +12,7 @@ namespace qb {
 // Asks for many pages in one call, unless they are there already. It is advice, and may fail.
 class OutputPages {
  public:
-  OutputPages([[maybe_unused]] void* start, size_t bytes) {
+  OutputPages(void* start, size_t bytes) {
     if (!start || bytes < 1 << 18) return;
 #ifdef __linux__
     const uintptr_t page = sysconf(_SC_PAGESIZE), address = reinterpret_cast<uintptr_t>(start);

@@ -19,8 +19,9 @@ class ScoreReader {
     for (int e = 0; e < args.experts; ++e) bias_[e] = args.bias ? args.bias[e] : 0;
   }
 
-  // Softmax's first part, which leaves the exponentials in `values`. Taking all rows through each
-  // loop in turn lets the processor overlap them.
+  // Softmax's first part, which leaves the exponentials in `values`, and zeros in the rest of their
+  // last vector until `read` puts -inf back. Taking all rows through each loop in turn lets the
+  // processor overlap them.
   QB_STAGE Softmaxes exponentiate(const Batch& batch, const Rows& values) const {
     Softmaxes softmaxes = {};
     const float* logits[kWidth];

@@ -1,4 +1,5 @@
-// Puts columns in order, in each lane by itself, with no branch on their values. None may be NaN.
+// Puts columns in order, in each lane by itself, with no branch on their values. A NaN spoils its
+// own lane only. Where -0 and +0 meet, both may come out with the same sign.
 
 // As many columns as are sorted in registers.
 constexpr int kBlock = 8;
@@ -31,7 +32,7 @@ QB_LANEWISE void copy_block(const Floats* from, Floats* to) {
 }
 
 // Leaves the largest values in columns 0 to `last`, in falling order, and spoils the others.
-// `count` is a multiple of kBlock.
+// `count` is a multiple of kBlock, and greater than `last`.
 void sort_largest(Floats* columns, int count, int last) {
   const int kept = round_up(last, kBlock);
   Floats best_dropped = splat(-INFINITY);

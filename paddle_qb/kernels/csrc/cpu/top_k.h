@@ -80,7 +80,8 @@ class TopK {
     Floats listed[kMostRanked], keys[kMostRanked];
     const Ints starts = lanes() * rows.stride();
     for (int i = 0; i < count; i += 4) read_four_columns(&candidates_[i], most_ranked_, listed + i);
-    // A shorter list is filled up with the -inf past the last expert.
+    // A shorter list is filled up with the -inf past the last expert. A row that is not routed has
+    // an empty list, so nothing stale becomes an offset.
     for (int i = 0; i < count; ++i) {
       offsets[i] = starts + (i < counts_ ? Ints(listed[i]) : experts_);
     }
