@@ -21,6 +21,11 @@ tests:
     products: [{num_gpus: 1}]
     timeout: 1200
 
+  - name: report
+    test_case: [tests/single_card/report/*, tests/single_card/placement/*]
+    products: [{num_gpus: 1}]
+    timeout: 1200
+
   - name: stragglers
     test_case: [tests/single_card/stragglers/*]
     products: [{num_gpus: 1}]
@@ -28,11 +33,6 @@ tests:
 
   - name: balance
     test_case: [tests/single_card/balance/*, tests/single_card/packing/*]
-    products: [{num_gpus: 1}]
-    timeout: 1200
-
-  - name: report
-    test_case: [tests/single_card/report/*, tests/single_card/placement/*]
     products: [{num_gpus: 1}]
     timeout: 1200
 
