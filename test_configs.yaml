@@ -31,8 +31,13 @@ tests:
     products: [{num_gpus: 1}]
     timeout: 1200
 
-  - name: balance
-    test_case: [tests/single_card/balance/*, tests/single_card/packing/*]
+  - name: commands
+    test_case:
+      - tests/single_card/checkpoints/*
+      - tests/single_card/demo/*
+      - tests/single_card/doctor/*
+      - tests/single_card/launcher/*
+      - tests/single_card/observing/*
     products: [{num_gpus: 1}]
     timeout: 1200
 
