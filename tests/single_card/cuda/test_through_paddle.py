@@ -20,13 +20,13 @@ DEVICE, STREAM = 1, 0x1230
 
 class GpuPlace:
     def __init__(self, device):
-        self.gpu_device_id = self.get_device_id = lambda: device
+        self.gpu_device_id = lambda: device
         self.is_cpu_place, self.is_gpu_place = lambda: False, lambda: True
 
 
 class GpuStream:
     def __init__(self, device):
-        self.place, self.cuda_stream = GpuPlace(device), STREAM + device
+        self.cuda_stream = STREAM + device
 
 
 @pytest.mark.parametrize("is_counting", [True, False])
@@ -37,9 +37,6 @@ def test_it_runs_on_the_scores_device_and_its_current_stream(
     scores, bias = paddle.to_tensor(given.scores), paddle.to_tensor(given.bias)
     empty = paddle._C_ops.empty
     with monkeypatch.context() as patch:  # what only a GPU build has
-        patch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
-        patch.setattr(paddle, "CUDAPlace", GpuPlace)
-        patch.setattr(paddle.base.core, "CUDAStream", GpuStream)
         patch.setattr(paddle.base.core, "_get_current_stream", GpuStream)
         patch.setattr(native, "empty", lambda *given: empty(*given[:2], scores.place))
         patch.setattr(native, "unwritten_floats", lambda shape, _: paddle.zeros(shape))
