@@ -1,20 +1,40 @@
 // The score functions of qb.h, written once for vectors and for a GPU's single values.
 //
 // It is included inside a namespace that has the types Floats and Words, `splat`, `square_root`,
-// `bits_of` and `float_of` for them, and a macro QB_LANEWISE to declare a function with.
+// `in_order`, `bits_of` and `float_of` for them, and a macro QB_LANEWISE to declare a function
+// with.
+
+// In place, a step at a time for several values. One value's steps form so long a chain that a CPU
+// would not see far enough ahead to overlap it with the next.
+template <int kCount>
+QB_LANEWISE void exp_of_negatives(Floats (&x)[kCount]) {
+  // The sum's low bits hold n, and shifting them drops all the others.
+  Floats rounded[kCount], r[kCount], series[kCount];
+  for (int i = 0; i < kCount; ++i) rounded[i] = x[i] * kLog2E + kRounder;
+  for (int i = 0; i < kCount; ++i) {
+    const Floats n = rounded[i] - kRounder;
+    r[i] = (x[i] - n * kLn2High) - n * kLn2Low;
+  }
+  for (int i = 0; i < kCount; ++i) series[i] = kExp4 + r[i] * kExp5;
+  const float terms[] = {kExp3, kExp2, 1.0f, 1.0f};
+  for (const float term : terms) {
+    for (int i = 0; kCount > 1 && i < kCount; ++i) series[i] = in_order(series[i]);
+    for (int i = 0; i < kCount; ++i) series[i] = term + r[i] * series[i];
+  }
+  for (int i = 0; i < kCount; ++i) {
+    const Floats power = float_of((bits_of(rounded[i]) << 23) + bits_of(1.0f));
+    x[i] = x[i] < kLeastExponent ? Floats{} : series[i] * power;
+  }
+}
 
 QB_LANEWISE Floats exp_of_negative(Floats x) {
-  // The sum's low bits hold n, and shifting them drops all the others.
-  const Floats rounded = x * kLog2E + kRounder, n = rounded - kRounder;
-  const Floats r = (x - n * kLn2High) - n * kLn2Low;
-  const Floats series = 1.0f + r * (1.0f + r * (kExp2 + r * (kExp3 + r * (kExp4 + r * kExp5))));
-  const Floats power = float_of((bits_of(rounded) << 23) + bits_of(1.0f));
-  return x < kLeastExponent ? Floats{} : series * power;
+  Floats one[] = {x};
+  exp_of_negatives(one);
+  return one[0];
 }
 
-QB_LANEWISE Floats exp_of_minus_abs(Floats z) {
-  return exp_of_negative(float_of(bits_of(z) | 0x80000000u));
-}
+QB_LANEWISE Floats minus_abs(Floats z) { return float_of(bits_of(z) | 0x80000000u); }
+QB_LANEWISE Floats exp_of_minus_abs(Floats z) { return exp_of_negative(minus_abs(z)); }
 
 // In these two, `e` is exp_of_minus_abs(z).
 QB_LANEWISE Floats sigmoid(Floats z, Floats e) {

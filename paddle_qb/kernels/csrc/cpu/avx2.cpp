@@ -41,12 +41,6 @@ Floats in_order(Floats values) {
   return values;
 }
 
-float largest(Floats values) {
-  values = max(values, _mm256_permute2f128_ps(values, values, 1));
-  values = max(values, _mm256_permute_ps(values, 0b01001110));
-  return max(values, _mm256_permute_ps(values, 0b10110001))[0];
-}
-
 bool any_at_least(Floats a, Floats b) { return _mm256_movemask_ps(Floats(a >= b)); }
 
 Floats evens(Floats a, Floats b) { return _mm256_shuffle_ps(a, b, 0b10001000); }

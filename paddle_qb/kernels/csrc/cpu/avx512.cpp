@@ -20,7 +20,6 @@ Floats in_order(Floats values) {
   return values;
 }
 
-float largest(Floats values) { return _mm512_reduce_max_ps(values); }
 bool any_at_least(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
 
 Floats evens(Floats a, Floats b) { return _mm512_shuffle_ps(a, b, 0b10001000); }

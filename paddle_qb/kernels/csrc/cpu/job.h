@@ -42,9 +42,10 @@ class Buffer {
   T* data_;
 };
 
-// Where one thread counts. Each is null where that of QbRouteArgs is.
+// Where one thread counts. Each is null where that of QbRouteArgs is, and so is `control` in the
+// steps that do not count it.
 struct Counters {
-  int32_t *histogram, *load, *bad_rows;
+  int32_t *histogram, *load, *bad_rows, *control;
 };
 
 class Tiles {
@@ -58,8 +59,7 @@ class Tiles {
 
 // One instruction set's code. Each function takes tiles until none is left.
 struct Kernels {
-  // If it throws std::bad_alloc, it has claimed none. For the control, `bias` may be null, which
-  // means zero, and so may `indices`.
+  // If it throws std::bad_alloc, it has claimed none.
   void (*route)(const QbRouteArgs& args, Tiles& tiles, Counters counters);
   void (*backward)(const QbBackwardArgs& args, Tiles& tiles, const OutputPages& pages);
 };

@@ -70,12 +70,13 @@ class OwnCounts {
   OwnCounts(const QbRouteArgs& args, bool with_histogram)
       : args_(args),
         cells_(with_histogram && args.histogram ? size_t(args.experts) * args.bins : 0),
-        counts_(cells_ + args.experts + 1) {}
+        controls_(is_control_step(args) ? args.experts : 0),
+        counts_(size()) {}
 
   // Without a histogram of its own, it counts straight into the call's.
   void route(const Kernels& kernels, Tiles& tiles) {
-    std::fill_n(counts_.get(), cells_ + args_.experts + 1, 0);
-    const Counters mine{cells_ ? counts_.get() : args_.histogram, load(), load() + args_.experts};
+    std::fill_n(counts_.get(), size(), 0);
+    const Counters mine{cells_ ? counts_.get() : args_.histogram, load(), bad_rows(), control()};
     kernels.route(args_, tiles, args_.load ? mine : Counters{});
     has_counted_ = true;
   }
@@ -85,14 +86,18 @@ class OwnCounts {
     add(args_.histogram, counts_.get(), cells_);
     add(args_.load, load(), args_.experts);
     add(args_.micro_batch, load(), args_.experts);
-    add(args_.bad_rows, load() + args_.experts, 1);
+    add(args_.bad_rows, bad_rows(), 1);
+    add(args_.control, control(), controls_);
   }
 
  private:
+  size_t size() const { return cells_ + args_.experts + 1 + controls_; }
   int32_t* load() const { return &counts_[cells_]; }
+  int32_t* bad_rows() const { return load() + args_.experts; }
+  int32_t* control() const { return controls_ ? bad_rows() + 1 : nullptr; }
 
   const QbRouteArgs& args_;
-  const size_t cells_;
+  const size_t cells_, controls_;
   Buffer<int32_t> counts_;
   bool has_counted_ = false;
 };
@@ -115,16 +120,6 @@ void route(const QbRouteArgs& args, const Kernels& kernels) {
   for (const OwnCounts& counts : others) counts.hand_in();
 }
 
-// The same rows under the control's bias, of which nothing is kept but the load.
-QbRouteArgs control_of(QbRouteArgs args) {
-  args.bias = control_bias(args);
-  args.load = args.control;
-  args.bad_rows = args.histogram = args.micro_batch = nullptr;
-  args.indices = nullptr;
-  args.saved = args.weights = nullptr;
-  return args;
-}
-
 void run(const QbRouteArgs& args, const Kernels& kernels) {
   const size_t choices = args.tokens * args.top_k;
   const size_t saved_bytes = choices * sizeof(QbChoice) + args.tokens * sizeof(QbSoftmax);
@@ -132,7 +127,6 @@ void run(const QbRouteArgs& args, const Kernels& kernels) {
   OutputPages(args.weights, choices * sizeof(float)).prepare_all();
   OutputPages(args.saved, saved_bytes).prepare_all();
   route(args, kernels);
-  if (is_control_step(args)) route(control_of(args), kernels);
 }
 
 void run(const QbBackwardArgs& args, const Kernels& kernels) {

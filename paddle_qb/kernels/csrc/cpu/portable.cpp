@@ -17,7 +17,6 @@ Floats square_root(Floats v) {
 }
 // Where it pays, this stops the compiler from putting off the work on `values` until they are used.
 Floats in_order(Floats values) { return values; }
-float largest(Floats v) { return std::max(std::max(v[0], v[1]), std::max(v[2], v[3])); }
 bool any_at_least(Floats a, Floats b) {
   const Ints is_so = a >= b;
   return is_so[0] | is_so[1] | is_so[2] | is_so[3];

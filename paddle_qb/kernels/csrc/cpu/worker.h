@@ -24,11 +24,12 @@ class Worker {
         counters_(counters),
         reader_(args),
         best_(args),
-        scores_(args.experts, counters.histogram && args.method == QB_K3),
+        scores_(args.experts, counters.control || (counters.histogram && args.method == QB_K3)),
         biased_(args.experts) {
     if (limits_groups(args)) groups_.emplace(args);
     if (counters.histogram && args.method == QB_MARGIN) margin_.emplace(args, counters.histogram);
     if (counters.histogram && args.method == QB_K3) k3_.emplace(args, counters.histogram);
+    if (counters.control) control_bias_.emplace(control_bias(args), args.experts);
   }
 
   void run(Tiles& tiles) {
@@ -49,7 +50,7 @@ class Worker {
       read_indices(batch);
     } else {
       choose(batch, softmaxes);
-      if (args_.indices) write_indices(batch);
+      write_indices(batch);
     }
     if (args_.weights) weigh(args_, batch, experts_, softmaxes);
   }
@@ -57,31 +58,51 @@ class Worker {
   void choose(const Batch& batch, const Softmaxes& softmaxes) {
     if (batch.routed.size() == 0) return;
     reader_.read(batch, softmaxes, scores_, biased_);
-    best_.choose(batch, groups_ ? groups_->choose(biased_) : biased_);
+    find_best(batch);
     std::copy_n(best_.experts(), args_.top_k, experts_);
     LaneList counted;
     for (const int lane : batch.routed) {
       const int64_t token = batch.first + lane;
-      const bool counts = counters_.load && (!args_.mask || args_.mask[token]);
       if (best_.has_enough(lane)) {
-        if (counts) counted.add(lane);
+        if (counts(token)) counted.add(lane);
       } else {
         spread(lane, token);
-        if (counts) ++*counters_.bad_rows;
+        if (counts(token)) ++*counters_.bad_rows;
       }
     }
-    count(counted);
+    count_best(counted, counters_.load);
+    if (margin_) margin_->add(counted, biased_, best_, groups_ ? groups_->gaps() : nullptr);
+    if (k3_) k3_->add(counted, scores_, best_.scores()[args_.top_k]);
+    if (control_bias_) count_control(batch);
   }
 
-  void count(const LaneList& counted) {
+  // The same scores choose once more, under the control's bias.
+  QB_STAGE void count_control(const Batch& batch) {
+    for (const int lane : batch.routed) {
+      const float* scores = scores_[lane];
+      control_bias_->add([&](int e) QB_INLINE { return load<Floats>(scores + e); }, biased_[lane]);
+    }
+    find_best(batch);
+    LaneList counted;
+    for (const int lane : batch.routed) {
+      if (best_.has_enough(lane) && counts(batch.first + lane)) counted.add(lane);
+    }
+    count_best(counted, counters_.control);
+  }
+
+  void find_best(const Batch& batch) {
+    best_.choose(batch, groups_ ? groups_->choose(biased_) : biased_);
+  }
+
+  bool counts(int64_t token) const { return counters_.load && (!args_.mask || args_.mask[token]); }
+
+  QB_LANEWISE void count_best(const LaneList& counted, int32_t* load) const {
     const int top_k = args_.top_k;
-    int32_t* load = counters_.load;
+    const Ints* experts = best_.experts();
     for (const int lane : counted) {
 #pragma GCC unroll 4
-      for (int j = 0; j < top_k; ++j) ++load[experts_[j][lane]];
+      for (int j = 0; j < top_k; ++j) ++load[experts[j][lane]];
     }
-    if (margin_) margin_->add(counted, biased_, best_, groups_ ? groups_->gaps() : nullptr);
-    if (k3_) k3_->add(counted, scores_, best_.scores()[top_k]);
   }
 
   void read_indices(const Batch& batch) {
@@ -123,10 +144,11 @@ class Worker {
   std::optional<GroupChooser> groups_;
   std::optional<MarginHistogram> margin_;
   std::optional<K3Histogram> k3_;
+  std::optional<Bias> control_bias_;
   int64_t masked_turn_;  // of the tile's last masked token; -1 before the first
 
   // The batch on its way through the stages.
-  Rows scores_;  // only under k3
+  Rows scores_;  // only for k3 and the control
   Rows biased_;
   Ints experts_[QB_MAX_TOP_K];  // -1 for a given index that names none
 };

@@ -7,6 +7,7 @@ namespace qb {
 using Floats = float;
 QB_DEVICE float splat(float value) { return value; }
 QB_DEVICE float square_root(float value) { return sqrtf(value); }
+QB_DEVICE float in_order(float value) { return value; }
 #define QB_LANEWISE QB_DEVICE
 #include "../score_functions.h"
 
