@@ -138,6 +138,11 @@ def untraced(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
     return call
 
 
+def is_converted(method: object) -> bool:
+    """Whether it is a result of `paddle.jit.to_static`."""
+    return isinstance(method, paddle.jit.api.StaticFunction)
+
+
 def as_function_of(
     source: paddle.Tensor, result: paddle.Tensor, backward: Callable[[paddle.Tensor], paddle.Tensor]
 ) -> paddle.Tensor:

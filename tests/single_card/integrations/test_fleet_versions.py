@@ -223,3 +223,22 @@ def test_to_static_counts_every_call():
     for _ in range(3):
         router(uneven_scores(10))
     assert step(router).tokens.tolist() == [30]
+
+
+@pytest.mark.slow
+def test_to_static_takes_the_layer_around_an_observed_router_but_not_the_router():
+    class Block(paddle.nn.Layer):
+        def forward(self, hidden):
+            return self.gate(hidden * 2)
+
+    block = Block()
+    block.gate = make_router()
+    qb.attach(block, observe=True)
+    with pytest.raises(AttributeError, match="cannot watch a method that to_static converts"):
+        paddle.jit.to_static(block.gate)
+    paddle.jit.to_static(block)
+    for _ in range(3):
+        block(hidden_states())
+    assert step(block).tokens.tolist() == [768]
+    with pytest.raises(ValueError, match="cannot watch a method that to_static converts"):
+        qb.attach(paddle.jit.to_static(make_router()), observe=True)
