@@ -75,6 +75,10 @@ class Adapter:
 
         return settings(self) == settings(other)
 
+    def watched_layers(self, ancestors: Ancestors) -> Sequence[paddle.nn.Layer]:
+        """The layers whose `forward` it may tap."""
+        return self.gate, *ancestors
+
     def hook(self, ancestors: Ancestors) -> None:
         if self.observes:  # The framework then casts what it would cast without us.
             patch(self.gate, *without_casting(self.gate, (), self._follow_move))

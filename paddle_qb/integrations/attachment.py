@@ -9,6 +9,7 @@ from typing import NamedTuple
 import paddle
 
 from paddle_qb._arguments import as_switch
+from paddle_qb._compat import is_converted
 from paddle_qb.balance.counter import TokenCounter
 from paddle_qb.balance.discovery import ATTACHED, Model, named_layers, paths_above, routed_layers_of
 from paddle_qb.balance.routed_layer import RoutedLayer
@@ -16,7 +17,7 @@ from paddle_qb.integrations.adapter import Adapter, Ancestors, Options
 from paddle_qb.integrations.export import keep_routes_in_exports
 from paddle_qb.integrations.families import FAMILIES, Family, family_of
 from paddle_qb.integrations.fleet_histogram import fit_bin_ranges
-from paddle_qb.integrations.patches import patch, unpatch
+from paddle_qb.integrations.patches import NO_TO_STATIC, patch, unpatch
 from paddle_qb.integrations.pipeline_padding import carry_padding_between_stages
 from paddle_qb.integrations.trained_weights import note_whether_trained
 from paddle_qb.log import warn_once
@@ -159,6 +160,8 @@ def _adapters_for(gates: list[Gate], build: Callable[[Gate], Adapter]) -> list[A
 
 def _adapter_for(gate: Gate, options: Options) -> Adapter:
     adapter = gate.family.adapter(gate.layer, gate.ancestors, options)
+    if any(is_converted(each.forward) for each in adapter.watched_layers(gate.ancestors)):
+        raise ValueError(NO_TO_STATIC)
     earlier = gate.adapter
     if earlier is None:
         return adapter

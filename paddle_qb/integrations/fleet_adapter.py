@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
@@ -84,6 +84,9 @@ class FleetAdapter(Adapter):
                 f"this {type(router).__name__} has no {fleet.DISPATCH} that paddle_qb can replace, "
                 "so it chooses its experts itself"
             )
+
+    def watched_layers(self, ancestors: Ancestors) -> Sequence[paddle.nn.Layer]:
+        return [self.gate] if self.observes else []
 
     def before_update(self, name: str) -> None:
         self._share_histogram()

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import paddle
 
-from paddle_qb._compat import forward_post_hooks_of, forward_pre_hooks_of, is_converted
+from paddle_qb._compat import forward_post_hooks_of, forward_pre_hooks_of
 
 Arguments: TypeAlias = dict[str, Any]  # of one call, by name
 
 _REPLACED = "_qb_replaced"
 _TAPS = "_qb_taps"
-_NO_TO_STATIC = (
+NO_TO_STATIC = (
     "paddle_qb cannot watch a method that to_static converts: leave this layer dynamic, or call "
     "paddle_qb.detach(model)"
 )
@@ -154,8 +154,6 @@ class _Tap:
     """
 
     def __init__(self, method: Callable[..., Any], listeners: _Listeners) -> None:
-        if is_converted(method):
-            raise ValueError(_NO_TO_STATIC)
         self.listeners = listeners
         self.__wrapped__ = method
         self._names = list(inspect.signature(method).parameters)
@@ -168,7 +166,7 @@ class _Tap:
     @property
     def __name__(self) -> str:
         """`to_static` needs one. It gets none, since a copy of its result would run this layer."""
-        raise AttributeError(_NO_TO_STATIC)
+        raise AttributeError(NO_TO_STATIC)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         before, after, at_exit, around = self.listeners

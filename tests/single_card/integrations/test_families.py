@@ -170,6 +170,13 @@ def test_a_pass_that_raised_leaves_no_padding_behind():
     assert step(model).tokens.tolist() == [4] * LAYERS
 
 
+def test_a_model_that_to_static_has_converted_is_refused_and_left_alone():
+    model = paddle.jit.to_static(tiny_model("glm"))
+    with pytest.raises(ValueError, match="cannot watch a method that to_static converts"):
+        qb.attach(model)
+    assert qb.detach(model) == []
+
+
 def test_a_copy_of_an_observed_model_counts_by_itself():
     model = tiny_model("qwen3")
     qb.attach(model, observe=True)

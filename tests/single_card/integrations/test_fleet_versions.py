@@ -240,5 +240,10 @@ def test_to_static_takes_the_layer_around_an_observed_router_but_not_the_router(
     for _ in range(3):
         block(hidden_states())
     assert step(block).tokens.tolist() == [768]
-    with pytest.raises(ValueError, match="cannot watch a method that to_static converts"):
-        qb.attach(paddle.jit.to_static(make_router()), observe=True)
+
+
+def test_a_converted_router_is_refused_before_any_is_observed():
+    routers = paddle.nn.LayerList([make_router(), paddle.jit.to_static(make_router())])
+    with pytest.raises(ValueError, match=r"cannot attach to 1: .* that to_static converts"):
+        qb.attach(routers, observe=True)
+    assert qb.detach(routers) == []
