@@ -19,7 +19,14 @@ from tests.support.library_calls import Call, check_case, check_count, route_cas
 from tests.support.reference import SCORE_FUNCTIONS, assert_same
 
 MANY_TOKENS = [
-    cases.Case(cases.routing_of((256, 8, 8, 4)), "not_finite", 2100, masked=True, jitter_step=3),
+    cases.Case(
+        cases.routing_of((256, 8, 8, 4)),
+        "not_finite",
+        2100,
+        masked=True,
+        jitter_step=3,
+        control=(8, -1.0),
+    ),
     cases.Case(cases.routing_of((300, 5, 1, 1), "k3", 100), "skewed", 1801, "bfloat16"),
     cases.Case(Routing(200, 6), "logits", 1500, masked=True, weighting=Weighting("softmax")),
 ]
@@ -41,7 +48,7 @@ def test_the_usual_shapes_are_as_the_reference(library, kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", cases.SHAPES, ids=str)
 def test_awkward_shapes_are_as_the_reference(library, shape):
-    for case in cases.sweep(shapes=[shape], max_scores=12_000, seed=1):
+    for case in cases.sweep(shapes=[shape], max_scores=12_000, seed=[1, *shape]):
         assert_as_the_reference(library, case)
 
 
@@ -49,6 +56,20 @@ def test_awkward_shapes_are_as_the_reference(library, shape):
 def test_random_shapes_are_as_the_reference(library):
     for case in cases.random_cases(350, max_scores=10_000):
         assert_as_the_reference(library, case)
+
+
+@pytest.mark.parametrize("spread_masked", [True, False])
+def test_the_control_counts_rows_that_only_the_layers_own_bias_spoils(library, spread_masked):
+    class NanBias(cases.Case):
+        def inputs(self):
+            inputs = super().inputs()
+            inputs.bias[0] = np.nan
+            return inputs
+
+    case = NanBias(Routing(20, 3), masked=True, spread_masked=spread_masked, control=(7, 1.0))
+    assert case.expected().load.sum() == 0
+    assert case.expected_control().sum() == 3 * case.inputs().mask.sum()
+    assert_as_the_reference(library, case)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -76,7 +76,8 @@ class Worker {
     if (control_bias_) count_control(batch);
   }
 
-  // The same scores choose once more, under the control's bias.
+  // The same scores choose once more, under the control's bias. This overwrites `biased_` and
+  // `best_`, so it comes last.
   QB_STAGE void count_control(const Batch& batch) {
     for (const int lane : batch.routed) {
       const float* scores = scores_[lane];
