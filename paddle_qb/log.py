@@ -14,6 +14,7 @@ __all__ = ["get_logger", "print_rank_0", "step_line"]
 
 _PACKAGE = "paddle_qb"
 _SECONDS_FOR_RANK_0 = 2.0
+_MOST_RANGES = 8
 _CAUSE_CHARACTERS = 400  # Paddle's errors begin with a C++ traceback
 
 _warned: set[str] = set()
@@ -45,8 +46,8 @@ def step_line(step: int, metrics: Mapping[str, object]) -> str:
     return " - ".join([f"step:{step}", *(f"{name}:{text}" for name, text in shown.items() if text)])
 
 
-def name_ranks(ranks: Iterable[int], *, most: int = 8) -> str:
-    """Text like "rank 3" or "ranks 0-7, 12", shortened after `most` ranges."""
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Text like "rank 3" or "ranks 0-7, 12", shortened if there are many ranges."""
     ordered = sorted(ranks)
     runs: list[list[int]] = []
     for rank in ordered:
@@ -54,8 +55,9 @@ def name_ranks(ranks: Iterable[int], *, most: int = 8) -> str:
             runs[-1].append(rank)
         else:
             runs.append([rank])
-    text = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs[:most])
-    left_out = sum(map(len, runs[most:]))
+    shown = runs[:_MOST_RANGES]
+    text = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in shown)
+    left_out = sum(map(len, runs[_MOST_RANGES:]))
     more = f" and {left_out} more" if left_out else ""
     return f"rank {text}" if len(ordered) == 1 else f"ranks {text}{more}"
 

@@ -13,6 +13,7 @@ import numpy as np
 from paddle_qb.checkpoints.blocks import Block, says_mtp, shifted
 from paddle_qb.checkpoints.numbering import Numbering
 from paddle_qb.checkpoints.roles import Role
+from paddle_qb.telemetry.stage_names import has_stage
 
 _LAYER_NUMBER = re.compile(r"(?:^|\.)(?:layers|blocks|mtp|mtp_block)\.(\d+)\.")
 _POSITION = re.compile(r"layers\.\d+")  # a placement's default names
@@ -109,7 +110,7 @@ def _identity(name: str) -> tuple[str, bool, bool] | None:
     None if the number is only a position, as in a placement's default names or within a stage.
     """
     found = _LAYER_NUMBER.search(f"{name}.")
-    if not found or name.startswith("stage ") or _POSITION.fullmatch(name):
+    if not found or has_stage(name) or _POSITION.fullmatch(name):
         return None
     return found[1], "mtp" in name[: found.end()], "vision" in name[found.end() :]
 

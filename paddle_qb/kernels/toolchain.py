@@ -97,10 +97,10 @@ def cuda_command(
     ]
 
 
-def build_cpu(folder: Path = HERE, *, flags: Sequence[str] = ()) -> Path:
+def build_cpu(folder: Path = HERE) -> Path:
     if not (cxx := find_cxx()):
         raise BuildError("no C++ compiler was found")
-    return _build("cpu", folder, cxx, lambda output: cpu_command(cxx, output, flags=flags))
+    return _build("cpu", folder, cxx, lambda output: cpu_command(cxx, output))
 
 
 def build_cuda(folder: Path = HERE, *, architectures: Sequence[int] = ()) -> Path:

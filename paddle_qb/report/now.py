@@ -17,6 +17,9 @@ _WIDTHS = (2, 3, 5, 8, 16, 64, 512, 4096)  # of the stretch before a change
 _FEW = 2  # spikes, in a level of any length
 _SPIKE = 3  # times the level's median
 _RARE = 0.02  # of the level's steps
+# Smaller ratios to the limit count as this one. Levels are compared by their ratio, and 0.001
+# against 0.002 is no change.
+_FLOOR = 0.02
 
 
 class Now(NamedTuple):
@@ -43,8 +46,6 @@ class Series:
 
     Args:
         limit: for all steps, or for each. Levels are those of the values over their limits.
-        floor: smaller ratios to the limit count as this one. Levels are compared by their ratio,
-            and 0.001 against 0.002 is no change.
         last_is_sure: the last value stands for several steps, so it may be a level by itself.
     """
 
@@ -54,14 +55,13 @@ class Series:
         values: np.ndarray,
         *,
         limit: np.ndarray | float = 1.0,
-        floor: float = 0.02,
         last_is_sure: bool = False,
     ) -> None:
         is_known = np.isfinite(values)
         self.steps, self.values = steps[is_known], values[is_known].astype(np.float64)
         self._ratios = (values / limit)[is_known].astype(np.float64)
         # A loss may be negative. Above the floor, this is a logarithm.
-        self._logs = np.arcsinh(self._ratios / floor)
+        self._logs = np.arcsinh(self._ratios / _FLOOR)
         self._last_is_sure = last_is_sure
 
     def __len__(self) -> int:

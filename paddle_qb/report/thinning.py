@@ -46,8 +46,8 @@ def mean_of(values: np.ndarray, starts: np.ndarray, axis: int = -1) -> np.ndarra
     return sums / np.where(counts, counts, np.nan)
 
 
-def max_of(values: np.ndarray, starts: np.ndarray, axis: int = -1) -> np.ndarray:
-    return np.fmax.reduceat(values, starts, axis)
+def max_of(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    return np.fmax.reduceat(values, starts, -1)
 
 
 def spread_over(items: list[int], count: int) -> list[int]:

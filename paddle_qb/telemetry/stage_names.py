@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
+_PREFIX = "stage "
+
 
 def names_across_stages(stages: Mapping[int, Iterable[str]]) -> dict[tuple[int, str], str]:
     """For each stage and each of its layers' names, a name that no other layer has.
@@ -15,4 +17,8 @@ def names_across_stages(stages: Mapping[int, Iterable[str]]) -> dict[tuple[int, 
 
 
 def with_stage(stage: int, name: str) -> str:
-    return f"stage {stage}: {name}"
+    return f"{_PREFIX}{stage}: {name}"
+
+
+def has_stage(name: str) -> bool:
+    return name.startswith(_PREFIX)
