@@ -12,7 +12,7 @@ import paddle
 from paddle import Tensor
 from paddle.distributed.communication.group import Group
 
-from paddle_qb._compat import untraced
+from paddle_qb._compat import as_dtype, untraced
 from paddle_qb.balance.bias import BiasRef
 from paddle_qb.balance.counter import TokenCounter
 from paddle_qb.balance.estimator import Estimator, initial_state
@@ -196,7 +196,7 @@ class RoutedLayer:
         """Replaces `observe` while `is_steered`. In a replay, it returns the experts to use."""
         assert self.selector is not None
         self.observes_pass(training)
-        own = indices if indices.dtype == paddle.int64 else indices.astype("int64")
+        own = as_dtype(indices, paddle.int64)
 
         def choose(mask: Tensor | None, counted: bool) -> Tensor:
             if counted:  # An estimator needs the histogram, which only the scores can fill.

@@ -183,6 +183,10 @@ class Case:
         steps, gain = np.array(self.control[:1], np.int64), np.array(self.control[1:], F32)
         return replace(inputs, steps=steps, gain=gain, drift=rng.permutation(bias).astype(F32))
 
+    def with_inputs(self, inputs):
+        """The same case on these inputs, in place of drawn ones."""
+        return type("Made", (Case,), {"inputs": lambda _: inputs})(**vars(self))
+
     def expected(self):
         given = self.inputs()
         routed = self._routed(given, given.bias)

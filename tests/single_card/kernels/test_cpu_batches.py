@@ -12,8 +12,7 @@ def case_of(scores, top_k):
     """These very scores, with no bias."""
     tokens, experts = scores.shape
     inputs = cases.Inputs(scores.astype("f4"), np.zeros(experts, "f4"), None, None)
-    made = type("Made", (cases.Case,), {"inputs": lambda _: inputs})
-    return made(Routing(experts, top_k), tokens=tokens)
+    return cases.Case(Routing(experts, top_k), tokens=tokens).with_inputs(inputs)
 
 
 @pytest.mark.parametrize("top_k", [1, 8, 17, 64])

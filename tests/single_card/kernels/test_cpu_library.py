@@ -60,13 +60,10 @@ def test_random_shapes_are_as_the_reference(library):
 
 @pytest.mark.parametrize("spread_masked", [True, False])
 def test_the_control_counts_rows_that_only_the_layers_own_bias_spoils(library, spread_masked):
-    class NanBias(cases.Case):
-        def inputs(self):
-            inputs = super().inputs()
-            inputs.bias[0] = np.nan
-            return inputs
-
-    case = NanBias(Routing(20, 3), masked=True, spread_masked=spread_masked, control=(7, 1.0))
+    drawn = cases.Case(Routing(20, 3), masked=True, spread_masked=spread_masked, control=(7, 1.0))
+    inputs = drawn.inputs()
+    inputs.bias[0] = np.nan
+    case = drawn.with_inputs(inputs)
     assert case.expected().load.sum() == 0
     assert case.expected_control().sum() == 3 * case.inputs().mask.sum()
     assert_as_the_reference(library, case)
@@ -91,8 +88,8 @@ def test_each_score_has_the_references_very_bits(library, score):
     logits = np.random.default_rng(0).normal(0, [[0.01], [1], [5], [40]], (4, 999)).astype("f4")
     for row in logits[:, None]:
         inputs = cases.Inputs(row, -SCORE_FUNCTIONS[score](row)[0], None, None)
-        made = type("Made", (cases.Case,), {"inputs": lambda _, inputs=inputs: inputs})
-        case = made(Routing(999, 64), tokens=1, weighting=Weighting(score))
+        case = cases.Case(Routing(999, 64), tokens=1, weighting=Weighting(score))
+        case = case.with_inputs(inputs)
         assert case.expected().indices.tolist() == [list(range(64))]
         assert_as_the_reference(library, case)
 
@@ -160,7 +157,7 @@ def test_the_threads_belong_to_one_running_process(suite, request):
 def test_a_process_that_flushes_denormals_changes_nothing_and_is_not_changed(library):
     case = cases.Case(Routing(256, 8), "denormals", tokens=1100)
     given, wanted = case.inputs(), case.expected()
-    made_beforehand = type("Made", (cases.Case,), {"inputs": lambda _: given})(**vars(case))
+    made_beforehand = case.with_inputs(given)
     tiny = np.array([1e-45], np.float32)
     libm, usual = ctypes.CDLL("libm.so.6"), (ctypes.c_uint32 * 8)()
     libm.fegetenv(usual)

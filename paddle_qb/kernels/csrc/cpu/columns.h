@@ -58,6 +58,15 @@ QB_LANEWISE void join_piles(const Rows& rows, int length, int piles, float start
   }
 }
 
+// Joins the upper half of the columns to the lower, in place, until one is left.
+template <Floats (*kJoin)(Floats, Floats)>
+QB_LANEWISE Floats join_by_halves(Floats* columns, int count) {
+  for (int half = count / 2; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) columns[i] = kJoin(columns[i], columns[i + half]);
+  }
+  return columns[0];
+}
+
 // `length` columns from `count` rows that lie one after another. The other lanes are zero.
 QB_LANEWISE void read_rows(const void* rows, int length, int count, Floats* columns) {
   const float* words = static_cast<const float*>(rows);

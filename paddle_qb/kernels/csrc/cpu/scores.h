@@ -98,10 +98,7 @@ class ScoreReader {
   static QB_LANEWISE Floats largest_of_each(const Floats* vectors) {
     Floats columns[kWidth];
     read_rows(vectors, kWidth, kWidth, columns);
-    for (int half = kWidth / 2; half > 0; half /= 2) {
-      for (int i = 0; i < half; ++i) columns[i] = max(columns[i], columns[i + half]);
-    }
-    return columns[0];
+    return join_by_halves<max>(columns, kWidth);
   }
 
   static Floats add(Floats a, Floats b) { return a + b; }
@@ -109,10 +106,7 @@ class ScoreReader {
   QB_LANEWISE Floats sums_of(const Rows& values) const {
     Floats sums[kPartialSums];
     join_piles<add>(values, length_, kPartialSums, 0, sums);
-    for (int half = kPartialSums / 2; half > 0; half /= 2) {
-      for (int i = 0; i < half; ++i) sums[i] += sums[i + half];
-    }
-    return sums[0];
+    return join_by_halves<add>(sums, kPartialSums);
   }
 
   template <QbScore kScore>
